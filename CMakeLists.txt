@@ -1,0 +1,39 @@
+# Builds the CPU executor, rbln_cli.targets.cpu._native. pip runs this through scikit-build-core.
+cmake_minimum_required(VERSION 3.18)
+project(rbln_native LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rbln_cli/targets/cpu/native)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  ${NATIVE}/module.cpp ${NATIVE}/program.cpp ${NATIVE}/ops.cpp ${NATIVE}/pool.cpp ${NATIVE}/isa.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One copy of the kernels for each instruction set. With contraction off, a multiply and an add
+# fuse only where the source says so, and every tile shape rounds alike.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT ${NATIVE}/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE RBLN_ISA=${isa} RBLN_SIMD="${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(plain)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION rbln_cli/targets/cpu)
+# The shipped recipes live at the top of the checkout, and inside the installed package.
+if(NOT SKBUILD_STATE STREQUAL "editable")
+  install(DIRECTORY recipes/ DESTINATION rbln_cli/recipe/shipped FILES_MATCHING PATTERN "*.yaml")
+endif()

@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+def supported_isas() -> list[str]: ...
+
+class Value:
+    def __init__(self, offset: int, rows: int, width: int, stride: int, extent: int, /) -> None: ...
+
+class Program:
+    def __init__(self, arena: NDArray[np.uint8]) -> None: ...
+    def add(self, kind: str, operands: dict[str, Value | NDArray[Any] | float | str], /) -> None: ...
+    def __len__(self) -> int: ...
+
+class Adapter:
+    def add(
+        self,
+        weight: str,
+        format: str,
+        depth: int,
+        down: NDArray[Any],
+        up: NDArray[Any],
+        scales: NDArray[np.float32],
+        bands: NDArray[np.int32],
+        /,
+    ) -> None: ...
+
+class Step:
+    def __init__(
+        self,
+        extents: Sequence[int],
+        sequences: Sequence[int],
+        ends: Sequence[int],
+        block_tables: Sequence[Sequence[NDArray[np.int32]]],
+        adapters: list[Adapter | None],
+        /,
+    ) -> None: ...
+
+class Machine:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def run(self, program: Program, step: Step, first: int, seconds: float, /) -> int: ...

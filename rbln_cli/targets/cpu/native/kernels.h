@@ -1,0 +1,114 @@
+// What the executor hands to the kernels. kernels.cpp is built once for each instruction set and
+// fills in a Kernels table; ops.cpp has checked every size and index before a kernel runs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pool.h"
+
+namespace rbln {
+
+// The weight layout, which packing.py writes and describes.
+constexpr int kPanel = 32;      // output columns stored side by side
+constexpr int kHalfPanel = 16;  // a gated panel's gate or up half; an adapter's panel
+constexpr int kGroup = 64;      // inputs that share a scale; depths are padded to whole groups
+
+// The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
+// [kv_heads][slots][head_dim, padded to kKeyTile], where slot = block * block_size + offset.
+constexpr int kKeyTile = 16;
+constexpr int kMaxHeadDim = 256;
+
+enum class Format { float32, float16, bfloat16, int8, fp8 };
+enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, tanh };
+
+// `static` here and below: a shared copy could be one that was built for a wider instruction set.
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+static constexpr size_t element_bytes(Format format) {
+  return format == Format::float32 ? 4 : format == Format::int8 || format == Format::fp8 ? 1 : 2;
+}
+
+static constexpr size_t scale_bytes(Format format, int groups, int width) {
+  return format == Format::int8 ? round_up(int64_t{2} * groups * width, 64) : 0;
+}
+
+static constexpr size_t panel_bytes(Format format, int groups, int width) {
+  return scale_bytes(format, groups, width) + element_bytes(format) * groups * kGroup * width;
+}
+
+// Float rows in the arena. A null `data` marks an optional operand that is absent.
+struct Rows {
+  float* data = nullptr;
+  int count = 0;
+  int width = 0;
+  size_t stride = 0;
+  [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
+};
+
+struct Matrix {
+  const uint8_t* panels;
+  Format format;
+  int columns;  // outputs, before padding to whole panels
+};
+
+// One adapter's update to one linear op: up(down(x)).
+struct LowRank {
+  // Which ranks feed one half panel of the output, and where its [count][kHalfPanel] weights start.
+  struct Band {
+    int32_t first, count, offset;
+  };
+  const uint8_t* down;  // half panels, in the base weight's format
+  int rank;             // a multiple of kHalfPanel
+  const void* up;       // int8 over an int8 base, otherwise float32
+  const float* scales;  // one for each output column
+  const Band* bands;
+};
+
+struct Linear {
+  Rows x, out, residual;
+  Matrix weight;
+  const float* bias;  // padded to whole panels, or null
+  Activation activation;
+  bool gated;                      // out = activation(first half of each panel) * second half
+  const LowRank* const* adapters;  // one for each row, null where it has none; or null for all
+};
+
+// Consecutive rows of one sequence.
+struct Run {
+  int first_row, rows;
+  const int32_t* blocks;
+};
+
+struct Attention {
+  Rows q, k, v, out;
+  int head_dim;
+  float scale;
+  const Run* runs;
+  int num_runs;
+  // For each row: the position that it is stored at, and the positions [begin, end) that it sees.
+  const int32_t *positions, *begins, *ends;
+  void *keys, *values;
+  Format format;
+  int block_size;
+  size_t slots;  // a multiple of kKeyTile
+};
+
+struct Norm {
+  Rows x, out, residual;
+  const float *weight, *bias;  // a bias makes it a layer norm; without one it is an RMS norm
+  int size;                    // a row is normalised in pieces of this size: whole, or by head
+  float eps, offset;
+};
+
+struct Kernels {
+  void (*linear)(const Linear&, Pool&);
+  void (*attention)(const Attention&, Pool&);
+  void (*norm)(const Norm&, Pool&);
+  void (*rotary)(Rows x, Rows angles, Rows out, Pool&);
+  void (*activate)(Rows x, Activation, float scale, Rows out, Pool&);
+  void (*unpack_row)(const Matrix&, int index, int width, float scale, float* out);
+};
+
+}  // namespace rbln

@@ -1,0 +1,75 @@
+// The ops that take each row by itself: norms, rotary embedding and activations. All are float32
+// and bound by the caches; a sum runs lane by lane along the row, then across the lanes.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace rbln {
+namespace {
+
+// Elements in a task: a decode step's rows stay on the calling thread.
+constexpr int kRowGrain = 16384;
+
+template <class Body>
+void each_row(Rows x, Pool& pool, const Body& body) {
+  const int grain = ceil_div(kRowGrain, x.width);
+  pool.run(ceil_div(x.count, grain), [&](int task, void*) {
+    for (int row = task * grain; row < least(x.count, (task + 1) * grain); ++row) body(row);
+  });
+}
+
+// out = (x - mean) / sqrt(variance + eps) * (offset + weight) + bias + residual
+void norm(const Norm& op, Pool& pool) {
+  each_row(op.x, pool, [&](int row) {
+    const int size = op.size;
+    for (int start = 0; start < op.x.width; start += size) {
+      const float* x = op.x[row] + start;
+      V total = {}, squares = {};
+      if (op.bias) {
+        for (int i = 0; i < size; i += kLanes) total += load(x + i, size - i);
+      }
+      const float mean = sum_of(total) / size;
+      for (int i = 0; i < size; i += kLanes) {
+        const V centred = kLaneIndex < size - i ? load(x + i, size - i) - mean : V{};
+        squares = fma(centred, centred, squares);
+      }
+      const float inverse = 1.f / __builtin_sqrtf(sum_of(squares) / size + op.eps);
+      for (int i = 0; i < size; i += kLanes) {
+        const int left = size - i;
+        V y = (load(x + i, left) - mean) * inverse * (load(op.weight + i, left) + op.offset);
+        if (op.bias) y += load(op.bias + i, left);
+        if (op.residual.data) y += load(op.residual[row] + start + i, left);
+        store(op.out[row] + start + i, y, left);
+      }
+    }
+  });
+}
+
+// Turns each head's pairs (i, i + half). A row of `angles` is the cosines, then the sines.
+void rotary(Rows x, Rows angles, Rows out, Pool& pool) {
+  const int half = angles.width / 2;
+  each_row(x, pool, [&](int row) {
+    for (int head = 0; head < x.width; head += angles.width) {
+      for (int i = 0; i < half; i += kLanes) {
+        const int left = half - i;
+        const V cos = load(angles[row] + i, left), sin = load(angles[row] + half + i, left);
+        const V a = load(x[row] + head + i, left), b = load(x[row] + head + half + i, left);
+        store(out[row] + head + i, a * cos - b * sin, left);
+        store(out[row] + head + half + i, b * cos + a * sin, left);
+      }
+    }
+  });
+}
+
+// out = scale * activation(x / scale); with tanh, that is a soft cap.
+void activate_rows(Rows x, Activation kind, float scale, Rows out, Pool& pool) {
+  each_row(x, pool, [&](int row) {
+    for (int i = 0; i < x.width; i += kLanes) {
+      const int left = x.width - i;
+      store(out[row] + i, scale * activate(load(x[row] + i, left) / scale, kind), left);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace rbln

@@ -1,0 +1,132 @@
+// The Python face of the executor; _native.pyi gives its types. Each object keeps alive the arrays
+// that it points into.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "isa.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace rbln {
+namespace {
+
+using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+struct Owner {
+  std::vector<Array> arrays;
+  Bytes keep(const Array& array) {
+    arrays.push_back(array);
+    return {static_cast<uint8_t*>(const_cast<void*>(array.data())), array.nbytes()};
+  }
+};
+
+struct PyProgram {
+  Owner owner;
+  Program program;
+  explicit PyProgram(const Array& arena) : program(owner.keep(arena)) {}
+
+  void add(const std::string& kind, const nb::dict& given) {
+    Operands operands;
+    for (const auto [key, item] : given) {
+      Operand& operand = operands[nb::cast<std::string>(key)];
+      if (nb::isinstance<Value>(item)) {
+        operand = nb::cast<Value>(item);
+      } else if (nb::isinstance<nb::str>(item)) {
+        operand = nb::cast<std::string>(item);
+      } else if (PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr())) {
+        operand = nb::cast<double>(item);
+      } else {
+        operand = owner.keep(nb::cast<Array>(item, false));
+      }
+    }
+    program.add(kind, operands);
+  }
+};
+
+struct PyAdapter {
+  Owner owner;
+  Adapter adapter;
+};
+
+struct PyStep {
+  Step step;
+  std::vector<std::vector<Table>> tables;
+  nb::list adapters;
+
+  PyStep(std::vector<int> extents, std::vector<int32_t> sequences, std::vector<int32_t> ends,
+         std::vector<std::vector<Table>> block_tables, const nb::list& row_adapters)
+      : step{std::move(extents), std::move(sequences), std::move(ends), {}, {}},
+        tables(std::move(block_tables)) {
+    for (const std::vector<Table>& pool : tables) {
+      auto& spans = step.block_tables.emplace_back();
+      for (const Table& table : pool) spans.emplace_back(table.data(), table.size());
+    }
+    for (const nb::handle item : row_adapters) {
+      adapters.append(item);
+      step.adapters.push_back(item.is_none() ? nullptr : &nb::cast<PyAdapter&>(item).adapter);
+    }
+  }
+};
+
+struct Machine {
+  Pool pool;
+  const Kernels* kernels = nullptr;
+  std::mutex busy;
+
+  Machine(const std::string& isa, int threads) : pool(std::max(1, threads)) {
+    for (const Isa& candidate : supported_isas()) {
+      if (candidate.name == isa) kernels = candidate.kernels;
+    }
+    require(kernels, "this processor lacks that instruction set");
+  }
+
+  size_t run(const PyProgram& program, const PyStep& step, size_t first, double seconds) {
+    nb::gil_scoped_release released;
+    std::lock_guard lock(busy);
+    return program.program.run({*kernels, pool, step.step}, first, seconds);
+  }
+};
+
+}  // namespace
+}  // namespace rbln
+
+NB_MODULE(_native, m) {
+  using namespace rbln;
+  nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
+
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+
+  nb::class_<Value>(m, "Value").def(nb::init<int64_t, int64_t, int64_t, int64_t, int>());
+
+  nb::class_<PyProgram>(m, "Program")
+      .def(nb::init<const Array&>(), "arena"_a.noconvert())
+      .def("add", &PyProgram::add)
+      .def("__len__", [](const PyProgram& self) { return self.program.size(); });
+
+  nb::class_<PyAdapter>(m, "Adapter")
+      .def(nb::init<>())
+      .def("add",
+           [](PyAdapter& self, const std::string& weight, const std::string& format, int depth,
+              const Array& down, const Array& up, const Array& scales, const Array& bands) {
+             Owner& owner = self.owner;
+             self.adapter.add(weight, format, depth, owner.keep(down), owner.keep(up),
+                              owner.keep(scales), owner.keep(bands));
+           });
+
+  nb::class_<PyStep>(m, "Step").def(
+      nb::init<std::vector<int>, std::vector<int32_t>, std::vector<int32_t>,
+               std::vector<std::vector<Table>>, const nb::list&>());
+
+  nb::class_<Machine>(m, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def("run", &Machine::run);
+}

@@ -1,0 +1,61 @@
+// AVX2 with FMA and F16C: 16 registers of 8 lanes. simd/plain.h documents each name.
+#pragma once
+
+#include <immintrin.h>
+
+#include "storage.h"
+
+namespace rbln {
+namespace {
+
+constexpr int kLanes = 8;
+using V = float __attribute__((vector_size(32)));
+using I = int32_t __attribute__((vector_size(32)));
+
+constexpr int kFloatRows = 6, kFloatSums = 12;
+constexpr int kIntRows = 4, kIntSums = 8;
+
+constexpr bool kFusedMultiplyAdd = true;
+RBLN_INLINE V fma(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
+RBLN_INLINE V max(V a, V b) { return _mm256_max_ps(a, b); }
+RBLN_INLINE V min(V a, V b) { return _mm256_min_ps(a, b); }
+
+RBLN_INLINE __m128i load8(const void* p) { return _mm_cvtsi64_si128(read<int64_t>(p)); }
+RBLN_INLINE I widen(const int8_t* p) { return I(_mm256_cvtepi8_epi32(load8(p))); }
+RBLN_INLINE I widen(const Bf16* p) { return I(_mm256_cvtepu16_epi32(read<__m128i>(p))); }
+RBLN_INLINE V load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
+RBLN_INLINE V load(const Fp8* p) {
+  const __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(load8(p)), 7);
+  return _mm256_cvtph_ps(moved & _mm_set1_epi16(int16_t(0xbf80))) * kFp8OverHalf;
+}
+
+RBLN_INLINE void store(int8_t* p, I x) {
+  const __m256i wide = __m256i(x);
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(p), _mm_packs_epi16(words, words));
+}
+RBLN_INLINE void store(Half* p, V x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// vpmaddubsw saturates at 16 bits. Moving each weight's sign to its input keeps a pair of products
+// within 2 * 127 * 127.
+constexpr int kDotOffset = 0;
+struct Quads {
+  __m256i signs, sizes;
+};
+RBLN_INLINE Quads load_quads(const uint8_t* p) {
+  const __m256i weights = read<__m256i>(p) ^ _mm256_set1_epi8(-128);
+  return {weights, _mm256_abs_epi8(weights)};
+}
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(weights.sizes, _mm256_sign_epi8(__m256i(inputs), weights.signs));
+  sum += I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(sum));  // or GCC regroups the additions and spills their terms
+  return sum;
+}
+
+}  // namespace
+}  // namespace rbln

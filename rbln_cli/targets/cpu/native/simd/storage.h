@@ -1,0 +1,66 @@
+// The narrow number formats as they lie in memory, with scalar conversions.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define RBLN_INLINE [[gnu::always_inline]] inline
+#define RBLN_UNROLL _Pragma("GCC unroll 16")
+
+namespace rbln {
+namespace {
+
+struct Half {
+  uint16_t bits;
+};
+struct Bf16 {
+  uint16_t bits;
+};
+struct Fp8 {
+  uint8_t bits;
+};  // e4m3
+
+constexpr float kHalfMax = 65504.f;
+constexpr float kFp8Max = 448.f;
+
+template <class To, class From>
+RBLN_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class T>
+RBLN_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// Rounds to the nearest float with M mantissa bits, E exponent bits and the usual bias, ties to
+// even, and saturates at `largest`.
+template <int M, int E>
+RBLN_INLINE uint32_t narrow_float(float x, float largest) {
+  constexpr int kBias = (1 << (E - 1)) - 1, kDropped = 23 - M;
+  const uint32_t sign = bits_as<uint32_t>(x) >> 31 << (M + E);
+  const float size = __builtin_fabsf(x) < largest ? __builtin_fabsf(x) : largest;
+  const uint32_t bits = bits_as<uint32_t>(size);
+  if (bits < uint32_t{128 - kBias} << 23) {
+    // Subnormal: adding a number whose last place is one step makes the hardware round.
+    constexpr uint32_t kAnchor = uint32_t{128 - kBias + kDropped} << 23;
+    return sign | (bits_as<uint32_t>(size + bits_as<float>(kAnchor)) - kAnchor);
+  }
+  const uint32_t rounded = bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+  return sign | ((rounded >> kDropped) - ((127 - kBias) << M));
+}
+
+RBLN_INLINE float to_float(float x) { return x; }
+RBLN_INLINE float to_float(Bf16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
+RBLN_INLINE float to_float(Half x) {
+  const float size = bits_as<float>(uint32_t{x.bits & 0x7fffu} << 13) * 0x1p112f;
+  return x.bits & 0x8000 ? -size : size;
+}
+
+// An e4m3 number's bits, moved into a half's fields, give its value divided by this.
+constexpr float kFp8OverHalf = 256.f;
+
+}  // namespace
+}  // namespace rbln
