@@ -1,0 +1,62 @@
+"""Compile transformers models from YAML recipes, and run them.
+
+    import rbln_cli
+
+    with rbln_cli.load(rbln_cli.compile("smolvlm.yaml")) as model:
+        print(model.generate("What is this?", images=["cat.jpg"]).text)
+
+Names are imported on first use, so that the command line starts quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rbln_cli.errors import ArtifactError, PromptTooLongError, RblnError, RecipeError, RequestError
+from rbln_cli.version import __version__
+
+if TYPE_CHECKING:
+    from rbln_cli.api import compile, load
+    from rbln_cli.compiler.pipeline import Outcome
+    from rbln_cli.engine.reply import Completion
+    from rbln_cli.progress import Progress
+    from rbln_cli.tasks.chat import Chat
+    from rbln_cli.tasks.model import Forward, Model, Stream
+    from rbln_cli.tasks.request import Request
+
+_HOMES = {
+    "compile": "api",
+    "load": "api",
+    "Chat": "tasks.chat",
+    "Completion": "engine.reply",
+    "Forward": "tasks.model",
+    "Model": "tasks.model",
+    "Outcome": "compiler.pipeline",
+    "Progress": "progress",
+    "Request": "tasks.request",
+    "Stream": "tasks.model",
+}
+
+__all__ = [
+    "ArtifactError",
+    "Chat",
+    "Completion",
+    "Forward",
+    "Model",
+    "Outcome",
+    "Progress",
+    "PromptTooLongError",
+    "RblnError",
+    "RecipeError",
+    "Request",
+    "RequestError",
+    "Stream",
+    "__version__",
+    "compile",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

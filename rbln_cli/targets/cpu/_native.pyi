@@ -11,7 +11,9 @@ class Value:
 
 class Program:
     def __init__(self, arena: NDArray[np.uint8]) -> None: ...
-    def add(self, kind: str, operands: dict[str, Value | NDArray[Any] | float | str], /) -> None: ...
+    def add(
+        self, kind: str, operands: dict[str, Value | NDArray[Any] | float | str], /
+    ) -> None: ...
     def __len__(self) -> int: ...
 
 class Adapter:
@@ -32,9 +34,8 @@ class Step:
         self,
         extents: Sequence[int],
         sequences: Sequence[int],
-        ends: Sequence[int],
         block_tables: Sequence[Sequence[NDArray[np.int32]]],
-        adapters: list[Adapter | None],
+        adapters: list[list[Adapter | None]],
         /,
     ) -> None: ...
 

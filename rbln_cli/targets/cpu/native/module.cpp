@@ -58,17 +58,19 @@ struct PyStep {
   std::vector<std::vector<Table>> tables;
   nb::list adapters;
 
-  PyStep(std::vector<int> extents, std::vector<int32_t> sequences, std::vector<int32_t> ends,
+  PyStep(std::vector<int> extents, std::vector<int32_t> sequences,
          std::vector<std::vector<Table>> block_tables, const nb::list& row_adapters)
-      : step{std::move(extents), std::move(sequences), std::move(ends), {}, {}},
-        tables(std::move(block_tables)) {
+      : step{std::move(extents), std::move(sequences), {}, {}}, tables(std::move(block_tables)) {
     for (const std::vector<Table>& pool : tables) {
       auto& spans = step.block_tables.emplace_back();
       for (const Table& table : pool) spans.emplace_back(table.data(), table.size());
     }
-    for (const nb::handle item : row_adapters) {
-      adapters.append(item);
-      step.adapters.push_back(item.is_none() ? nullptr : &nb::cast<PyAdapter&>(item).adapter);
+    for (const nb::handle rows : row_adapters) {
+      auto& pointers = step.adapters.emplace_back();
+      for (const nb::handle item : rows) {
+        adapters.append(item);
+        pointers.push_back(item.is_none() ? nullptr : &nb::cast<PyAdapter&>(item).adapter);
+      }
     }
   }
 };
@@ -123,7 +125,7 @@ NB_MODULE(_native, m) {
            });
 
   nb::class_<PyStep>(m, "Step").def(
-      nb::init<std::vector<int>, std::vector<int32_t>, std::vector<int32_t>,
+      nb::init<std::vector<int>, std::vector<int32_t>,
                std::vector<std::vector<Table>>, const nb::list&>());
 
   nb::class_<Machine>(m, "Machine")

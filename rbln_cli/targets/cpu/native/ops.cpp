@@ -30,18 +30,24 @@ Matrix read_matrix(Reader in, int columns, int depth) {
 }
 
 // Each row's update to the weight called `name`; empty if no row has one.
-std::vector<const LowRank*> find_updates(const Step& step, const std::string& name,
+std::vector<const LowRank*> find_updates(const Step& step, int extent, const std::string& name,
                                          const Linear& op) {
   std::vector<const LowRank*> found;
-  for (size_t row = 0; row < step.adapters.size(); ++row) {
-    if (!step.adapters[row]) continue;
-    const auto entry = step.adapters[row]->updates.find(name);
-    if (entry == step.adapters[row]->updates.end()) continue;
+  if (step.adapters.empty()) return found;
+  const bool fixed = extent == Value::kFixed;
+  const size_t list = fixed ? 0 : extent, rows = fixed ? 1 : op.x.count;
+  require(list < step.adapters.size() && step.adapters[list].size() >= rows,
+          "the step lacks a row's adapter");
+  for (size_t row = 0; row < rows; ++row) {
+    const Adapter* adapter = step.adapters[list][row];
+    if (!adapter) continue;
+    const auto entry = adapter->updates.find(name);
+    if (entry == adapter->updates.end()) continue;
     const Adapter::Update& update = entry->second;
-    require(step.adapters.size() == size_t(op.x.count) && update.format == op.weight.format &&
-                update.depth == op.x.width && update.panels == ceil_div(op.weight.columns, kPanel),
+    require(update.format == op.weight.format && update.depth == op.x.width &&
+                update.panels == ceil_div(op.weight.columns, kPanel),
             "an adapter does not fit its weight");
-    found.resize(op.x.count);
+    found.resize(op.x.count, fixed ? &update.low_rank : nullptr);
     found[row] = &update.low_rank;
   }
   return found;
@@ -58,7 +64,7 @@ Op linear(Reader in) {
     Linear op{x.in(c.step), out.in(c.step), residual.in(c.step), weight, bias, activation,
               gated,        nullptr};
     if (op.x.count == 0) return;
-    const std::vector<const LowRank*> updates = find_updates(c.step, name, op);
+    const std::vector<const LowRank*> updates = find_updates(c.step, x.extent, name, op);
     if (!updates.empty()) op.adapters = updates.data();
     c.kernels.linear(op, c.pool);
   };
@@ -182,7 +188,7 @@ std::vector<Run> find_runs(const Step& step, size_t pool, int num_blocks, const 
 
 Op paged_attention(Reader in) {
   const Heads heads(in);
-  const Placed positions = in.rowwise("positions");
+  const Placed positions = in.rowwise("positions"), limits = in.rowwise("ends");
   const int window = in.has("window") ? in.size("window") : kMaxSize, pool = in.size("pool", 0);
   const int block_size = in.size("block_size"), num_blocks = in.size("num_blocks");
   const Format format = parse_format(in.text("cache_format"));
@@ -194,15 +200,15 @@ Op paged_attention(Reader in) {
   return [=](const Context& c) {
     Attention op = heads.in(c.step);
     const size_t count = op.q.count;
-    require(c.step.sequences.size() == count && c.step.ends.size() == count, "the step lacks rows");
-    std::vector<int32_t> own(count), begins(count);
+    require(c.step.sequences.size() == count, "the step lacks rows");
+    std::vector<int32_t> own(count), begins(count), ends(count);
     for (size_t row = 0; row < count; ++row) {
-      own[row] = positions.integer(row);
-      require(own[row] >= 0 && own[row] < c.step.ends[row] && c.step.ends[row] <= kMaxSize,
+      own[row] = positions.integer(row), ends[row] = limits.integer(row);
+      require(own[row] >= 0 && own[row] < ends[row] && ends[row] <= kMaxSize,
               "a position is out of range");
       begins[row] = std::max(0, own[row] - window + 1);
     }
-    op.positions = own.data(), op.begins = begins.data(), op.ends = c.step.ends.data();
+    op.positions = own.data(), op.begins = begins.data(), op.ends = ends.data();
     op.keys = keys, op.values = values, op.format = format;
     op.block_size = block_size, op.slots = slots;
     const std::vector<Run> runs = find_runs(c.step, pool, num_blocks, op);

@@ -49,9 +49,10 @@ struct Adapter {
 // What changes from step to step, besides the inputs in the arena.
 struct Step {
   std::vector<int> extents;
-  // For each row: its sequence, one past the last position that it sees, and its adapter or null.
-  std::vector<int32_t> sequences, ends;
-  std::vector<const Adapter*> adapters;
+  std::vector<int32_t> sequences;  // one for each row
+  // For each extent, each row's adapter or null; empty if no row has one. Values of a fixed size
+  // take the first of them all.
+  std::vector<std::vector<const Adapter*>> adapters;
   // For each block pool, for each sequence.
   std::vector<std::vector<std::span<const int32_t>>> block_tables;
 };

@@ -1,0 +1,50 @@
+"""The two ways in from Python. The commands use them too."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rbln_cli import refs
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.progress import SILENT, Progress
+from rbln_cli.refs import Ref
+from rbln_cli.targets import RuntimeOptions
+from rbln_cli.tasks.model import Model
+
+if TYPE_CHECKING:
+    from rbln_cli.compiler.pipeline import Outcome
+
+
+def compile(
+    recipe: Ref,
+    *,
+    output: Ref | None = None,
+    target: str | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Progress = SILENT,
+) -> "Outcome":
+    """Compiles a recipe file or a shipped recipe, unless its artifact is up to date.
+
+    `overrides` are the command's `--set`: `{"quantization.weights": "int8"}`, or `key=value` texts.
+    """
+    from rbln_cli.compiler.pipeline import compile_recipe
+
+    def assignments(values: Mapping[str, Any]) -> list[str]:
+        return [f"{k}={json.dumps(v, default=str, ensure_ascii=False)}" for k, v in values.items()]
+
+    flags = {key: value for key, value in (("output", output), ("target", target)) if value}
+    changes = assignments(overrides) if isinstance(overrides, Mapping) else list(overrides)
+    resolved = refs.read_recipe(recipe, changes + assignments(flags))
+    return compile_recipe(resolved, force, dry_run, progress)
+
+
+def load(
+    ref: Ref | None = None, *, threads: int | None = None, progress: Progress = SILENT
+) -> Model:
+    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale."""
+    path = refs.find_artifact(ref, compile_first=True, progress=progress)
+    artifact = Artifact(path)
+    progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
+    return Model(artifact, RuntimeOptions(threads), progress)

@@ -1,0 +1,1 @@
+"""The on-disk format: what an artifact holds, and how it is written and opened."""

@@ -1,0 +1,174 @@
+"""Reads a PEFT LoRA adapter, without PEFT or torch.
+
+Which layers an adapter changes is read off its tensors, so `target_modules` and
+`layers_to_transform` need no reading. Every tensor is used, or named in an error.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rbln_cli import hub
+from rbln_cli.artifact.manifest import our_name
+from rbln_cli.artifact.tensors import Array, is_float, open_tensors
+from rbln_cli.errors import RblnError, listing
+from rbln_cli.graph import Graph
+from rbln_cli.progress import SILENT, Progress
+from rbln_cli.textfile import read_json
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+# Each of these changes what an adapter computes, some without adding a tensor.
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "layer_replication",
+    "target_parameters",
+)
+
+Shapes = dict[str, tuple[int, int]]  # each linear's outputs and inputs
+
+
+@dataclass(frozen=True)
+class Update:
+    """Adds scale * up @ down to a weight."""
+
+    down: Array  # [rank, inputs]
+    up: Array  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    updates: dict[str, Update]  # by our name for the layer
+
+    @cached_property
+    def digests(self) -> dict[str, bytes]:
+        """Of all that it changes (`decoder`), and of what it changes in the tower (`vision`)."""
+        whole, vision = hashlib.sha256(), hashlib.sha256()
+        for name, update in sorted(self.updates.items()):
+            for digest in (whole, vision) if name.startswith("vision.") else (whole,):
+                digest.update(f"{name} {update.scale} {update.up.dtype} {update.up.shape}".encode())
+                digest.update(update.down.tobytes() + update.up.tobytes())
+        return {"decoder": whole.digest(), "vision": vision.digest()}
+
+    @property
+    def rank(self) -> int:
+        return max(len(update.down) for update in self.updates.values())
+
+    def changes(self, role: str) -> bool:
+        return any(name.startswith(f"{role}.") for name in self.updates)
+
+
+def linear_shapes(graphs: Iterable[Graph]) -> Shapes:
+    return {
+        name: (width, graph.values[op.inputs["x"]].width)
+        for graph in graphs
+        for op in graph.ops
+        for name, width in op.parts.items()
+    }
+
+
+def fetch_adapter(location: hub.Location, progress: Progress = SILENT) -> Path:
+    def choose(names: list[str]) -> list[str]:
+        return [name for name in (CONFIG, *WEIGHTS) if name in names][:2]
+
+    folder = hub.fetch(location, choose, progress)
+    if not folder.names and folder.commit:
+        raise RblnError(f"{location.name} is not a PEFT adapter: it has no {CONFIG}")
+    return folder.path
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    weights = [folder / name for name in WEIGHTS if (folder / name).is_file()]
+    if not weights or not (folder / CONFIG).is_file():
+        raise RblnError(
+            f"{folder} is not a PEFT adapter: it needs {CONFIG} and {WEIGHTS[0]}, as "
+            "save_pretrained writes them"
+        )
+    return [folder / CONFIG, weights[0]]
+
+
+def open_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    config, weights = adapter_files(folder)
+    try:
+        return read_json(config, 1 << 24), open_tensors(weights)
+    except (OSError, ValueError) as fault:
+        raise RblnError(f"cannot read {weights}: {fault}; save or download it again") from None
+
+
+def read_lora(
+    name: str,
+    config: dict[str, Any],
+    tensors: dict[str, Array],
+    shapes: Shapes,
+    prefixes: dict[str, str],
+    scaling_factor: float = 1.0,
+) -> Lora:
+    def refuse(cause: str) -> RblnError:
+        return RblnError(f"adapter {name} {cause}")
+
+    merge = "merge it into the model with PEFT's merge_and_unload, and compile the result"
+    if config.get("peft_type", "LORA") != "LORA":
+        raise refuse(f"is {config['peft_type']}, and only LORA is supported; {merge}")
+    if options := [option for option in _UNSUPPORTED if config.get(option)]:
+        options = [option.replace("use_dora", "DoRA (use_dora)") for option in options]
+        raise refuse(f"uses {listing(options)}, which is not supported; {merge}")
+    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights"))):
+        raise refuse(
+            f"was trained over weights that {config['init_lora_weights']} changed; {merge}"
+        )
+
+    pairs: dict[str, dict[str, Array]] = {}
+    for key, tensor in tensors.items():
+        if match := _KEY.fullmatch(key):
+            pairs.setdefault(match[1], {})[match[2]] = tensor
+    if others := [key for key in tensors if not _KEY.fullmatch(key)]:
+        kind = "modules_to_save" if config.get("modules_to_save") else "not LoRA matrices"
+        raise refuse(f"has tensors that cannot be applied ({kind}): {listing(others)}; {merge}")
+    if not pairs:
+        raise refuse("has no tensors; save it again")
+    layers = {module: our_name(module + ".", prefixes) or "." for module in pairs}
+    if unknown := [module for module, layer in layers.items() if layer[:-1] not in shapes]:
+        raise refuse(
+            f"changes layers that this model lacks or cannot adapt: {listing(unknown)}; check "
+            f"that it was trained on this model, or {merge}"
+        )
+
+    updates = {}
+    for module, pair in pairs.items():
+        layer = layers[module][:-1]
+        if len(pair) != 2 or layer in updates:
+            raise refuse(f"needs exactly one lora_A and one lora_B for {module}; save it again")
+        try:
+            rank = int(_for_module(config, "rank_pattern", module, config.get("r", 8)))
+            alpha = float(_for_module(config, "alpha_pattern", module, config.get("lora_alpha", 8)))
+            scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as fault:
+            raise refuse(f"has a bad rank, alpha or pattern in {CONFIG}: {fault}") from None
+        outputs, inputs = shapes[layer]
+        found, needed = (pair["A"].shape, pair["B"].shape), ((rank, inputs), (outputs, rank))
+        if found != needed or not all(map(is_float, pair.values())):
+            raise refuse(
+                f"does not fit this model: {module} has shapes {found[0]} and {found[1]}, and rank "
+                f"{rank} here needs {needed[0]} and {needed[1]}; use the model it was trained on"
+            )
+        updates[layer] = Update(pair["A"], pair["B"], scale * scaling_factor)
+    return Lora(updates)
+
+
+def _for_module(config: dict[str, Any], table: str, module: str, default: Any) -> Any:
+    """PEFT takes the first pattern that matches the end of a module's name, from a dot on."""
+    for pattern, value in (config.get(table) or {}).items():
+        if re.match(rf"(.*\.)?({pattern})$", module):
+            return value
+    return default

@@ -1,0 +1,131 @@
+"""Opens an artifact. Every file is mapped at once, so a later compile cannot change it underneath."""
+
+import errno
+import hashlib
+import os
+import stat
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+import msgspec
+
+from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
+from rbln_cli.artifact.tensors import Array, Buffer, map_file, view_tensors
+from rbln_cli.artifact.writer import recover
+from rbln_cli.errors import ArtifactError
+from rbln_cli.graph import Graph
+
+T = TypeVar("T")
+_LARGE = (".safetensors", ".rbln")  # only `check` hashes these
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class Artifact:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        recover(path)
+        while True:
+            try:
+                folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            except OSError as fault:
+                raise ArtifactError(f"cannot open {path}: {fault.strerror}") from None
+            try:
+                self._open(folder)
+                return
+            except ArtifactError:
+                if not path.exists() or os.path.samestat(os.fstat(folder), path.stat()):
+                    raise  # otherwise a compile has just replaced it: open the new one
+            finally:
+                os.close(folder)
+
+    def _open(self, folder: int) -> None:
+        self._files = {MANIFEST: self._map(folder, MANIFEST)}
+        version = self.decode(MANIFEST, _Version).format_version
+        if version > FORMAT_VERSION:
+            raise ArtifactError(
+                f"{self.path} has format version {version}, and this rbln reads up to version "
+                f"{FORMAT_VERSION}; upgrade rbln, or compile the recipe again"
+            )
+        self.manifest = self.decode(MANIFEST, Manifest)
+        for name, expected in self.manifest.files.items():
+            self._files[name] = self._map(folder, name)
+            if (size := len(self._files[name])) != expected.size_bytes:
+                raise self.damaged(name, f"it has {size:,} bytes, not {expected.size_bytes:,}")
+            if not name.endswith(_LARGE):
+                self.check(name)
+
+    def _map(self, folder: int, name: str) -> Buffer:
+        parts = PurePosixPath(name).parts
+        if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:
+            raise self.damaged(MANIFEST, f"it lists {name!r}, which is outside the artifact")
+        opened = [folder]
+        try:
+            for part in parts:
+                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                opened.append(os.open(part, flags, dir_fd=opened[-1]))
+            status = os.fstat(opened[-1])
+            if not stat.S_ISREG(status.st_mode):
+                raise self.damaged(name, "it is not a plain file")
+            return map_file(opened[-1], status.st_size)
+        except OSError as fault:
+            if fault.errno == errno.ELOOP:
+                raise ArtifactError(
+                    f"{self.path / name} is a symbolic link; an artifact must hold its own files "
+                    "(copy it with cp -rL)"
+                ) from None
+            if name == MANIFEST and fault.errno == errno.ENOENT:
+                raise ArtifactError(
+                    f"{self.path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes "
+                    "one from a recipe"
+                ) from None
+            raise self.damaged(name, str(fault.strerror).lower()) from None
+        finally:
+            for descriptor in opened[1:]:
+                os.close(descriptor)
+
+    def damaged(self, name: str, cause: object) -> ArtifactError:
+        return ArtifactError(
+            f"{self.path / name} is damaged: {cause}; copy the artifact again, or compile it again"
+        )
+
+    def check(self, name: str) -> None:
+        if hashlib.sha256(self.read(name)).hexdigest() != self.manifest.files[name].sha256:
+            raise self.damaged(name, "its hash is not the one in the manifest")
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str) -> Buffer:
+        if name not in self._files:
+            raise self.damaged(MANIFEST, f"it does not list {name}")
+        return self._files[name]
+
+    def text(self, name: str) -> str:
+        try:
+            return str(self.read(name), "utf-8")
+        except UnicodeDecodeError as fault:
+            raise self.damaged(name, fault) from None
+
+    def decode(self, name: str, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.read(name), type=kind)
+        except (ValueError, RecursionError) as fault:
+            raise self.damaged(name, fault) from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        return self.decode(name, dict[str, Any])
+
+    def tensors(self, name: str) -> dict[str, Array]:
+        try:
+            return view_tensors(self.read(name))
+        except (ValueError, RecursionError) as fault:
+            raise self.damaged(name, fault) from None
+
+    def weights(self, module: Module) -> dict[str, Array]:
+        return self.tensors(module.path(WEIGHTS))
+
+    def graphs(self, module: Module) -> dict[str, Graph]:
+        return {name: self.decode(module.path(f"{name}.json"), Graph) for name in module.graphs}

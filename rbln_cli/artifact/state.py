@@ -1,0 +1,79 @@
+"""What `rbln` remembers in `artifacts/.rbln` under the current directory.
+
+All of it can be lost: a command then hashes its files again, or asks for a REF.
+"""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rbln_cli.progress import SILENT, Progress
+
+_FOLDER = Path("artifacts/.rbln")
+# File times tick coarsely. A file changed this recently could change again and look the same.
+_SETTLED_NS = 50_000_000
+
+
+def last_artifact() -> Path | None:
+    found = _read("last.json").get("artifact")
+    return Path(found) if isinstance(found, str) else None
+
+
+def remember_artifact(path: Path) -> None:
+    inside = path.is_relative_to(Path.cwd())
+    _write("last.json", {"artifact": str(path.relative_to(Path.cwd()) if inside else path)})
+
+
+def hash_files(paths: Iterable[Path], progress: Progress = SILENT) -> dict[Path, str]:
+    """Each file's SHA-256. A file is read only if its size, times or inode have changed."""
+    known = _read("hashes.json")
+    stamps = {path: _stamp(path) for path in paths}
+    hashes = {
+        path: entry[-1]
+        for path, stamp in stamps.items()
+        if isinstance(entry := known.get(str(path.absolute())), list) and entry[:-1] == stamp
+    }
+    stale = [path for path in stamps if path not in hashes]
+    if not stale:
+        return hashes
+    started, done = time.time_ns(), 0
+    with progress.task("Hashing", sum(stamps[path][0] for path in stale), "bytes") as update:
+        for path in stale:
+            digest = hashlib.sha256()
+            with path.open("rb") as file:
+                while piece := file.read(1 << 20):
+                    digest.update(piece)
+                    update(done := done + len(piece))
+            hashes[path] = digest.hexdigest()
+            if started - stamps[path][2] > _SETTLED_NS:
+                known[str(path.absolute())] = [*stamps[path], hashes[path]]
+    _write("hashes.json", {name: entry for name, entry in known.items() if Path(name).exists()})
+    return hashes
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def _read(name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads((_FOLDER / name).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _write(name: str, content: dict[str, Any]) -> None:
+    with suppress(OSError):
+        _FOLDER.mkdir(parents=True, exist_ok=True)
+        draft = _FOLDER / f"{name}.{os.getpid()}"
+        try:
+            draft.write_text(json.dumps(content))
+            draft.replace(_FOLDER / name)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,161 @@
+"""Writes an artifact so that its folder always holds a whole one: the old, or the new.
+
+The new one is built beside the destination, under a lock, and synced. One `renameat2` then swaps
+the two. Where that call is missing it takes two renames, and `recover` undoes a stop between them.
+"""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rbln_cli.artifact.manifest import MANIFEST, File, Manifest
+from rbln_cli.errors import ArtifactError, listing
+from rbln_cli.progress import SILENT, Progress
+
+_LITTER = (".DS_Store", "Thumbs.db")  # file managers leave these in any folder that they show
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.parent / f".{path.name}.rbln-{suffix}"
+
+
+def recover(path: Path) -> None:
+    if not path.exists() and _beside(path, "old").is_dir():
+        with suppress(OSError), locked(path):
+            pass
+
+
+@contextmanager
+def locked(path: Path, progress: Progress = SILENT) -> Iterator[None]:
+    """Keeps other compiles away from `path`, and clears up after any that was killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = _beside(path, "lock")
+    while True:
+        with lock.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                progress.note(f"Waiting for another compile of {path}")
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink == 0:
+                continue  # its last holder removed it
+            try:
+                _tidy(path)
+                yield
+                return
+            finally:
+                with suppress(OSError):
+                    _tidy(path)
+                    lock.unlink()
+
+
+def _tidy(path: Path) -> None:
+    if not path.exists() and _beside(path, "old").is_dir():
+        _beside(path, "old").rename(path)
+    for suffix in ("new", "old"):
+        if _beside(path, suffix).exists():
+            shutil.rmtree(_beside(path, suffix))
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuses a destination that holds anything a compile did not write."""
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise ArtifactError(f"{path} is a file; choose another output folder")
+    ours = {MANIFEST}
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        ours.update(manifest["files"] if "rbln_version" in manifest else None)  # type: ignore[arg-type]
+    except (OSError, ValueError, KeyError, TypeError):
+        if any(entry.name not in _LITTER for entry in path.iterdir()):
+            raise ArtifactError(
+                f"{path} exists and is not an artifact, so it is left alone; choose another "
+                "output, or remove it yourself"
+            ) from None
+    found = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _LITTER)
+    if others := {file.relative_to(path).as_posix() for file in found} - ours:
+        raise ArtifactError(
+            f"{path} holds files that a compile did not write and would remove: "
+            f"{listing(others)}; move them, or choose another output"
+        )
+
+
+class Staging:
+    """The next artifact, while it is being written. Use it under `locked`."""
+
+    def __init__(self, destination: Path) -> None:
+        self.destination = destination
+        self.folder = _beside(destination, "new")
+        self.folder.mkdir()
+        self.files: dict[str, File] = {}
+
+    def _place(self, name: str) -> Path:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+    def write(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        digest = hashlib.sha256()
+        with self._place(name).open("xb") as file:
+            for piece in pieces:
+                digest.update(piece)
+                file.write(piece)
+            file.flush()
+            os.fsync(file.fileno())
+            self.files[name] = File(size_bytes=file.tell(), sha256=digest.hexdigest())
+
+    def write_json(self, name: str, content: Any) -> None:
+        self.write(name, [msgspec.json.format(msgspec.json.encode(content)), b"\n"])
+
+    def keep(self, name: str, entry: File) -> None:
+        """Takes over a file of the artifact that is being replaced."""
+        try:
+            self._place(name).hardlink_to(self.destination / name)
+            self.files[name] = entry
+        except OSError:
+            with (self.destination / name).open("rb") as file:
+                self.write(name, iter(lambda: file.read(1 << 22), b""))
+
+    def commit(self, manifest: Manifest) -> Manifest:
+        manifest = msgspec.structs.replace(manifest, files=dict(sorted(self.files.items())))
+        self.write_json(MANIFEST, manifest)
+        for folder, _, _ in os.walk(self.folder):
+            _sync(Path(folder))
+        check_replaceable(self.destination)
+        if not self.destination.exists():
+            self.folder.rename(self.destination)
+        elif not _exchange(self.folder, self.destination):
+            self.destination.rename(_beside(self.destination, "old"))
+            self.folder.rename(self.destination)
+        _sync(self.destination.parent)
+        return manifest
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as fault:
+        if fault.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    import ctypes
+
+    at_fdcwd, rename_exchange = -100, 2
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(
+        renameat2 and renameat2(at_fdcwd, bytes(a), at_fdcwd, bytes(b), rename_exchange) == 0
+    )

@@ -1,0 +1,1 @@
+"""From a recipe to an artifact. `pipeline` is the way in."""

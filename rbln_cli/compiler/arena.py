@@ -1,0 +1,83 @@
+"""Gives every value a place in one arena, reusing the places of those that are dead."""
+
+import torch
+
+from rbln_cli.compiler.capture import Node, Trace, View
+from rbln_cli.compiler.weights import WeightPlan
+from rbln_cli.graph import Graph, Op, Value
+from rbln_cli.units import round_up
+
+LINE_BYTES = 64
+
+
+def lay_out(trace: Trace, weights: WeightPlan, name: str, capacity: int = 1) -> Graph:
+    """`capacity` is the most rows that a step may feed or want."""
+
+    def rows(node: Node) -> int:
+        return node.rows if isinstance(node.rows, int) else capacity
+
+    def size_bytes(node: Node) -> int:
+        return round_up(4 * rows(node) * _stride(node), LINE_BYTES)
+
+    last_use = {view.node: i for i, node in enumerate(trace.nodes) for view in node.inputs.values()}
+    outputs = [view.node for view in trace.outputs.values()]
+    offsets: dict[Node, int] = {}
+    live: list[Node] = []
+    for index, node in enumerate([*trace.inputs.values(), *trace.nodes], -len(trace.inputs)):
+        live = [other for other in live if last_use.get(other, 0) >= index]
+        if node not in outputs:
+            offset = 0
+            for other in sorted(live, key=offsets.__getitem__):
+                if offset + size_bytes(node) <= offsets[other]:
+                    break
+                offset = offsets[other] + size_bytes(other)
+            offsets[node] = offset
+            live.append(node)
+    # Outputs go last. Logits have room for every row, and the pages of unwanted rows stay untouched.
+    end = max(offset + size_bytes(node) for node, offset in offsets.items())
+    for node in outputs:
+        offsets[node], end = end, end + size_bytes(node)
+
+    values: dict[Value, int] = {}
+
+    def value(view: View) -> int:
+        node = view.node
+        found = Value(
+            offset_bytes=offsets[node] + 4 * view.start,
+            rows=rows(node),
+            width=view.width,
+            stride=_stride(node),
+            dtype="float32" if node.dtype == torch.float32 else "int32",
+            extent=None if isinstance(node.rows, int) else node.rows,
+        )
+        return values.setdefault(found, len(values))
+
+    inputs = {name: value(node.whole()) for name, node in trace.inputs.items()}
+    ops = [
+        Op(
+            kind=node.kind,
+            inputs={name: value(view) for name, view in node.inputs.items()},
+            out=value(node.whole()),
+            tensors=weights.names[node],
+            attributes=node.attributes | weights.attributes[node],
+            parts=weights.parts[node],
+        )
+        for node in trace.nodes
+    ]
+    results = {name: value(view) for name, view in trace.outputs.items()}
+    return Graph(name, end, inputs, results, list(values), ops)
+
+
+def _stride(node: Node) -> int:
+    """Rows start on cache lines, and not a whole page apart, where they would share a cache set."""
+    if node.width < 16:
+        return node.width
+    stride = round_up(node.width, 16)
+    return stride + 16 if stride % 256 == 0 else stride
+
+
+def touched_bytes(graph: Graph, wanted: int) -> int:
+    """How much of the arena a step uses when it wants this many rows of logits."""
+    logits = graph.values[graph.outputs["logits"]] if "logits" in graph.outputs else None
+    unused = 4 * max(0, logits.rows - wanted) * logits.stride if logits else 0
+    return graph.arena_bytes - unused

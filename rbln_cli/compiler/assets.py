@@ -1,0 +1,101 @@
+"""The small files that a run needs beside its graphs: tokenizer, template and settings.
+
+Checkpoints keep each of these in one of several places. An artifact keeps each in one, where
+transformers can read it too.
+"""
+
+import json
+from typing import Any
+
+from rbln_cli.artifact.manifest import Vision
+from rbln_cli.compiler.source import TOKENIZER_FILES, Source
+from rbln_cli.errors import RecipeError
+from rbln_cli.prompt import tiling
+from rbln_cli.prompt.template import ChatTemplate
+from rbln_cli.recipe.schema import Recipe
+
+
+def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, Any]:
+    stored = source.json("processor_config.json").get("image_processor")
+    stored = stored or source.json("preprocessor_config.json")
+    try:
+        return tiling.resolve_options(vision, stored, recipe.image or {})
+    except ValueError as fault:
+        raise RecipeError(f"image: {fault}") from None
+
+
+def collect(source: Source, config: Any, recipe: Recipe, vision: Vision | None) -> dict[str, str]:
+    """Each file's text, by its name in the artifact."""
+    files = {
+        "config.json": source.text("config.json"),
+        "generation_config.json": _json(_generation_config(source, config)),
+    }
+    if vision:
+        files["preprocessor_config.json"] = _json(image_settings(source, recipe, vision))
+        processor = source.json("processor_config.json")
+        if processor := {
+            key: value for key, value in processor.items() if key != "image_processor"
+        }:
+            files["processor_config.json"] = _json(processor)
+    if any(source.has(name) for name in TOKENIZER_FILES):
+        files |= _tokenizer_files(source, vision)
+    if template := _chat_template(source):
+        try:
+            ChatTemplate(template, {})
+        except ValueError as fault:
+            raise RecipeError(f"the chat template of {source.name} is broken: {fault}") from None
+        files["chat_template.jinja"] = template
+    return files
+
+
+def _json(content: Any) -> str:
+    return json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
+
+
+def _generation_config(source: Source, config: Any) -> dict[str, Any]:
+    stored = source.json("generation_config.json")
+    if stored.get("eos_token_id") is None:
+        ends = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
+        stored["eos_token_id"] = next((end for end in ends if end is not None), None)
+    return stored
+
+
+def _chat_template(source: Source) -> str | None:
+    if source.has("chat_template.jinja"):
+        return source.text("chat_template.jinja")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = source.json(name).get("chat_template")
+        if isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template}
+        if isinstance(template, dict):
+            template = template.get("default")
+        if template:
+            return template
+    return None
+
+
+def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
+    """A tokenizer class may rebuild parts of tokenizer.json, so we keep what it built."""
+    from tokenizers import AddedToken
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as fault:  # transformers raises whatever its parsers do
+        raise RecipeError(f"cannot read the tokenizer of {source.name}: {fault}") from None
+    backend.no_padding()
+    backend.no_truncation()
+    named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if not isinstance(v, list)}
+    if vision:
+        # Marked special, user text cannot spell them.
+        added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        for text in tiling.control_tokens(vision, named):
+            if text not in added:
+                backend.add_special_tokens([AddedToken(text, normalized=False)])
+            elif not added[text].special:
+                added[text].special = True
+                backend.add_special_tokens([added[text]])
+    stored = source.json("tokenizer_config.json")
+    stored = {k: v for k, v in stored.items() if k not in ("chat_template", "added_tokens_decoder")}
+    return {"tokenizer.json": backend.to_str(), "tokenizer_config.json": _json(stored | named)}

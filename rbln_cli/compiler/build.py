@@ -1,0 +1,83 @@
+"""What every target's build has in common: the model, its adapters and the files beside it."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rbln_cli.artifact import lora, manifest
+from rbln_cli.artifact.tensors import Array
+from rbln_cli.artifact.writer import Staging
+from rbln_cli.compiler import assets
+from rbln_cli.compiler.source import Source
+from rbln_cli.errors import RblnError, RecipeError
+from rbln_cli.graph import Graph
+from rbln_cli.models import build_model
+from rbln_cli.progress import Progress
+from rbln_cli.recipe.schema import Recipe
+
+
+class Build(ABC):
+    """Making one checks the recipe and plans the artifact, from the checkpoint's settings alone."""
+
+    manifest: manifest.Manifest
+    vendor_config: dict[str, Any]
+    graphs: dict[str, dict[str, Graph]]  # by role, then name
+    idle_keys: list[str]
+
+    def __init__(self, recipe: Recipe, source: Source, adapters: dict[str, Path]) -> None:
+        self.recipe, self.source = recipe, source
+        self.config = source.config()
+        self.model = build_model(self.config)
+        self.vision = self.model.vision.spec if self.model.vision else None
+        if self.vision:
+            assets.image_settings(source, recipe, self.vision)
+        self._adapter_folders = adapters
+        self.adapter_files: dict[str, tuple[dict[str, Any], dict[str, Array]]] = {}
+        self.loras: dict[str, lora.Lora] = {}
+
+    @abstractmethod
+    def write(
+        self,
+        source: Source,
+        staging: Staging,
+        reusable: manifest.Manifest | None,
+        progress: Progress,
+    ) -> None:
+        """`source` now has its weights. `reusable` describes the intact artifact being replaced."""
+
+    def read_adapters(self, shapes: lora.Shapes) -> dict[str, manifest.Adapter]:
+        entries = {}
+        most = self.recipe.lora_config.max_lora_rank if self.recipe.lora_config else None
+        for name, folder in self._adapter_folders.items():
+            factor = self.recipe.adapters[name].scaling_factor
+            try:
+                config, tensors = self.adapter_files[name] = lora.open_adapter(folder)
+                found = lora.read_lora(
+                    f"'{name}'", config, tensors, shapes, self.model.prefixes, factor
+                )
+            except RblnError as fault:
+                raise RecipeError(str(fault)) from None
+            if most and found.rank > most:
+                raise RecipeError(
+                    f"adapter '{name}' has rank {found.rank}; raise max_lora_rank {most}"
+                )
+            self.loras[name] = found
+            entries[name] = manifest.Adapter(
+                path=f"adapters/{name}",
+                scaling_factor=factor,
+                rank=found.rank,
+                target_modules=sorted({layer.rpartition(".")[2] for layer in found.updates}),
+                size_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+            )
+        return entries
+
+    def write_assets(self, staging: Staging) -> None:
+        for name, text in assets.collect(
+            self.source, self.config, self.recipe, self.vision
+        ).items():
+            staging.write(name, [text.encode()])
+
+    def amend(self, **fields: Any) -> None:
+        self.manifest = msgspec.structs.replace(self.manifest, **fields)

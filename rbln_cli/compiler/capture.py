@@ -1,0 +1,112 @@
+"""Traces a module, on meta tensors, into a list of nodes that the passes can rewrite."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from rbln_cli.graph import Attribute, Extent
+from rbln_cli.models import ops
+
+
+@dataclass(frozen=True)
+class Input:
+    width: int
+    rows: int | Extent
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or a buffer, by its name in the model."""
+
+    name: str
+    shape: tuple[int, ...]
+    axes: tuple[int, ...] | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    kind: str  # an op, or "input"
+    rows: int | Extent
+    width: int
+    dtype: torch.dtype = torch.float32
+    inputs: dict[str, "View"] = field(default_factory=dict)
+    # A list, because a fused linear has a weight and a bias for each of its parts.
+    weights: dict[str, list[Weight]] = field(default_factory=dict)
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+
+    def whole(self) -> "View":
+        return View(self, 0, self.width)
+
+
+@dataclass(frozen=True)
+class View:
+    """Some neighbouring columns of a node's output."""
+
+    node: Node
+    start: int
+    width: int
+
+
+@dataclass
+class Trace:
+    inputs: dict[str, Node]
+    nodes: list[Node]
+    outputs: dict[str, View]
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return False
+
+
+def capture(module: nn.Module, role: str, inputs: dict[str, Input]) -> Trace:
+    """`role` starts the name of each weight."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    trace = Trace({}, [], {})
+    found: dict[fx.Node, Node | Weight] = {}
+    examples: dict[fx.Node, torch.Tensor] = {}
+    for step in _Tracer(autowrap_modules=(ops,)).trace(module).nodes:
+        if step.op == "placeholder":
+            given = inputs[step.target]
+            rows = given.rows if isinstance(given.rows, int) else 2
+            examples[step] = torch.empty(rows, given.width, dtype=given.dtype, device="meta")
+            found[step] = trace.inputs[step.target] = Node(
+                "input", given.rows, given.width, given.dtype
+            )
+        elif step.op == "get_attr":
+            examples[step] = tensors[step.target].to("meta")
+            found[step] = Weight(f"{role}.{step.target}", tuple(examples[step].shape))
+        elif step.op == "output":
+            trace.outputs = {name: found[out].whole() for name, out in step.args[0].items()}  # type: ignore[union-attr]
+        else:
+            assert step.target is getattr(ops, step.target.__name__), "only ops may touch tensors"
+            call = inspect.signature(step.target).bind(*step.args, **step.kwargs)
+            call.apply_defaults()
+            examples[step] = step.target(**fx.map_arg(call.arguments, examples.__getitem__))
+            arguments = fx.map_arg(call.arguments, found.__getitem__)
+            found[step] = node = _node(step.target.__name__, dict(arguments), examples[step].shape)
+            trace.nodes.append(node)
+    return trace
+
+
+def _node(kind: str, arguments: dict[str, Any], shape: torch.Size) -> Node:
+    node, axes = Node(kind, shape[0], shape[1]), arguments.pop("axes", None)
+    for name, argument in arguments.items():
+        if isinstance(argument, Node):
+            node.inputs[name] = argument.whole()
+        elif isinstance(argument, Weight):
+            node.weights[name] = [
+                Weight(argument.name, argument.shape, axes if name == "weight" else None)
+            ]
+        elif argument is not None:
+            node.attributes[name] = argument
+    leader = node.inputs.get("index") or next(iter(node.inputs.values()))
+    if isinstance(leader.node.rows, str):
+        node.rows = leader.node.rows
+    return node

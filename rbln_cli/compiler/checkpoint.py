@@ -1,0 +1,103 @@
+"""A checkpoint's tensors under our names, mapped from their files and checked against the model."""
+
+import re
+
+import numpy as np
+
+from rbln_cli.artifact.manifest import our_name
+from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float, open_tensors
+from rbln_cli.compiler.source import Source
+from rbln_cli.errors import RecipeError, listing
+from rbln_cli.models.family import Model
+
+HEAD, EMBEDDING = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
+
+
+class Checkpoint:
+    def __init__(self, source: Source, prefixes: dict[str, str]) -> None:
+        self.name = source.name
+        self.tensors: dict[str, Array] = {}
+        self._their_names: dict[str, str] = {}
+        for file in _shards(source):
+            try:
+                found = open_tensors(source.path / file)
+            except (OSError, ValueError) as fault:
+                raise RecipeError(
+                    f"cannot read {source.path / file}: {fault}; download or save it again"
+                ) from None
+            for theirs, tensor in found.items():
+                ours = our_name(theirs, prefixes) or theirs
+                if ours in self.tensors:
+                    raise RecipeError(
+                        f"{self.name} holds one tensor twice, as {self._their_names[ours]} and "
+                        f"{theirs}; save it again into an empty folder"
+                    )
+                self.tensors[ours], self._their_names[ours] = tensor, theirs
+
+    @property
+    def dtype(self) -> str:
+        largest = max(self.tensors.values(), key=lambda tensor: tensor.size).dtype
+        return {BFLOAT16: "bfloat16", np.dtype(np.float16): "float16"}.get(largest, "float32")
+
+    def tie_head(self) -> bool:
+        """Drops a head that repeats the embedding table. Like transformers, keeps one that differs,
+        whatever the config says, and then returns False."""
+        if HEAD in self.tensors:
+            head, table = self.tensors[HEAD], self.tensors.setdefault(EMBEDDING, self.tensors[HEAD])
+            pieces = (slice(start, start + 4096) for start in range(0, len(head), 4096))
+            if head.shape != table.shape or not all(
+                np.array_equal(head[p], table[p]) for p in pieces
+            ):
+                return False
+            del self.tensors[HEAD]
+        return True
+
+    def check(self, model: Model) -> None:
+        needed = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+        unused = [name for name in self.tensors if name not in needed]
+        unused = [
+            self._their_names[name] for name in unused if not re.fullmatch(model.UNUSED, name)
+        ]
+        missing = [self._spell(name, model) for name in needed if name not in self.tensors]
+        faults = [f"lacks {listing(missing)}"] if missing else []
+        faults += (
+            [f"holds tensors that the model does not use: {listing(unused)}"] if unused else []
+        )
+        if faults:
+            raise RecipeError(
+                f"{self.name} {', and '.join(faults)}; check that its config.json and weights "
+                "belong together"
+            )
+        for name, shape in needed.items():
+            tensor = self.tensors[name]
+            if tensor.shape != shape or not is_float(tensor):
+                raise RecipeError(
+                    f"{self.name} has {self._their_names.get(name, name)} as {tensor.dtype} "
+                    f"{list(tensor.shape)}, and its config.json calls for floats of {list(shape)}"
+                )
+
+    def _spell(self, name: str, model: Model) -> str:
+        """A missing tensor's name, in the style of this checkpoint's others."""
+        if name == HEAD:
+            return "lm_head.weight"
+        start = max((ours for ours in model.prefixes.values() if name.startswith(ours)), key=len)
+        for ours, theirs in self._their_names.items():
+            if ours.startswith(start) and ours != HEAD:
+                return theirs.removesuffix(ours.removeprefix(start)) + name.removeprefix(start)
+        return name
+
+
+def _shards(source: Source) -> list[str]:
+    files = source.weight_files
+    if not files:
+        raise RecipeError(
+            f"{source.name} has no weights: it needs model.safetensors or pytorch_model.bin, "
+            "whole or in shards"
+        )
+    index = next((name for name in files if name.endswith(".json")), None)
+    if index is None:
+        return files
+    shards = sorted(set(source.json(index).get("weight_map", {}).values()))
+    if absent := [name for name in shards if name not in files]:
+        raise RecipeError(f"{source.name} lacks {listing(absent)}, which {index} lists")
+    return shards

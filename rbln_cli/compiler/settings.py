@@ -1,0 +1,124 @@
+"""Fills in what a recipe leaves out for our own targets, and refuses what cannot be honoured."""
+
+from collections.abc import Iterator
+
+from rbln_cli.artifact import manifest
+from rbln_cli.artifact.memory import blocks_per_sequence
+from rbln_cli.errors import RecipeError
+from rbln_cli.models.family import Model
+from rbln_cli.recipe.schema import Quantization, Recipe, VisionTower
+
+CHUNK_SIZE = 256
+BLOCK_SIZE = 16
+MAX_HEAD_DIM = 256
+MAX_STEP_ROWS = 1 << 16
+NPU_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
+
+
+def weight_format(quantization: Quantization | None, dtype: str) -> str:
+    asked = quantization.weights if quantization else None
+    if asked in ("fp8", "int4"):
+        raise RecipeError(f"quantization.weights: {asked} is for npu only; use int8 here")
+    return "float16" if asked == "fp16" else asked or dtype
+
+
+def decoder_settings(recipe: Recipe, model: Model, dtype: str) -> manifest.Decoder:
+    config = model.decoder.config
+    sizes = recipe.decoder_batch_sizes or ()
+    batch_size = recipe.batch_size or max(sizes, default=1)
+    tile = model.vision.spec.tokens_per_tile if model.vision and model.vision.spec.two_way else None
+    cache = recipe.quantization.kv_caches if recipe.quantization else None
+    settings = manifest.Decoder(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        windows=list(config.windows),
+        max_seq_len=recipe.max_seq_len or config.max_positions,
+        batch_size=batch_size,
+        decoder_batch_sizes=sorted({batch_size, *sizes}, reverse=True),
+        prefill_chunk_size=recipe.prefill_chunk_size or CHUNK_SIZE,
+        image_prefill_chunk_size=tile and (recipe.image_prefill_chunk_size or tile),
+        kvcache_block_size=recipe.kvcache_block_size or BLOCK_SIZE,
+        kvcache_num_blocks=recipe.kvcache_num_blocks or None,
+        memory_budget=recipe.memory_budget,
+        cache_format=(
+            "fp8"
+            if cache == "fp8"
+            else "float32"
+            if dtype == "float32" and not cache
+            else "float16"
+        ),
+    )
+    if faults := [*_size_faults(settings, model), *_derived_key_faults(recipe, settings, model)]:
+        raise RecipeError("\n".join(faults))
+    return settings
+
+
+def phases(settings: manifest.Decoder) -> list[str]:
+    return ["prefill", *["image_prefill"] * bool(settings.image_prefill_chunk_size), "decode"]
+
+
+def _size_faults(settings: manifest.Decoder, model: Model) -> Iterator[str]:
+    limit, blocks = model.decoder.config.max_positions, settings.kvcache_num_blocks
+    if settings.max_seq_len > limit:
+        yield f"max_seq_len {settings.max_seq_len} is past the model's {limit} positions; lower it"
+    if settings.head_dim > MAX_HEAD_DIM or settings.head_dim % 2:
+        yield f"head_dim {settings.head_dim} is not supported; even sizes to {MAX_HEAD_DIM} are"
+    if (largest := settings.decoder_batch_sizes[0]) > settings.batch_size:
+        yield (
+            f"decoder_batch_sizes has {largest}, which is above batch_size {settings.batch_size}; "
+            "remove it, or raise batch_size"
+        )
+    for key in ("batch_size", "prefill_chunk_size", "image_prefill_chunk_size"):
+        if (rows := getattr(settings, key) or 0) > MAX_STEP_ROWS:
+            yield f"{key} {rows} is past the limit of {MAX_STEP_ROWS}; lower it"
+    if blocks and None in settings.windows and blocks < (needed := blocks_per_sequence(settings)):
+        size = settings.kvcache_block_size
+        yield (
+            f"kvcache_num_blocks {blocks} holds {blocks * size} tokens in blocks of {size}, and "
+            f"one sequence of max_seq_len {settings.max_seq_len} needs {needed} blocks; raise the "
+            "count, or lower max_seq_len"
+        )
+    chunk, tile = (
+        settings.image_prefill_chunk_size,
+        model.vision and model.vision.spec.tokens_per_tile,
+    )
+    if chunk and tile and chunk < tile:
+        yield (
+            f"image_prefill_chunk_size {chunk} cannot hold one image of {tile} tokens; set it to "
+            f"{tile} or more"
+        )
+
+
+def _derived_key_faults(recipe: Recipe, settings: manifest.Decoder, model: Model) -> Iterator[str]:
+    """Our graphs always take ids, embeddings and positions, mask by position, and return the
+    logits of any rows. That honours these keys, unless they ask for something else."""
+    if recipe.use_inputs_embeds is False and model.vision:
+        yield "use_inputs_embeds cannot be false: pictures enter as embeddings; leave it out"
+    if (recipe.logits_to_keep or 0) > 1:
+        yield "logits_to_keep must be 1, or 0 for every position"
+    if recipe.phases is not None and set(recipe.phases) != set(phases(settings)):
+        yield f"phases must be [{', '.join(phases(settings))}] for this model; leave it out"
+    if set(recipe.model_input_names or ()) - {"input_ids", "attention_mask", "position_ids"}:
+        yield "model_input_names chooses an encoder's inputs, and a decoder's are fixed; leave it out"
+
+
+def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder) -> list[str]:
+    """Keys that the recipe gives and that change nothing for this model on this target."""
+    idle = [key for key in NPU_KEYS if getattr(recipe, key) is not None]
+    tower = recipe.vision_tower or VisionTower()
+    sections = {
+        "quantization": (recipe.quantization, ("activations", "format", "dynamic")),
+        "vision_tower": (tower, ("batch_size", "num_devices")),
+        "vision_tower.quantization": (tower.quantization, ("activations", "kv_caches")),
+    }
+    for name, (section, keys) in sections.items():
+        idle += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
+    if not model.vision:
+        idle += [key for key in ("image", "vision_tower") if getattr(recipe, key)]
+    if recipe.image_prefill_chunk_size and not settings.image_prefill_chunk_size:
+        idle.append("image_prefill_chunk_size")
+    if recipe.kvcache_num_blocks and None not in settings.windows:
+        idle.append("kvcache_num_blocks")
+    return idle

@@ -1,0 +1,119 @@
+"""Finds the files that a compile reads: the checkpoint's and the adapters'."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rbln_cli import hub
+from rbln_cli.artifact import lora
+from rbln_cli.errors import RecipeError
+from rbln_cli.progress import SILENT, Progress
+from rbln_cli.recipe.schema import Recipe
+from rbln_cli.textfile import read_json, read_text
+
+MAX_FILE_CHARACTERS = 1 << 28
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    *TOKENIZER_FILES,
+)
+# In the order in which transformers prefers them.
+_WEIGHT_FILES = (
+    r"model\.safetensors",
+    r"model(-\d+-of-\d+\.safetensors|\.safetensors\.index\.json)",
+    r"pytorch_model\.bin",
+    r"pytorch_model(-\d+-of-\d+\.bin|\.bin\.index\.json)",
+)
+
+
+@dataclass
+class Source:
+    """A checkpoint in a local folder."""
+
+    name: str
+    folder: hub.Folder
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    @property
+    def weight_files(self) -> list[str]:
+        return _weight_files(self.folder.names)
+
+    def has(self, name: str) -> bool:
+        return name in self.folder.names
+
+    def text(self, name: str) -> str:
+        return read_text(self.path / name, MAX_FILE_CHARACTERS, RecipeError)
+
+    def json(self, name: str) -> dict[str, Any]:
+        """An absent file is an empty one."""
+        return (
+            read_json(self.path / name, MAX_FILE_CHARACTERS, RecipeError) if self.has(name) else {}
+        )
+
+    @cached_property
+    def architecture(self) -> str:
+        from rbln_cli.models import architecture_of
+
+        if not self.has("config.json"):
+            raise RecipeError(
+                f"{self.name} has no config.json; 'model' takes a transformers checkpoint, as "
+                "save_pretrained writes it (an adapter goes under 'adapters')"
+            )
+        config = self.json("config.json")
+        return architecture_of(config.get("model_type"), config.get("architectures"))
+
+    def config(self) -> Any:
+        """transformers' reading of config.json, with its defaults filled in."""
+        from transformers import CONFIG_MAPPING
+
+        assert self.architecture
+        raw = self.json("config.json")
+        try:
+            return CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+        except Exception as fault:  # its validators raise many kinds
+            raise RecipeError(f"transformers refuses {self.path}/config.json: {fault}") from None
+
+
+def _weight_files(names: list[str]) -> list[str]:
+    matches = ([name for name in names if re.fullmatch(kind, name)] for kind in _WEIGHT_FILES)
+    return next(filter(None, matches), [])
+
+
+def _location(recipe: Recipe, name: str, **own: Any) -> hub.Location:
+    return hub.Location(
+        name,
+        cache_dir=recipe.cache_dir,
+        force_download=bool(recipe.force_download),
+        local_files_only=bool(recipe.local_files_only),
+        **own,
+    )
+
+
+def find_source(recipe: Recipe, weights: bool, progress: Progress = SILENT) -> Source:
+    def choose(names: list[str]) -> list[str]:
+        settings = [name for name in names if name in _SETTINGS_FILES]
+        return settings + _weight_files(names) if weights else settings
+
+    location = _location(recipe, recipe.model, revision=recipe.revision, subfolder=recipe.subfolder)
+    return Source(recipe.model, hub.fetch(location, choose, progress))
+
+
+def find_adapters(recipe: Recipe, progress: Progress = SILENT) -> dict[str, Path]:
+    return {
+        name: lora.fetch_adapter(_location(recipe, adapter.path), progress)
+        for name, adapter in recipe.adapters.items()
+    }

@@ -1,0 +1,114 @@
+"""Plans a module's weights file. Sizes are known at once; bytes are made as the file is written,
+a few panels at a time, so memory does not grow with the model."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from rbln_cli import machine
+from rbln_cli.artifact import packing
+from rbln_cli.artifact.tensors import Array, Planned, to_float32
+from rbln_cli.compiler.capture import Node, Trace, Weight
+from rbln_cli.errors import RecipeError
+from rbln_cli.graph import Attribute
+
+PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
+
+
+class WeightPlan:
+    def __init__(
+        self,
+        trace: Trace,
+        format: str,
+        read: Callable[[str], Array],
+        constants: dict[str, Array],
+    ) -> None:
+        """`read` gives a parameter by name, and is not called until a tensor is written."""
+        self._read, self._constants = read, constants
+        self.tensors: dict[str, Planned] = {}
+        self.names: dict[Node, dict[str, str]] = {}
+        self.attributes: dict[Node, dict[str, Attribute]] = {}
+        self.parts: dict[Node, dict[str, int]] = {}
+        for node in trace.nodes:
+            self.names[node], self.attributes[node], self.parts[node] = {}, {}, {}
+            if node.kind in ("linear", "embed"):
+                self._plan_matrix(node, format)
+            else:
+                for operand, (weight,) in node.weights.items():
+                    self._add(node, operand, self._plain(weight))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in self.tensors.values())
+
+    def _add(self, node: Node, operand: str, tensor: Planned) -> None:
+        """A fused tensor is named after all its parts: `mlp.gate_proj+up_proj.weight`."""
+        paths = [weight.name.split(".")[1:] for weight in node.weights[operand]]
+        name = ".".join("+".join(dict.fromkeys(level)) for level in zip(*paths, strict=True))
+        self.names[node][operand] = name
+        self.tensors.setdefault(name, tensor)  # a tied head is the embedding table again
+
+    def _plain(self, weight: Weight) -> Planned:
+        if weight.name in self._constants:
+            return Planned.of(self._constants[weight.name])
+        return Planned(
+            np.dtype(np.float32), weight.shape, lambda: [to_float32(self._read(weight.name))]
+        )
+
+    def _matrix(self, weight: Weight) -> Array:
+        tensor = self._read(weight.name)
+        tensor = tensor.transpose(weight.axes) if weight.axes else tensor
+        return tensor.reshape(len(tensor), -1)
+
+    def _plan_matrix(self, node: Node, format: str) -> None:
+        weights = node.weights["weight"]
+        widths = [weight.shape[weight.axes[0] if weight.axes else 0] for weight in weights]
+        depth = math.prod(weights[0].shape) // widths[0]
+        columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
+        panels = packing.count_panels(columns)
+
+        def pack() -> Iterator[Array]:
+            parts = [self._matrix(weight) for weight in weights]
+            step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
+
+            def piece(first: int) -> Array:
+                count = min(step, panels - first) * packing.PANEL
+                return packing.pack(
+                    packing.gather(parts, columns, first * packing.PANEL, count), format
+                )
+
+            try:
+                yield from _in_parallel(piece, range(0, panels, step))
+            except ValueError as fault:
+                raise RecipeError(f"cannot pack {weights[0].name}: {fault}") from None
+
+        def bias() -> list[Array]:
+            parts = [to_float32(self._read(part.name)) for part in node.weights["bias"]]
+            return [packing.gather(parts, columns, 0, panels * packing.PANEL)]
+
+        shape = (panels, packing.panel_bytes(format, depth))
+        self._add(node, "weight", Planned(np.dtype(np.uint8), shape, pack))
+        if "bias" in node.weights:
+            self._add(node, "bias", Planned(np.dtype(np.float32), (panels * packing.PANEL,), bias))
+        self.attributes[node]["format"] = format
+        if node.kind == "embed":
+            self.attributes[node]["count"] = widths[0]
+        elif not weights[0].axes:
+            layers = [weight.name.removesuffix(".weight") for weight in weights]
+            self.parts[node] = dict(zip(layers, widths, strict=True))
+
+
+def _in_parallel(work: Callable[[int], Array], items: range) -> Iterator[Array]:
+    """`map`, a few items ahead of its reader. numpy releases the GIL."""
+    threads = min(8, machine.default_threads())
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[Array]] = deque()
+        for item in items:
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

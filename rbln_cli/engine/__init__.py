@@ -1,0 +1,1 @@
+"""Runs many requests at once over a paged KV cache. `engine.Engine` is the way in."""

@@ -1,0 +1,158 @@
+"""The loop: plan a step, execute it, and hand each job its logits."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rbln_cli.artifact.manifest import Decoder
+from rbln_cli.artifact.memory import PoolShape
+from rbln_cli.engine.blocks import BlockPool
+from rbln_cli.engine.executor import GIVEN, Executor, Step
+from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.pictures import PictureEncoder
+from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
+from rbln_cli.engine.sequence import Sequence, Span
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.record import Tile
+
+
+@dataclass
+class _Entry:
+    job: Job
+    rows: dict[Span, Floats] = field(default_factory=dict)
+
+
+class Engine:
+    def __init__(self, executor: Executor, decoder: Decoder, pools: list[PoolShape]) -> None:
+        self.executor, self.batch_size = executor, decoder.batch_size
+        self._limits = Limits(
+            decoder.kvcache_block_size,
+            decoder.decoder_batch_sizes,
+            decoder.prefill_chunk_size,
+            decoder.image_prefill_chunk_size,
+        )
+        self._shapes = pools
+        self._pictures = PictureEncoder(executor)
+        self._entries: dict[Sequence, _Entry] = {}
+        self._restart()
+
+    def _restart(self) -> None:
+        """Ctrl-C can land between any two lines. If it lands while the books are being kept, they
+        are started afresh, and every job recomputes what it had."""
+        pools = [BlockPool(shape.num_blocks, shape.window) for shape in self._shapes]
+        self.scheduler = Scheduler(self._limits, pools)
+        for sequence in self._entries:
+            sequence.tables, sequence.computed = [], 0
+            self.scheduler.add(sequence)
+        self._encoding: tuple[Sequence, Iterator[None]] | None = None
+        self._books_open = False
+
+    def _open_books(self) -> None:
+        if self._books_open:
+            self._restart()
+        self._books_open = True
+
+    def submit(self, job: Job) -> None:
+        salt = job.lora.digests["decoder"] if job.lora else bytes(32)
+        sequence = Sequence(
+            tokens=list(job.prompt.token_ids),
+            salt=salt if job.use_caches else os.urandom(32),
+            most_reused=min(job.watched, default=None),
+        )
+        entry = _Entry(job)
+        for insert in job.prompt.inserts:
+            span = Span(insert.start, insert.end, insert.digest, insert.two_way)
+            sequence.spans.append(span)
+            if isinstance(insert.content, Tile):
+                span.ready = False
+            else:
+                entry.rows[span] = insert.content
+        self._open_books()
+        self._entries[sequence] = entry
+        self.scheduler.add(sequence)
+        self._books_open = False
+
+    def cancel(self, job: Job) -> None:
+        self._open_books()
+        for sequence in [s for s, entry in self._entries.items() if entry.job is job]:
+            self._finish(sequence)
+        self._books_open = False
+
+    def step(self) -> None:
+        self._open_books()
+        plan = self.scheduler.plan()
+        self._books_open = False
+        if plan:
+            step = self._lay_out(plan)
+            outputs = self.executor.run(step)
+            self._books_open = True
+            self._deliver(plan, step, outputs)
+            self._books_open = False
+        self._encode_pictures()
+
+    def _lay_out(self, plan: Plan) -> Step:
+        step = Step(plan.graph)
+        for number, piece in enumerate(plan.slices):
+            sequence, start, end = piece.sequence, piece.start, piece.end
+            entry, shift = self._entries[sequence], len(step.token_ids) - start
+            step.token_ids += sequence.tokens[start:end]
+            step.positions += range(start, end)
+            step.ends += range(start + 1, end + 1)
+            step.sequences += [number] * (end - start)
+            step.block_tables.append(sequence.tables)
+            step.loras.append(entry.job.lora)
+            for span in sequence.spans:
+                if (low := max(start, span.start)) < (high := min(end, span.end)):
+                    step.token_ids[shift + low : shift + high] = [GIVEN] * (high - low)
+                    rows = entry.rows[span][low - span.start : high - span.start]
+                    step.embeddings.append((shift + low, rows))
+                    if span.two_way:
+                        step.ends[shift + low : shift + high] = [span.end] * (high - low)
+            step.wanted += [shift + position for position in _wanted(piece, entry.job)]
+        return step
+
+    def _deliver(self, plan: Plan, step: Step, outputs: dict[str, Floats]) -> None:
+        for piece in plan.slices:
+            sequence, job = piece.sequence, self._entries[piece.sequence].job
+            self.scheduler.advance(sequence, piece.end)
+            job.cached_tokens = sequence.reused or 0
+            job.prefill_share = piece.end / len(sequence.tokens)
+        for index, row in enumerate(step.wanted):
+            sequence, position = plan.slices[step.sequences[row]].sequence, step.positions[row]
+            job = self._entries[sequence].job
+            if position in job.watched:
+                job.record(position, {name: rows[index] for name, rows in outputs.items()})
+            if position < len(sequence.tokens) - 1:
+                continue
+            try:
+                token = job.advance(outputs["logits"][index])
+            except RequestError as fault:
+                job.error, token = fault, None
+            if token is None:
+                self._finish(sequence)
+            else:
+                sequence.tokens.append(token)
+
+    def _finish(self, sequence: Sequence) -> None:
+        self._entries.pop(sequence).job.finished = True
+        self.scheduler.remove(sequence)
+
+    def _encode_pictures(self) -> None:
+        """A tower takes seconds, so it runs in slices between the steps of other requests."""
+        encoding, self._encoding = self._encoding, None
+        if encoding is None or encoding[0] not in self._entries:
+            sequence = next((s for s in self.scheduler.running if not s.ready), None)
+            if sequence is None:
+                return
+            entry = self._entries[sequence]
+            encoding = sequence, self._pictures.encode(entry.job, sequence, entry.rows)
+        for _ in encoding[1]:
+            self._encoding = encoding
+            break
+
+
+def _wanted(piece: Slice, job: Job) -> list[int]:
+    last = len(piece.sequence.tokens) - 1
+    if not job.watched:
+        return [last] if piece.end > last else []
+    return [p for p in range(piece.start, piece.end) if p == last or p in job.watched]

@@ -1,0 +1,36 @@
+"""What the engine asks of a target that runs our graphs."""
+
+from array import array
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.job import Floats
+
+GIVEN = -1  # the token id of a row that comes as an embedding
+
+
+@dataclass
+class Step:
+    """A flat list of rows. Those of one sequence are together, in order."""
+
+    graph: str
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # one past the last position that a row sees
+    sequences: list[int] = field(default_factory=list)
+    embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # a first row, and rows
+    wanted: list[int] = field(default_factory=list)  # the rows whose outputs are returned
+    # For each sequence.
+    block_tables: list[list["array[int]"]] = field(default_factory=list)
+    loras: list[Lora | None] = field(default_factory=list)
+
+
+class Executor(Protocol):
+    def run(self, step: Step) -> dict[str, Floats]:
+        """Each output, with a row for each wanted row. They are good until the next step."""
+
+    def encode(self, pixels: Floats, lora: Lora | None) -> Generator[float, None, Floats]:
+        """Runs the vision tower a little at a time, yielding the share done. Steps may run in
+        between. Returns the tile's features."""

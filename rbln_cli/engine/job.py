@@ -1,0 +1,75 @@
+"""What an engine runs: a prompt, and whatever decides each token after it."""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.record import Prompt
+
+Floats = NDArray[np.float32]
+
+
+class Job:
+    def __init__(self, prompt: Prompt, lora: Lora | None) -> None:
+        self.prompt, self.lora = prompt, lora
+        self.watched: Collection[int] = ()  # positions whose outputs go to `record`
+        self.use_caches = True
+        # The engine keeps these up to date.
+        self.finished = False
+        self.error: RequestError | None = None
+        self.cached_tokens = 0
+        self.vision_seconds = 0.0
+        self.vision_share = 0.0  # how much of the work on its pictures is done
+        self.prefill_share = 0.0
+
+    def record(self, position: int, outputs: dict[str, Floats]) -> None:
+        """The arrays are the engine's own, and good until its next step."""
+
+    def advance(self, logits: Floats) -> int | None:
+        """Takes the logits after all tokens so far. Returns the next token, or None to finish."""
+        raise NotImplementedError
+
+
+class Probe(Job):
+    """Collects outputs at some positions, while feeding given tokens one step at a time."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        lora: Lora | None,
+        positions: Sequence[int],
+        names: Collection[str],
+        forced: Sequence[int] = (),
+    ) -> None:
+        super().__init__(prompt, lora)
+        self.watched = self._rows = {position: row for row, position in enumerate(positions)}
+        self._names, self._forced = names, iter(forced)
+        self.outputs: dict[str, Floats] = {}
+
+    def record(self, position: int, outputs: dict[str, Floats]) -> None:
+        for name, values in outputs.items():
+            if name.partition(".")[0] in self._names:
+                if name not in self.outputs:
+                    self.outputs[name] = np.empty((len(self._rows), len(values)), np.float32)
+                self.outputs[name][self._rows[position]] = values
+
+    def advance(self, logits: Floats) -> int | None:
+        return next(self._forced, None)
+
+
+class Runner(Protocol):
+    """What each target gives the tasks. It is not thread-safe."""
+
+    batch_size: int
+
+    def submit(self, job: Job) -> None: ...
+
+    def cancel(self, job: Job) -> None:
+        """Frees what the job holds. One that has finished is left alone."""
+
+    def step(self) -> None:
+        """Does a little of the work in hand, and returns soon."""

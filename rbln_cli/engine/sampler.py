@@ -1,0 +1,88 @@
+"""Chooses a token. The steps and their order are transformers'."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbln_cli.engine.job import Floats
+from rbln_cli.errors import RequestError
+from rbln_cli.sampling import Sampling
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, seen: Iterable[int]) -> None:
+        """`seen` are the prompt's ids, for the repetition penalty."""
+        self._settings = settings
+        self._seed = os.urandom(16) if settings.seed is None else f"{settings.seed:x}".encode()
+        self._seen = set(seen) if settings.repetition_penalty not in (None, 1) else None
+
+    def choose(self, logits: Floats, position: int) -> int:
+        if self._seen is not None:
+            logits = self._penalised(logits, self._seen)
+        token = int(logits.argmax())  # which finds a NaN, if there is one
+        if not np.isfinite(logits[token]):
+            raise RequestError(
+                "the model's logits are not finite, so its weights or adapter are damaged; check "
+                "them with `rbln inspect --check` and `rbln verify`"
+            )
+        if self._settings.temperature:
+            ids, weights = self.distribution(logits)
+            totals = weights.cumsum()
+            token = int(ids[totals.searchsorted(self._uniform(position) * totals[-1], "right")])
+        if self._seen is not None:
+            self._seen.add(token)
+        return token
+
+    def distribution(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens that may be drawn, with weights in proportion to their chances."""
+        settings = self._settings
+        if settings.top_k and settings.top_k < len(logits):
+            ids = np.flatnonzero(logits >= _kth_largest(logits, settings.top_k))
+            logits = logits[ids]
+        else:
+            ids = np.arange(len(logits))
+        with np.errstate(over="ignore"):
+            weights = np.exp(
+                (logits - logits.max()).astype(np.float64) / (settings.temperature or 1)
+            )
+        if settings.top_p is not None and settings.top_p < 1:
+            total = weights.sum()
+            # All the lighter ones together weigh less than what is dropped, so need no sorting.
+            heavy = np.flatnonzero(weights >= (1 - settings.top_p) * total / len(weights))
+            order = heavy[np.argsort(-weights[heavy], kind="stable")]
+            kept = order[: weights[order].cumsum().searchsorted(settings.top_p * total) + 1]
+            ids, weights = ids[kept], weights[kept]
+        if settings.min_p:
+            ids, weights = ids[weights >= settings.min_p], weights[weights >= settings.min_p]
+        return ids, weights
+
+    def _penalised(self, logits: Floats, seen: set[int]) -> Floats:
+        ids = np.fromiter(seen, np.intp, len(seen))
+        ids, logits = ids[ids < len(logits)], logits.copy()
+        penalty = self._settings.repetition_penalty or 1
+        logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
+        return logits
+
+    def _uniform(self, position: int) -> float:
+        """From the seed and the position alone, so that no other request can change a draw."""
+        digest = hashlib.sha256(b"%d %b" % (position, self._seed)).digest()
+        return (int.from_bytes(digest[:8]) >> 12) / 2**52
+
+
+def _kth_largest(logits: Floats, k: int) -> np.float32:
+    return np.partition(logits, -k)[-k]
+
+
+def likeliest(logits: Floats, count: int) -> list[int]:
+    if count == 0:
+        return []
+    ids = np.flatnonzero(logits >= _kth_largest(logits, min(count, len(logits))))
+    return ids[np.argsort(-logits[ids], kind="stable")][:count].tolist()
+
+
+def log_normaliser(logits: Floats) -> float:
+    peak = logits.max()
+    return float(peak + np.log(np.exp(logits - peak).sum(dtype=np.float64)))

@@ -1,0 +1,201 @@
+"""Decides which rows each step computes, and which blocks they use. It handles integers only.
+
+Requests are served in order of arrival. One is admitted when its whole prompt fits the global pool.
+If a reply then outgrows the pool, the youngest request gives its blocks up and waits at the head of
+the queue; the oldest always goes on, since a pool holds at least one full sequence. Sliding pools
+are sized for a full batch, so they never run out.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rbln_cli.engine.blocks import BlockPool
+from rbln_cli.engine.sequence import NO_BLOCK, Sequence
+from rbln_cli.graph import decoder_graph
+from rbln_cli.units import ceil_div
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    decoder_batch_sizes: list[int]
+    prefill_chunk_size: int
+    image_prefill_chunk_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Slice:
+    sequence: Sequence
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: str
+    slices: list[Slice]
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, pools: list[BlockPool]) -> None:
+        self.limits, self.pools = limits, pools
+        self.batch_size = max(limits.decoder_batch_sizes)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._replies_sat_out = False
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            for block in reversed(table):  # a prefix is useful without its tail, so it goes last
+                if block != NO_BLOCK:
+                    pool.release(block)
+        sequence.tables, sequence.computed = [], 0
+
+    def plan(self) -> Plan | None:
+        """None if nothing can run until a picture is ready, or there is nothing to do."""
+        replies = [
+            Slice(sequence, sequence.computed, sequence.computed + 1)
+            for sequence in list(self.running)
+            if sequence.tables
+            and sequence.pending == 1
+            and sequence.ready
+            and self._make_room(sequence)
+        ]
+        plan = self._plan_prefill(replies)
+        if plan is None and replies:
+            size = min(size for size in self.limits.decoder_batch_sizes if size >= len(replies))
+            plan = Plan(decoder_graph(size), replies)
+        if plan:
+            self._replies_sat_out = bool(replies) and plan.slices[0] is not replies[0]
+            for piece in plan.slices:
+                self._extend(piece.sequence, piece.end)
+        return plan
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Records that a step has computed the positions before `computed`."""
+        size = self.limits.block_size
+        before, sequence.computed = sequence.computed, computed
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            for index in range(before // size, computed // size):
+                pool.publish(table[index], sequence.block_key(index, size))
+            for index in range(
+                self._first_needed(pool, before), self._first_needed(pool, computed)
+            ):
+                pool.release(table[index])
+                table[index] = NO_BLOCK
+
+    def _plan_prefill(self, replies: list[Slice]) -> Plan | None:
+        """Prompts fill the rows that replies leave. Where too few are left, the two take turns."""
+        plan, room = None, 0
+        for sequence in self._readers():
+            if plan is None:
+                image = next(
+                    (s for s in sequence.spans_ahead if s.start <= sequence.computed), None
+                )
+                graph, room, least = "prefill", self.limits.prefill_chunk_size, 1
+                if image and image.two_way:
+                    graph, least = "image_prefill", image.end - sequence.computed
+                    room = self.limits.image_prefill_chunk_size or 0
+                if room - len(replies) < least and self._replies_sat_out and replies:
+                    return None
+                plan = Plan(graph, list(replies) if room - len(replies) >= least else [])
+                room -= len(plan.slices)
+            end = min(len(sequence.tokens), sequence.computed + room)
+            for span in sequence.spans_ahead:
+                if (
+                    span.two_way
+                    and span.start < end
+                    and (span.end > end or plan.graph == "prefill")
+                ):
+                    end = max(span.start, sequence.computed)
+            if end > sequence.computed:
+                plan.slices.append(Slice(sequence, sequence.computed, end))
+                room -= end - sequence.computed
+            if room == 0 or end < len(sequence.tokens):
+                break
+        return plan
+
+    def _readers(self) -> Iterator[Sequence]:
+        """Sequences with a prompt to read. Each is admitted only when the step asks for another,
+        so that it can find in the cache what those before it have read."""
+        yield from [s for s in self.running if s.pending > 1 and s.ready]
+        while self.waiting and len(self.running) < self.batch_size and self._admit(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+            if self.running[-1].ready:
+                yield self.running[-1]
+
+    def _admit(self, sequence: Sequence) -> bool:
+        size = self.limits.block_size
+        found = self._longest_cached(sequence)
+        tables = []
+        for pool in self.pools:
+            first = self._first_needed(pool, found * size)
+            blocks = [pool.find(sequence.block_key(i, size)) or 0 for i in range(first, found)]
+            tables.append(array("i", [NO_BLOCK] * first + blocks))
+            needed = ceil_div(len(sequence.tokens), size) - sum(pool.users(b) > 0 for b in blocks)
+            # A block to spare for each running reply, or this one would be preempted at once.
+            if pool.window is None and needed + len(self.running) > pool.num_free_blocks:
+                return False
+        for pool, table in zip(self.pools, tables, strict=True):
+            for block in table:
+                if block != NO_BLOCK:
+                    pool.share(block)
+        sequence.tables, sequence.computed = tables, found * size
+        if sequence.reused is None:
+            sequence.reused = sequence.computed
+        self._extend(sequence, sequence.computed)
+        return True
+
+    def _longest_cached(self, sequence: Sequence) -> int:
+        """The most blocks that can be skipped: every pool still has what the next row would see."""
+        size, last = self.limits.block_size, len(sequence.tokens) - 1  # its logits are needed
+        most = last if sequence.most_reused is None else min(last, sequence.most_reused)
+        best, gaps = 0, [0] * len(self.pools)  # one past the last block that each pool lacks
+        for count in range(1, most // size + 1):
+            key = sequence.block_key(count - 1, size)
+            usable = True
+            for index, pool in enumerate(self.pools):
+                if pool.find(key) is None:
+                    if pool.window is None:
+                        return best
+                    gaps[index] = count
+                usable &= gaps[index] <= self._first_needed(pool, count * size)
+            best = count if usable else best
+        return best
+
+    def _first_needed(self, pool: BlockPool, position: int) -> int:
+        """The first block that a row at this position sees."""
+        return max(0, position - pool.window + 1) // self.limits.block_size if pool.window else 0
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Takes the block that the next token needs. False if this sequence had to give way."""
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            while len(table) * self.limits.block_size < len(sequence.tokens):
+                if pool.num_free_blocks:
+                    table.append(pool.allocate())
+                    continue
+                youngest = self.running[-1]
+                self.remove(youngest)
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+                if youngest is sequence:
+                    return False
+        return True
+
+    def _extend(self, sequence: Sequence, end: int) -> None:
+        """Sliding pools get blocks up to `end`; the global pool, for all the tokens so far."""
+        for pool, table in zip(self.pools, sequence.tables, strict=True):
+            while len(table) * self.limits.block_size < (
+                end if pool.window else len(sequence.tokens)
+            ):
+                table.append(pool.allocate())

@@ -1,0 +1,177 @@
+"""Turns a hub id into a local folder, with errors that say what to do."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rbln_cli.errors import RecipeError
+from rbln_cli.progress import SILENT, Progress
+
+Choose = Callable[[list[str]], list[str]]  # from the names that a repository has, to those wanted
+
+
+class UnreachableError(RecipeError):
+    """The files are not here and cannot be fetched now."""
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # a hub id, or an absolute path
+    revision: str | None = None
+    subfolder: str | None = None
+    cache_dir: str | None = None
+    force_download: bool = False
+    local_files_only: bool = False
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    names: list[str]  # the chosen files
+    commit: str | None = None
+
+
+def folder_or_hub_id(name: str, folder: Path) -> str:
+    """An absolute path if the name exists under `folder` or can only be a path; else the name."""
+    path = folder / Path(name).expanduser()
+    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and not path.exists():
+        return name
+    return str(path.resolve())
+
+
+def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Folder:
+    if Path(location.name).is_absolute():
+        path = Path(location.name, location.subfolder or "")
+        if not path.is_dir():
+            state = (
+                "is a file; name the folder that holds it" if path.exists() else "does not exist"
+            )
+            raise UnreachableError(f"{path} {state}")
+        return _list(path, choose)
+    from huggingface_hub import constants
+
+    with hub_errors(location):
+        if location.local_files_only or constants.HF_HUB_OFFLINE:
+            return _cached(location, choose)
+        try:
+            return _download(location, choose, progress)
+        except Exception as fault:
+            if not _is_outage(fault) or location.force_download:
+                raise
+            folder = _cached(location, choose)
+            progress.note(f"The hub is out of reach; using the cached copy of {location.name}")
+            return folder
+
+
+def _list(path: Path, choose: Choose, commit: str | None = None) -> Folder:
+    files = [*path.glob("*"), *path.glob("additional_chat_templates/*")]
+    names = sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
+    return Folder(path, choose(names), commit)
+
+
+def _cached(location: Location, choose: Choose) -> Folder:
+    from huggingface_hub import constants
+
+    cache = Path(location.cache_dir or constants.HF_HUB_CACHE)
+    repository = cache / f"models--{location.name.replace('/', '--')}"
+    commit = location.revision or "main"
+    if (reference := repository / "refs" / commit).is_file():
+        commit = reference.read_text().strip()
+    path = repository / "snapshots" / commit / (location.subfolder or "")
+    if not path.is_dir():
+        raise UnreachableError(
+            f"{location.name} is not a folder here, is not in the download cache, and the hub is "
+            "out of reach or switched off; check the name, the network, HF_HUB_OFFLINE and "
+            "local_files_only"
+        )
+    return _list(path, choose, commit)
+
+
+def _download(location: Location, choose: Choose, progress: Progress) -> Folder:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    info = HfApi().model_info(location.name, revision=location.revision, timeout=20)
+    root = f"{location.subfolder.strip('/')}/" if location.subfolder else ""
+    listed = [file.rfilename for file in info.siblings or ()]
+    names = choose(sorted(name.removeprefix(root) for name in listed if name.startswith(root)))
+    folder = Path()
+    for name in names:
+        with _download_bar(progress, name) as bar:
+            path = hf_hub_download(
+                location.name,
+                root + name,
+                revision=location.revision,
+                cache_dir=location.cache_dir,
+                force_download=location.force_download,
+                tqdm_class=bar,
+            )
+        folder = Path(path).parents[name.count("/")]
+    return Folder(folder, names, info.sha)
+
+
+@contextmanager
+def _download_bar(progress: Progress, name: str) -> Iterator[Any]:
+    """A tqdm class, which is what the hub client reports to, that reports to `progress`."""
+    from tqdm import tqdm
+
+    with ExitStack() as stack:
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
+                super().__init__(total=total, disable=True)
+                self.done = initial
+                self.report = stack.enter_context(
+                    progress.task(f"Downloading {name}", total, "bytes")
+                )
+
+            def update(self, n: Any = 1) -> None:
+                self.done += n
+                self.report(self.done)
+
+        yield Bar
+
+
+def _is_outage(fault: BaseException) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    if isinstance(fault, HfHubHTTPError):
+        return fault.response.status_code >= 500 or fault.response.status_code == 429
+    return isinstance(fault, LocalEntryNotFoundError) or any(
+        kind.__name__ == "TransportError" for kind in type(fault).__mro__
+    )
+
+
+@contextmanager
+def hub_errors(location: Location) -> Iterator[None]:
+    from huggingface_hub import errors
+    from huggingface_hub.utils import logging
+
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logging.set_verbosity_error()
+    name = location.name
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    gated = f"accept its licence at https://huggingface.co/{name}, then {log_in}"
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise RecipeError(f"{name} is gated: {gated}") from None
+    except errors.RevisionNotFoundError:
+        raise RecipeError(f"{name} has no revision '{location.revision}'; check it") from None
+    except errors.HFValidationError:
+        raise RecipeError(f"{name} is neither a folder here nor a hub id like org/name") from None
+    except Exception as fault:
+        if _is_outage(fault):
+            raise UnreachableError(
+                f"the download of {name} failed: {fault}; check the network and try again"
+            ) from None
+        if not isinstance(fault, errors.HfHubHTTPError):
+            raise
+        raise RecipeError(
+            f"{name} is not a folder here, and the hub refused it (HTTP "
+            f"{fault.response.status_code}). Check the name. If the model is gated or private, "
+            f"{gated}"
+        ) from None

@@ -1,0 +1,57 @@
+"""What this process may use: cores and memory, within its container's limits."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def default_threads() -> int:
+    """Physical cores within the affinity mask and the CPU quota.
+
+    A second thread on a core adds no bandwidth, and threads beyond a quota get all of them paused.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = {
+        _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in os.sched_getaffinity(0)
+    }
+    return max(1, min([len(cores), *_cpu_quotas()]))
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or the cgroup's limit where that is lower."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for group in _cgroups("memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for group in _cgroups("cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) // int(period)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in either cgroup version."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield ROOT / "sys/fs/cgroup" / (controller if controllers else "") / level
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,59 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from rbln_cli.errors import RequestError
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks a reply for training. Here it only passes its contents through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokens: dict[str, str]) -> None:
+        """`tokens` are `bos_token` and its kind. Raises ValueError if the source does not parse."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            tokens,
+            tools=None,
+            documents=None,
+            raise_exception=_refuse,
+            strftime_now=lambda format: datetime.now().strftime(format),
+        )
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, RecursionError) as fault:
+            raise ValueError(fault) from None
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True)
+        except Exception as fault:  # a template is a program, and can fail in any way
+            raise RequestError(
+                f"the model's chat template refuses these messages: {fault}"
+            ) from None

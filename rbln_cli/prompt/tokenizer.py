@@ -1,0 +1,122 @@
+"""The tokenizer, with a way to keep users' text from being read as control tokens."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+
+import tokenizers
+
+_PRIVATE_USE = range(0xF0000, 0xFFFFE)
+
+
+class Tokenizer:
+    def __init__(self, definition: str) -> None:
+        """Raises ValueError if `definition` is not a tokenizer.json."""
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as fault:  # the library raises the base class
+            raise ValueError(fault) from None
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = {id: token.content for id, token in added.items() if token.special}
+        self._lock = threading.Lock()  # encoding plain text flips a switch on the tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Control tokens that the text spells are taken as such."""
+        with self._lock:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=skip_special)
+
+    def piece(self, id: int) -> str | None:
+        """A token's spelling in the vocabulary; None for an id that the tokenizer lacks."""
+        return self._tokenizer.id_to_token(id)
+
+    def encode_guarded(self, text: str, guard: "Guard", add_special_tokens: bool) -> list[int]:
+        """Like `encode`, but what `guard` has escaped stays plain text."""
+        if not guard.is_used_in(text):
+            return self.encode(text, add_special_tokens)
+        with self._lock:
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+            ids: list[int] = []
+            span: list[int] = []  # the ids since the last control token, which ended at `start`
+            start = 0
+            for id, (begin, end) in [
+                *zip(encoding.ids, encoding.offsets, strict=True),
+                (None, (len(text),) * 2),
+            ]:
+                if id is None or self.special.get(id, "\0") in text[begin:end]:
+                    escaped = guard.is_used_in(text[start:begin])
+                    ids += self._plain(guard.restore(text[start:begin])) if escaped else span
+                    ids += [] if id is None else [id]
+                    span, start = [], end
+                else:
+                    span.append(id)
+            if not add_special_tokens:
+                return ids
+            frame = self._tokenizer.encode("x")
+            inner = [i for i, added in enumerate(frame.special_tokens_mask) if not added]
+            return frame.ids[: inner[0]] + ids + frame.ids[inner[-1] + 1 :]
+
+    def _plain(self, text: str) -> list[int]:
+        self._tokenizer.encode_special_tokens = True
+        try:
+            ids = []
+            for id in self._tokenizer.encode(text, add_special_tokens=False).ids:
+                spelling = self.special.get(id, "")
+                if len(spelling) > 1 and spelling in text:  # the vocabulary has it as a word too
+                    ids += [
+                        i
+                        for c in spelling
+                        for i in self._tokenizer.encode(c, None, False, False).ids
+                    ]
+                else:
+                    ids.append(id)
+            return ids
+        finally:
+            self._tokenizer.encode_special_tokens = False
+
+    @cached_property
+    def _spellings(self) -> tuple[set[str], re.Pattern[str]]:
+        spellings = {text for text in self.special.values() if text.strip()}
+        starts = "".join({re.escape(text[0]) for text in spellings})
+        return spellings, re.compile(f"[{starts}]" if starts else "(?!)")
+
+    def guard(self, texts: Iterable[str]) -> "Guard":
+        return Guard(*self._spellings, taken=set().union(*texts).__contains__)
+
+
+class Guard:
+    """Hides control tokens that users' text spells, by swapping the first character of each for a
+    private-use one. A template then trims and joins the text as it would have."""
+
+    def __init__(
+        self, spellings: set[str], starts: re.Pattern[str], taken: Callable[[str], bool]
+    ) -> None:
+        self._spellings, self._starts = spellings, starts
+        self._lengths = sorted({len(text) for text in spellings})
+        self._free = (chr(code) for code in _PRIVATE_USE if not taken(chr(code)))
+        self._swaps: dict[str, str] = {}
+
+    def escape(self, text: str, following: str = "") -> str:
+        """`following` is user text that the template may put right behind this."""
+        joined = (text + following, text.rstrip() + following.lstrip()) if following else (text,)
+
+        def swap(match: re.Match[str]) -> str:
+            at = match.start()
+            if not any(t[at : at + n] in self._spellings for t in joined for n in self._lengths):
+                return match[0]
+            if match[0] not in self._swaps:
+                self._swaps[match[0]] = next(self._free)
+            return self._swaps[match[0]]
+
+        return self._starts.sub(swap, text)
+
+    def is_used_in(self, text: str) -> bool:
+        return any(swapped in text for swapped in self._swaps.values())
+
+    def restore(self, text: str) -> str:
+        for original, swapped in self._swaps.items():
+            text = text.replace(swapped, original)
+        return text

@@ -1,0 +1,146 @@
+"""Finds a recipe and resolves it for one target.
+
+Later layers win: the top of the file, its `language_model:`, its section for the target, then each
+`--set`. A null takes back what an earlier layer said.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from rbln_cli.errors import RecipeError, suggest
+from rbln_cli.hub import folder_or_hub_id
+from rbln_cli.recipe.reader import read_assignment, read_yaml
+from rbln_cli.recipe.schema import BASE_NAMES, Recipe, RecipeFile, TargetName
+from rbln_cli.textfile import read_text
+from rbln_cli.units import parse_budget
+
+MAX_RECIPE_CHARACTERS = 256_000
+_OTHER_NAMES = {"tensor_parallel_size": "num_devices", "vision_model": "vision_tower"}
+_RIVALS = {"memory_budget": "kvcache_num_blocks", "kvcache_num_blocks": "memory_budget"}
+
+Layer = dict[str, Any]
+
+
+def shipped_recipes() -> dict[str, Path]:
+    here = Path(__file__).parent
+    folder = here / "shipped" if (here / "shipped").is_dir() else here.parents[1] / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_recipe(name: str | os.PathLike[str]) -> Path:
+    """A recipe file, or else the shipped recipe of that name."""
+    path, shipped = Path(name).expanduser(), shipped_recipes()
+    stem = str(name).removesuffix(".yaml")
+    if path.exists() and not path.is_dir():
+        return path
+    if stem in shipped:
+        return shipped[stem]
+    if path.is_dir():
+        raise RecipeError(f"{path} is a folder; a recipe is a YAML file with 'model: {path}'")
+    raise RecipeError(
+        f"there is no file {path}, and no shipped recipe of that name; {suggest(stem, shipped)}"
+    )
+
+
+def load_recipe(
+    path: Path, assignments: Sequence[str] = (), auto: Callable[[], str] = lambda: "cpu"
+) -> Recipe:
+    """`auto` picks the target when the recipe does not."""
+    text = read_text(path, MAX_RECIPE_CHARACTERS, RecipeError)
+    sources = [(read_yaml(text, str(path), RecipeFile), path.absolute().parent)]
+    sources += [(read_assignment(item, RecipeFile), Path.cwd()) for item in assignments]
+
+    named = [source["target"] for source, _ in sources if "target" in source]
+    target = named[-1] if named and named[-1] in get_args(TargetName) else auto()
+    merged: Layer = {}
+    try:
+        for source, folder in sources:
+            for layer in (source, (source.get("targets") or {}).get(target) or {}):
+                layer = _anchor_paths(_fold_names(layer), folder)
+                for key, rival in _RIVALS.items():
+                    if layer.get(key) and layer.get(rival):
+                        raise ValueError("give kvcache_num_blocks or memory_budget, not both")
+                    if layer.get(key):
+                        merged.pop(rival, None)
+                merged = _merge(merged, layer)
+        _check(merged)
+        merged.setdefault("output", str(Path.cwd() / "artifacts" / path.stem))
+        return msgspec.convert(merged | {"target": target}, Recipe)
+    except ValueError as fault:  # msgspec's errors too
+        raise RecipeError(f"{path}: {fault}") from None
+
+
+def _merge(below: Layer, above: Layer) -> Layer:
+    merged = dict(below)
+    for key, value in above.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            earlier = merged.get(key)
+            merged[key] = _merge(earlier if isinstance(earlier, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _fold_names(given: Layer) -> Layer:
+    """Rewrites the vendor's spellings as ours."""
+    layer = {key: value for key, value in given.items() if key not in ("target", "targets")}
+    for section in ("language_model", "text_model"):
+        for key, value in (layer.pop(section, None) or {}).items():
+            both = isinstance(value, dict) and isinstance(layer.get(key), dict)
+            layer[key] = layer[key] | value if both else value
+    for other, ours in _OTHER_NAMES.items():
+        if other in layer:
+            value = layer.pop(other)
+            if layer.setdefault(ours, value) != value:
+                raise ValueError(f"{other} is another name for {ours}, and they differ; keep one")
+    if layer.get("adapters"):
+        layer["adapters"] = {
+            name: {"path": entry} if isinstance(entry, str) else entry
+            for name, entry in layer["adapters"].items()
+        }
+    entries = (layer.get("lora_config") or {}).pop("adapters", None) or []
+    for entry in sorted(filter(None, entries), key=lambda entry: entry.get("lora_int_id") or 0):
+        name, adapters = entry.get("lora_name"), layer.get("adapters") or {}
+        if not name or not entry.get("lora_path"):
+            raise ValueError("each of lora_config.adapters needs lora_name and lora_path")
+        if name in adapters:
+            raise ValueError(f"two adapters are called '{name}'; rename one")
+        adapter = {"path": entry["lora_path"], "scaling_factor": entry.get("scaling_factor")}
+        layer["adapters"] = adapters | {name: adapter}
+    return layer
+
+
+def _anchor_paths(layer: Layer, folder: Path) -> Layer:
+    for key in ("output", "cache_dir"):
+        if layer.get(key):
+            layer[key] = os.path.normpath(folder / Path(layer[key]).expanduser())
+    if layer.get("model"):
+        layer["model"] = folder_or_hub_id(layer["model"], folder)
+    for adapter in (layer.get("adapters") or {}).values():
+        if adapter and adapter.get("path"):
+            adapter["path"] = folder_or_hub_id(adapter["path"], folder)
+    return layer
+
+
+def _check(recipe: Layer) -> None:
+    if "model" not in recipe:
+        raise ValueError("it names no model; add 'model: <hub id or folder>'")
+    if "memory_budget" in recipe:
+        try:
+            parse_budget(recipe["memory_budget"], 1)
+        except ValueError as fault:
+            raise ValueError(f"memory_budget: {fault}") from None
+    for name, adapter in recipe.get("adapters", {}).items():
+        if name in BASE_NAMES:
+            raise ValueError(f"'{name}' stands for the model with no adapter; rename the adapter")
+        if not re.fullmatch(r"\w[\w. +-]{0,63}", name):
+            raise ValueError(f"'{name}' cannot name an adapter; use letters, digits, '-' and '_'")
+        if "path" not in adapter:
+            raise ValueError(f"adapter '{name}' has no path; give it a PEFT folder or hub id")

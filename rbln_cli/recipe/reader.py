@@ -1,0 +1,197 @@
+"""Reads YAML against the schema, so that every fault comes with its line.
+
+The schema, not YAML's guesswork, decides what a scalar is: an adapter may be called `no` or `2024`,
+and `1e-5` and `"8"` are numbers where a number is wanted.
+"""
+
+import re
+import types
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import msgspec
+import yaml
+
+from rbln_cli.errors import RecipeError, suggest
+from rbln_cli.sampling import explain
+
+MAX_DEPTH = 32
+MAX_NODES = 100_000  # after aliases are expanded
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+def read_yaml(text: str, name: str, schema: Any) -> dict[str, Any]:
+    root = _compose(text, name)
+    if root is None:
+        raise RecipeError(f"{name} is empty; a recipe needs at least 'model: <hub id or folder>'")
+    return _Reader(name).read_all(root, schema)
+
+
+def read_assignment(assignment: str, schema: Any) -> dict[str, Any]:
+    """Reads `a.b=value` as the recipe `a: {b: value}`."""
+    key, equals, text = assignment.partition("=")
+    name = f"--set {assignment}"
+    if not equals or not key.strip():
+        raise RecipeError(f"{name}: write it as key=value, such as max_seq_len=4096")
+    node = _compose(text, name) if text.lstrip().startswith(tuple("[{\"'")) else None
+    node = node or yaml.ScalarNode("", text)
+    for part in reversed(key.strip().split(".")):
+        node = yaml.MappingNode("", [(yaml.ScalarNode("", part), node)])
+    return _Reader(name, lines=False).read_all(node, schema)
+
+
+def _compose(text: str, name: str) -> yaml.Node | None:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # composing recurses; parsing does not
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise RecipeError(f"{name} is nested deeper than the limit of {MAX_DEPTH}")
+        found = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
+    except yaml.MarkedYAMLError as fault:
+        line = fault.problem_mark.line + 1 if fault.problem_mark else 1
+        problem = fault.problem or ""
+        if "'\\t'" in problem:
+            problem = "YAML does not allow a tab here; use spaces"
+        raise RecipeError(f"{name}:{line}: {problem}") from None
+    except yaml.YAMLError as fault:
+        raise RecipeError(f"{name} is not YAML: {str(fault).splitlines()[0]}") from None
+    if len(found) > 1:
+        raise RecipeError(f"{name} holds several YAML documents; keep one")
+    return found[0] if found else None
+
+
+def _is_null(node: yaml.Node) -> bool:
+    plain = isinstance(node, yaml.ScalarNode) and not node.style
+    return plain and node.value in ("", "~", "null", "Null", "NULL")
+
+
+def choices(kind: Any) -> list[Any]:
+    """The members of a union, None aside. Constraints stay on them, and descriptions go."""
+    if get_origin(kind) is Annotated and len(inner := choices(get_args(kind)[0])) > 0:
+        bare = get_args(kind)[0]
+        return [kind] if bare in (int, float, str) else inner
+    if get_origin(kind) in (Union, types.UnionType):
+        return [choice for member in get_args(kind) for choice in choices(member)]
+    return [] if kind is type(None) else [kind]
+
+
+def is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def _bare(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+
+class _Reader:
+    def __init__(self, name: str, lines: bool = True) -> None:
+        self.name, self.lines = name, lines
+        self.faults: list[str] = []
+        self.nodes = 0
+
+    def read_all(self, root: yaml.Node, schema: Any) -> dict[str, Any]:
+        found = self.read(root, schema, ())
+        if self.faults:
+            raise RecipeError("\n".join(list(dict.fromkeys(self.faults))[:20]))
+        return found
+
+    def fault(self, node: yaml.Node, message: str) -> None:
+        line = f":{node.start_mark.line + 1}" if self.lines else ""
+        self.faults.append(f"{self.name}{line}: {message}")
+
+    def visit(self, depth: int) -> None:
+        self.nodes += 1
+        if self.nodes > MAX_NODES or depth > MAX_DEPTH:
+            raise RecipeError(
+                f"{self.name} expands past the limit of {MAX_NODES:,} values or {MAX_DEPTH} "
+                "levels; check its YAML aliases"
+            )
+
+    def read(self, node: yaml.Node, kind: Any, path: tuple[str, ...]) -> Any:
+        self.visit(len(path))
+        if _is_null(node):
+            return None
+        members = [dict[str, Any], tuple[Any, ...], Any] if kind is Any else choices(kind)
+        mappings = [m for m in members if is_section(m) or get_origin(m) is dict]
+        items = [get_args(m)[0] for m in members if get_origin(m) is tuple]
+        scalars = [m for m in members if m not in mappings and get_origin(m) is not tuple]
+        key = ".".join(filter(None, path)) or "a recipe"
+        if isinstance(node, yaml.MappingNode) and mappings:
+            return self.read_mapping(node, mappings[0], path)
+        if isinstance(node, yaml.SequenceNode) and items:
+            return [self.read(item, items[0], (*path, "")) for item in node.value]
+        if isinstance(node, yaml.ScalarNode) and scalars:
+            return self.read_scalar(node, node.value, scalars[0], key)
+        if isinstance(node, yaml.ScalarNode) and items and not is_section(items[0]):
+            pieces = [node.value] if _bare(items[0]) is str else node.value.split(",")
+            return [self.read_scalar(node, piece, items[0], key) for piece in pieces]
+        wanted = "one value" if scalars else "a list" if items else "a mapping of 'key: value'"
+        self.fault(node, f"{key} must be {wanted}")
+        return None
+
+    def read_mapping(self, node: yaml.MappingNode, kind: Any, path: tuple[str, ...]) -> Any:
+        fields = {f.name: f for f in msgspec.structs.fields(kind)} if is_section(kind) else None
+        found = {}
+        for name, (key, value) in self.entries(node, len(path)).items():
+            if fields is None:
+                key_kind, value_kind = get_args(kind)
+                self.read_scalar(key, name, key_kind, f"a key of {'.'.join(path)}")
+                found[name] = self.read(value, value_kind, (*path, name))
+            elif name in fields:
+                found[name] = self.read(value, fields[name].type, (*path, name))
+            else:
+                place = f" under {'.'.join(filter(None, path))}" if path else ""
+                self.fault(key, f"unknown key '{name}'{place}; {_hint(name, kind)}")
+        return found
+
+    def entries(self, node: yaml.MappingNode, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """A mapping's own entries, over those that `<<` merges into it."""
+        self.visit(depth)
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if isinstance(base, yaml.MappingNode):
+                        merged = self.entries(base, depth + 1) | merged
+                    else:
+                        self.fault(key, "'<<' takes a mapping")
+            elif not isinstance(key, yaml.ScalarNode):
+                self.fault(key, "a key must be a plain name")
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                self.fault(key, f"'{key.value}' is repeated, first on line {first}; keep one")
+            else:
+                own[key.value] = (key, value)
+        return merged | own
+
+    def read_scalar(self, node: yaml.Node, text: str, kind: Any, key: str) -> Any:
+        if kind is Any:
+            return text if getattr(node, "style", None) else _guess(text)
+        if get_origin(kind) is Literal:
+            if text.strip() not in get_args(kind):
+                self.fault(node, f"{key} cannot be '{text}'; {suggest(text, get_args(kind))}")
+            return text.strip()
+        try:
+            value = text if _bare(kind) is str else _guess(text.strip())
+            return msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError as fault:
+            self.fault(node, f"{key} cannot be '{text}': {explain(fault)}")
+            return None
+
+
+def _guess(text: str) -> bool | int | float | str:
+    if _NUMBER.fullmatch(text) and len(text) < 100:
+        digits = text.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+    return _BOOLEANS.get(text.lower(), text)
+
+
+def _hint(name: str, section: Any) -> str:
+    for field in msgspec.structs.fields(section):
+        if any(name in kind.__struct_fields__ for kind in filter(is_section, choices(field.type))):
+            return f"it belongs under '{field.name}:'"
+    return suggest(name, section.__struct_fields__)

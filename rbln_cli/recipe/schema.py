@@ -1,0 +1,188 @@
+"""Every key that a recipe may hold. The JSON Schema and the reference page come from here."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from rbln_cli.sampling import Sampling
+
+Count = Annotated[int, Meta(ge=1, le=1 << 24)]
+Natural = Annotated[int, Meta(ge=0, le=1 << 24)]
+Name = Annotated[str, Meta(min_length=1)]
+TargetName = Literal["cpu", "cuda", "npu"]
+BASE_NAMES = ("base", "none")  # where an adapter is chosen, these choose none
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Quantization(Section):
+    weights: Annotated[
+        Literal["int8", "int4", "fp8", "fp16"] | None,
+        _doc("The format of matrices. Default: `dtype`."),
+    ] = None
+    kv_caches: Annotated[
+        Literal["fp8", "fp16"] | None,
+        _doc("The KV cache's format. Default: fp16, or float32 when `dtype` is."),
+    ] = None
+    activations: Annotated[Literal["int8", "fp8", "fp16"] | None, _doc("npu only.")] = None
+    format: Annotated[Literal["rbln"] | None, _doc("npu only.")] = None
+    dynamic: Annotated[bool | None, _doc("npu only.")] = None
+
+
+class Adapter(Section, kw_only=True):
+    path: Annotated[Name, _doc("A PEFT folder or hub id.")]
+    scaling_factor: Annotated[
+        Annotated[float, Meta(ge=-1e6, le=1e6)], _doc("Multiplies the adapter's own scale.")
+    ] = 1.0
+
+
+class VendorAdapter(Section, kw_only=True):
+    lora_name: Annotated[Name, _doc("The adapter's name.")]
+    lora_path: Annotated[Name, _doc("A PEFT folder or hub id.")]
+    lora_int_id: Annotated[Count | None, _doc("Orders the adapters.")] = None
+    scaling_factor: Annotated[float, _doc("Multiplies the adapter's own scale.")] = 1.0
+
+
+class LoraConfig(Section):
+    adapters: Annotated[tuple[VendorAdapter, ...], _doc("One entry for each adapter.")] = ()
+    max_lora_rank: Annotated[Count | None, _doc("Adapters of a higher rank are refused.")] = None
+
+
+class Generation(Sampling, frozen=True, kw_only=True):
+    system: Annotated[str | None, _doc("The system prompt.")] = None
+
+
+class Bench(Section):
+    prompt_tokens: Annotated[tuple[Count, ...] | None, _doc("Prompt lengths to sweep.")] = None
+    new_tokens: Annotated[tuple[Count, ...] | None, _doc("Reply lengths to sweep.")] = None
+    batch_sizes: Annotated[tuple[Count, ...] | None, _doc("Batch sizes to sweep.")] = None
+    depth: Annotated[
+        tuple[Natural, ...] | None, _doc("Tokens already in the context, to sweep.")
+    ] = None
+    repeats: Annotated[Count | None, _doc("Timed runs of each case.")] = None
+
+
+class VisionTower(Section):
+    quantization: Annotated[
+        Quantization | None, _doc("The tower is not quantized unless this asks.")
+    ] = None
+    batch_size: Annotated[Count | None, _doc("npu only.")] = None
+    num_devices: Annotated[Count | None, _doc("npu only.")] = None
+
+
+class DecoderKeys(Section):
+    """Keys that may stand at the top of a recipe, or under `language_model:`."""
+
+    max_seq_len: Annotated[
+        Count | None,
+        _doc("Most tokens in a prompt and its reply. Default: the model's position limit."),
+    ] = None
+    batch_size: Annotated[Count | None, _doc("Most requests that run at once. Default: 1.")] = None
+    decoder_batch_sizes: Annotated[
+        tuple[Count, ...] | None,
+        _doc("A decode graph is compiled for each, and always for `batch_size`."),
+    ] = None
+    prefill_chunk_size: Annotated[
+        Count | None, _doc("Prompt tokens read in one step. Default: 256.")
+    ] = None
+    image_prefill_chunk_size: Annotated[
+        Count | None,
+        _doc("The same for steps with a Gemma 3 picture. Default: one picture's tokens."),
+    ] = None
+    kvcache_block_size: Annotated[
+        Count | None, _doc("Tokens in a block of the KV cache. Default: 16.")
+    ] = None
+    kvcache_num_blocks: Annotated[
+        Natural | None,
+        _doc("Blocks for global layers. Default, or 0: as many as fit, up to a full batch."),
+    ] = None
+    memory_budget: Annotated[
+        Name | None,
+        _doc("What the whole model may use, such as 12GB or 80%; it sets the block count."),
+    ] = None
+    quantization: Annotated[Quantization | None, _doc("Narrower weights and cache.")] = None
+    output_hidden_states: Annotated[
+        bool | None, _doc("Lets the Python API return every layer's states, not just the last.")
+    ] = None
+    lora_config: Annotated[LoraConfig | None, _doc("The vendor's spelling of `adapters`.")] = None
+    attn_impl: Annotated[Literal["eager", "flash_attn"] | None, _doc("npu only.")] = None
+    kvcache_partition_len: Annotated[
+        Count | None, _doc("npu only: tokens in a flash attention partition.")
+    ] = None
+    num_devices: Annotated[Count | None, _doc("npu only: the tensor-parallel width.")] = None
+    tensor_parallel_size: Annotated[Count | None, _doc("Another name for `num_devices`.")] = None
+    use_inputs_embeds: Annotated[bool | None, _doc("Derived when left out.")] = None
+    use_attention_mask: Annotated[bool | None, _doc("Derived when left out.")] = None
+    use_position_ids: Annotated[bool | None, _doc("Derived when left out.")] = None
+    logits_to_keep: Annotated[Natural | None, _doc("Derived when left out.")] = None
+    phases: Annotated[
+        tuple[Literal["prefill", "image_prefill", "decode"], ...] | None,
+        _doc("Derived when left out."),
+    ] = None
+
+
+class Keys(DecoderKeys):
+    """Keys that may stand at the top of a recipe, or under one of its `targets:`."""
+
+    model: Annotated[Name | None, _doc("A hub id or a folder. The only required key.")] = None
+    revision: Annotated[Name | None, _doc("A hub branch, tag or commit.")] = None
+    subfolder: Annotated[str | None, _doc("Where the checkpoint lies inside `model`.")] = None
+    cache_dir: Annotated[Name | None, _doc("Where downloads are kept.")] = None
+    force_download: Annotated[bool | None, _doc("Download again what is cached.")] = None
+    local_files_only: Annotated[bool | None, _doc("Never reach for the network.")] = None
+    task: Annotated[Literal["chat"] | None, _doc("Default: from the architecture.")] = None
+    output: Annotated[
+        Name | None, _doc("The artifact's folder. Default: `artifacts/<recipe name>`.")
+    ] = None
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        _doc("The format of weights that are not quantized. Default: the checkpoint's."),
+    ] = None
+    adapters: Annotated[
+        dict[str, Name | Adapter | None] | None,
+        _doc("LoRA adapters by name: each a PEFT folder or hub id, or a mapping."),
+    ] = None
+    image: Annotated[
+        dict[str, Any] | None, _doc("Options of the checkpoint's own image processor.")
+    ] = None
+    generation: Annotated[Generation | None, _doc("Defaults for `run`.")] = None
+    bench: Annotated[Bench | None, _doc("Defaults for `bench`.")] = None
+    vision_tower: Annotated[VisionTower | None, _doc("Keys for the vision tower.")] = None
+    vision_model: Annotated[VisionTower | None, _doc("Another name for `vision_tower`.")] = None
+    language_model: Annotated[
+        DecoderKeys | None, _doc("The vendor's place for the decoder's keys.")
+    ] = None
+    text_model: Annotated[DecoderKeys | None, _doc("Another name for `language_model`.")] = None
+    model_input_names: Annotated[tuple[str, ...] | None, _doc("Derived when left out.")] = None
+    npu: Annotated[Name | None, _doc("npu only: the device to compile for, such as RBLN-CA22.")] = (
+        None
+    )
+    rbln_config: Annotated[
+        dict[str, Any] | None, _doc("npu only: passed to optimum-rbln as it is.")
+    ] = None
+
+
+class RecipeFile(Keys):
+    """A recipe for rbln."""
+
+    target: Annotated[
+        Literal["auto", "cpu", "cuda", "npu"] | None,
+        _doc("Default: auto, which is npu where there is one and cpu otherwise."),
+    ] = None
+    targets: Annotated[
+        dict[TargetName, Keys | None] | None, _doc("Keys that hold for one target alone.")
+    ] = None
+
+
+class Recipe(Keys, kw_only=True):
+    """A recipe as it stands for one target: other names folded in, and paths made absolute."""
+
+    model: str
+    target: TargetName
+    adapters: dict[str, Adapter] = {}  # type: ignore[assignment]

@@ -1,0 +1,60 @@
+"""Resolves a REF: an artifact folder, a recipe, a shipped recipe's name, or nothing at all."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rbln_cli import targets
+from rbln_cli.artifact import state
+from rbln_cli.artifact.writer import recover
+from rbln_cli.errors import ArtifactError, RecipeError
+from rbln_cli.progress import SILENT, Progress
+
+if TYPE_CHECKING:
+    from rbln_cli.recipe.schema import Recipe
+
+Ref = str | os.PathLike[str]
+
+
+def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
+    from rbln_cli.recipe.load import find_recipe, load_recipe
+
+    return load_recipe(find_recipe(name), assignments, targets.automatic)
+
+
+def find_artifact(ref: Ref | None, compile_first: bool, progress: Progress = SILENT) -> Path:
+    """With `compile_first`, a recipe whose artifact is missing or stale is compiled."""
+    ref = ref or os.environ.get("RBLN_ARTIFACT")
+    if not ref:
+        if (last := state.last_artifact()) is None:
+            raise ArtifactError(
+                "nothing has been compiled from this directory; name an artifact or a recipe, set "
+                "RBLN_ARTIFACT, or start with `rbln compile smolvlm.yaml`"
+            )
+        return last
+    path = Path(ref).expanduser()
+    recover(path)
+    if path.is_dir():
+        return path
+    try:
+        recipe = read_recipe(ref)
+    except RecipeError as fault:
+        if path.exists() or not (built := Path("artifacts", path)).is_dir():
+            raise
+        raise ArtifactError(f"there is no {path}; did you mean {built}?") from fault
+    if compile_first:
+        from rbln_cli.compiler.pipeline import ensure_compiled
+
+        return ensure_compiled(recipe, progress)
+    if not Path(recipe.output or "").exists():
+        raise ArtifactError(
+            f"{ref} has not been compiled; run `rbln compile {ref}`, or add --dry-run to see what "
+            "it would make"
+        )
+    return Path(recipe.output or "")
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,1 @@
+"""Our graphs on our own kernels. The C++ is under native/."""

@@ -1,0 +1,57 @@
+"""Packs a LoRA adapter for the linear kernel, which adds it to the base product row by row."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from rbln_cli.artifact import packing
+from rbln_cli.artifact.lora import Lora, Update
+from rbln_cli.artifact.packing import HALF_PANEL, PANEL
+from rbln_cli.artifact.tensors import to_float32
+from rbln_cli.graph import Op
+from rbln_cli.targets.cpu import _native
+from rbln_cli.units import round_up
+
+
+def pack_adapter(lora: Lora, ops: Iterable[Op]) -> _native.Adapter:
+    adapter = _native.Adapter()
+    for op in ops:
+        columns = packing.part_columns(list(op.parts.values()), bool(op.attributes.get("gated")))
+        pairs = zip(op.parts, columns, strict=True)
+        if changed := [
+            (lora.updates[name], places) for name, places in pairs if name in lora.updates
+        ]:
+            _add(adapter, op, changed, packing.count_panels(columns) * PANEL)
+    return adapter
+
+
+def _add(
+    adapter: _native.Adapter, op: Op, changed: list[tuple[Update, np.ndarray]], width: int
+) -> None:
+    """The parts' `down` matrices are stacked into one, in the base weight's format, so that they
+    share its prepared input. Each half panel of the output then reads only its own part's ranks."""
+    format = str(op.attributes["format"])
+    quantized = format in packing.QUANTIZED
+    downs, ups = [], []
+    scales = np.zeros(width, np.float32)
+    bands = np.zeros((width // HALF_PANEL, 3), np.int32)  # first rank, ranks, offset in `ups`
+    for update, columns in changed:
+        rank = len(update.down)
+        up = np.pad(to_float32(update.up), ((0, -len(columns) % HALF_PANEL), (0, 0)))
+        steps = np.ones(len(up), np.float32)
+        if quantized:
+            steps = np.maximum(np.abs(up).max(axis=1) / 127, 1e-30)
+            up = np.rint(up / steps[:, None]).astype(np.int8)
+        scales[columns] = steps[: len(columns)] * update.scale
+        halves = columns[::HALF_PANEL] // HALF_PANEL
+        bands[halves, :2] = sum(map(len, downs)), rank
+        bands[halves, 2] = sum(map(len, ups)) + np.arange(len(halves)) * rank * HALF_PANEL
+        downs.append(
+            np.pad(to_float32(update.down), ((0, round_up(rank, HALF_PANEL) - rank), (0, 0)))
+        )
+        ups.append(up.reshape(-1, HALF_PANEL, rank).transpose(0, 2, 1).ravel())
+    down = np.concatenate(downs)
+    packed = packing.pack(down, format, HALF_PANEL)
+    adapter.add(
+        op.tensors["weight"], format, down.shape[1], packed, np.concatenate(ups), scales, bands
+    )

@@ -1,0 +1,136 @@
+"""Runs an artifact's graphs on the CPU: one call into the extension for each step."""
+
+import os
+from collections.abc import Generator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from rbln_cli import machine
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.artifact.memory import CACHE_TILE, ELEMENT_BYTES, PoolShape, plan_memory
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.artifact.signature import checked_graphs
+from rbln_cli.engine.engine import Engine
+from rbln_cli.engine.executor import Step
+from rbln_cli.engine.job import Floats
+from rbln_cli.errors import RblnError
+from rbln_cli.graph import Op
+from rbln_cli.targets import RuntimeOptions
+from rbln_cli.targets.cpu import _native
+from rbln_cli.targets.cpu.adapters import pack_adapter
+from rbln_cli.targets.cpu.program import Program, reserve
+from rbln_cli.units import round_up
+
+SLICE_SECONDS = 0.05  # between chances for Ctrl-C, a progress bar or another request
+MAX_THREADS = 1024
+
+
+def chosen_isa() -> str:
+    supported = _native.supported_isas()
+    name = os.environ.get("RBLN_CPU_ISA") or supported[0]
+    if name not in supported:
+        raise RblnError(f"RBLN_CPU_ISA is '{name}', and this CPU runs: {', '.join(supported)}")
+    return name
+
+
+def open_engine(artifact: Artifact, options: RuntimeOptions) -> Engine:
+    decoder, memory = artifact.manifest.decoder, plan_memory(artifact.manifest)
+    if shortfall := memory.shortfall(decoder):
+        raise RblnError(shortfall)
+    threads = machine.default_threads() if options.threads is None else options.threads
+    if not 1 <= threads <= MAX_THREADS:
+        raise RblnError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    return Engine(CpuExecutor(artifact, memory.pools, threads), decoder, memory.pools)
+
+
+class CpuExecutor:
+    def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int) -> None:
+        self.isa, self.threads = chosen_isa(), threads
+        self._artifact, self._pools = artifact, pools
+        self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
+        self.caches = [self._reserve_cache(window) for window in artifact.manifest.decoder.windows]
+        self.programs = {role: self._bind(role) for role in artifact.manifest.modules}
+        self._machine = _native.Machine(self.isa, threads)
+
+    def _reserve_cache(self, window: int | None) -> dict[str, Any]:
+        decoder = self._artifact.manifest.decoder
+        index = [pool.window for pool in self._pools].index(window)
+        num_blocks = self._pools[index].num_blocks
+        slots = round_up(num_blocks * decoder.kvcache_block_size, CACHE_TILE)
+        column_bytes = slots * decoder.kv_heads * ELEMENT_BYTES[decoder.cache_format]
+        return {
+            "pool": index,
+            "num_blocks": num_blocks,
+            "block_size": decoder.kvcache_block_size,
+            "cache_format": decoder.cache_format,
+            "keys": reserve(column_bytes * decoder.head_dim),
+            "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
+        }
+
+    def _bind(self, role: str) -> dict[str, Program]:
+        artifact, module = self._artifact, self._artifact.manifest.modules[role]
+        graphs, tensors = checked_graphs(artifact, role), artifact.weights(module)
+        arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
+
+        def cache(layer: int, op: Op) -> dict[str, Any]:
+            return self.caches[layer]
+
+        programs = {}
+        for name, graph in graphs.items():
+            try:
+                programs[name] = Program(
+                    graph, tensors, arena, cache if role == "decoder" else None
+                )
+            except ValueError as fault:
+                raise artifact.damaged(module.path(f"{name}.json"), fault) from None
+        return programs
+
+    def _packed(self, lora: Lora | None) -> _native.Adapter | None:
+        if lora and lora not in self._adapters:
+            graphs = (next(iter(programs.values())).graph for programs in self.programs.values())
+            self._adapters[lora] = pack_adapter(
+                lora, [op for g in graphs for op in g.ops if op.parts]
+            )
+        return self._adapters[lora] if lora else None
+
+    def run(self, step: Step) -> dict[str, Floats]:
+        program = self.programs["decoder"][step.graph]
+        inputs, rows, wanted = program.inputs, len(step.token_ids), len(step.wanted)
+        inputs["input_ids"][:rows, 0] = step.token_ids
+        inputs["cache_position"][:rows, 0] = step.positions
+        inputs["attention_end"][:rows, 0] = step.ends
+        inputs["query_position"][:wanted, 0] = step.wanted
+        for first, embeddings in step.embeddings:
+            inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
+        adapters = []
+        if any(step.loras):
+            packed = [self._packed(lora) for lora in step.loras]
+            by_row = [packed[sequence] for sequence in step.sequences]
+            adapters = [by_row, [by_row[row] for row in step.wanted]]
+        tables = [
+            [np.array(table) for table in pool] for pool in zip(*step.block_tables, strict=True)
+        ]
+        native = _native.Step((rows, wanted), step.sequences, tables, adapters)
+        for _ in self._execute("decoder", program, native):
+            pass
+        return {name: output[:wanted] for name, output in program.outputs.items()}
+
+    def encode(self, pixels: Floats, lora: Lora | None) -> Generator[float, None, Floats]:
+        program = self.programs["vision"]["compiled_model"]
+        program.inputs["pixel_values"][:] = pixels.reshape(-1, 3)
+        native = _native.Step((), (), (), [[self._packed(lora)]] if lora else [])
+        yield from self._execute("vision", program, native)
+        return program.outputs["image_features"].copy()
+
+    def _execute(
+        self, role: str, program: Program, step: _native.Step
+    ) -> Generator[float, None, None]:
+        done, total = 0, len(program.native)
+        try:
+            while (done := self._machine.run(program.native, step, done, SLICE_SECONDS)) < total:
+                yield done / total
+        except ValueError as fault:
+            name = self._artifact.manifest.modules[role].path(f"{program.graph.name}.json")
+            raise self._artifact.damaged(name, fault) from None

@@ -1,0 +1,65 @@
+"""Binds a graph to memory. The extension checks every operand, and raises ValueError."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rbln_cli.artifact.tensors import Array
+from rbln_cli.graph import EXTENTS, Graph, Op, Value
+from rbln_cli.targets.cpu import _native
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def reserve(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeros that take no memory until they are touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    pages = mmap.mmap(-1, max(size_bytes, 1), flags)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)  # or each head's first token would touch 2 MB
+    return np.frombuffer(pages, np.uint8)
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: dict[str, Array],
+        arena: NDArray[np.uint8],
+        cache: Callable[[int, Op], dict[str, Any]] | None = None,
+    ) -> None:
+        """`cache` gives the operands that tie the nth paged attention to its keys and values."""
+        self.graph, self.native = graph, _native.Program(arena)
+        values = [_native_value(value) for value in graph.values]
+        layer = 0
+        for number, op in enumerate(graph.ops):
+            try:
+                operands: dict[str, Any] = {**op.attributes, "out": values[op.out]}
+                operands |= {name: values[index] for name, index in op.inputs.items()}
+                operands |= {name: tensors[tensor] for name, tensor in op.tensors.items()}
+                if op.kind == "linear":
+                    operands["weight_name"] = op.tensors["weight"]
+                elif op.kind == "paged_attention":
+                    if cache is None:
+                        raise ValueError("this graph has no cache")
+                    operands |= cache(layer, op)  # last: the kernel writes to these
+                    layer += 1
+                self.native.add(op.kind, operands)
+            except (KeyError, TypeError, ValueError, RuntimeError) as fault:
+                cause = f"{fault} is missing" if isinstance(fault, KeyError) else fault
+                raise ValueError(f"op {number} ({op.kind}): {cause}") from None
+        self.inputs = {name: _view(arena, graph.values[i]) for name, i in graph.inputs.items()}
+        self.outputs = {name: _view(arena, graph.values[i]) for name, i in graph.outputs.items()}
+
+
+def _native_value(value: Value) -> _native.Value:
+    extent = EXTENTS.index(value.extent) if value.extent else -1
+    return _native.Value(value.offset_bytes, value.rows, value.width, value.stride, extent)
+
+
+def _view(arena: NDArray[np.uint8], value: Value) -> Array:
+    shape, strides = (value.rows, value.width), (4 * value.stride, 4)
+    return np.ndarray(shape, value.dtype, arena, value.offset_bytes, strides)

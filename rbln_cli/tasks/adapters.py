@@ -1,0 +1,87 @@
+"""Finds the adapter that a request names: one in the artifact, or one brought along."""
+
+import os
+from collections import OrderedDict
+from functools import cached_property
+from pathlib import Path
+
+from rbln_cli import hub
+from rbln_cli.artifact import lora
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import RblnError, RequestError, suggest
+from rbln_cli.progress import Progress
+from rbln_cli.recipe.schema import BASE_NAMES
+
+KEPT_FROM_OUTSIDE = 16
+
+
+class Adapters:
+    def __init__(self, artifact: Artifact, progress: Progress) -> None:
+        self._artifact, self._progress = artifact, progress
+        self._own: dict[str, lora.Lora] = {}
+        self._outside: OrderedDict[object, lora.Lora] = OrderedDict()
+        self._downloaded: dict[str, Path] = {}
+
+    @cached_property
+    def _shapes(self) -> lora.Shapes:
+        modules = self._artifact.manifest.modules.values()
+        return lora.linear_shapes(g for m in modules for g in self._artifact.graphs(m).values())
+
+    def find(self, name: object) -> lora.Lora | None:
+        if type(name) is int:  # a batch line's 2024
+            name = str(name)
+        if name is None or name in BASE_NAMES:
+            return None
+        if not isinstance(name, str | os.PathLike):
+            raise RequestError(f"adapter must be a name or a folder, not {name!r}")
+        try:
+            if isinstance(name, str) and name in self._artifact.manifest.adapters:
+                return self._from_artifact(name)
+            return self._from_folder(self.folder(os.fspath(name)))
+        except RblnError as fault:
+            raise RequestError(str(fault)) from None
+
+    def folder(self, name: str) -> Path:
+        manifest = self._artifact.manifest
+        if name in manifest.adapters:
+            return self._artifact.path / manifest.adapters[name].path
+        place = hub.folder_or_hub_id(name, Path.cwd())
+        if Path(place).is_absolute() and Path(place).is_dir():
+            return Path(place)
+        if Path(place).is_absolute() or "/" not in name:
+            raise RequestError(
+                f"'{name}' is neither an adapter in this artifact nor a PEFT folder; "
+                f"{suggest(name, [*manifest.adapters, BASE_NAMES[0]])}"
+            )
+        if name not in self._downloaded:
+            self._downloaded[name] = lora.fetch_adapter(hub.Location(name), self._progress)
+        return self._downloaded[name]
+
+    def _from_artifact(self, name: str) -> lora.Lora:
+        if name not in self._own:
+            artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
+            self._own[name] = lora.read_lora(
+                f"'{name}'",
+                artifact.json(f"{entry.path}/{lora.CONFIG}"),
+                artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
+                self._shapes,
+                artifact.manifest.prefixes,
+                entry.scaling_factor,
+            )
+        return self._own[name]
+
+    def _from_folder(self, folder: Path) -> lora.Lora:
+        """Training may save over a folder, so it is read again whenever its files have changed."""
+        states = (path.stat() for path in lora.adapter_files(folder))
+        key = (folder, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
+        if key not in self._outside:
+            config, mapped = lora.open_adapter(folder)
+            tensors = {name: tensor.copy() for name, tensor in mapped.items()}
+            prefixes = self._artifact.manifest.prefixes
+            self._outside[key] = lora.read_lora(
+                str(folder), config, tensors, self._shapes, prefixes
+            )
+            if len(self._outside) > KEPT_FROM_OUTSIDE:
+                self._outside.popitem(last=False)
+        self._outside.move_to_end(key)
+        return self._outside[key]

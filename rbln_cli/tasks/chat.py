@@ -1,0 +1,116 @@
+"""A conversation. Each turn renders the whole history; the prefix cache makes that cheap."""
+
+from collections.abc import Generator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.errors import PromptTooLongError, RequestError, suggest
+from rbln_cli.prompt.messages import Message
+from rbln_cli.prompt.picture import PictureLike, read_picture
+from rbln_cli.tasks import saved_chat
+from rbln_cli.tasks.model import Stream
+from rbln_cli.tasks.request import Settings, given_fields
+
+if TYPE_CHECKING:
+    from rbln_cli.tasks.model import Model
+
+REPLY_ROOM = 256  # tokens kept free for a reply whose length has no limit
+
+
+class Chat:
+    """`messages` always alternate: a turn that fails, or is stopped before its first word, leaves
+    no trace, and one stopped later keeps what was said."""
+
+    def __init__(self, model: "Model", **settings: Unpack[Settings]) -> None:
+        self.model = model
+        self.settings: dict[str, Any] = {}
+        self.messages: list[Message] = []
+        self._forgotten = 0  # messages that no longer fit the context; `save` still has them
+        self._unanswered: Message | None = None
+        self.set(**settings)
+
+    def set(self, **settings: Unpack[Settings]) -> None:
+        """Changes settings for the turns to come, or none of them if one is bad."""
+        for key in settings:
+            if key not in Settings.__annotations__:
+                raise RequestError(
+                    f"unknown setting '{key}'; {suggest(key, Settings.__annotations__)}"
+                )
+        merged = given_fields({**self.settings, **settings})
+        self.model.sampling(merged)
+        self.model.adapters.find(merged.get("adapter"))
+        self.settings = merged
+
+    def send(self, text: str, images: Sequence[PictureLike] = ()) -> Completion:
+        return self.stream(text, images).result()
+
+    def stream(self, text: str, images: Sequence[PictureLike] = ()) -> Stream:
+        given_fields({"prompt": text})
+        pictures = map(read_picture, images if isinstance(images, list | tuple) else [images])  # type: ignore[list-item]
+        return self._answer(self.messages, Message("user", (*pictures, text)))
+
+    def retry(self) -> Stream:
+        """Answers the last message again. The old answer stays until the new one has begun."""
+        if self._unanswered:
+            return self._answer(self.messages, self._unanswered)
+        if not self.messages:
+            raise RequestError("there is nothing to retry yet")
+        return self._answer(self.messages[:-2], self.messages[-2])
+
+    def clear(self) -> None:
+        self.messages, self._forgotten, self._unanswered = [], 0, None
+
+    def save(self, path: str | PathLike[str]) -> None:
+        saved_chat.write(Path(path).expanduser(), self.settings, self.messages)
+
+    def load(self, path: str | PathLike[str]) -> None:
+        """Replaces the history and the settings, or nothing if the file does not suit the model."""
+        settings, messages = saved_chat.read(Path(path).expanduser())
+        self.model.prompts.check_pictures([p for message in messages for p in message.pictures][:1])
+        self.settings = Chat(self.model, **settings).settings
+        self.clear()
+        self.messages = messages
+
+    def _answer(self, history: list[Message], question: Message) -> Stream:
+        reply, forgotten = self._fit(history, question)
+        if turns := max(0, forgotten - self._forgotten) // 2:
+            self.model.progress.note(
+                f"The chat has outgrown the context of {self.model.manifest.decoder.max_seq_len} "
+                f"tokens; dropped the oldest {f'{turns} turns' if turns > 1 else 'turn'}"
+            )
+
+        def pieces() -> Generator[str, None, None]:
+            said: list[str] = []
+            source = self.model.pieces(reply)
+            try:
+                for piece in source:
+                    said.append(piece)
+                    yield piece
+            finally:
+                source.close()
+                if not reply.error and (said or reply.finished):
+                    # A template writes its own space after "Assistant:", where a model writes one.
+                    answer = Message("assistant", ("".join(said).removeprefix(" "),))
+                    self.messages, self._forgotten = [*history, question, answer], forgotten
+                    self._unanswered = None
+                elif history is self.messages:
+                    self._unanswered = question
+
+        return Stream(pieces(), reply.completion)
+
+    def _fit(self, history: list[Message], question: Message) -> tuple[Reply, int]:
+        """Leaves out the oldest whole turns until there is room for a reply."""
+        limit = self.model.manifest.decoder.max_seq_len
+        room = min(self.model.sampling(self.settings).max_new_tokens or REPLY_ROOM, limit // 4)
+        for first in range(min(self._forgotten, len(history)), len(history), 2):
+            try:
+                reply = self.model.prepare(
+                    self.settings | {"messages": [*history[first:], question]}
+                )
+            except PromptTooLongError:
+                continue
+            if len(reply.prompt.token_ids) + room <= limit:
+                return reply, first
+        return self.model.prepare(self.settings | {"messages": [question]}), len(history)

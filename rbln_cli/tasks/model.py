@@ -1,0 +1,253 @@
+"""A loaded artifact that generates text."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from rbln_cli import targets
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.engine.job import Floats, Job, Probe, Runner
+from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.errors import RblnError, RequestError
+from rbln_cli.progress import SILENT, Progress
+from rbln_cli.prompt.builder import PromptBuilder
+from rbln_cli.prompt.record import Prompt
+from rbln_cli.sampling import Sampling
+from rbln_cli.tasks import request
+from rbln_cli.tasks.adapters import Adapters
+from rbln_cli.tasks.request import Inputs, Request, Settings
+
+if TYPE_CHECKING:
+    from rbln_cli.tasks.chat import Chat
+
+# Results that may wait for an earlier, slower request before no more are read, for each batch row.
+LOOKAHEAD = 64
+
+
+@dataclass(frozen=True)
+class Forward:
+    logits: Floats  # [positions, vocab_size]
+    # Each [positions, hidden_size]. The last is after the final norm. It stands alone unless the
+    # recipe has `output_hidden_states`; then the list is transformers', from the embeddings on.
+    hidden_states: list[Floats]
+
+
+class Stream(Iterator[str]):
+    """A reply's text, piece by piece. Closing it, or dropping it, cancels the reply."""
+
+    def __init__(
+        self, pieces: Generator[str, None, None], completion: Callable[[], Completion]
+    ) -> None:
+        self._pieces, self._completion = pieces, completion
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def result(self) -> Completion:
+        """Finishes the reply, unless it was closed, and gives its record."""
+        deque(self._pieces, maxlen=0)
+        return self._completion()
+
+
+class Model:
+    """Threads may share one. Their requests are then batched, and each gets its own answer."""
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        options: targets.RuntimeOptions = targets.RuntimeOptions(),  # noqa: B008
+        progress: Progress = SILENT,
+    ) -> None:
+        self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
+        self.prompts = PromptBuilder(artifact)
+        self.adapters = Adapters(artifact, progress)
+        config = artifact.json("generation_config.json")
+        self._checkpoint_sampling = request.checkpoint_sampling(config)
+        self._samples = bool(config.get("do_sample"))
+        ends = config.get("eos_token_id")
+        self._end_ids = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+        self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
+        self._runner: Runner | None = targets.open_runner(artifact, options)
+        self._lock = threading.RLock()
+        self._abandoned: deque[Job] = deque()
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise RblnError("this model has been closed; load it again")
+        return self._runner
+
+    def close(self) -> None:
+        """Frees the KV cache and the threads."""
+        self._runner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
+        return self.stream(prompt, **inputs).result()
+
+    def stream(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Stream:
+        """A bad request is refused here. The work is done as the stream is read."""
+        reply = self.prepare({"prompt": prompt, **inputs})
+        return Stream(self.pieces(reply), reply.completion)
+
+    def generate_batch(
+        self, requests: Iterable[Request | str | RequestError], **defaults: Unpack[Inputs]
+    ) -> Iterator[Completion | RequestError]:
+        """Runs requests side by side, and yields their results in order. It reads only a little
+        ahead. A request that fails yields its error, and the rest go on."""
+        source = iter(requests)
+        queue: deque[Reply | RequestError] = deque()
+        active: list[Reply] = []
+        most = self.runner.batch_size
+        try:
+            while True:
+                active = [reply for reply in active if not reply.finished]
+                if queue and (isinstance(queue[0], RequestError) or queue[0].finished):
+                    head = queue.popleft()
+                    yield (
+                        head if isinstance(head, RequestError) else head.error or head.completion()
+                    )
+                elif (
+                    len(active) < most
+                    and len(queue) < LOOKAHEAD * most
+                    and ((item := next(source, None)) is not None)
+                ):
+                    queue.append(job := self._prepare_or_fail(item, defaults))
+                    if isinstance(job, Reply):
+                        active.append(job)
+                        self.submit(job)
+                elif active:
+                    self._step(active[0])
+                elif not queue:
+                    return
+        finally:
+            self._abandoned.extend(active)
+
+    def chat(self, **settings: Unpack[Settings]) -> "Chat":
+        from rbln_cli.tasks.chat import Chat
+
+        return Chat(self, **settings)
+
+    def forward(
+        self,
+        prompt: str | None = None,
+        *,
+        positions: Sequence[int] | None = None,
+        **inputs: Unpack[Inputs],
+    ) -> Forward:
+        """The logits and hidden states at each position of a prompt, or at those listed."""
+        built = self.build_prompt(prompt, **inputs)
+        length = len(built.token_ids)
+        asked = range(length) if positions is None else positions
+        if not len(asked) or not all(-length <= position < length for position in asked):
+            raise RequestError(f"positions must lie within the prompt's {length} tokens")
+        rows = {p: row for row, p in enumerate(dict.fromkeys(p % length for p in asked))}
+        lora = self.adapters.find(inputs.get("adapter"))
+        outputs = self.probe(Probe(built, lora, list(rows), ("logits", "hidden_states")))
+        if len(rows) < len(asked):
+            outputs = {
+                name: out[[rows[p % length] for p in asked]] for name, out in outputs.items()
+            }
+        return Forward(outputs.pop("logits"), list(outputs.values()))
+
+    def build_prompt(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Prompt:
+        """The text and token ids that the model would be given."""
+        fields = request.given_fields({"prompt": prompt, **inputs})
+        return request.build_prompt(self.prompts, fields, self.defaults.get("system"))
+
+    def sampling(self, fields: Mapping[str, Any]) -> Sampling:
+        """The settings that a request with these fields would run with."""
+        return request.resolve_sampling(
+            self._checkpoint_sampling, self._samples, self.defaults, fields
+        )
+
+    def prepare(self, given: Mapping[str, Any]) -> Reply:
+        started = time.perf_counter()
+        fields = request.given_fields(given)
+        sampling = self.sampling(fields)
+        with self._lock:
+            lora = self.adapters.find(fields.get("adapter"))
+        prompt = request.build_prompt(self.prompts, fields, self.defaults.get("system"))
+        limit = self.manifest.decoder.max_seq_len
+        return Reply(prompt, lora, sampling, self.prompts.tokenizer, self._end_ids, limit, started)
+
+    def _prepare_or_fail(
+        self, item: Request | str | RequestError, defaults: Mapping[str, Any]
+    ) -> Reply | RequestError:
+        if isinstance(item, RequestError):
+            return item
+        try:
+            return self.prepare(
+                {**defaults, **({"prompt": item} if isinstance(item, str) else item)}
+            )
+        except RequestError as fault:
+            return fault.with_traceback(None)
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            self.runner.submit(job)
+
+    def _step(self, job: Job) -> None:
+        with self._lock:
+            # Cancelled here, not where they were dropped: that can be inside a step, from the
+            # garbage collector.
+            while self._abandoned:
+                self.runner.cancel(self._abandoned.popleft())
+            if not job.finished:
+                self.runner.step()
+
+    def _read_prompt(self, job: Job) -> None:
+        if job.prompt.tiles:
+            with self.progress.task("Looking at the picture", 1) as update:
+                while not (job.finished or job.prefill_share or job.vision_share == 1):
+                    self._step(job)
+                    update(job.vision_share)
+        with self.progress.task("Reading the prompt", 1) as update:
+            while not job.finished and job.prefill_share < 1:
+                self._step(job)
+                update(job.prefill_share)
+
+    def pieces(self, reply: Reply) -> Generator[str, None, None]:
+        try:
+            self.submit(reply)
+            self._read_prompt(reply)
+            shown = 0
+            while not reply.finished or shown < len(reply.pieces):
+                if shown < len(reply.pieces):
+                    yield reply.pieces[(shown := shown + 1) - 1]
+                else:
+                    self._step(reply)
+            if reply.error:
+                raise reply.error
+        finally:
+            if not reply.finished:
+                self._abandoned.append(reply)
+
+    def probe(self, probe: Probe) -> dict[str, Floats]:
+        try:
+            self.submit(probe)
+            while not probe.finished:
+                self._step(probe)
+        finally:
+            if not probe.finished:
+                self._abandoned.append(probe)
+        if probe.error:
+            raise probe.error
+        return probe.outputs
