@@ -1,8 +1,10 @@
 """Runs a JSON Lines file of requests. It streams: memory does not grow with the file."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from queue import Queue
+from threading import Thread
 from typing import Any, TextIO, cast
 
 import msgspec
@@ -15,6 +17,8 @@ from rbln_cli.textfile import is_valid, parse_json
 
 MAX_LINE_CHARACTERS = 64_000_000
 
+Line = tuple[int, str | None]  # its number, and its text unless that is past the limit
+
 
 def run_lines(
     model: Model, stream: TextIO, folder: Path, defaults: Mapping[str, Any]
@@ -23,10 +27,13 @@ def run_lines(
     Relative paths are tried in `folder`, then in the current directory."""
     ids: deque[tuple[Any, int]] = deque()
 
-    def requests() -> Iterator[Request | RequestError]:
-        for number, line in enumerate(_lines(stream), 1):
-            if line is not None and not line.strip():
+    def requests() -> Iterator[Request | RequestError | None]:
+        lines = _lines(stream)
+        for entry in lines if stream.seekable() else _when_ready(lines, wait=lambda: not ids):
+            if entry is None:
+                yield None
                 continue
+            number, line = entry
             ids.append((number, number))
             try:
                 fields = _parse(line)
@@ -43,15 +50,39 @@ def run_lines(
             yield {"id": id, **msgspec.to_builtins(result)}
 
 
-def _lines(stream: TextIO) -> Iterator[str | None]:
-    """None stands for a line past the limit, which is skipped without being held."""
-    while line := stream.readline(MAX_LINE_CHARACTERS + 1):
-        if len(line) <= MAX_LINE_CHARACTERS or line.endswith("\n"):
-            yield line.removeprefix("\ufeff")  # files joined with cat have a BOM in the middle
-            continue
-        while line and not line.endswith("\n"):
-            line = stream.readline(1 << 20)
-        yield None
+def _lines(stream: TextIO) -> Iterator[Line]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = stream.readline(1 << 20)
+            yield number, None
+        elif line := line.removeprefix("\ufeff").strip():  # cat leaves BOMs in the middle
+            yield number, line
+
+
+def _when_ready(lines: Iterator[Line], wait: Callable[[], bool]) -> Iterator[Line | None]:
+    """The writer of a pipe may want one answer before it sends the next line. So a thread reads,
+    and this yields None where it would block, unless there is nothing to do but `wait`."""
+    ready: Queue[Line | Exception | None] = Queue(maxsize=16)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                ready.put(line)
+            ready.put(None)
+        except Exception as fault:
+            ready.put(fault)
+
+    Thread(target=read, daemon=True).start()
+    while True:
+        if ready.empty() and not wait():
+            yield None
+        elif (line := ready.get()) is None:
+            return
+        elif isinstance(line, Exception):
+            raise line
+        else:
+            yield line
 
 
 def _parse(line: str | None) -> dict[str, Any]:

@@ -108,35 +108,39 @@ class Model:
         return Stream(self.pieces(reply), reply.completion)
 
     def generate_batch(
-        self, requests: Iterable[Request | str | RequestError], **defaults: Unpack[Inputs]
+        self, requests: Iterable[Request | str | RequestError | None], **defaults: Unpack[Inputs]
     ) -> Iterator[Completion | RequestError]:
-        """Runs requests side by side, and yields their results in order. It reads only a little
-        ahead. A request that fails yields its error, and the rest go on."""
-        source = iter(requests)
+        """Runs requests side by side, and yields their results in order. A request that fails
+        yields its error, and the rest go on.
+
+        It reads only a little ahead. A source with nothing ready may yield None, to let those in
+        hand advance.
+        """
         queue: deque[Reply | RequestError] = deque()
         active: list[Reply] = []
         most = self.runner.batch_size
+
+        def work() -> Iterator[Completion | RequestError]:
+            if active:
+                self._step(active[0])
+                active[:] = [reply for reply in active if not reply.finished]
+            while queue and queue[0] not in active:
+                head = queue.popleft()
+                yield head if isinstance(head, RequestError) else head.error or head.completion()
+
         try:
-            while True:
-                active = [reply for reply in active if not reply.finished]
-                if queue and (isinstance(queue[0], RequestError) or queue[0].finished):
-                    head = queue.popleft()
-                    yield (
-                        head if isinstance(head, RequestError) else head.error or head.completion()
-                    )
-                elif (
-                    len(active) < most
-                    and len(queue) < LOOKAHEAD * most
-                    and ((item := next(source, None)) is not None)
-                ):
-                    queue.append(job := self._prepare_or_fail(item, defaults))
-                    if isinstance(job, Reply):
-                        active.append(job)
-                        self.submit(job)
-                elif active:
-                    self._step(active[0])
-                elif not queue:
-                    return
+            for item in requests:
+                if item is None:
+                    yield from work()
+                    continue
+                queue.append(job := self._prepare_or_fail(item, defaults))
+                if isinstance(job, Reply):
+                    active.append(job)
+                    self.submit(job)
+                while len(active) >= most or len(queue) >= LOOKAHEAD * most:
+                    yield from work()
+            while queue:
+                yield from work()
         finally:
             self._abandoned.extend(active)
 

@@ -1,0 +1,3 @@
+from rbln_cli.cli.main import main
+
+main()

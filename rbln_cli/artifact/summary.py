@@ -1,0 +1,93 @@
+"""What an artifact is, as the record that `inspect` and `compile --dry-run` print."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.memory import plan_memory
+from rbln_cli.graph import Graph
+
+Record = dict[str, Any]
+
+
+def summarize(
+    path: Path, manifest: Manifest, vendor_config: Record, graphs: dict[str, dict[str, Graph]]
+) -> Record:
+    decoder, memory = manifest.decoder, plan_memory(manifest)
+    return {
+        "path": str(path),
+        "model": manifest.source.model,
+        "revision": manifest.source.revision,
+        "architecture": manifest.architecture,
+        "target": manifest.target,
+        "task": manifest.task,
+        "config": vendor_config,
+        "modules": [
+            {"name": m.folder or role, "parameters": m.parameters, "weights": m.format}
+            | {"size_bytes": m.weights_bytes}
+            for role, m in manifest.modules.items()
+        ],
+        "graphs": [
+            {
+                "name": graph.name,
+                "module": manifest.modules[role].folder or role,
+                "inputs": _shapes(graph, graph.inputs),
+                "outputs": _shapes(graph, graph.outputs),
+                "num_ops": len(graph.ops),
+            }
+            for role, found in graphs.items()
+            for graph in found.values()
+        ],
+        "cache": {
+            "max_seq_len": decoder.max_seq_len,
+            "batch_size": decoder.batch_size,
+            "block_size": decoder.kvcache_block_size,
+            "format": decoder.cache_format,
+            "pools": [
+                {"window": p.window, "layers": p.layers, "num_blocks": p.num_blocks}
+                | {"size_bytes": p.size_bytes}
+                for p in memory.pools
+            ],
+        },
+        "adapters": [
+            {"name": name, **msgspec.structs.asdict(adapter)}
+            for name, adapter in manifest.adapters.items()
+        ],
+        "memory": {f"{part}_bytes": size for part, size in memory.parts.items()}
+        | {"total_bytes": memory.total_bytes, "budget_bytes": memory.budget_bytes},
+    }
+
+
+def _shapes(graph: Graph, ends: dict[str, int]) -> dict[str, list[int]]:
+    return {name: [graph.values[i].rows, graph.values[i].width] for name, i in ends.items()}
+
+
+def list_ops(graph: Graph) -> list[Record]:
+    """Values are named after the op that wrote them, with the columns of a slice."""
+    writers = [(name, graph.values[index]) for name, index in graph.inputs.items()]
+
+    def name_of(index: int) -> str:
+        value = graph.values[index]
+        for name, whole in reversed(writers):
+            start = (value.offset_bytes - whole.offset_bytes) // 4
+            if 0 <= start < whole.width:
+                return name if value == whole else f"{name}[{start}:{start + value.width}]"
+        return "?"
+
+    listed = []
+    for number, op in enumerate(graph.ops):
+        out = graph.values[op.out]
+        listed.append(
+            {
+                "name": f"%{number}",
+                "kind": op.kind,
+                "shape": [out.rows, out.width],
+                "inputs": {operand: name_of(index) for operand, index in op.inputs.items()},
+                "tensors": op.tensors,
+                "attributes": op.attributes,
+            }
+        )
+        writers.append((f"%{number}", out))
+    return listed

@@ -1,0 +1,69 @@
+import time
+from typing import Annotated
+
+import typer
+
+from rbln_cli.cli import options
+from rbln_cli.cli.terminal import TerminalProgress, aside, harmless, print_json
+from rbln_cli.units import format_bytes
+
+
+def compile(
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECIPE",
+            help="A YAML file, or the name of a shipped recipe.",
+            autocompletion=options.complete_ref,
+        ),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Default: artifacts/<recipe name>."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="auto, cpu, cuda or npu. Default: auto.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Override a dotted recipe key. Repeatable."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show graphs and memory, without reading weights.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Compile even if up to date.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Compile a recipe into a self-contained artifact."""
+    from rbln_cli import api, refs
+    from rbln_cli.artifact.summary import summarize
+    from rbln_cli.cli.inspect import print_summary
+    from rbln_cli.recipe.load import find_recipe
+
+    aside(f"Using the recipe {refs.shown(find_recipe(recipe))}")
+    started = time.monotonic()
+    outcome = api.compile(
+        recipe,
+        output=output,
+        target=target,
+        overrides=overrides or (),
+        force=force,
+        dry_run=dry_run,
+        progress=TerminalProgress(),
+    )
+    manifest, path = outcome.manifest, harmless(refs.shown(outcome.path))
+    summary = summarize(outcome.path, manifest, outcome.vendor_config, outcome.graphs)
+    size = format_bytes(sum(file.size_bytes for file in manifest.files.values()))
+    if json:
+        print_json({"status": outcome.status, "output": str(outcome.path)} | summary)
+    elif outcome.status == "dry_run":
+        print_summary(summary)
+        aside("This was a dry run: nothing was written")
+    elif outcome.status == "up_to_date":
+        print(f"{path} is up to date (target {manifest.target}, {size})")
+    else:
+        print(
+            f"Compiled {path} (target {manifest.target}, {size}) in {time.monotonic() - started:.0f} s"
+        )

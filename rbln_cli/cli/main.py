@@ -1,0 +1,78 @@
+"""The `rbln` command, and the one place where an error becomes an exit status."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from rbln_cli.cli import compile, inspect, run, schema, verify
+from rbln_cli.cli.terminal import complain
+from rbln_cli.errors import RblnError
+from rbln_cli.version import __version__
+
+FIXABLE, INTERRUPTED, READER_GONE = 2, 130, 141
+
+app = typer.Typer(
+    name="rbln",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (compile.compile, run.run, inspect.inspect, verify.verify, schema.schema):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"rbln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def rbln(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile transformers models from YAML recipes, then run, inspect and verify them.
+
+    Start with `rbln compile smolvlm.yaml`, then `rbln run --image cat.jpg`.
+    """
+
+
+def main() -> NoReturn:
+    # Our kernels have their own threads. OpenBLAS's would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        try:
+            app(prog_name="rbln")
+        finally:
+            sys.stdout.flush()
+    except SystemExit as exit:
+        # typer turns a closed pipe into status 1.
+        if not isinstance(exit.__context__, BrokenPipeError):
+            raise
+        _leave_quietly()
+    except BrokenPipeError:
+        _leave_quietly()
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except RblnError as fault:
+        complain(str(fault))
+    except MemoryError:
+        complain(
+            "out of memory; lower max_seq_len or batch_size, quantize, or close other programs"
+        )
+    except OSError as fault:
+        complain(f"{fault.filename}: {fault.strerror}" if fault.filename else str(fault))
+    sys.exit(FIXABLE)
+
+
+def _leave_quietly() -> NoReturn:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python fails to flush it again on exit
+    sys.exit(READER_GONE)

@@ -1,0 +1,62 @@
+"""What `verify` feeds both sides, and where it looks."""
+
+import numpy as np
+
+from rbln_cli.artifact.manifest import Decoder
+from rbln_cli.prompt.picture import Picture, read_picture
+
+QUESTION = "What is in this picture?"
+ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
+SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
+TEXT = """\
+The harbour at the mouth of the river was built twice. The first wall, made of timber and rubble, \
+lasted eleven winters before a storm carried most of it out to sea. The second was cut from granite \
+and took nine years to finish, because the blocks could only be set at low tide. Fishing boats still \
+shelter behind it, although the herring that paid for it left these waters long ago.
+
+A tide table is a prediction, and it is made by adding waves together. The moon gives the largest, \
+which repeats every 12 hours and 25 minutes; the sun gives one about half as tall. When the two \
+agree, the water rises highest. Wind and air pressure are left out, so on a rough day the sea may \
+stand half a metre above the printed figure.
+
+To make bread, mix 500 grams of flour with 350 grams of water, 10 grams of salt and a little yeast. \
+Leave the dough overnight in a cool place. In the morning, fold it gently, let it rise once more, and \
+bake it in a very hot oven until the crust is dark and the loaf sounds hollow.
+
+"Did you lock the door?" she asked, halfway to the station. He was sure that he had, and then less \
+sure, and by the time the train came he could picture the key still hanging on its hook.
+
+def mean(values):
+    return sum(values) / len(values)
+
+Plants take in carbon dioxide through small pores in their leaves, and lose water the same way. In \
+dry country, some open their pores only at night and store the gas as an acid until sunrise.
+"""
+
+
+def edges(decoder: Decoder) -> list[int]:
+    """The first positions of a second and a third chunk, block and window."""
+    sizes = {decoder.prefill_chunk_size, decoder.kvcache_block_size, *filter(None, decoder.windows)}
+    found = {size * count for size in sizes for count in (1, 2)}
+    return sorted(edge for edge in found if edge + 2 <= min(decoder.max_seq_len, LONGEST))
+
+
+def text_length(decoder: Decoder, own_tokens: int) -> int:
+    """Long enough to pass every edge, and to take in a user's own text."""
+    reach = max([SHORTEST, own_tokens, *(edge + 2 for edge in edges(decoder))])
+    return min(reach, decoder.max_seq_len, LONGEST)
+
+
+def watched_positions(decoder: Decoder, length: int) -> list[int]:
+    """All of a short text. Of a long one, the edges and an even spread: logits are large."""
+    spread = np.linspace(0, length - 1, min(length, MOST_POSITIONS)).round().astype(int).tolist()
+    return sorted({*spread, *(edge + step for edge in edges(decoder) for step in (-2, -1, 0, 1))})
+
+
+def test_card() -> Picture:
+    """Not square and not symmetric, so that a flip or a wrong crop shows."""
+    y, x = np.mgrid[:360, :560]
+    pixels = np.stack([x * 255 // 560, y * 255 // 360, (x // 40 + y // 90) % 2 * 160], axis=-1)
+    pixels[(x - 140) ** 2 + (y - 110) ** 2 < 70**2] = (250, 220, 40)
+    pixels[220:320, 330:520] = (20, 30, 140)
+    return read_picture(pixels.astype(np.uint8))
