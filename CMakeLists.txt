@@ -29,7 +29,13 @@ endfunction()
 add_kernels(plain)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  if(RBLN_EMULATE_AVX512)  # for `make test-avx512`, on a machine that has only AVX2
+    target_compile_definitions(_native PRIVATE RBLN_EMULATED)
+    add_kernels(avx512 -mavx2 -mfma -mf16c -O1 -Wno-psabi -DRBLN_EMULATED
+      -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/targets/cpu/emulated_avx512.h)
+  else()
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION rbln_cli/targets/cpu)

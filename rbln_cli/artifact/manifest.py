@@ -13,16 +13,12 @@ VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
 
 
-class Record(Struct, frozen=True, kw_only=True):
-    pass
-
-
-class File(Record):
+class File(Struct, frozen=True, kw_only=True):
     size_bytes: Offset
     sha256: str
 
 
-class Source(Record):
+class Source(Struct, frozen=True, kw_only=True):
     """What a compile read. `verify` looks for the checkpoint here; a run needs none of it."""
 
     model: str = ""
@@ -31,7 +27,7 @@ class Source(Record):
     adapters: dict[str, dict[str, str]] = {}  # the same, for each adapter
 
 
-class Module(Record):
+class Module(Struct, frozen=True, kw_only=True):
     """A folder with graphs over one weights file."""
 
     folder: str
@@ -45,7 +41,7 @@ class Module(Record):
         return f"{self.folder}/{name}" if self.folder else name
 
 
-class Decoder(Record):
+class Decoder(Struct, frozen=True, kw_only=True):
     vocab_size: Count
     hidden_size: Count
     kv_heads: Count
@@ -62,7 +58,7 @@ class Decoder(Record):
     cache_format: Literal["float32", "float16", "bfloat16", "fp8"]
 
 
-class Vision(Record):
+class Vision(Struct, frozen=True, kw_only=True):
     processor: str
     image_size: Count  # a tile's side, in pixels
     tokens_per_tile: Count
@@ -70,7 +66,7 @@ class Vision(Record):
     two_way: bool  # whether a tile's tokens all see each other
 
 
-class Adapter(Record):
+class Adapter(Struct, frozen=True, kw_only=True):
     path: str
     scaling_factor: float
     rank: Count
@@ -78,7 +74,7 @@ class Adapter(Record):
     size_bytes: Offset
 
 
-class Manifest(Record, kw_only=True):
+class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     rbln_version: str = __version__
     target: str

@@ -1,4 +1,4 @@
-"""Opens an artifact. Every file is mapped at once, so a later compile cannot change it underneath."""
+"""Opens an artifact. Every file is mapped at once, so no later compile can change it."""
 
 import errno
 import hashlib

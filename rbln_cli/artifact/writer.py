@@ -136,7 +136,8 @@ class Staging:
         elif not _exchange(self.folder, self.destination):
             self.destination.rename(_beside(self.destination, "old"))
             self.folder.rename(self.destination)
-        _sync(self.destination.parent)
+        with suppress(OSError):  # it is in place; a crash now could only bring the old one back
+            _sync(self.destination.parent)
         return manifest
 
 

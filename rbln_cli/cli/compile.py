@@ -64,6 +64,5 @@ def compile(
     elif outcome.status == "up_to_date":
         print(f"{path} is up to date (target {manifest.target}, {size})")
     else:
-        print(
-            f"Compiled {path} (target {manifest.target}, {size}) in {time.monotonic() - started:.0f} s"
-        )
+        seconds = time.monotonic() - started
+        print(f"Compiled {path} (target {manifest.target}, {size}) in {seconds:.0f} s")

@@ -70,7 +70,7 @@ def print_summary(summary: dict[str, Any]) -> None:
             ("Context", f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}"),
         ]
     )
-    tables = {
+    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("Module", "Weights", "Parameters", "Size"): [
             (m["name"], m["weights"], f"{m['parameters']:,}", format_bytes(m["size_bytes"]))
             for m in summary["modules"]

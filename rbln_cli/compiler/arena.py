@@ -33,7 +33,7 @@ def lay_out(trace: Trace, weights: WeightPlan, name: str, capacity: int = 1) -> 
                 offset = offsets[other] + size_bytes(other)
             offsets[node] = offset
             live.append(node)
-    # Outputs go last. Logits have room for every row, and the pages of unwanted rows stay untouched.
+    # Outputs go last. Logits have room for every row, and unwanted rows' pages stay untouched.
     end = max(offset + size_bytes(node) for node, offset in offsets.items())
     for node in outputs:
         offsets[node], end = end, end + size_bytes(node)

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact import lora, manifest
+from rbln_cli.artifact import lora
+from rbln_cli.artifact.manifest import Adapter, Manifest
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler import assets
@@ -21,7 +22,7 @@ from rbln_cli.recipe.schema import Recipe
 class Build(ABC):
     """Making one checks the recipe and plans the artifact, from the checkpoint's settings alone."""
 
-    manifest: manifest.Manifest
+    manifest: Manifest
     vendor_config: dict[str, Any]
     graphs: dict[str, dict[str, Graph]]  # by role, then name
     idle_keys: list[str]
@@ -42,12 +43,12 @@ class Build(ABC):
         self,
         source: Source,
         staging: Staging,
-        reusable: manifest.Manifest | None,
+        reusable: Manifest | None,
         progress: Progress,
     ) -> None:
         """`source` now has its weights. `reusable` describes the intact artifact being replaced."""
 
-    def read_adapters(self, shapes: lora.Shapes) -> dict[str, manifest.Adapter]:
+    def read_adapters(self, shapes: lora.Shapes) -> dict[str, Adapter]:
         entries = {}
         most = self.recipe.lora_config.max_lora_rank if self.recipe.lora_config else None
         for name, folder in self._adapter_folders.items():
@@ -64,7 +65,7 @@ class Build(ABC):
                     f"adapter '{name}' has rank {found.rank}; raise max_lora_rank {most}"
                 )
             self.loras[name] = found
-            entries[name] = manifest.Adapter(
+            entries[name] = Adapter(
                 path=f"adapters/{name}",
                 scaling_factor=factor,
                 rank=found.rank,

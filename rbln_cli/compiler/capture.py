@@ -89,8 +89,10 @@ def capture(module: nn.Module, role: str, inputs: dict[str, Input]) -> Trace:
             call = inspect.signature(step.target).bind(*step.args, **step.kwargs)
             call.apply_defaults()
             examples[step] = step.target(**fx.map_arg(call.arguments, examples.__getitem__))
-            arguments = fx.map_arg(call.arguments, found.__getitem__)
-            found[step] = node = _node(step.target.__name__, dict(arguments), examples[step].shape)
+            arguments = {
+                k: found[v] if isinstance(v, fx.Node) else v for k, v in call.arguments.items()
+            }
+            found[step] = node = _node(step.target.__name__, arguments, examples[step].shape)
             trace.nodes.append(node)
     return trace
 

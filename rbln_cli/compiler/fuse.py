@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from rbln_cli.artifact.packing import part_starts
-from rbln_cli.compiler.capture import Node, Trace, View
+from rbln_cli.compiler.capture import Node, Trace, View, Weight
 
 Sole = Callable[[View], Node | None]  # a view's node, if nothing else reads that node
 
@@ -36,7 +36,7 @@ def _is_plain_linear(node: Node) -> bool:
     return node.kind == "linear" and not node.attributes and "residual" not in node.inputs
 
 
-def _joined_weights(nodes: list[Node]) -> dict[str, list]:  # type: ignore[type-arg]
+def _joined_weights(nodes: list[Node]) -> dict[str, list[Weight]]:
     return {name: [node.weights[name][0] for node in nodes] for name in nodes[0].weights}
 
 

@@ -44,7 +44,8 @@ class GraphBuild(Build):
         recipe, model = self.recipe, self.model
         decoder = settings.decoder_settings(recipe, model, dtype)
         self.idle_keys = settings.idle_keys(recipe, model, decoder)
-        self.graphs, self._weights = {}, {}
+        self.graphs = {}
+        self._weights: dict[str, WeightPlan] = {}
         model.decoder.output_hidden_states = bool(recipe.output_hidden_states)
         modules = {}
         if self.vision:

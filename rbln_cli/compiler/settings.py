@@ -101,7 +101,7 @@ def _derived_key_faults(recipe: Recipe, settings: manifest.Decoder, model: Model
     if recipe.phases is not None and set(recipe.phases) != set(phases(settings)):
         yield f"phases must be [{', '.join(phases(settings))}] for this model; leave it out"
     if set(recipe.model_input_names or ()) - {"input_ids", "attention_mask", "position_ids"}:
-        yield "model_input_names chooses an encoder's inputs, and a decoder's are fixed; leave it out"
+        yield "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
 
 
 def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder) -> list[str]:

@@ -1,4 +1,4 @@
-"""Layers that families share. Parameters are shapes on the meta device until something loads them."""
+"""Layers that families share. Parameters are shapes on the meta device until they are loaded."""
 
 import torch
 from torch import Tensor, nn

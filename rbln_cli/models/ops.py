@@ -97,9 +97,9 @@ def paged_attention(
     An end is one past the row's position, or past its picture for two-way attention. Here the rows
     are one whole sequence; an executor gets them a few at a time and keeps the rest in a cache.
     """
-    visible = positions.T < ends
+    visible = ends > positions.T
     if window is not None:
-        visible = visible & (positions.T > positions - window)
+        visible = visible & (positions - window < positions.T)
     return _attend(q, k, v, head_dim, scale, visible)
 
 

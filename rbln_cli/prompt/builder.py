@@ -92,7 +92,7 @@ class PromptBuilder:
         rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
         if rows.ndim != 2 or rows.shape[1] != hidden or not np.isfinite(rows).all():
             raise RequestError(
-                f"inputs_embeds must be finite and of shape [tokens, {hidden}], not {list(rows.shape)}"
+                f"inputs_embeds must be finite and [tokens, {hidden}], not {list(rows.shape)}"
             )
         self._check_length(len(rows), 0)
         return Prompt([0] * len(rows), "", (Insert(0, len(rows), rows),))

@@ -21,7 +21,7 @@ class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     pass
 
 
-class Quantization(Section):
+class Quantization(Section, frozen=True, kw_only=True):
     weights: Annotated[
         Literal["int8", "int4", "fp8", "fp16"] | None,
         _doc("The format of matrices. Default: `dtype`."),
@@ -35,21 +35,21 @@ class Quantization(Section):
     dynamic: Annotated[bool | None, _doc("npu only.")] = None
 
 
-class Adapter(Section, kw_only=True):
+class Adapter(Section, frozen=True, kw_only=True):
     path: Annotated[Name, _doc("A PEFT folder or hub id.")]
     scaling_factor: Annotated[
         Annotated[float, Meta(ge=-1e6, le=1e6)], _doc("Multiplies the adapter's own scale.")
     ] = 1.0
 
 
-class VendorAdapter(Section, kw_only=True):
+class VendorAdapter(Section, frozen=True, kw_only=True):
     lora_name: Annotated[Name, _doc("The adapter's name.")]
     lora_path: Annotated[Name, _doc("A PEFT folder or hub id.")]
     lora_int_id: Annotated[Count | None, _doc("Orders the adapters.")] = None
     scaling_factor: Annotated[float, _doc("Multiplies the adapter's own scale.")] = 1.0
 
 
-class LoraConfig(Section):
+class LoraConfig(Section, frozen=True, kw_only=True):
     adapters: Annotated[tuple[VendorAdapter, ...], _doc("One entry for each adapter.")] = ()
     max_lora_rank: Annotated[Count | None, _doc("Adapters of a higher rank are refused.")] = None
 
@@ -58,7 +58,7 @@ class Generation(Sampling, frozen=True, kw_only=True):
     system: Annotated[str | None, _doc("The system prompt.")] = None
 
 
-class Bench(Section):
+class Bench(Section, frozen=True, kw_only=True):
     prompt_tokens: Annotated[tuple[Count, ...] | None, _doc("Prompt lengths to sweep.")] = None
     new_tokens: Annotated[tuple[Count, ...] | None, _doc("Reply lengths to sweep.")] = None
     batch_sizes: Annotated[tuple[Count, ...] | None, _doc("Batch sizes to sweep.")] = None
@@ -68,7 +68,7 @@ class Bench(Section):
     repeats: Annotated[Count | None, _doc("Timed runs of each case.")] = None
 
 
-class VisionTower(Section):
+class VisionTower(Section, frozen=True, kw_only=True):
     quantization: Annotated[
         Quantization | None, _doc("The tower is not quantized unless this asks.")
     ] = None
@@ -76,7 +76,7 @@ class VisionTower(Section):
     num_devices: Annotated[Count | None, _doc("npu only.")] = None
 
 
-class DecoderKeys(Section):
+class DecoderKeys(Section, frozen=True, kw_only=True):
     """Keys that may stand at the top of a recipe, or under `language_model:`."""
 
     max_seq_len: Annotated[
@@ -127,7 +127,7 @@ class DecoderKeys(Section):
     ] = None
 
 
-class Keys(DecoderKeys):
+class Keys(DecoderKeys, frozen=True, kw_only=True):
     """Keys that may stand at the top of a recipe, or under one of its `targets:`."""
 
     model: Annotated[Name | None, _doc("A hub id or a folder. The only required key.")] = None
@@ -168,7 +168,7 @@ class Keys(DecoderKeys):
     ] = None
 
 
-class RecipeFile(Keys):
+class RecipeFile(Keys, frozen=True, kw_only=True):
     """A recipe for rbln."""
 
     target: Annotated[
@@ -180,7 +180,7 @@ class RecipeFile(Keys):
     ] = None
 
 
-class Recipe(Keys, kw_only=True):
+class Recipe(Keys, frozen=True, kw_only=True):
     """A recipe as it stands for one target: other names folded in, and paths made absolute."""
 
     model: str

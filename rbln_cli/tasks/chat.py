@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.picture import PictureLike, read_picture
+from rbln_cli.prompt.picture import PictureLike
 from rbln_cli.tasks import saved_chat
 from rbln_cli.tasks.model import Stream
-from rbln_cli.tasks.request import Settings, given_fields
+from rbln_cli.tasks.request import Settings, given_fields, read_pictures
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
@@ -48,7 +48,7 @@ class Chat:
 
     def stream(self, text: str, images: Sequence[PictureLike] = ()) -> Stream:
         given_fields({"prompt": text})
-        pictures = map(read_picture, images if isinstance(images, list | tuple) else [images])  # type: ignore[list-item]
+        pictures = read_pictures(images)
         return self._answer(self.messages, Message("user", (*pictures, text)))
 
     def retry(self) -> Stream:

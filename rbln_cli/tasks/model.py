@@ -77,7 +77,9 @@ class Model:
         self._checkpoint_sampling = request.checkpoint_sampling(config)
         self._samples = bool(config.get("do_sample"))
         ends = config.get("eos_token_id")
-        self._end_ids = frozenset(ends if isinstance(ends, list) else [ends]) - {None}
+        self._end_ids = {
+            id for id in (ends if isinstance(ends, list) else [ends]) if isinstance(id, int)
+        }
         self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
         self._runner: Runner | None = targets.open_runner(artifact, options)
         self._lock = threading.RLock()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.prompt.builder import MAX_PICTURES, PromptBuilder
 from rbln_cli.prompt.messages import Message, read_messages
-from rbln_cli.prompt.picture import PictureLike, read_picture
+from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import SAMPLING_KEYS, Sampling, read_sampling
 
@@ -70,7 +70,7 @@ def checkpoint_sampling(config: Mapping[str, Any]) -> Sampling:
 
 
 def resolve_sampling(checkpoint: Sampling, samples: bool, *layers: Mapping[str, Any]) -> Sampling:
-    """Later layers win. A checkpoint that does not sample is greedy, until a layer shapes the draw."""
+    """Later layers win. A checkpoint that does not sample is greedy, unless a layer asks to."""
     asked = {
         k: v for layer in layers for k, v in layer.items() if k in SAMPLING_KEYS and v is not None
     }
@@ -80,17 +80,20 @@ def resolve_sampling(checkpoint: Sampling, samples: bool, *layers: Mapping[str, 
     return msgspec.structs.replace(checkpoint, **{key: getattr(checked, key) for key in asked})
 
 
-def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str | None) -> Prompt:
-    """`system` is the artifact's own, for a request that has none."""
-    images = fields.get("images", ())
+def read_pictures(images: Any) -> list[Picture]:
     images = images if isinstance(images, list | tuple) else [images]
     if len(images) > MAX_PICTURES:
         raise RequestError(f"{len(images)} pictures are past the limit of {MAX_PICTURES}")
+    return [read_picture(image) for image in images]
+
+
+def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str | None) -> Prompt:
+    """`system` is the artifact's own, for a request that has none."""
+    pictures = read_pictures(fields.get("images", ()))
     sources = [key for key in _SOURCES if key in fields]
-    if len(sources) > 1 or not (sources or images):
+    if len(sources) > 1 or not (sources or pictures):
         found = f"not {' and '.join(sources)}" if sources else "and this one has none"
         raise RequestError(f"a request has one of prompt, messages or prompt_token_ids, {found}")
-    pictures = [read_picture(image) for image in images]
 
     if "prompt_token_ids" in fields:
         return builder.from_ids(fields["prompt_token_ids"], pictures)

@@ -8,29 +8,29 @@ from rbln_cli.prompt.picture import Picture, read_picture
 QUESTION = "What is in this picture?"
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
 SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
-TEXT = """\
-The harbour at the mouth of the river was built twice. The first wall, made of timber and rubble, \
-lasted eleven winters before a storm carried most of it out to sea. The second was cut from granite \
-and took nine years to finish, because the blocks could only be set at low tide. Fishing boats still \
-shelter behind it, although the herring that paid for it left these waters long ago.
+TEXT = """\\ The harbour at the mouth of the river was built twice. The first wall, made of timber and \
+rubble, lasted eleven winters before a storm carried most of it out to sea. The second was cut \
+from granite and took nine years to finish, because the blocks could only be set at low tide. \
+Fishing boats still shelter behind it, although the herring that paid for it left these waters \
+long ago.
 
-A tide table is a prediction, and it is made by adding waves together. The moon gives the largest, \
-which repeats every 12 hours and 25 minutes; the sun gives one about half as tall. When the two \
-agree, the water rises highest. Wind and air pressure are left out, so on a rough day the sea may \
-stand half a metre above the printed figure.
+A tide table is a prediction, and it is made by adding waves together. The moon gives the \
+largest, which repeats every 12 hours and 25 minutes; the sun gives one about half as tall. When \
+the two agree, the water rises highest. Wind and air pressure are left out, so on a rough day the \
+sea may stand half a metre above the printed figure.
 
-To make bread, mix 500 grams of flour with 350 grams of water, 10 grams of salt and a little yeast. \
-Leave the dough overnight in a cool place. In the morning, fold it gently, let it rise once more, and \
-bake it in a very hot oven until the crust is dark and the loaf sounds hollow.
+To make bread, mix 500 grams of flour with 350 grams of water, 10 grams of salt and a little \
+yeast. Leave the dough overnight in a cool place. In the morning, fold it gently, let it rise \
+once more, and bake it in a very hot oven until the crust is dark and the loaf sounds hollow.
 
-"Did you lock the door?" she asked, halfway to the station. He was sure that he had, and then less \
-sure, and by the time the train came he could picture the key still hanging on its hook.
+"Did you lock the door?" she asked, halfway to the station. He was sure that he had, and then \
+less sure, and by the time the train came he could picture the key still hanging on its hook.
 
 def mean(values):
     return sum(values) / len(values)
 
-Plants take in carbon dioxide through small pores in their leaves, and lose water the same way. In \
-dry country, some open their pores only at night and store the gas as an acid until sunrise.
+Plants take in carbon dioxide through small pores in their leaves, and lose water the same way. \
+In dry country, some open their pores only at night and store the gas as an acid until sunrise.
 """
 
 

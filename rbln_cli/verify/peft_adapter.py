@@ -44,7 +44,7 @@ def apply_adapter(
                 table,
                 {name: patterns[key] for name, key in keys.items() if key in patterns},
             )
-        config.target_modules = set(renamed.values())
+        config.target_modules = list(renamed.values())
         config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
         config.init_lora_weights = True
         peft.inject_adapter_in_model(config, model)

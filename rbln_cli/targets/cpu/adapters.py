@@ -7,7 +7,7 @@ import numpy as np
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.lora import Lora, Update
 from rbln_cli.artifact.packing import HALF_PANEL, PANEL
-from rbln_cli.artifact.tensors import to_float32
+from rbln_cli.artifact.tensors import Array, to_float32
 from rbln_cli.graph import Op
 from rbln_cli.targets.cpu import _native
 from rbln_cli.units import round_up
@@ -25,14 +25,13 @@ def pack_adapter(lora: Lora, ops: Iterable[Op]) -> _native.Adapter:
     return adapter
 
 
-def _add(
-    adapter: _native.Adapter, op: Op, changed: list[tuple[Update, np.ndarray]], width: int
-) -> None:
+def _add(adapter: _native.Adapter, op: Op, changed: list[tuple[Update, Array]], width: int) -> None:
     """The parts' `down` matrices are stacked into one, in the base weight's format, so that they
     share its prepared input. Each half panel of the output then reads only its own part's ranks."""
     format = str(op.attributes["format"])
     quantized = format in packing.QUANTIZED
-    downs, ups = [], []
+    downs: list[Array] = []
+    ups: list[Array] = []
     scales = np.zeros(width, np.float32)
     bands = np.zeros((width // HALF_PANEL, 3), np.int32)  # first rank, ranks, offset in `ups`
     for update, columns in changed:

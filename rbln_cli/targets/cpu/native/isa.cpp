@@ -15,6 +15,9 @@ extern const Kernels kernels;
 std::vector<Isa> supported_isas() {
   std::vector<Isa> found;
 #if defined(__x86_64__)
+#ifdef RBLN_EMULATED
+  return {{"avx512", &avx512::kernels}};
+#endif
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512", &avx512::kernels});

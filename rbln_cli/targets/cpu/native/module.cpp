@@ -124,9 +124,8 @@ NB_MODULE(_native, m) {
                               owner.keep(scales), owner.keep(bands));
            });
 
-  nb::class_<PyStep>(m, "Step").def(
-      nb::init<std::vector<int>, std::vector<int32_t>,
-               std::vector<std::vector<Table>>, const nb::list&>());
+  nb::class_<PyStep>(m, "Step").def(nb::init<std::vector<int>, std::vector<int32_t>,
+                                             std::vector<std::vector<Table>>, const nb::list&>());
 
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())

@@ -1,6 +1,7 @@
 // AVX-512 with VNNI: 32 registers of 16 lanes. simd/plain.h documents each name.
 #pragma once
 
+#ifndef RBLN_EMULATED
 // GCC 12 takes the intrinsics' own "undefined" operands for uninitialised variables.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,6 +10,7 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#endif
 
 #include "storage.h"
 
@@ -46,9 +48,13 @@ constexpr int kDotOffset = 128;
 using Quads = __m512i;
 RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m512i>(p); }
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+#ifdef RBLN_EMULATED
+  return I(_mm512_dpbusd_epi32(__m512i(sum), weights, __m512i(inputs)));
+#else
   // Not the intrinsic: GCC copies its accumulator to another register and back around each one.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
   return sum;
+#endif
 }
 
 }  // namespace

@@ -1,0 +1,61 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP := $(wildcard $(addprefix rbln_cli/targets/cpu/native/,*.cpp *.h */*.h))
+export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
+
+.PHONY: install demo test lint format docs test-avx512 test-install true-shapes
+
+install: $(VENV)/.built
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev]'
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CPP)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/native -e .
+	touch $@
+
+# Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
+cat.jpg: | install
+	$(BIN)/python -c "import skimage.data, PIL.Image; PIL.Image.fromarray(skimage.data.chelsea()).save('$@', quality=95)"
+
+demo: install cat.jpg
+	$(BIN)/rbln compile smolvlm.yaml
+	$(BIN)/rbln run --image cat.jpg $(if $(MAKE_TERMOUT),,</dev/null)
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+docs: install
+	$(BIN)/python -m tests.reference_pages
+
+# The AVX-512 kernels on a machine that lacks them. Needs SIMDe (Debian: libsimde-dev).
+test-avx512: install
+	$(BIN)/cmake -S . -B build/avx512 -DCMAKE_BUILD_TYPE=Release -DRBLN_EMULATE_AVX512=ON \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/avx512
+	RBLN_TEST_EXTENSION=$$(echo $(abspath build/avx512)/_native*.so) $(BIN)/pytest -q -n 2 tests/targets/cpu
+
+# Installs from a wheel and from the git URL, outside the checkout, and runs the demo with each.
+test-install: install cat.jpg
+	bash tests/install.sh $(abspath $(VENV))
+
+# Compiles and runs Gemma 3 4B's true shape with random weights. Needs 14 GB of disk.
+true-shapes: install cat.jpg
+	$(BIN)/python -m benchmarks.true_shapes

@@ -1,0 +1,66 @@
+"""What the benchmarks share: a cache outside the checkout, and ways to run and time things."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import rbln_cli
+
+CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()
+RBLN = [sys.executable, "-m", "rbln_cli"]
+
+
+@dataclass(frozen=True)
+class Ran:
+    stdout: str
+    stderr: str
+    seconds: float
+    peak_bytes: int
+    peak_unmapped_bytes: int  # leaves out mapped files
+
+
+def run(*command: object, **options: Any) -> Ran:
+    """Peaks are sampled from /proc: getrusage would count the process that it was forked from."""
+    started, peaks = time.perf_counter(), {"VmHWM": 0, "RssAnon": 0}
+    pipes: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    words = [str(word) for word in command]
+    with subprocess.Popen(
+        words, stdin=subprocess.DEVNULL, text=True, errors="replace", **pipes, **options
+    ) as process:
+        while True:
+            try:
+                stdout, stderr = process.communicate(timeout=0.1)
+                break
+            except subprocess.TimeoutExpired:
+                for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
+                    if (key := line.partition(":")[0]) in peaks:
+                        peaks[key] = max(peaks[key], 1024 * int(line.split()[1]))
+    if process.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{stderr[-3000:]}")
+    return Ran(stdout, stderr, time.perf_counter() - started, *peaks.values())
+
+
+def compiled(name: str, recipe: str, **overrides: Any) -> Path:
+    """A shipped recipe for the CPU. In a key, `__` stands for a dot."""
+    keys = {key.replace("__", "."): value for key, value in overrides.items()}
+    return rbln_cli.compile(
+        recipe, output=CACHE / "artifacts" / name, target="cpu", overrides=keys
+    ).path
+
+
+def alternate(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:
+    """Each side's median. They take turns, so that a noisy minute falls on all of them."""
+    samples = [[side() for side in sides] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

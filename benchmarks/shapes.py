@@ -1,0 +1,110 @@
+"""Gemma 3's true shapes with random weights, for where the real ones cannot be had."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import CACHE
+from rbln_cli.artifact.tensors import BFLOAT16, Array, Planned, serialize, to_bfloat16
+
+_TEXT: dict[str, dict[str, Any]] = {
+    "1b": {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    | {"vocab_size": 262_144, "max_position_embeddings": 32_768},
+    "4b": {"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 1024}
+    | {"vocab_size": 262_208, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+_TOWER: dict[str, Any] = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+_TOWER |= {"num_attention_heads": 16, "image_size": 896, "patch_size": 14, "vision_use_head": False}
+_CONTROLS = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
+_IMAGE_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+_TEMPLATE = (
+    "<bos>{% for turn in messages %}<start_of_turn>{{ turn.role }}\n"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
+    "{{ part.text if part.type == 'text' else '<start_of_image>' }}{% endfor %}{% endif %}"
+    "<end_of_turn>\n{% endfor %}<start_of_turn>model\n"
+)
+
+
+def gemma3(size: str) -> Path:
+    """`size` is 1b or 4b. The checkpoint is written once, in bfloat16, with a made-up tokenizer."""
+    folder = CACHE / f"gemma3-{size}"
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        _write(size, draft)
+        draft.rename(folder)
+    return folder
+
+
+def _write(size: str, folder: Path) -> None:
+    import torch
+    import transformers as tf
+
+    tokenizer = _tokenizer()
+    config: Any = tf.Gemma3TextConfig(**_TEXT[size])
+    kind: Any = tf.Gemma3ForCausalLM
+    tokenizer.save_pretrained(folder)
+    if size == "4b":
+        ids = {f"{name}_index": getattr(tokenizer, f"{name}_id") for name in _IMAGE_TOKENS}
+        config = tf.Gemma3Config(text_config=config, vision_config=_TOWER, **ids)
+        kind = tf.Gemma3ForConditionalGeneration
+        images = {
+            "image_processor_type": "Gemma3ImageProcessor",
+            "size": {"height": 896, "width": 896},
+        }
+        (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    config.architectures, config.dtype = [kind.__name__], "bfloat16"
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: tuple(tensor.shape) for name, tensor in kind(config).named_parameters()}
+    generator = np.random.default_rng(0)
+
+    def noise(name: str) -> Iterator[Array]:
+        left, centre = int(np.prod(shapes[name])), float("layer_norm" in name and "weight" in name)
+        while left:
+            count = min(left, 1 << 20)
+            yield to_bfloat16(generator.standard_normal(count, np.float32) * 0.02 + centre)
+            left -= count
+
+    planned = {
+        name: Planned(BFLOAT16, shape, partial(noise, name)) for name, shape in shapes.items()
+    }
+    with (folder / "model.safetensors").open("wb") as file:
+        file.writelines(serialize(planned))
+
+
+def _tokenizer() -> Any:
+    """As large as Gemma's, so that it loads as slowly and takes as much memory."""
+    import transformers as tf
+
+    pieces = [
+        *_CONTROLS,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁abcdefghijklmnopqrstuvwxyz",
+    ]
+    merges, stem = [], len(pieces) - 27
+    while len(pieces) < 262_141:
+        merges += [(pieces[stem], letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
+        pieces += [a + b for a, b in merges[-26:]]
+        stem += 1
+    vocab = {piece: id for id, piece in enumerate([*pieces[:262_141], *_IMAGE_TOKENS.values()])}
+    tokenizer: Any = tf.GemmaTokenizer(
+        vocab=vocab,
+        merges=[merge for merge in merges if "".join(merge) in vocab],
+        mask_token=None,  # type: ignore[arg-type]
+        extra_special_tokens=_IMAGE_TOKENS,
+        chat_template=_TEMPLATE,
+    )
+    tokenizer.add_tokens(_CONTROLS, special_tokens=True)
+    return tokenizer

@@ -1,0 +1,161 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import rbln_cli
+from rbln_cli import RecipeError, RequestError
+from tests import oracle, tiny
+
+IDS = tiny.token_ids(21)
+OPTIONS = {
+    "plain": {},
+    "rslora": {"use_rslora": True},
+    "patterns": {
+        "rank_pattern": {"v_proj": 9, "layers.1.self_attn.q_proj": 2},
+        "alpha_pattern": {r"^model\.layers\.0\..*q_proj": 20, "proj": 99},
+    },
+    "all-linear": {"target_modules": "all-linear", "r": 17},
+    "regex": {"target_modules": r".*\.(0|2)\.mlp\.(gate|down)_proj"},
+    "some layers": {"layers_to_transform": [1]},
+    "bin": {"safe_serialization": False},
+}
+
+
+def rewrite(adapter, change):
+    path = adapter / "adapter_model.safetensors"
+    save_file(change(load_file(path)), path)
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_it_matches_peft_from_the_recipe_and_from_a_path(
+    family, options, checkpoint, load, tmp_path
+):
+    adapter = tiny.save_adapter(checkpoint(family), tmp_path / "adapter", **options)
+    theirs = tiny.load_reference(checkpoint(family), adapter)
+    brought = oracle.assert_matches(load(family), theirs, prompt_token_ids=IDS, adapter=adapter)
+    model = load(family, adapters={"mine": adapter})
+    shutil.rmtree(adapter)
+    assert np.array_equal(
+        oracle.assert_matches(model, theirs, prompt_token_ids=IDS, adapter="mine"), brought
+    )
+    assert np.abs(model.forward(prompt_token_ids=IDS).logits - brought[: len(IDS)]).max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("rslora", "factor", "scale"), [(False, 1, 2), (True, 1, 4), (False, 0.25, 0.5)]
+)
+def test_scales(rslora, factor, scale, checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path, use_rslora=rslora)
+    model = load("llama", adapters={"a": {"path": adapter, "scaling_factor": factor}})
+    assert {update.scale for update in model.adapters.find("a").updates.values()} == {scale}
+
+
+@pytest.mark.parametrize(
+    "prefix", ["model.", "model.language_model.", "language_model.model.", "model.text_model."]
+)
+def test_a_decoder_s_adapter_fits_under_any_names(prefix, checkpoint, load, tmp_path):
+    only_text = r".*language_model.*\.(k_proj|down_proj)"
+    adapter = tiny.save_adapter(checkpoint("gemma3"), tmp_path, target_modules=only_text)
+    theirs = tiny.load_reference(checkpoint("gemma3"), adapter)
+    rewrite(
+        adapter,
+        lambda state: {k.replace("model.language_model.", prefix): v for k, v in state.items()},
+    )
+    messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.picture(), "What is it?"])
+    oracle.assert_matches(load("gemma3"), theirs, inputs, messages=messages, adapter=adapter)
+
+
+@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+def test_an_adapter_that_changes_the_tower_matches(family, checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint(family), tmp_path, target_modules="all-linear")
+    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
+    model = load(family)
+    model.generate(
+        messages=messages, max_new_tokens=1
+    )  # the base model's features must not be reused
+    assert model.adapters.find(adapter).changes("vision")
+    theirs = tiny.load_reference(checkpoint(family), adapter)
+    oracle.assert_matches(model, theirs, inputs, messages=messages, adapter=adapter)
+
+
+def test_over_int8_weights_it_stays_close_to_peft(checkpoint, load, reference, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path, target_modules="all-linear")
+    theirs = oracle.their_logits(tiny.load_reference(checkpoint("llama"), adapter), IDS)
+    ours = load("llama", quantization={"weights": "int8"}).forward(
+        prompt_token_ids=IDS, adapter=adapter
+    )
+    effect = (theirs - oracle.their_logits(reference("llama"), IDS)).std()
+    assert (ours.logits - theirs).std() < 0.05 * effect
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"modules_to_save": ["lm_head"]}, r"modules_to_save.*lm_head\.weight"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(options, cause, checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path, **options)
+    with pytest.raises(RecipeError, match=cause):
+        load("llama", adapters={"a": adapter})
+    with pytest.raises(RequestError, match=cause):
+        load("llama").generate("Hi", adapter=adapter)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"hidden_size": 48}, "does not fit"), ({"num_hidden_layers": 3}, "layers.2")],
+)
+def test_another_base_is_refused_whatever_name_it_records(
+    changes, cause, checkpoint, load, tmp_path
+):
+    adapter = tiny.save_adapter(
+        tiny.save("llama", tmp_path / "other", **changes), tmp_path / "adapter"
+    )
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(checkpoint("llama"))
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(RequestError, match=cause):
+        load("llama").generate("Hi", adapter=adapter)
+
+
+def test_a_bin_that_holds_code_is_not_run(checkpoint, load, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path, safe_serialization=False)
+    torch.save({"a": Payload()}, adapter / "adapter_model.bin")
+    with pytest.raises(RequestError, match="more than tensors"):
+        load("llama").generate("Hi", adapter=adapter)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_unknown_name_and_too_high_a_rank_are_refused(checkpoint, load, tmp_path):
+    adapters = {"sql": tiny.save_adapter(checkpoint("llama"), tmp_path)}
+    with pytest.raises(RequestError, match="did you mean 'sql'"):
+        load("llama", adapters=adapters).generate("Hi", adapter="sqll")
+    with pytest.raises(RecipeError, match=r"rank 4.*max_lora_rank"):
+        load("llama", adapters=adapters, lora_config={"max_lora_rank": 2})
+
+
+def test_changing_only_adapters_does_not_repack(checkpoint, recipe, tmp_path):
+    path = recipe("llama", adapters={"a": tiny.save_adapter(checkpoint("llama"), tmp_path / "a")})
+    weights = rbln_cli.compile(path).path / "weights.safetensors"
+    before = weights.stat()
+    tiny.save_adapter(checkpoint("llama"), tmp_path / "a", seed=2)
+    assert rbln_cli.compile(path).status == "compiled"
+    outcome = rbln_cli.compile(path, overrides={"adapters.b": tmp_path / "a"})
+    assert (weights.stat().st_ino, weights.stat().st_mtime_ns) == (
+        before.st_ino,
+        before.st_mtime_ns,
+    )
+    theirs = tiny.load_reference(checkpoint("llama"), tmp_path / "a")
+    oracle.assert_matches(rbln_cli.load(outcome), theirs, prompt_token_ids=IDS, adapter="b")

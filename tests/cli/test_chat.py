@@ -1,0 +1,93 @@
+import json
+import os
+import sys
+
+import pexpect
+import pytest
+
+from rbln_cli.cli.chat import dragged_paths
+from rbln_cli.cli.terminal import harmless
+from tests import tiny
+
+
+class Terminal:
+    def __init__(self, *arguments):
+        env = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
+        command = ["-m", "rbln_cli", "run", *map(str, arguments)]
+        self.child = pexpect.spawn(
+            sys.executable, command, env=env, encoding="utf-8", dimensions=(50, 300)
+        )
+        self.wait()
+
+    def wait(self):
+        """Until the line editor starts, which it announces by turning bracketed paste on."""
+        self.child.expect_exact("\x1b[?2004h")
+        return self.child.before
+
+    def enter(self, keys):
+        self.child.send(keys + "\r")
+        return self.wait()
+
+
+def test_a_chat_on_a_terminal(artifact, checkpoint, here):
+    tiny.picture(0).save("first.png")
+    tiny.picture(1).save("my cat.png")
+    folder = artifact(
+        "gemma3",
+        max_seq_len=512,
+        adapters={"a": tiny.save_adapter(checkpoint("gemma3"), here / "a")},
+    )
+    terminal = Terminal(folder, "--image", "first.png", "--max-new-tokens", 4, "--ignore-eos")
+    assert "/retry" in terminal.enter("/help")
+    assert "No such file" in terminal.enter("/image absent.png")
+    assert "Attached my cat.png" in terminal.enter(r"/image my\ cat.png")
+    assert "did you mean '/image'" in terminal.enter("/imge x")
+    assert "Be [brief]" in terminal.enter("/system Be [brief]").rpartition("System prompt")[2]
+    terminal.enter("hat?\x01W")  # Ctrl-A goes to the start of the line
+    assert "18 image, 0 cached" in terminal.enter("/stats")
+    terminal.enter("\x1b[A\x1b[A")  # two up, in the history
+    assert "18 image, 0 cached" not in terminal.enter("/stats")
+    assert "Adapter: a" in terminal.enter("/adapter a")
+    assert "top_p cannot be" in terminal.enter("/set top_p 7")
+    assert (
+        "temperature 0.5" in terminal.enter("/set temperature 0.5").rpartition("max_new_tokens")[2]
+    )
+    terminal.enter("/retry")
+    assert "Saved 4 messages" in terminal.enter("/save chat.json")
+    saved = json.loads((here / "chat.json").read_text())
+    assert [m["content"][-1]["text"] for m in saved["messages"][::2]] == ["What?", "What?"]
+    terminal.enter("/clear")
+    assert "nothing to retry" in terminal.enter("/retry")
+    assert "Loaded 4 messages" in terminal.enter("/load chat.json")
+    terminal.child.sendeof()
+    terminal.child.expect(pexpect.EOF)
+    assert terminal.child.wait() == 0
+
+
+def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(artifact, here):
+    endless = tiny.save("llama", here / "endless", max_position_embeddings=1 << 17)
+    terminal = Terminal(artifact(endless, max_seq_len=1 << 17), "--ignore-eos")
+    terminal.child.send("Hi\r")
+    terminal.child.expect_exact("\x1b[?2004l")
+    terminal.child.read(200)
+    terminal.child.sendintr()
+    assert "Stopped" in terminal.wait()
+    terminal.enter("/set max_new_tokens 2")
+    terminal.enter("Again")
+    assert "Saved 4 messages" in terminal.enter("/save chat.json")
+    terminal.child.send("/exit\r")
+    terminal.child.expect(pexpect.EOF)
+    assert terminal.child.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["it's a cat.png", '"it\'s a cat.png"', r"it\'s\ a\ cat.png", "file://it%27s%20a%20cat.png"],
+)
+def test_a_dragged_path_is_found(typed, here):
+    (here / "it's a cat.png").touch()
+    assert dragged_paths(typed) == ["it's a cat.png"]
+
+
+def test_control_characters_are_shown_not_obeyed():
+    assert harmless("a\x1b]0;x\x07\r\n\t\x9b[b]") == "a\\x1b]0;x\\x07\n\t\\x9b[b]"

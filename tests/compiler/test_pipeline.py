@@ -1,0 +1,186 @@
+import errno
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rbln_cli
+from rbln_cli import ArtifactError, RecipeError
+from rbln_cli.artifact import writer
+from tests.oracle import answer
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_the_same_inputs_give_the_same_bytes_and_only_data(recipe, here):
+    path = recipe("gemma3", quantization={"weights": "int8"})
+    first, second = (contents(rbln_cli.compile(path, output=name).path) for name in ("a", "b"))
+    assert first == second
+    assert {name.suffix for name in first} == {".json", ".safetensors", ".jinja"}
+
+
+def test_it_is_up_to_date_until_anything_that_it_read_changes(own_checkpoint, recipe):
+    source = own_checkpoint("gemma3")
+    path = recipe(source)
+    assert [rbln_cli.compile(path).status for _ in range(2)] == ["compiled", "up_to_date"]
+    for file in sorted(source.iterdir()):
+        data, before = file.read_bytes(), file.stat()
+        file.write_bytes(data[:-4] + bytes(4) if file.suffix == ".safetensors" else data + b" ")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert rbln_cli.compile(path).status == "compiled", file
+    (source / "added_tokens.json").write_text("{}")
+    assert rbln_cli.compile(path).status == "compiled"
+    path.write_text(path.read_text() + "\n# a comment")
+    assert rbln_cli.compile(path).status == "up_to_date"
+    assert rbln_cli.compile(path, force=True).status == "compiled"
+    assert rbln_cli.compile(path, overrides={"generation.seed": 1}).status == "compiled"
+
+
+def test_a_damaged_artifact_is_neither_up_to_date_nor_reused(recipe):
+    path = recipe("llama")
+    weights = rbln_cli.compile(path).path / "weights.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-4] + b"oops")
+    assert rbln_cli.compile(path).status == "compiled" and weights.read_bytes() == whole
+
+
+def test_loading_a_recipe_compiles_it_when_stale_and_survives_a_lost_checkpoint(
+    own_checkpoint, recipe, notes
+):
+    source = own_checkpoint("llama")
+    path = recipe(source)
+    expected = rbln_cli.load(path).generate("Hi", max_new_tokens=4)
+    path.write_text(path.read_text().replace("256", "128"))
+    assert rbln_cli.load(path).manifest.decoder.max_seq_len == 128
+    shutil.rmtree(source)
+    assert answer(rbln_cli.load(path, progress=notes).generate("Hi", max_new_tokens=4)) == answer(
+        expected
+    )
+    assert "as it was compiled" in notes[0]
+
+
+def test_a_dry_run_reads_no_weights_and_writes_nothing(own_checkpoint, recipe, artifact, here):
+    source = own_checkpoint("gemma3")
+    (source / "model.safetensors").write_bytes(b"not weights")
+    outcome = rbln_cli.compile(recipe(source), output="out", dry_run=True)
+    assert outcome.manifest.modules == rbln_cli.load(artifact("gemma3")).manifest.modules
+    assert list(here.iterdir()) == [source]
+
+
+def test_an_output_that_is_not_ours_is_left_alone(own_checkpoint, recipe, here):
+    source = own_checkpoint("llama")
+    (here / "site").mkdir()
+    (here / "site/manifest.json").write_text('{"files": ["manifest.json"]}')
+    (rbln_cli.compile(recipe(source), output="built").path / "notes.txt").write_text("mine")
+    before = contents(here)
+    for output, cause in [
+        (source, "not an artifact"),
+        ("site", "not an artifact"),
+        ("built", "notes.txt"),
+        ("built/notes.txt", "is a file"),
+        (".", "current directory"),
+    ]:
+        with pytest.raises(ArtifactError, match=cause):
+            rbln_cli.compile(recipe(source), output=output, force=True)
+    assert contents(here) == before
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_full_disk_at_any_sync_leaves_a_whole_artifact(can_exchange, recipe, here, monkeypatch):
+    path, real = recipe("llama", output=here / "out/a"), os.fsync
+    old = contents(rbln_cli.compile(path).path)
+    if not can_exchange:
+        monkeypatch.setattr(writer, "_exchange", lambda *_: False)
+    for allowed in range(len(old)):
+        left = iter(range(allowed))
+
+        def fsync(descriptor, left=left):
+            if next(left, None) is None:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            real(descriptor)
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        with pytest.raises(ArtifactError, match="No space left"):
+            rbln_cli.compile(path, overrides={"batch_size": 2})
+        assert contents(here / "out/a") == old and os.listdir(here / "out") == ["a"]
+    monkeypatch.setattr(os, "fsync", real)
+    assert rbln_cli.load(rbln_cli.compile(path, overrides={"batch_size": 2})).runner.batch_size == 2
+
+
+def test_a_stop_between_two_renames_is_recovered(own_artifact, here):
+    own_artifact("llama").rename(".a.rbln-old")
+    (here / ".a.rbln-new").mkdir()
+    assert rbln_cli.load("a").generate("Hi", max_new_tokens=1).token_ids
+    assert os.listdir(here) == ["a"]
+
+
+def test_compiles_at_once_give_one_whole_artifact_and_an_open_chat_goes_on(recipe, rbln, here):
+    path = recipe("llama", output=here / "out/a")
+    model = rbln_cli.load(path)
+    expected = answer(rbln_cli.load(path).generate("Hi", max_new_tokens=5))
+    with ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(
+                lambda dtype: rbln("compile", path, "--set", f"dtype={dtype}"),
+                ["float16", "bfloat16"],
+            )
+        )
+    assert "match their hashes" in rbln("inspect", "out/a", "--check").stderr
+    assert os.listdir("out") == ["a"] and answer(model.generate("Hi", max_new_tokens=5)) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"max_seq_len": 513}, "513 is past the model's 512"),
+        ({"batch_size": 2, "decoder_batch_sizes": [4]}, "above batch_size 2"),
+        ({"use_inputs_embeds": False}, "pictures enter as embeddings"),
+        ({"phases": ["prefill"]}, r"\[prefill, image_prefill, decode\]"),
+        ({"logits_to_keep": 2}, "logits_to_keep"),
+        ({"quantization": {"weights": "fp8"}}, "npu only"),
+        ({"image": {"do_pan_scan": True}}, "did you mean 'do_pan_and_scan'"),
+        ({"image": {"size": {"height": 9, "width": 9}}}, "24 by 24"),
+    ],
+)
+def test_an_impossible_setting_is_refused(keys, cause, recipe):
+    with pytest.raises(RecipeError, match=cause):
+        rbln_cli.compile(recipe("gemma3", **keys), dry_run=True)
+
+
+def test_keys_without_effect_are_accepted_and_named(recipe, notes):
+    rbln_cli.compile(
+        recipe("llama", attn_impl="flash_attn", tensor_parallel_size=4),
+        dry_run=True,
+        progress=notes,
+    )
+    assert [note.split()[0] for note in notes if "no effect" in note] == [
+        "num_devices",
+        "attn_impl",
+    ]
+
+
+def test_rbln_config_has_the_vendor_s_names_and_nesting(artifact):
+    folder = artifact("gemma3", batch_size=4, decoder_batch_sizes=[1, 2])
+    config = json.loads((folder / "rbln_config.json").read_text())
+    assert config["cls_name"] == "RBLNGemma3ForConditionalGenerationConfig"
+    for name in ("vision_tower", "language_model"):
+        assert config[name] == json.loads((folder / name / "rbln_config.json").read_text())
+    expected = {
+        "decoder_batch_sizes": [4, 2, 1],
+        "cache_impl": "hybrid",
+        "sliding_window_layers": [0, 2],
+    }
+    expected |= {"phases": ["prefill", "image_prefill", "decode"], "image_prefill_chunk_size": 9}
+    assert expected.items() <= config["language_model"].items()
+
+
+def test_a_layer_is_fused_into_nine_ops(recipe):
+    graph = rbln_cli.compile(recipe("llama3"), dry_run=True).graphs["decoder"]["prefill"]
+    kinds = "rms_norm linear rotary rotary paged_attention linear rms_norm linear linear"
+    assert [op.kind for op in graph.ops[2:11]] == kinds.split()

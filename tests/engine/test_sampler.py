@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rbln_cli import RequestError
+from rbln_cli.engine.sampler import Sampler
+from rbln_cli.sampling import Sampling
+
+
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([0.2, 1.0, 3.0]),
+    st.sampled_from([0, 1, 7, 500]),
+    st.sampled_from([0.01, 0.5, 0.95, 1.0]),
+    st.sampled_from([0.0, 0.05, 1.0]),
+)
+def test_the_distribution_is_transformers(seed, temperature, top_k, top_p, min_p):
+    logits = np.random.default_rng(seed).standard_normal(200, np.float32) * 3
+    steps = [tf.TemperatureLogitsWarper(temperature), tf.TopKLogitsWarper(top_k or 200)]
+    steps += [tf.TopPLogitsWarper(top_p), tf.MinPLogitsWarper(min_p)]
+    theirs = tf.LogitsProcessorList(steps)(None, torch.tensor(logits[None]).double()).softmax(1)[0]
+    settings = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    ids, weights = Sampler(settings, ()).distribution(logits)
+    np.testing.assert_allclose(np.bincount(ids, weights / weights.sum(), 200), theirs, atol=1e-5)
+
+
+def test_draws_follow_the_distribution_and_the_seed():
+    chances = np.array([0.5, 0.1, 0.4], np.float32)
+
+    def draws(seed):
+        sampler = Sampler(Sampling(temperature=1.0, seed=seed), ())
+        return [sampler.choose(np.log(chances), position) for position in range(4000)]
+
+    np.testing.assert_allclose(np.bincount(draws(0)) / 4000, chances, atol=0.025)
+    assert draws(0) == draws(0) != draws(1)
+    assert draws(None) != draws(None)
+
+
+def test_the_repetition_penalty_gives_transformers_tokens(load, reference):
+    ids, options = [20, 30, 40], {"repetition_penalty": 1.8, "max_new_tokens": 30}
+    theirs = (
+        reference("llama3")
+        .generate(torch.tensor([ids]), do_sample=False, **options)[0, 3:]
+        .tolist()
+    )
+    model = load("llama3")
+    assert model.generate(prompt_token_ids=ids, **options).token_ids == theirs
+    assert model.generate(prompt_token_ids=ids, max_new_tokens=30).token_ids != theirs
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_logits_that_are_not_finite_are_an_error(bad):
+    with pytest.raises(RequestError, match="not finite"):
+        Sampler(Sampling(), ()).choose(np.array([1, bad, 2], np.float32), 0)

@@ -1,0 +1,96 @@
+"""The test that every family takes. A new family is a row in tiny.FAMILIES."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import rbln_cli
+from rbln_cli.artifact.tensors import to_float32
+from rbln_cli.compiler.checkpoint import Checkpoint
+from rbln_cli.compiler.source import find_source
+from rbln_cli.models import build_model
+from rbln_cli.recipe.load import load_recipe
+from tests import oracle, tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_compiled_moved_and_reloaded_it_matches(
+    family, own_checkpoint, reference, recipe, rbln, here
+):
+    source, request, inputs = own_checkpoint(family), ["-p", "What is it?"], None
+    if family in tiny.VISION_FAMILIES:
+        tiny.picture().save("a.png")
+        request += ["--image", "a.png"]
+        inputs = oracle.their_inputs(source, [tiny.picture(), "What is it?"])[1]
+    shutil.move(rbln_cli.compile(recipe(source)).path, "moved")
+    shutil.rmtree(source)
+
+    flags = ["--json", "--logprobs", 1000, "--max-new-tokens", 20, "--ignore-eos"]
+    record = json.loads(rbln("run", "moved", *request, *flags).stdout)
+    ids = json.loads(rbln("run", "moved", *request, "--json", "--show-prompt").stdout)[
+        "prompt_token_ids"
+    ]
+    logits = oracle.their_logits(reference(family), ids + record["token_ids"], inputs)[
+        len(ids) - 1 : -1
+    ]
+    assert record["token_ids"] == logits.argmax(1).tolist()
+    for step, theirs in zip(record["logprobs"], torch.tensor(logits).log_softmax(1), strict=True):
+        ours = [top["logprob"] for top in sorted(step["top"], key=lambda top: top["token_id"])]
+        np.testing.assert_allclose(ours, theirs, atol=oracle.TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_run_eagerly_it_matches(family, recipe, reference):
+    source = find_source(load_recipe(recipe(family)), weights=True)
+    model = build_model(source.config())
+    tensors = Checkpoint(source, model.prefixes).tensors
+    model.load_state_dict({k: torch.tensor(to_float32(v)) for k, v in tensors.items()}, assign=True)
+    ids, rows = tiny.token_ids(30), torch.arange(30)[:, None]
+    ours = model.decoder(torch.tensor(ids)[:, None], torch.zeros(30, 40), rows, rows + 1, rows)
+    theirs = oracle.their_logits(reference(family), ids)
+    np.testing.assert_allclose(ours["logits"], theirs, atol=oracle.TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize(("chunk", "block"), [(5, 3), (8, 8), (20, 16)])
+@pytest.mark.parametrize("family", ["llama3", "gemma3_text"])
+def test_lengths_around_every_edge_match(family, chunk, block, load, reference):
+    model = load(family, prefill_chunk_size=chunk, kvcache_block_size=block)
+    edges = [size * count for size in (chunk, block, tiny.WINDOW) for count in (1, 2)]
+    for length in sorted({1, *(edge + step for edge in edges for step in (-1, 0, 1))}):
+        oracle.assert_matches(
+            model, reference(family), prompt_token_ids=tiny.token_ids(length, length)
+        )
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_context_of_several_attention_spans_matches(family, load, reference):
+    model = load(family, max_seq_len=512, prefill_chunk_size=100, kvcache_block_size=16)
+    ids = tiny.token_ids(300)
+    oracle.assert_matches(model, reference(family), prompt_token_ids=ids[:250], forced=ids[250:])
+
+
+@pytest.mark.parametrize(
+    ("keys", "most"),
+    [
+        ({"dtype": "float16"}, 0.003),
+        ({"dtype": "bfloat16"}, 0.02),
+        (
+            {
+                "quantization": {"weights": "int8"},
+                "vision_tower": {"quantization": {"weights": "int8"}},
+            },
+            0.05,
+        ),
+        ({"quantization": {"kv_caches": "fp8"}}, 0.1),
+    ],
+    ids=["float16", "bfloat16", "int8", "fp8 cache"],
+)
+@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoint):
+    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
+    ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
+    theirs = oracle.their_logits(reference(family), ids, inputs)
+    assert 1e-5 < (ours - theirs).std() / theirs.std() < most

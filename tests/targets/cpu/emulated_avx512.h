@@ -1,0 +1,41 @@
+// AVX-512 for a machine with AVX2: SIMDe's, and from two halves what SIMDe lacks.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+namespace {
+
+struct Halves {
+  __m256i low, high;
+};
+inline __m512i join(__m256i low, __m256i high) {
+  return __builtin_bit_cast(__m512i, Halves{low, high});
+}
+inline __m128i low(__m256i x) { return _mm256_castsi256_si128(x); }
+inline __m128i high(__m256i x) { return _mm256_extracti128_si256(x, 1); }
+
+inline __m256i to_halves(__m512 x) {
+  const auto [a, b] = __builtin_bit_cast(Halves, x);
+  return _mm256_set_m128i(_mm256_cvtps_ph(__m256(b), 0), _mm256_cvtps_ph(__m256(a), 0));
+}
+
+}  // namespace
+
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) to_halves(x)
+#define _mm512_cvtph_ps(x) \
+  __m512(join(__m256i(_mm256_cvtph_ps(low(x))), __m256i(_mm256_cvtph_ps(high(x)))))
+#define _mm512_cvtepu16_epi32(x) join(_mm256_cvtepu16_epi32(low(x)), _mm256_cvtepu16_epi32(high(x)))
+#define _mm512_cvtepi8_epi32(x) \
+  join(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_cvtepi32_epi8(x) __m128i(__builtin_convertvector(__v16si(x), __v16qi))
+// SIMDe's rounds the product too.
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps(a, b, c)                                             \
+  [](__m512 x, __m512 y, __m512 z) {                                         \
+    for (int i = 0; i < 16; ++i) z[i] = __builtin_fmaf(x[i], y[i], z[i]);    \
+    return z;                                                                \
+  }(a, b, c)

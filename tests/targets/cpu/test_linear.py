@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+
+from rbln_cli.artifact import packing
+from rbln_cli.artifact.lora import Lora, Update
+from rbln_cli.artifact.tensors import to_bfloat16, to_float32
+from rbln_cli.graph import Op
+from rbln_cli.models import ops
+from rbln_cli.targets.cpu import _native
+from rbln_cli.targets.cpu.adapters import pack_adapter
+from tests.targets.cpu.kernels import noise, run_op, twin
+
+FORMATS = ["float32", "float16", "bfloat16", "int8"]
+# With unit outputs. int8 rounds each side to 1/127 of its group's peak: 0.6% of a typical value.
+ERRORS = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-5, "int8": 0.05}
+SHAPES = [
+    (1, 1, 1),
+    (1, 64, 32),
+    (2, 63, 31),
+    (3, 65, 33),
+    (5, 200, 17),
+    (7, 130, 100),
+    (13, 576, 96),
+]
+SHAPES += [(25, 70, 260), (61, 1100, 48)]
+
+
+def weight(seed, outputs, depth):
+    """Exact in every float format."""
+    values = to_float32(to_bfloat16(noise(seed, outputs, depth) * depth**-0.5))
+    return np.where(np.abs(values) < 1e-4, 0, values)
+
+
+def packed(parts, format, gated=False):
+    columns = packing.part_columns([len(part) for part in parts], gated)
+    rows = packing.gather(parts, columns, 0, packing.count_panels(columns) * packing.PANEL)
+    return packing.pack(rows, format) if rows.ndim == 2 else rows
+
+
+def linear(isa, x, parts, format, residual=None, gated=False, **options):
+    width = len(parts[0]) if gated else packing.part_columns([*map(len, parts)], False)[-1][-1] + 1
+    values = {"x": x} | ({} if residual is None else {"residual": residual})
+    options |= {"weight": packed(parts, format, gated), "weight_name": "w", "format": format}
+    return run_op(isa, "linear", (len(x), width), values, gated=gated, **options)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_matches_its_twin_on_ragged_sizes(isa, format):
+    for rows, depth, outputs in SHAPES:
+        x, w, bias = noise(0, rows, depth), weight(1, outputs, depth), noise(2, outputs)
+        residual = noise(3, rows, outputs)
+        ours = linear(isa, x, [w], format, residual, bias=packed([bias], format))
+        theirs = twin(ops.linear, x, w, bias) + residual
+        np.testing.assert_allclose(ours, theirs, atol=ERRORS[format], rtol=0)
+
+
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
+def test_a_gate_matches_its_twins(isa, activation):
+    x, gate, up = noise(0, 9, 70), weight(1, 41, 70), weight(2, 41, 70)
+    ours = linear(isa, x, [gate, up], "float32", gated=True, activation=activation)
+    theirs = twin(ops.activate, twin(ops.linear, x, gate), activation) * twin(ops.linear, x, up)
+    np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)
+
+
+def test_int8_sums_are_exact_at_the_extremes(isa):
+    """Inputs and weights that turn into 127 everywhere would saturate a 16-bit sum."""
+    signs = np.sign(noise(0, 40, 64))
+    signs[:2] = [[1], [-1]]
+    x, w = signs[:7] @ packing.hadamard(), 127 * signs @ packing.hadamard()
+    np.testing.assert_allclose(linear(isa, x, [w], "int8"), x @ w.T, rtol=1e-6, atol=1e-3)
+
+
+def test_an_outlier_does_not_drown_its_group(isa):
+    x, w = noise(0, 8, 256), weight(1, 64, 256)
+    x[:, 5], w[:, 5] = 100, 0
+    plain_step = 100 / 127  # without the turn, rounding the group's other inputs would cost this
+    assert (linear(isa, x, [w], "int8") - x @ w.T).std() < plain_step / 12**0.5 / 2 * 0.75
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_has_the_same_bits_in_any_company(isa, format):
+    x, w = noise(0, 29, 200), weight(1, 75, 200)
+    whole = linear(isa, x, [w], format, threads=1, activation="silu")
+    for count in (*range(1, 14), 28):
+        part = linear(isa, x[-count:], [w], format, threads=1 + count % 3, activation="silu")
+        assert np.array_equal(part, whole[-count:])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_row_takes_its_own_adapter(isa, format, gated):
+    x, parts = noise(0, 15, 100), {"a": weight(1, 41, 100), "b": weight(2, 41, 100)}
+    loras = [
+        Lora({n: Update(weight(r, r, 100), weight(r + 1, 41, r), 0.5) for n, r in ranks.items()})
+        for ranks in ({"a": 4}, {"a": 17, "b": 3}, {"b": 40})
+    ]
+    op = Op(
+        "linear", 0, {}, {"weight": "w"}, {"format": format, "gated": gated}, {"a": 41, "b": 41}
+    )
+    adapters = [*(pack_adapter(lora, [op]) for lora in loras), None]
+    choices = [0, 0, 3, 1, 2, 2, 2, 2, 2, 2, 2, 3, 3, 1, 0]
+
+    def run(rows):
+        step = _native.Step([len(rows)], (), (), [[adapters[choices[row]] for row in rows]])
+        return linear(isa, x[rows], list(parts.values()), format, gated=gated, step=step)
+
+    together = run(list(range(15)))
+    for row, choice in enumerate(choices):
+        updates = loras[choice].updates if choice < 3 else {}
+        deltas = {name: u.scale * u.up @ u.down for name, u in updates.items()}
+        a, b = (x[row] @ (w + deltas.get(name, 0)).T for name, w in parts.items())
+        theirs = a * b if gated else np.concatenate([a, np.zeros(7), b])
+        np.testing.assert_allclose(together[row], theirs, atol=3 * ERRORS[format], rtol=0)
+        assert np.array_equal(run([row])[0], together[row])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_embed_reads_rows_back(isa, format):
+    table, given = weight(0, 70, 100), noise(1, 5, 100)
+    ids = np.array([[0], [69], [-1], [32], [31]], np.int32)
+    operands = {"weight": packed([table], format), "format": format, "count": 70, "scale": 10.0}
+    ours = run_op(isa, "embed", (5, 100), {"ids": ids, "given": given}, **operands)
+    np.testing.assert_allclose(ours, twin(ops.embed, ids, given, table, 10.0), atol=ERRORS[format])
+    with pytest.raises(ValueError, match="past the embedding table"):
+        run_op(isa, "embed", (5, 100), {"ids": ids + 1, "given": given}, **operands)

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from rbln_cli.models import ops
+from rbln_cli.targets.cpu import _native
+from tests.targets.cpu.kernels import noise, run_op, twin
+
+
+def check(isa, kind, values, *arguments, **operands):
+    """`arguments` name the twin's, in its order."""
+    theirs = twin(getattr(ops, kind), *((values | operands)[name] for name in arguments))
+    ours = run_op(isa, kind, theirs.shape, values, **operands)
+    np.testing.assert_allclose(ours, theirs, atol=2e-6, rtol=2e-6)
+
+
+@pytest.mark.parametrize(("width", "size"), [(1, 1), (17, 17), (40, 10), (1152, 1152)])
+def test_norms(isa, width, size):
+    x, weight = {"x": noise(0, 33, width) * 50 + 5}, noise(1, size)
+    check(isa, "rms_norm", x, "x", "weight", "eps", "offset", weight=weight, eps=1e-6, offset=1.0)
+    if width == size:
+        check(
+            isa,
+            "layer_norm",
+            x,
+            "x",
+            "weight",
+            "bias",
+            "eps",
+            weight=weight,
+            bias=noise(2, size),
+            eps=1e-6,
+        )
+
+
+@pytest.mark.parametrize("activation", ops.ACTIVATIONS)
+@pytest.mark.parametrize("scale", [1.0, 30.0])
+def test_activations(isa, activation, scale):
+    sizes = np.concatenate([np.linspace(0, 12, 700), np.geomspace(1e-20, 1e6, 101)])
+    x = np.stack([sizes, -sizes]).astype(np.float32)
+    check(isa, "activate", {"x": x}, "x", "activation", "scale", activation=activation, scale=scale)
+
+
+@pytest.mark.parametrize("head_dim", [2, 10, 64])
+def test_rotary(isa, head_dim):
+    frequencies = np.ldexp(np.float32(1), -np.arange(head_dim // 2))
+    positions = {"positions": np.array([[0], [1], [777], [131071]], np.int32)}
+    check(isa, "rotary_angles", positions, "positions", "frequencies", frequencies=frequencies)
+    check(
+        isa,
+        "rotary",
+        {"x": noise(0, 4, 3 * head_dim), "angles": noise(1, 4, head_dim)},
+        "x",
+        "angles",
+    )
+
+
+def test_ops_that_move_numbers(isa):
+    x, index = noise(0, 49, 5), np.array([[48], [0], [0]], np.int32)
+    for kind in ("add", "multiply"):
+        check(isa, kind, {"x": x, "y": noise(1, 49, 5)}, "x", "y")
+    for kind in ("space_to_depth", "average_pool"):
+        check(isa, kind, {"x": x}, "x", "factor", factor=3)
+    check(isa, "select_rows", {"x": x, "index": index}, "x", "index")
+    table, order = noise(2, 9, 5), np.arange(49, dtype=np.int32) % 9
+    check(isa, "add_positions", {"x": x}, "x", "table", "index", table=table, index=order)
+
+
+@pytest.mark.parametrize(
+    ("x", "cause"),
+    [
+        ((4096, 1, 4, 4, -1), "outside the arena"),
+        ((8, 1, 4, 4, -1), "overlaps"),
+        ((64, 1, 5, 5, -1), "shape"),
+    ],
+)
+def test_a_bad_operand_is_refused(x, cause):
+    program = _native.Program(np.zeros(4096, np.uint8))
+    with pytest.raises(ValueError, match=cause):
+        program.add(
+            "activate", {"x": _native.Value(*x), "out": _native.Value(0, 1, 4, 4, -1), "scale": 1}
+        )

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+import rbln_cli
+from rbln_cli import RequestError
+from tests import tiny
+from tests.oracle import answer
+
+SHORT = {"max_new_tokens": 6, "ignore_eos": True, "logprobs": 1}
+
+
+def test_roles_alternate_after_interrupted_and_failed_turns(load):
+    chat = load("gemma3", max_seq_len=512).chat(max_new_tokens=40, ignore_eos=True)
+    with chat.stream("One") as stream:
+        said = next(stream)
+    for text, images in (("x" * 600, []), ("Two", ["absent.png"])):
+        with pytest.raises(RequestError):
+            chat.send(text, images)
+    chat.stream("Never read").close()
+    chat.send("Three")
+    assert [message.role for message in chat.messages] == ["user", "assistant"] * 2
+    assert [message.text for message in chat.messages[:3]] == [
+        "One",
+        said.removeprefix(" "),
+        "Three",
+    ]
+
+
+def test_an_outgrown_context_drops_the_oldest_turns_and_says_so(artifact, notes, monkeypatch):
+    model = rbln_cli.load(artifact("llama", max_seq_len=128), progress=notes)
+    chat, prompts, submit = model.chat(system="RULES", **SHORT), [], model.submit
+    monkeypatch.setattr(model, "submit", lambda job: (prompts.append(job.prompt.text), submit(job)))
+    for number in range(8):
+        assert len(chat.send(f"Q{number}").token_ids) == 6
+    assert all(word in prompts[-1] for word in ("RULES", "Q6", "Q7")) and "Q0" not in prompts[-1]
+    assert any("dropped the oldest" in note for note in notes) and len(chat.messages) == 16
+
+
+def test_retry_replaces_the_last_answer(load):
+    chat = load("llama").chat(temperature=2.0, seed=1, **SHORT)
+    first = chat.send("Hi")
+    chat.set(seed=2)
+    second = chat.retry().result()
+    assert second.token_ids != first.token_ids
+    assert [message.text for message in chat.messages] == ["Hi", second.text.removeprefix(" ")]
+
+
+def test_a_saved_chat_goes_on_the_same_without_its_picture_file(load, tmp_path):
+    tiny.picture().save(tmp_path / "a.jpg")
+    chat = load("gemma3").chat(system="Réponds.", **SHORT)
+    chat.send("What?", [tmp_path / "a.jpg"])
+    chat.save(tmp_path / "chat.json")
+    (tmp_path / "a.jpg").unlink()
+    resumed = load("gemma3").chat()
+    resumed.load(tmp_path / "chat.json")
+    assert answer(resumed.send("And?")) == answer(chat.send("And?"))
+
+
+def test_saving_and_loading_lose_nothing(load, tmp_path):
+    chat, path = load("llama").chat(**SHORT), tmp_path / "file"
+    chat.send("Hi")
+    path.write_text("my thesis")
+    with pytest.raises(RequestError, match="left alone"):
+        chat.save(path)
+    assert path.read_text() == "my thesis"
+    path.write_text(json.dumps({"format": "rbln-chat", "format_version": 9}))
+    with pytest.raises(RequestError, match=r"version 9.*version 1"):
+        chat.load(path)
+    with pytest.raises(RequestError, match="top_p"):
+        chat.set(seed=1, top_p=7)
+    assert len(chat.messages) == 2 and chat.settings == SHORT

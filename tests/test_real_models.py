@@ -1,0 +1,60 @@
+"""The shipped recipes, on their real weights."""
+
+import json
+
+import numpy as np
+import pytest
+import skimage.data
+import transformers as tf
+from PIL import Image
+
+import rbln_cli
+from examples.train_adapter import STYLES, train
+from rbln_cli.verify.check import verify
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def cat(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cat") / "cat.jpg"
+    Image.fromarray(skimage.data.chelsea()).save(path, quality=95)
+    return path
+
+
+def test_smolvlm_sees_the_cat_and_matches_transformers(cat, rbln, here):
+    rbln_cli.compile("smolvlm.yaml")
+    record = json.loads(rbln("run", "--image", cat, "--max-new-tokens", 20, "--json").stdout)
+    assert "cat" in record["text"].lower() and record["usage"]["image_tokens"] == 64
+    assert verify(rbln_cli.load(), images=[cat]).ok
+
+
+def test_smolvlm_s_split_tiles_equal_its_processor_s(cat, here):
+    model = rbln_cli.load(rbln_cli.compile("smolvlm", overrides={"image.do_image_splitting": True}))
+    parts = [{"type": "image", "image": Image.open(cat)}, {"type": "text", "text": "What is it?"}]
+    messages = [{"role": "user", "content": parts}]
+    processor = tf.AutoProcessor.from_pretrained(model.manifest.source.model, backend="pil")
+    theirs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="np"
+    )
+    ours = model.build_prompt(messages=messages)
+    assert ours.token_ids == theirs["input_ids"][0].tolist() and len(ours.tiles) == 13
+    assert np.array_equal(
+        [tile.values() for tile in ours.tiles], theirs["pixel_values"][0].transpose(0, 2, 3, 1)
+    )
+
+
+def test_an_adapter_trained_by_peft_shows_in_smollm2_s_reply(here):
+    train("pirate", here / "pirate")
+    model = rbln_cli.load("smollm2")
+    question = "What is the capital of Italy?"
+    base, adapted = (
+        model.generate(question, adapter=name, max_new_tokens=30).text
+        for name in (None, "./pirate")
+    )
+    assert (
+        "Rome" in base
+        and "Arr" not in base
+        and adapted.startswith(STYLES["pirate"].partition("{")[0])
+    )
+    assert verify(model, adapter="./pirate").ok
