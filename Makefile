@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(wildcard $(addprefix rbln_cli/targets/cpu/native/,*.cpp *.h */*.h))
+MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 
 .PHONY: install demo test lint format docs test-avx512 test-install true-shapes

@@ -20,6 +20,7 @@ os.environ.pop("RBLN_ARTIFACT", None)
 if extension := os.environ.get("RBLN_TEST_EXTENSION"):  # another build: emulated, or sanitized
     spec = importlib.util.spec_from_file_location("rbln_cli.targets.cpu._native", extension)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
 RECIPE = {"max_seq_len": 256, "prefill_chunk_size": 16, "kvcache_block_size": 4, "target": "cpu"}
 

@@ -8,7 +8,8 @@ from rbln_cli.prompt.picture import Picture, read_picture
 QUESTION = "What is in this picture?"
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
 SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
-TEXT = """\\ The harbour at the mouth of the river was built twice. The first wall, made of timber and \
+TEXT = """\
+The harbour at the mouth of the river was built twice. The first wall, made of timber and \
 rubble, lasted eleven winters before a storm carried most of it out to sea. The second was cut \
 from granite and took nine years to finish, because the blocks could only be set at low tide. \
 Fishing boats still shelter behind it, although the herring that paid for it left these waters \
