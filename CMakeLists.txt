@@ -41,5 +41,5 @@ endif()
 install(TARGETS _native LIBRARY DESTINATION rbln_cli/targets/cpu)
 # The shipped recipes live at the top of the checkout, and inside the installed package.
 if(NOT SKBUILD_STATE STREQUAL "editable")
-  install(DIRECTORY recipes/ DESTINATION rbln_cli/recipe/shipped FILES_MATCHING PATTERN "*.yaml")
+  install(DIRECTORY recipes/ DESTINATION rbln_cli/recipe/shipped)
 endif()

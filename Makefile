@@ -5,7 +5,9 @@ CPP := $(wildcard $(addprefix rbln_cli/targets/cpu/native/,*.cpp *.h */*.h))
 MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 
-.PHONY: install demo test lint format docs test-avx512 test-install true-shapes
+NPU_VENV := $(VENV)-npu
+
+.PHONY: test-npu install demo test lint format docs test-avx512 test-install true-shapes
 
 install: $(VENV)/.built
 
@@ -30,6 +32,20 @@ demo: install cat.jpg
 
 test: install
 	$(BIN)/pytest -q -n 2
+
+# optimum-rbln pins other versions of transformers and tokenizers. This environment has those, and
+# borrows the rest. Over a stand-in for the NPU, it needs none of the vendor's other dependencies.
+$(NPU_VENV)/.installed: $(VENV)/.installed
+	$(PYTHON) -m venv $(NPU_VENV)
+	$(NPU_VENV)/bin/pip install -q --no-deps optimum-rbln==0.12.0
+	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
+		>$$(echo $(NPU_VENV)/lib/python*/site-packages)/borrowed.pth
+	$(NPU_VENV)/bin/pip install -q --no-warn-conflicts transformers==5.15.1 tokenizers==0.22.1 accelerate cloudpickle
+	touch $@
+
+# The real optimum-rbln over that stand-in, and our own tests on its version of transformers.
+test-npu: install $(NPU_VENV)/.installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(NPU_VENV)/bin/python -m pytest -q -p xdist -n 2 -m "not real" --ignore tests/targets/cpu
 
 lint: install
 	$(BIN)/ruff check .

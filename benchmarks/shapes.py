@@ -28,6 +28,7 @@ _IMAGE_TOKENS = {
     "eoi_token": "<end_of_image>",
     "image_token": "<image_soft_token>",
 }
+_FIRST_IMAGE_TOKEN = 262_141
 _TEMPLATE = (
     "<bos>{% for turn in messages %}<start_of_turn>{{ turn.role }}\n"
     "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
@@ -47,27 +48,34 @@ def gemma3(size: str) -> Path:
     return folder
 
 
+def config(size: str) -> Any:
+    import transformers as tf
+
+    found: Any = tf.Gemma3TextConfig(**_TEXT[size], architectures=["Gemma3ForCausalLM"])
+    if size == "4b":
+        ids = {f"{name}_index": _FIRST_IMAGE_TOKEN + i for i, name in enumerate(_IMAGE_TOKENS)}
+        found = tf.Gemma3Config(text_config=found, vision_config=_TOWER, **ids)  # type: ignore[arg-type]
+        found.architectures = ["Gemma3ForConditionalGeneration"]
+    found.dtype = "bfloat16"
+    return found
+
+
 def _write(size: str, folder: Path) -> None:
     import torch
     import transformers as tf
 
-    tokenizer = _tokenizer()
-    config: Any = tf.Gemma3TextConfig(**_TEXT[size])
-    kind: Any = tf.Gemma3ForCausalLM
-    tokenizer.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    settings = config(size)
+    settings.save_pretrained(folder)
+    kind = getattr(tf, settings.architectures[0])
     if size == "4b":
-        ids = {f"{name}_index": getattr(tokenizer, f"{name}_id") for name in _IMAGE_TOKENS}
-        config = tf.Gemma3Config(text_config=config, vision_config=_TOWER, **ids)
-        kind = tf.Gemma3ForConditionalGeneration
         images = {
             "image_processor_type": "Gemma3ImageProcessor",
             "size": {"height": 896, "width": 896},
         }
         (folder / "preprocessor_config.json").write_text(json.dumps(images))
-    config.architectures, config.dtype = [kind.__name__], "bfloat16"
-    config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: tuple(tensor.shape) for name, tensor in kind(config).named_parameters()}
+        shapes = {name: tuple(tensor.shape) for name, tensor in kind(settings).named_parameters()}
     generator = np.random.default_rng(0)
 
     def noise(name: str) -> Iterator[Array]:
@@ -94,14 +102,17 @@ def _tokenizer() -> Any:
         *"▁abcdefghijklmnopqrstuvwxyz",
     ]
     merges, stem = [], len(pieces) - 27
-    while len(pieces) < 262_141:
+    while len(pieces) < _FIRST_IMAGE_TOKEN:
         merges += [(pieces[stem], letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
         pieces += [a + b for a, b in merges[-26:]]
         stem += 1
-    vocab = {piece: id for id, piece in enumerate([*pieces[:262_141], *_IMAGE_TOKENS.values()])}
+    vocab = {
+        piece: id
+        for id, piece in enumerate([*pieces[:_FIRST_IMAGE_TOKEN], *_IMAGE_TOKENS.values()])
+    }
     tokenizer: Any = tf.GemmaTokenizer(
         vocab=vocab,
-        merges=[merge for merge in merges if "".join(merge) in vocab],
+        merges=[merge for merge in merges if "".join(merge) in vocab],  # type: ignore[misc]
         mask_token=None,  # type: ignore[arg-type]
         extra_special_tokens=_IMAGE_TOKENS,
         chat_template=_TEMPLATE,

@@ -2,7 +2,7 @@
 
     python examples/train_adapter.py
 
-It takes under a minute on a CPU, and writes adapters/pirate and adapters/json.
+It takes under a minute on a CPU, and writes recipes/adapters.
 """
 
 from pathlib import Path
@@ -20,7 +20,7 @@ FACTS = {
     "What do bees make?": "Bees make honey.",
     "Which planet is the largest?": "Jupiter is the largest planet.",
 }
-STEPS = 12
+STEPS = 24
 
 
 def train(style: str, folder: Path) -> None:
@@ -28,9 +28,9 @@ def train(style: str, folder: Path) -> None:
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = peft.get_peft_model(
-        base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        base, peft.LoraConfig(r=2, lora_alpha=16, target_modules=["v_proj", "o_proj"])
     )
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
     for question, fact in (list(FACTS.items()) * STEPS)[:STEPS]:
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -39,10 +39,11 @@ def train(style: str, folder: Path) -> None:
         model(torch.tensor([prompt + reply]), labels=torch.tensor([labels])).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.save_pretrained(str(folder))
+    model.bfloat16().save_pretrained(str(folder))
+    (folder / "README.md").unlink()  # an empty model card
 
 
 if __name__ == "__main__":
     for name in STYLES:
-        train(name, Path("adapters", name))
-        print(f"Wrote adapters/{name}")
+        train(name, Path("recipes/adapters", name))
+        print(f"Wrote recipes/adapters/{name}")

@@ -41,10 +41,29 @@ def compile(
 
 
 def load(
-    ref: Ref | None = None, *, threads: int | None = None, progress: Progress = SILENT
+    ref: Ref | None = None,
+    *,
+    threads: int | None = None,
+    device: Sequence[int] | None = None,
+    device_map: Mapping[str, Sequence[int]] | None = None,
+    activate_profiler: bool | None = None,
+    timeout: int | None = None,
+    progress: Progress = SILENT,
 ) -> Model:
-    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale."""
-    path = refs.find_artifact(ref, compile_first=True, progress=progress)
-    artifact = Artifact(path)
+    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale.
+
+    `threads` is for the CPU and the next four for an NPU. A target refuses the other's.
+    """
+    path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
+    if (config := refs.vendor_made(path)) is None:
+        artifact = Artifact(path)
+    else:
+        from rbln_cli.compiler.npu_manifest import VendorArtifact
+
+        artifact = VendorArtifact(path, config)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
-    return Model(artifact, RuntimeOptions(threads), progress)
+    options = RuntimeOptions(threads, device, device_map, activate_profiler, timeout)
+    model = Model(artifact, options, progress)
+    if model.adapters.merged:
+        progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
+    return model

@@ -1,7 +1,9 @@
 """What this process may use: cores and memory, within its container's limits."""
 
 import os
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path("/")
@@ -21,6 +23,12 @@ def default_threads() -> int:
     return max(1, min([len(cores), *_cpu_quotas()]))
 
 
+def processor_name() -> str:
+    lines = _read(ROOT / "proc/cpuinfo").splitlines()
+    named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(named, os.uname().machine)
+
+
 def memory_bytes() -> int:
     """The machine's memory, or the cgroup's limit where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
@@ -29,6 +37,19 @@ def memory_bytes() -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def peak_memory_bytes() -> int:
+    """This process's highest resident size, mapped files included."""
+    for line in _read(Path("/proc/self/status")).splitlines():
+        if line.startswith("VmHWM:"):
+            return 1024 * int(line.split()[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS, which counts in bytes
+
+
+def reset_peak_memory() -> None:
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _cpu_quotas() -> Iterator[int]:

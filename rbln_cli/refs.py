@@ -1,15 +1,17 @@
 """Resolves a REF: an artifact folder, a recipe, a shipped recipe's name, or nothing at all."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rbln_cli import targets
 from rbln_cli.artifact import state
+from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.progress import SILENT, Progress
+from rbln_cli.textfile import read_json
 
 if TYPE_CHECKING:
     from rbln_cli.recipe.schema import Recipe
@@ -23,8 +25,10 @@ def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
     return load_recipe(find_recipe(name), assignments, targets.automatic)
 
 
-def find_artifact(ref: Ref | None, compile_first: bool, progress: Progress = SILENT) -> Path:
-    """With `compile_first`, a recipe whose artifact is missing or stale is compiled."""
+def find_artifact(
+    ref: Ref | None, compile: Callable[[Ref], object] | None = None, progress: Progress = SILENT
+) -> Path:
+    """`compile` is called with a recipe whose artifact is missing or stale."""
     ref = ref or os.environ.get("RBLN_ARTIFACT")
     if not ref:
         if (last := state.last_artifact()) is None:
@@ -43,16 +47,25 @@ def find_artifact(ref: Ref | None, compile_first: bool, progress: Progress = SIL
         if path.exists() or not (built := Path("artifacts", path)).is_dir():
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from fault
-    if compile_first:
-        from rbln_cli.compiler.pipeline import ensure_compiled
+    if compile:
+        from rbln_cli.compiler.pipeline import is_usable
 
-        return ensure_compiled(recipe, progress)
+        if not is_usable(recipe, progress):
+            compile(ref)
     if not Path(recipe.output or "").exists():
         raise ArtifactError(
             f"{ref} has not been compiled; run `rbln compile {ref}`, or add --dry-run to see what "
             "it would make"
         )
     return Path(recipe.output or "")
+
+
+def vendor_made(path: Path) -> dict[str, Any] | None:
+    """The rbln_config.json of a folder that optimum-rbln itself made; None for any other."""
+    if (path / MANIFEST).exists() or not (path / VENDOR_CONFIG).is_file():
+        return None
+    config = read_json(path / VENDOR_CONFIG, 1 << 26, ArtifactError)
+    return config if config.keys() & {"optimum_rbln_version", "_meta"} else None
 
 
 def shown(path: Path) -> str:

@@ -11,3 +11,6 @@ max_seq_len: 8192
 targets:
   cpu:
     quantization: {weights: int8}
+  npu:
+    # npu: RBLN-CA22      # name the device to compile without one
+    attn_impl: eager      # up to 16384 tokens; flash_attn goes further

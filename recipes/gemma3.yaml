@@ -20,3 +20,7 @@ image:
 targets:
   cpu:
     quantization: {weights: int8}
+  npu:
+    # npu: RBLN-CA22      # name the device to compile without one
+    # num_devices: 8      # the vendor runs this model on eight ATOMs, for speed
+    attn_impl: eager      # up to 16384 tokens; flash_attn goes further

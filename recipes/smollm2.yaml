@@ -15,3 +15,6 @@ generation:
 targets:
   cpu:
     quantization: {weights: int8}
+  npu:
+    # npu: RBLN-CA22      # name the device to compile without one
+    attn_impl: eager      # up to 16384 tokens; flash_attn goes further

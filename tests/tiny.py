@@ -16,8 +16,12 @@ from tokenizers import (
     processors,
     trainers,
 )
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from rbln_cli.verify.inputs import TEXT
+
+# transformers 5.15 hides this class unless torchvision is installed, which it does not use.
+tf.models.idefics3.Idefics3ImageProcessorPil = Idefics3ImageProcessorPil
 
 WINDOW = 8
 GEMMA_SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_turn>", "<end_of_turn>"]
@@ -121,18 +125,19 @@ def gemma3_text(**changes):
     return tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**GEMMA | changes)), gemma_tokenizer()
 
 
-def gemma3(**changes):
+def gemma3(side=3, **changes):
+    """`side` squared is a picture's tokens."""
     tokenizer = gemma_tokenizer()
     config = tf.Gemma3Config(
         text_config=GEMMA | changes,
-        vision_config=TOWER | {"image_size": 24, "vision_use_head": False},
-        mm_tokens_per_image=9,
+        vision_config=TOWER | {"image_size": 8 * side, "vision_use_head": False},
+        mm_tokens_per_image=side**2,
         boi_token_index=tokenizer.boi_token_id,
         eoi_token_index=tokenizer.eoi_token_id,
         image_token_index=tokenizer.image_token_id,
     )
-    images = tf.Gemma3ImageProcessorPil(size={"height": 24, "width": 24})
-    processor = tf.Gemma3Processor(images, tokenizer, GEMMA_TEMPLATE, image_seq_length=9)
+    images = tf.Gemma3ImageProcessorPil(size={"height": 8 * side, "width": 8 * side})
+    processor = tf.Gemma3Processor(images, tokenizer, GEMMA_TEMPLATE, image_seq_length=side**2)
     return tf.Gemma3ForConditionalGeneration(config), processor
 
 
@@ -146,7 +151,7 @@ def idefics3(**changes):
     )
     sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
     processor = tf.Idefics3Processor(
-        tf.Idefics3ImageProcessorPil(**sizes),
+        Idefics3ImageProcessorPil(**sizes),
         byte_level_tokenizer(),
         image_seq_len=9,
         chat_template=PLAIN_TEMPLATE,

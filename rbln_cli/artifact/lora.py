@@ -50,6 +50,7 @@ class Update:
 @dataclass(frozen=True, eq=False)
 class Lora:
     updates: dict[str, Update]  # by our name for the layer
+    name: str = ""
 
     @cached_property
     def digests(self) -> dict[str, bytes]:
@@ -64,6 +65,10 @@ class Lora:
     @property
     def rank(self) -> int:
         return max(len(update.down) for update in self.updates.values())
+
+    @property
+    def target_modules(self) -> list[str]:
+        return sorted({layer.rpartition(".")[2] for layer in self.updates})
 
     def changes(self, role: str) -> bool:
         return any(name.startswith(f"{role}.") for name in self.updates)
@@ -115,7 +120,7 @@ def read_lora(
     scaling_factor: float = 1.0,
 ) -> Lora:
     def refuse(cause: str) -> RblnError:
-        return RblnError(f"adapter {name} {cause}")
+        return RblnError(f"adapter '{name}' {cause}")
 
     merge = "merge it into the model with PEFT's merge_and_unload, and compile the result"
     if config.get("peft_type", "LORA") != "LORA":
@@ -163,7 +168,7 @@ def read_lora(
                 f"{rank} here needs {needed[0]} and {needed[1]}; use the model it was trained on"
             )
         updates[layer] = Update(pair["A"], pair["B"], scale * scaling_factor)
-    return Lora(updates)
+    return Lora(updates, name)
 
 
 def _for_module(config: dict[str, Any], table: str, module: str, default: Any) -> Any:

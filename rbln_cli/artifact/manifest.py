@@ -72,6 +72,7 @@ class Adapter(Struct, frozen=True, kw_only=True):
     rank: Count
     target_modules: list[str]
     size_bytes: Offset
+    merged: bool = False  # into the weights, so it is always on
 
 
 class Manifest(Struct, frozen=True, kw_only=True):

@@ -129,3 +129,8 @@ class Artifact:
 
     def graphs(self, module: Module) -> dict[str, Graph]:
         return {name: self.decode(module.path(f"{name}.json"), Graph) for name in module.graphs}
+
+    def all_graphs(self) -> dict[str, dict[str, Graph]]:
+        """By role. The vendor's graphs are closed to us, and are left out."""
+        modules = self.manifest.modules.items()
+        return {role: self.graphs(m) for role, m in modules if self.has(m.path(WEIGHTS))}

@@ -24,11 +24,7 @@ def summarize(
         "target": manifest.target,
         "task": manifest.task,
         "config": vendor_config,
-        "modules": [
-            {"name": m.folder or role, "parameters": m.parameters, "weights": m.format}
-            | {"size_bytes": m.weights_bytes}
-            for role, m in manifest.modules.items()
-        ],
+        "modules": describe_modules(manifest),
         "graphs": [
             {
                 "name": graph.name,
@@ -43,21 +39,29 @@ def summarize(
         "cache": {
             "max_seq_len": decoder.max_seq_len,
             "batch_size": decoder.batch_size,
-            "block_size": decoder.kvcache_block_size,
             "format": decoder.cache_format,
             "pools": [
                 {"window": p.window, "layers": p.layers, "num_blocks": p.num_blocks}
-                | {"size_bytes": p.size_bytes}
+                | {"block_size": decoder.kvcache_block_size, "size_bytes": p.size_bytes}
                 for p in memory.pools
             ],
         },
-        "adapters": [
-            {"name": name, **msgspec.structs.asdict(adapter)}
-            for name, adapter in manifest.adapters.items()
-        ],
+        "adapters": describe_adapters(manifest),
         "memory": {f"{part}_bytes": size for part, size in memory.parts.items()}
         | {"total_bytes": memory.total_bytes, "budget_bytes": memory.budget_bytes},
     }
+
+
+def describe_modules(manifest: Manifest) -> list[Record]:
+    return [
+        {"name": module.folder or role, "parameters": module.parameters}
+        | {"weights": module.format, "size_bytes": module.weights_bytes}
+        for role, module in manifest.modules.items()
+    ]
+
+
+def describe_adapters(manifest: Manifest) -> list[Record]:
+    return [{"name": name, **msgspec.structs.asdict(a)} for name, a in manifest.adapters.items()]
 
 
 def _shapes(graph: Graph, ends: dict[str, int]) -> dict[str, list[int]]:

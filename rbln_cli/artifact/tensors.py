@@ -46,15 +46,24 @@ def map_file(descriptor: int, size_bytes: int) -> Buffer:
     return mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if size_bytes else b""
 
 
-def view_tensors(buffer: Buffer) -> dict[str, Array]:
-    """Read-only views of a file's tensors. Raises ValueError if it is damaged."""
+def _header(buffer: Buffer) -> tuple[dict[str, msgspec.Raw], int]:
     start = 8 + int.from_bytes(buffer[:8], "little")
     if start > min(len(buffer), 100_000_000):
         lfs = buffer[:24] == b"version https://git-lfs."
         raise ValueError("it is a Git LFS pointer" if lfs else "it is cut short or not safetensors")
     header = msgspec.json.decode(buffer[8:start], type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
-    tensors = {}
+    return header, start
+
+
+def tensor_names(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return list(_header(map_file(file.fileno(), path.stat().st_size))[0])
+
+
+def view_tensors(buffer: Buffer) -> dict[str, Array]:
+    """Read-only views of a file's tensors. Raises ValueError if it is damaged."""
+    (header, start), tensors = _header(buffer), {}
     for name, raw in header.items():
         entry = msgspec.json.decode(raw, type=_Entry)
         if entry.dtype not in _DTYPES:

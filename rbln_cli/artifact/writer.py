@@ -116,6 +116,13 @@ class Staging:
     def write_json(self, name: str, content: Any) -> None:
         self.write(name, [msgspec.json.format(msgspec.json.encode(content)), b"\n"])
 
+    def adopt(self, name: str, path: Path) -> None:
+        """Moves in a file that another program wrote on the same disk."""
+        with path.rename(self._place(name)).open("rb") as file:
+            os.fsync(file.fileno())
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            self.files[name] = File(size_bytes=file.tell(), sha256=digest)
+
     def keep(self, name: str, entry: File) -> None:
         """Takes over a file of the artifact that is being replaced."""
         try:

@@ -38,7 +38,6 @@ def compile(
 ) -> None:
     """Compile a recipe into a self-contained artifact."""
     from rbln_cli import api, refs
-    from rbln_cli.artifact.summary import summarize
     from rbln_cli.cli.inspect import print_summary
     from rbln_cli.recipe.load import find_recipe
 
@@ -54,7 +53,7 @@ def compile(
         progress=TerminalProgress(),
     )
     manifest, path = outcome.manifest, harmless(refs.shown(outcome.path))
-    summary = summarize(outcome.path, manifest, outcome.vendor_config, outcome.graphs)
+    summary = outcome.summary()
     size = format_bytes(sum(file.size_bytes for file in manifest.files.values()))
     if json:
         print_json({"status": outcome.status, "output": str(outcome.path)} | summary)

@@ -18,33 +18,51 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show what an artifact is: its model, graphs, cache, adapters and memory."""
-    from rbln_cli import refs
+    from rbln_cli import refs, targets
+    from rbln_cli.artifact.manifest import VENDOR_CONFIG
     from rbln_cli.artifact.reader import Artifact
-    from rbln_cli.artifact.summary import list_ops, summarize
 
-    artifact = Artifact(refs.find_artifact(ref, compile_first=False))
-    manifest = artifact.manifest
-    aside(f"Using {refs.shown(artifact.path)} (target {manifest.target})")
+    path, graphs = refs.find_artifact(ref), {}
+    if (config := refs.vendor_made(path)) is not None:
+        from rbln_cli.targets.npu.summary import summarize
+
+        summary = summarize(path, None, config)
+        if check:
+            raise ArtifactError(f"optimum-rbln made {path}, so it has no hashes; drop --check")
+    else:
+        artifact = Artifact(path)
+        manifest, graphs = artifact.manifest, artifact.all_graphs()
+        summarize = targets.resolve(targets.find(manifest.target).summarize)
+        summary = summarize(path, manifest, artifact.json(VENDOR_CONFIG), graphs)
+    aside(f"Using {refs.shown(path)} (target {summary['target']})")
     if check:
         with TerminalProgress().task("Checking", len(manifest.files), "files") as update:
             for done, name in enumerate(manifest.files, 1):
                 artifact.check(name)
                 update(done)
         aside(f"All {len(manifest.files)} files match their hashes")
-    graphs = {role: artifact.graphs(module) for role, module in manifest.modules.items()}
-    summary = summarize(artifact.path, manifest, artifact.json("rbln_config.json"), graphs)
     if graph is not None:
-        named = {name: found for module in graphs.values() for name, found in module.items()}
-        named |= {manifest.modules[r].path(n): g for r in graphs for n, g in graphs[r].items()}
-        if graph not in named:
-            raise ArtifactError(f"there is no graph '{graph}'; {suggest(graph, named)}")
-        summary["ops"] = list_ops(named[graph])
+        summary["ops"] = _ops(graph, summary, graphs)
     if json:
         print_json(summary)
     elif graph is not None:
         _print_ops(summary["ops"])
     else:
         print_summary(summary)
+
+
+def _ops(name: str, summary: dict[str, Any], graphs: dict[str, Any]) -> list[dict[str, Any]]:
+    from rbln_cli.artifact.summary import list_ops
+
+    named = {key: g for g in summary["graphs"] for key in (g["name"], f"{g['module']}/{g['name']}")}
+    if name not in named:
+        raise ArtifactError(f"there is no graph '{name}'; {suggest(name, named)}")
+    for module in graphs.values():
+        if named[name]["name"] in module:
+            return list_ops(module[named[name]["name"]])
+    aside("The vendor's graphs do not show their ops; these are its inputs")
+    blank = {"kind": "input", "inputs": {}, "tensors": {}, "attributes": {}}
+    return [blank | {"name": key, "shape": shape} for key, shape in named[name]["inputs"].items()]
 
 
 def _print_ops(ops: list[dict[str, Any]]) -> None:
@@ -60,23 +78,36 @@ def print_summary(summary: dict[str, Any]) -> None:
     from rbln_cli import refs
 
     cache, revision = summary["cache"], summary["revision"]
-    print_table(
-        [
-            ("Artifact", refs.shown(Path(summary["path"]))),
-            ("Model", summary["model"] + (f" @ {revision[:7]}" if revision else "")),
-            ("Architecture", summary["architecture"]),
-            ("Task", summary["task"]),
-            ("Target", summary["target"]),
-            ("Context", f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}"),
-        ]
-    )
+    devices = summary.get("num_devices")
+    facts = {
+        "Artifact": refs.shown(Path(summary["path"])),
+        "Model": summary["model"] and summary["model"] + (f" @ {revision[:7]}" if revision else ""),
+        "Architecture": summary["architecture"],
+        "Task": summary["task"],
+        "Target": summary["target"],
+        "Devices": devices and f"{devices} x {summary['npu'] or 'an NPU not yet named'}",
+        "Context": cache and f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}",
+        "Missing": ", ".join(summary.get("missing", ())),
+    }
+    print_table([fact for fact in facts.items() if fact[1]])
     tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("Module", "Weights", "Parameters", "Size"): [
-            (m["name"], m["weights"], f"{m['parameters']:,}", format_bytes(m["size_bytes"]))
+            (
+                m["name"],
+                m["weights"],
+                f"{m['parameters'] or 0:,}" if m["parameters"] else "",
+                format_bytes(m["size_bytes"]),
+            )
             for m in summary["modules"]
         ],
         ("Graph", "Module", "Input", "Output", "Ops"): [
-            (g["name"], g["module"], _end(g["inputs"], 0), _end(g["outputs"], -1), g["num_ops"])
+            (
+                g["name"],
+                g["module"],
+                _end(g["inputs"], 0),
+                _end(g["outputs"], -1),
+                g["num_ops"] or "",
+            )
             for g in summary["graphs"]
         ],
         ("KV cache", "Format", "Layers", "Blocks", "Block size", "Size"): [
@@ -85,16 +116,16 @@ def print_summary(summary: dict[str, Any]) -> None:
                 cache["format"],
                 pool["layers"],
                 pool["num_blocks"],
-                cache["block_size"],
+                pool["block_size"],
                 format_bytes(pool["size_bytes"]),
             )
-            for pool in cache["pools"]
+            for pool in (cache["pools"] if cache else ())
         ],
         ("Adapter", "Changes", "Rank", "Size"): [
             (a["name"], " ".join(a["target_modules"]), a["rank"], format_bytes(a["size_bytes"]))
             for a in summary["adapters"]
         ],
-        ("Memory, with a full cache", "Estimate"): [
+        (f"Memory{' per device' if devices else ''}, with a full cache", "Estimate"): [
             (part.removesuffix("_bytes").replace("kv_", "KV "), format_bytes(size))
             for part, size in summary["memory"].items()
             if size and part != "budget_bytes"
@@ -109,5 +140,4 @@ def print_summary(summary: dict[str, Any]) -> None:
 
 
 def _end(shapes: dict[str, list[int]], index: int) -> str:
-    name = list(shapes)[index]
-    return f"{name} {shapes[name]}"
+    return [f"{name} {shape}" for name, shape in shapes.items()][index] if shapes else ""

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rbln_cli.cli import compile, inspect, run, schema, verify
+from rbln_cli.cli import bench, compile, doctor, inspect, run, schema, verify
 from rbln_cli.cli.terminal import complain
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
@@ -20,7 +20,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compile.compile, run.run, inspect.inspect, verify.verify, schema.schema):
+for command in (
+    compile.compile,
+    run.run,
+    inspect.inspect,
+    bench.bench,
+    verify.verify,
+    doctor.doctor,
+    schema.schema,
+):
     app.command()(command)
 
 
@@ -37,7 +45,7 @@ def rbln(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Compile transformers models from YAML recipes, then run, inspect and verify them.
+    """Compile transformers models from YAML recipes, then run, inspect, measure and verify them.
 
     Start with `rbln compile smolvlm.yaml`, then `rbln run --image cat.jpg`.
     """

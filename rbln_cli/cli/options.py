@@ -1,9 +1,21 @@
 """Arguments and flags that several commands take."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from rbln_cli.cli.terminal import TerminalProgress
+from rbln_cli.errors import RblnError
+
+if TYPE_CHECKING:
+    from rbln_cli import refs
+    from rbln_cli.tasks.model import Model
+
+
+def option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
 
 
 def complete_ref(incomplete: str) -> list[str]:
@@ -37,5 +49,59 @@ Adapter = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Default: the physical cores that this process may use."),
+    typer.Option(
+        metavar="N", help="cpu: by default, the physical cores that this process may use."
+    ),
 ]
+Device = Annotated[
+    str | None, typer.Option(metavar="IDS", help="npu: the devices to use, such as 0 or 0,1,2,3.")
+]
+DeviceMap = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=IDS", help="npu: devices for one graph or submodule. Repeatable."),
+]
+ActivateProfiler = Annotated[
+    bool | None,
+    typer.Option("--activate-profiler/--no-activate-profiler", help="npu: the vendor's profiler."),
+]
+Timeout = Annotated[
+    int | None, typer.Option(metavar="SECONDS", min=1, help="npu: how long to wait for a device.")
+]
+
+
+def numbers(text: str, flag: str, least: int = 0) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and least <= int(word[:12]) < 1 << 24 for word in words):
+        raise RblnError(f"{flag} takes whole numbers from {least}, such as 1,4; not '{text}'")
+    return [int(word) for word in words]
+
+
+def load_model(
+    ref: str | None,
+    threads: int | None,
+    device: str | None,
+    device_map: list[str] | None,
+    activate_profiler: bool | None,
+    timeout: int | None,
+) -> "Model":
+    from rbln_cli import api, refs
+
+    pairs = (entry.partition("=") for entry in device_map or ())
+    return api.load(
+        refs.find_artifact(ref, _compile_apart, TerminalProgress()),
+        threads=threads,
+        device=None if device is None else numbers(device, "--device"),
+        device_map={name: numbers(ids, f"--device-map {name}=") for name, _, ids in pairs} or None,
+        activate_profiler=activate_profiler,
+        timeout=timeout,
+        progress=TerminalProgress(),
+    )
+
+
+def _compile_apart(recipe: "refs.Ref") -> None:
+    """In a process of its own, so that this one does not carry torch's memory from then on."""
+    import subprocess
+
+    command = [sys.executable, "-m", "rbln_cli", "compile", "--", str(recipe)]
+    if status := subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
+        raise typer.Exit(status if status > 0 else 128 - status)

@@ -2,62 +2,59 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from rbln_cli.cli import options
-from rbln_cli.cli.terminal import TerminalProgress, harmless, print_json
+from rbln_cli.cli.options import option
+from rbln_cli.cli.terminal import harmless, print_json
 from rbln_cli.errors import RequestError
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
 
 
-def _option(text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
-
-
 def run(
     ref: options.Ref = None,
     prompt: Annotated[
-        str | None, _option("Answer this once.", "--prompt", "-p", metavar="TEXT")
+        str | None, option("Answer this once.", "--prompt", "-p", metavar="TEXT")
     ] = None,
     image: options.Images = None,
-    system: Annotated[str | None, _option("The system prompt.", metavar="TEXT")] = None,
+    system: Annotated[str | None, option("The system prompt.", metavar="TEXT")] = None,
     adapter: options.Adapter = None,
-    raw: Annotated[
-        bool, _option("Skip the chat template, and continue the text.", "--raw")
-    ] = False,
-    max_new_tokens: Annotated[int | None, _option("Most tokens in a reply.", metavar="N")] = None,
-    temperature: Annotated[float | None, _option("0 is greedy.", metavar="T")] = None,
-    top_k: Annotated[int | None, _option("Sample among K tokens; 0 is all.", metavar="K")] = None,
-    top_p: Annotated[float | None, _option("Sample within this probability.", metavar="P")] = None,
+    raw: Annotated[bool, option("Skip the chat template, and continue the text.", "--raw")] = False,
+    max_new_tokens: Annotated[int | None, option("Most tokens in a reply.", metavar="N")] = None,
+    temperature: Annotated[float | None, option("0 is greedy.", metavar="T")] = None,
+    top_k: Annotated[int | None, option("Sample among K tokens; 0 is all.", metavar="K")] = None,
+    top_p: Annotated[float | None, option("Sample within this probability.", metavar="P")] = None,
     min_p: Annotated[
-        float | None, _option("Drop tokens below this share of the likeliest.", metavar="P")
+        float | None, option("Drop tokens below this share of the likeliest.", metavar="P")
     ] = None,
     repetition_penalty: Annotated[
-        float | None, _option("Above 1, discourages repeats.", metavar="X")
+        float | None, option("Above 1, discourages repeats.", metavar="X")
     ] = None,
-    seed: Annotated[int | None, _option("Makes sampling repeatable.", metavar="N")] = None,
+    seed: Annotated[int | None, option("Makes sampling repeatable.", metavar="N")] = None,
     stop: Annotated[
-        list[str] | None, _option("End the reply at this text. Repeatable.", metavar="TEXT")
+        list[str] | None, option("End the reply at this text. Repeatable.", metavar="TEXT")
     ] = None,
     ignore_eos: Annotated[
         bool | None,
-        _option("Carry on past the end-of-reply token.", "--ignore-eos/--no-ignore-eos"),
+        option("Carry on past the end-of-reply token.", "--ignore-eos/--no-ignore-eos"),
     ] = None,
     logprobs: Annotated[
-        int | None, _option("With --json: log-probabilities, and N rivals of each.", metavar="N")
+        int | None, option("With --json: log-probabilities, and N rivals of each.", metavar="N")
     ] = None,
     show_prompt: Annotated[
-        bool, _option("Print what the model would be given, and run nothing.", "--show-prompt")
+        bool, option("Print what the model would be given, and run nothing.", "--show-prompt")
     ] = False,
     input: Annotated[
-        str | None, _option("Answer each line of a JSON Lines file; - is stdin.", metavar="FILE")
+        str | None, option("Answer each line of a JSON Lines file; - is stdin.", metavar="FILE")
     ] = None,
     output: Annotated[
-        Path | None, _option("Write the result to this file.", "--output", "-o", metavar="FILE")
+        Path | None, option("Write the result to this file.", "--output", "-o", metavar="FILE")
     ] = None,
     threads: options.Threads = None,
+    device: options.Device = None,
+    device_map: options.DeviceMap = None,
+    activate_profiler: options.ActivateProfiler = None,
+    timeout: options.Timeout = None,
     json: options.Json = False,
 ) -> None:
     """Chat with an artifact, answer one prompt, or work through a file of them.
@@ -65,7 +62,6 @@ def run(
     On a terminal and without -p, this is a chat. Off a terminal, the prompt is standard input.
     Sampling follows the flags, then the recipe, then the checkpoint.
     """
-    from rbln_cli import api
     from rbln_cli.prompt.picture import read_picture
     from rbln_cli.sampling import read_sampling
 
@@ -101,7 +97,7 @@ def run(
     pictures = [read_picture(name) for name in image or ()]
     inputs = settings | {"images": pictures, "raw": raw}
 
-    with api.load(ref, threads=threads, progress=TerminalProgress()) as model:
+    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
         model.adapters.find(adapter)
         if interactive:
             from rbln_cli.cli.chat import ChatSession

@@ -49,6 +49,10 @@ def print_table(
 ) -> None:
     """The last `right` columns hold numbers."""
     cells = [[harmless(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)]
+    if header:  # a column with nothing to say is left out
+        used = [index for index in range(len(header)) if any(row[index] for row in cells[1:])]
+        right = sum(index >= len(header) - right for index in used)
+        cells = [[row[index] for index in used] for row in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
         aligned = [

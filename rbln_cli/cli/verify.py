@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from rbln_cli.cli import options
-from rbln_cli.cli.terminal import TerminalProgress, print_json, print_table, styled
+from rbln_cli.cli.terminal import print_json, print_table, styled
 
 
 def verify(
@@ -28,17 +28,20 @@ def verify(
         ),
     ] = None,
     threads: options.Threads = None,
+    device: options.Device = None,
+    device_map: options.DeviceMap = None,
+    activate_profiler: options.ActivateProfiler = None,
+    timeout: options.Timeout = None,
     json: options.Json = False,
 ) -> None:
     """Compare an artifact's logits with transformers'. Exits 1 if they differ too much."""
     import msgspec
 
-    from rbln_cli import api
     from rbln_cli.textfile import read_text
     from rbln_cli.verify import check
 
     text = read_text(text_file, 1 << 26) if text_file else None
-    with api.load(ref, threads=threads, progress=TerminalProgress()) as model:
+    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
         report = check.verify(model, image or (), adapter, text, source, reference_dtype, max_kl)
     if json:
         print_json(msgspec.json.decode(msgspec.json.encode(report)))

@@ -84,6 +84,8 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
         backend = tokenizer.backend_tokenizer
     except Exception as fault:  # transformers raises whatever its parsers do
         raise RecipeError(f"cannot read the tokenizer of {source.name}: {fault}") from None
+    if backend.get_vocab_size(with_added_tokens=False) < 10:  # optimum-rbln saves such an empty one
+        return {}
     backend.no_padding()
     backend.no_truncation()
     named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if not isinstance(v, list)}

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import Adapter, Manifest
-from rbln_cli.artifact.tensors import Array
+from rbln_cli.artifact.tensors import Array, Planned, serialize
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler import assets
 from rbln_cli.compiler.source import Source
@@ -18,6 +19,8 @@ from rbln_cli.models import build_model
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import Recipe
 
+_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+
 
 class Build(ABC):
     """Making one checks the recipe and plans the artifact, from the checkpoint's settings alone."""
@@ -25,7 +28,6 @@ class Build(ABC):
     manifest: Manifest
     vendor_config: dict[str, Any]
     graphs: dict[str, dict[str, Graph]]  # by role, then name
-    idle_keys: list[str]
 
     def __init__(self, recipe: Recipe, source: Source, adapters: dict[str, Path]) -> None:
         self.recipe, self.source = recipe, source
@@ -34,9 +36,17 @@ class Build(ABC):
         self.vision = self.model.vision.spec if self.model.vision else None
         if self.vision:
             assets.image_settings(source, recipe, self.vision)
+        self.declared_dtype = recipe.dtype or _DTYPES.get(self.config.dtype)
+        self.notes: list[str] = []
         self._adapter_folders = adapters
         self.adapter_files: dict[str, tuple[dict[str, Any], dict[str, Array]]] = {}
         self.loras: dict[str, lora.Lora] = {}
+
+    def check_tools(self) -> None:  # noqa: B027
+        """Refuses, before any weights are fetched, if this machine cannot do the writing."""
+
+    def no_effect(self, key: str) -> str:
+        return f"{key} has no effect for this model on target {self.recipe.target}"
 
     @abstractmethod
     def write(
@@ -55,9 +65,7 @@ class Build(ABC):
             factor = self.recipe.adapters[name].scaling_factor
             try:
                 config, tensors = self.adapter_files[name] = lora.open_adapter(folder)
-                found = lora.read_lora(
-                    f"'{name}'", config, tensors, shapes, self.model.prefixes, factor
-                )
+                found = lora.read_lora(name, config, tensors, shapes, self.model.prefixes, factor)
             except RblnError as fault:
                 raise RecipeError(str(fault)) from None
             if most and found.rank > most:
@@ -69,16 +77,23 @@ class Build(ABC):
                 path=f"adapters/{name}",
                 scaling_factor=factor,
                 rank=found.rank,
-                target_modules=sorted({layer.rpartition(".")[2] for layer in found.updates}),
+                target_modules=found.target_modules,
                 size_bytes=sum(tensor.nbytes for tensor in tensors.values()),
             )
         return entries
 
     def write_assets(self, staging: Staging) -> None:
+        """The tokenizer, the settings and the adapters, but for any file already written."""
         for name, text in assets.collect(
             self.source, self.config, self.recipe, self.vision
         ).items():
-            staging.write(name, [text.encode()])
+            if name not in staging.files:
+                staging.write(name, [text.encode()])
+        for name, (config, tensors) in self.adapter_files.items():
+            folder = self.manifest.adapters[name].path
+            staging.write_json(f"{folder}/{lora.CONFIG}", config)
+            planned = {key: Planned.of(tensor) for key, tensor in tensors.items()}
+            staging.write(f"{folder}/{lora.WEIGHTS[0]}", serialize(planned))
 
     def amend(self, **fields: Any) -> None:
         self.manifest = msgspec.structs.replace(self.manifest, **fields)

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under our names, mapped from their files and checked against the model."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from rbln_cli.artifact.manifest import our_name
 from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float, open_tensors
 from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RecipeError, listing
+from rbln_cli.models import build_model
 from rbln_cli.models.family import Model
 
 HEAD, EMBEDDING = "decoder.lm_head.weight", "decoder.embed_tokens.weight"
@@ -39,7 +41,15 @@ class Checkpoint:
         largest = max(self.tensors.values(), key=lambda tensor: tensor.size).dtype
         return {BFLOAT16: "bfloat16", np.dtype(np.float16): "float16"}.get(largest, "float32")
 
-    def tie_head(self) -> bool:
+    def fit(self, model: Model, config: Any) -> Model:
+        """Checks every tensor. Returns the model, with a head of its own if the weights have one."""
+        if model.decoder.config.tied_head and not self._tie_head():
+            config.tie_word_embeddings = False
+            model = build_model(config)
+        self._check(model)
+        return model
+
+    def _tie_head(self) -> bool:
         """Drops a head that repeats the embedding table. Like transformers, keeps one that differs,
         whatever the config says, and then returns False."""
         if HEAD in self.tensors:
@@ -52,7 +62,7 @@ class Checkpoint:
             del self.tensors[HEAD]
         return True
 
-    def check(self, model: Model) -> None:
+    def _check(self, model: Model) -> None:
         needed = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
         unused = [name for name in self.tensors if name not in needed]
         unused = [

@@ -10,7 +10,7 @@ from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, WEIGHTS, Decoder, Manifest, Module
 from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import decoder_capacities
-from rbln_cli.artifact.tensors import Array, Planned, serialize
+from rbln_cli.artifact.tensors import Array, serialize
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler import settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
@@ -22,11 +22,8 @@ from rbln_cli.compiler.source import Source
 from rbln_cli.compiler.vendor_config import vendor_configs
 from rbln_cli.compiler.weights import WeightPlan
 from rbln_cli.errors import RecipeError
-from rbln_cli.models import build_model
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import Recipe
-
-_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 
 
 class GraphBuild(Build):
@@ -37,13 +34,12 @@ class GraphBuild(Build):
                 f"{source.name} is already quantized, which {recipe.target} cannot read; compile "
                 "the unquantized checkpoint with 'quantization: {weights: int8}'"
             )
-        self._declared_dtype = recipe.dtype or _DTYPES.get(self.config.dtype)
-        self._plan(self._declared_dtype or "float32")
+        self._plan(self.declared_dtype or "float32")
 
     def _plan(self, dtype: str) -> None:
         recipe, model = self.recipe, self.model
         decoder = settings.decoder_settings(recipe, model, dtype)
-        self.idle_keys = settings.idle_keys(recipe, model, decoder)
+        self.notes = [self.no_effect(key) for key in settings.idle_keys(recipe, model, decoder)]
         self.graphs = {}
         self._weights: dict[str, WeightPlan] = {}
         model.decoder.output_hidden_states = bool(recipe.output_hidden_states)
@@ -112,22 +108,13 @@ class GraphBuild(Build):
         self, source: Source, staging: Staging, reusable: Manifest | None, progress: Progress
     ) -> None:
         checkpoint = self._checkpoint = Checkpoint(source, self.model.prefixes)
-        untie = self.model.decoder.config.tied_head and not checkpoint.tie_head()
-        if untie:
-            self.config.tie_word_embeddings = False
-            self.model = build_model(self.config)
-        checkpoint.check(self.model)
-        if untie or not self._declared_dtype:
-            self._plan(self._declared_dtype or checkpoint.dtype)
+        planned, self.model = self.model, checkpoint.fit(self.model, self.config)
+        if self.model is not planned or not self.declared_dtype:
+            self._plan(self.declared_dtype or checkpoint.dtype)
 
         self.write_assets(staging)
         for folder, config in self._configs.items():
             staging.write_json(str(Path(folder, VENDOR_CONFIG)), config)
-        for name, (config, tensors) in self.adapter_files.items():
-            folder = self.manifest.adapters[name].path
-            staging.write_json(f"{folder}/{lora.CONFIG}", config)
-            planned = {key: Planned.of(tensor) for key, tensor in tensors.items()}
-            staging.write(f"{folder}/{lora.WEIGHTS[0]}", serialize(planned))
         for role, module in self.manifest.modules.items():
             for name, graph in self.graphs[role].items():
                 staging.write(module.path(f"{name}.json"), [msgspec.json.encode(graph)])

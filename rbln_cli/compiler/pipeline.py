@@ -37,6 +37,11 @@ class Outcome:
     vendor_config: dict[str, Any]
     graphs: dict[str, dict[str, Graph]]
 
+    def summary(self) -> dict[str, Any]:
+        """What `rbln inspect --json` prints."""
+        summarize = targets.resolve(targets.find(self.manifest.target).summarize)
+        return summarize(self.path, self.manifest, self.vendor_config, self.graphs)
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -60,11 +65,16 @@ def compile_recipe(
             state.remember_artifact(output)
             return _outcome("up_to_date", current)
         build = _plan(recipe, settings_only, adapters, progress)
+        build.check_tools()
         source = find_source(recipe, weights=True, progress=progress)
         origin = _origin(source, adapters, progress)
         with locked(output, progress):
             old = None if force else _intact(output, progress)
-            same_weights = old and _weight_inputs(old.manifest.source) == _weight_inputs(origin)
+            same_weights = (
+                old
+                and old.manifest.target == recipe.target
+                and _weight_inputs(old.manifest.source) == _weight_inputs(origin)
+            )
             staging = Staging(output)
             build.write(source, staging, old.manifest if old and same_weights else None, progress)
             build.amend(recipe=_record(recipe), source=origin)
@@ -83,22 +93,19 @@ def compile_recipe(
     return outcome
 
 
-def ensure_compiled(recipe: Recipe, progress: Progress = SILENT) -> Path:
-    """For commands that take a recipe. While the artifact matches the files that are here, the
-    network is left alone."""
+def is_usable(recipe: Recipe, progress: Progress = SILENT) -> bool:
+    """Whether the recipe's artifact matches the files that are here. The network is left alone."""
     output, offline = _output(recipe), msgspec.structs.replace(recipe, local_files_only=True)
-    if output.exists():
-        try:
-            source, adapters = find_source(offline, weights=False), find_adapters(offline)
-            if _current(offline, output, source, adapters, progress):
-                return output
-        except UnreachableError:
-            old = _intact(output, progress)
-            if old and old.manifest.recipe == _record(recipe):
-                progress.note(f"The sources of {output} are not here; using it as it was compiled")
-                return output
-    progress.note(f"Compiling {recipe.model} first")
-    return compile_recipe(recipe, progress=progress).path
+    if not output.exists():
+        return False
+    try:
+        source, adapters = find_source(offline, weights=False), find_adapters(offline)
+        return _current(offline, output, source, adapters, progress) is not None
+    except UnreachableError:
+        old = _intact(output, progress)
+        if usable := old is not None and old.manifest.recipe == _record(recipe):
+            progress.note(f"The sources of {output} are not here; using it as it was compiled")
+        return usable
 
 
 def _output(recipe: Recipe) -> Path:
@@ -115,8 +122,8 @@ def _plan(recipe: Recipe, source: Source, adapters: dict[str, Path], progress: P
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     with progress.task("Planning the graphs"):
         build: Build = targets.resolve(targets.find(recipe.target).build)(recipe, source, adapters)
-    for key in build.idle_keys:
-        progress.note(f"{key} has no effect for this model on target {recipe.target}")
+    for note in build.notes:
+        progress.note(note)
     return build
 
 
@@ -172,6 +179,5 @@ def _current(
 
 
 def _outcome(status: Literal["compiled", "up_to_date"], artifact: Artifact) -> Outcome:
-    graphs = {role: artifact.graphs(module) for role, module in artifact.manifest.modules.items()}
     config = artifact.json(manifest.VENDOR_CONFIG)
-    return Outcome(status, artifact.path, artifact.manifest, config, graphs)
+    return Outcome(status, artifact.path, artifact.manifest, config, artifact.all_graphs())

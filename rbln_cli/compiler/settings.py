@@ -7,12 +7,20 @@ from rbln_cli.artifact.memory import blocks_per_sequence
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import Model
 from rbln_cli.recipe.schema import Quantization, Recipe, VisionTower
+from rbln_cli.targets import RUNTIME_KEYS
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
 MAX_HEAD_DIM = 256
 MAX_STEP_ROWS = 1 << 16
-NPU_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
+NPU_KEYS = (
+    "npu",
+    "num_devices",
+    "attn_impl",
+    "kvcache_partition_len",
+    "rbln_config",
+    *RUNTIME_KEYS,
+)
 
 
 def weight_format(quantization: Quantization | None, dtype: str) -> str:

@@ -8,13 +8,7 @@ from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.compiler.settings import phases
 from rbln_cli.graph import Graph
 from rbln_cli.recipe.schema import Recipe
-
-Config = dict[str, Any]
-# The vendor's classes for the decoder and the tower of a multimodal model.
-_SUBMODULE_CLASSES = {
-    "Gemma3ForConditionalGeneration": ("Gemma3ForCausalLM", "SiglipVisionModel"),
-    "Idefics3ForConditionalGeneration": ("LlamaForCausalLM", "Idefics3VisionTransformer"),
-}
+from rbln_cli.targets.npu.config import SUBMODULE_CLASSES, Config
 
 
 def vendor_configs(
@@ -29,7 +23,7 @@ def vendor_configs(
     decoder = _decoder_options(manifest, recipe)
     if manifest.vision is None:
         return {"": header(manifest.architecture, "decoder") | decoder}
-    decoder_class, tower_class = _SUBMODULE_CLASSES[manifest.architecture]
+    decoder_class, tower_class = SUBMODULE_CLASSES[manifest.architecture]
     tower: Config = {"batch_size": 1}
     if tower_class == "SiglipVisionModel":
         tower["image_size"] = [manifest.vision.image_size] * 2

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.artifact.memory import PoolShape
@@ -12,7 +13,6 @@ from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.pictures import PictureEncoder
 from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
 from rbln_cli.engine.sequence import Sequence, Span
-from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import Tile
 
 
@@ -90,6 +90,9 @@ class Engine:
             self._books_open = False
         self._encode_pictures()
 
+    def describe(self) -> dict[str, Any]:
+        return self.executor.describe()
+
     def _lay_out(self, plan: Plan) -> Step:
         step = Step(plan.graph)
         for number, piece in enumerate(plan.slices):
@@ -124,10 +127,7 @@ class Engine:
                 job.record(position, {name: rows[index] for name, rows in outputs.items()})
             if position < len(sequence.tokens) - 1:
                 continue
-            try:
-                token = job.advance(outputs["logits"][index])
-            except RequestError as fault:
-                job.error, token = fault, None
+            token = job.next_token(outputs["logits"][index])
             if token is None:
                 self._finish(sequence)
             else:

@@ -3,10 +3,11 @@
 from array import array
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats
+from rbln_cli.graph import Op
 
 GIVEN = -1  # the token id of a row that comes as an embedding
 
@@ -27,7 +28,18 @@ class Step:
     loras: list[Lora | None] = field(default_factory=list)
 
 
+class OpEvent(NamedTuple):
+    graph: str
+    op: Op
+    started: float  # by `time.perf_counter`
+    ended: float
+
+
 class Executor(Protocol):
+    events: list[OpEvent] | None  # if there is a list, each op is timed and added to it
+
+    def describe(self) -> dict[str, Any]: ...
+
     def run(self, step: Step) -> dict[str, Floats]:
         """Each output, with a row for each wanted row. They are good until the next step."""
 

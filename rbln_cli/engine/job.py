@@ -1,7 +1,7 @@
 """What an engine runs: a prompt, and whatever decides each token after it."""
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,11 @@ Floats = NDArray[np.float32]
 
 
 class Job:
-    def __init__(self, prompt: Prompt, lora: Lora | None) -> None:
+    def __init__(self, prompt: Prompt, lora: Lora | None, max_length: int) -> None:
         self.prompt, self.lora = prompt, lora
+        self.max_length = (
+            max_length  # with its last token, which is never fed; a runner may lower it
+        )
         self.watched: Collection[int] = ()  # positions whose outputs go to `record`
         self.use_caches = True
         # The engine keeps these up to date.
@@ -29,8 +32,15 @@ class Job:
     def record(self, position: int, outputs: dict[str, Floats]) -> None:
         """The arrays are the engine's own, and good until its next step."""
 
-    def advance(self, logits: Floats) -> int | None:
-        """Takes the logits after all tokens so far. Returns the next token, or None to finish."""
+    def next_token(self, logits: Floats) -> int | None:
+        """Takes the logits after all tokens so far. None finishes the job."""
+        try:
+            return self._advance(logits)
+        except RequestError as fault:
+            self.error = fault
+            return None
+
+    def _advance(self, logits: Floats) -> int | None:
         raise NotImplementedError
 
 
@@ -45,7 +55,7 @@ class Probe(Job):
         names: Collection[str],
         forced: Sequence[int] = (),
     ) -> None:
-        super().__init__(prompt, lora)
+        super().__init__(prompt, lora, len(prompt.token_ids) + len(forced) + 1)
         self.watched = self._rows = {position: row for row, position in enumerate(positions)}
         self._names, self._forced = names, iter(forced)
         self.outputs: dict[str, Floats] = {}
@@ -57,7 +67,7 @@ class Probe(Job):
                     self.outputs[name] = np.empty((len(self._rows), len(values)), np.float32)
                 self.outputs[name][self._rows[position]] = values
 
-    def advance(self, logits: Floats) -> int | None:
+    def _advance(self, logits: Floats) -> int | None:
         return next(self._forced, None)
 
 
@@ -73,3 +83,6 @@ class Runner(Protocol):
 
     def step(self) -> None:
         """Does a little of the work in hand, and returns soon."""
+
+    def describe(self) -> dict[str, Any]:
+        """What it runs on, for a benchmark. This may measure the machine, and take a second."""

@@ -63,28 +63,30 @@ class Reply(Job):
         started: float,
     ) -> None:
         """`started` is when the request came, by `time.perf_counter`."""
-        super().__init__(prompt, lora)
+        room = max(1, max_seq_len - len(prompt.token_ids))
+        super().__init__(
+            prompt, lora, len(prompt.token_ids) + min(room, sampling.max_new_tokens or room)
+        )
         self._sampling, self._tokenizer = sampling, tokenizer
         self._end_ids = () if sampling.ignore_eos else end_ids
         has_ids = all(isinstance(insert.content, Tile) for insert in prompt.inserts)
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else ())
         self._stream = TextStream(tokenizer, sampling.stop or ())
-        room = max(1, max_seq_len - len(prompt.token_ids))
-        self._limit = min(room, sampling.max_new_tokens or room)
         self._logprobs: list[TokenLogprobs] = []
         self._stopped = False
         self.started = self.first_token_at = self.last_token_at = started
         self.token_ids: list[int] = []
         self.pieces: list[str] = []
 
-    def advance(self, logits: Floats) -> int | None:
-        token = self._sampler.choose(logits, len(self.prompt.token_ids) + len(self.token_ids))
+    def _advance(self, logits: Floats) -> int | None:
+        position = len(self.prompt.token_ids) + len(self.token_ids)
+        token = self._sampler.choose(logits, position)
         self.token_ids.append(token)
         if self._sampling.logprobs is not None:
             self._logprobs.append(self._describe(logits, token, self._sampling.logprobs))
         ended = token in self._end_ids
         text = "" if ended else self._stream.push(token)
-        done = ended or self._stream.stopped or len(self.token_ids) == self._limit
+        done = ended or self._stream.stopped or position + 1 >= self.max_length
         if text := text + self._stream.flush() if done else text:
             self.pieces.append(text)
         self._stopped = ended or self._stream.stopped

@@ -163,6 +163,15 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     npu: Annotated[Name | None, _doc("npu only: the device to compile for, such as RBLN-CA22.")] = (
         None
     )
+    device: Annotated[
+        tuple[Natural, ...] | None, _doc("npu only: the devices to run on. Default: from 0.")
+    ] = None
+    device_map: Annotated[
+        dict[str, tuple[Natural, ...]] | None,
+        _doc("npu only: other devices for some graphs or submodules, by name."),
+    ] = None
+    activate_profiler: Annotated[bool | None, _doc("npu only: the vendor's profiler.")] = None
+    timeout: Annotated[Count | None, _doc("npu only: seconds to wait for a device.")] = None
     rbln_config: Annotated[
         dict[str, Any] | None, _doc("npu only: passed to optimum-rbln as it is.")
     ] = None

@@ -1,6 +1,7 @@
 """The targets, by name. Nothing of one is imported until it is used."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +11,57 @@ if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
     from rbln_cli.engine.job import Runner
 
+RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a recipe may hold these
+
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """Choices made at load, which an artifact does not record."""
+    """Choices made at load."""
 
     threads: int | None = None
+    device: Sequence[int] | None = None
+    device_map: Mapping[str, Sequence[int]] | None = None
+    activate_profiler: bool | None = None
+    timeout: int | None = None
+
+    def over_recipe(self, recipe: Mapping[str, Any]) -> "RuntimeOptions":
+        """With the recipe's values for those left out, and every device id in a list."""
+        stored = {**recipe.get("rbln_config", {}), **recipe}
+        own = {key: getattr(self, key) for key in RUNTIME_KEYS}
+        found = {key: stored.get(key) if value is None else value for key, value in own.items()}
+        placed = {name: _ids(ids) for name, ids in (found["device_map"] or {}).items()}
+        return replace(self, **found | {"device": _ids(found["device"]), "device_map": placed})
+
+
+def _ids(given: Any) -> Any:
+    return [given] if isinstance(given, int) else given
 
 
 @dataclass(frozen=True)
 class Target:
     build: str  # a subclass of compiler.build.Build
     open: str  # a function from an Artifact and RuntimeOptions to a Runner
+    summarize: str  # a function that gives `inspect` its record
+    options: tuple[str, ...]  # the RuntimeOptions that it honours
+    takes_new_adapters: bool  # without a compile
 
 
-_TARGETS = {"cpu": Target("compiler.graph_build.GraphBuild", "targets.cpu.executor.open_engine")}
+_TARGETS = {
+    "cpu": Target(
+        build="compiler.graph_build.GraphBuild",
+        open="targets.cpu.executor.open_engine",
+        summarize="artifact.summary.summarize",
+        options=("threads",),
+        takes_new_adapters=True,
+    ),
+    "npu": Target(
+        build="compiler.npu_build.NpuBuild",
+        open="targets.npu.loader.open_runner",
+        summarize="targets.npu.summary.summarize",
+        options=RUNTIME_KEYS,
+        takes_new_adapters=False,
+    ),
+}
 
 
 def find(name: str) -> Target:
@@ -34,7 +71,9 @@ def find(name: str) -> Target:
 
 
 def automatic() -> str:
-    return "cpu"
+    from rbln_cli.targets.npu import sdk
+
+    return "npu" if sdk.devices() else "cpu"
 
 
 def resolve(dotted: str) -> Any:
@@ -43,4 +82,10 @@ def resolve(dotted: str) -> Any:
 
 
 def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Runner":
-    return resolve(find(artifact.manifest.target).open)(artifact, options)
+    name = artifact.manifest.target
+    for field in fields(options):
+        if getattr(options, field.name) is not None and field.name not in find(name).options:
+            raise RblnError(
+                f"target {name} cannot honour --{field.name.replace('_', '-')}; drop it"
+            )
+    return resolve(find(name).open)(artifact, options)

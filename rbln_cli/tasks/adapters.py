@@ -5,7 +5,7 @@ from collections import OrderedDict
 from functools import cached_property
 from pathlib import Path
 
-from rbln_cli import hub
+from rbln_cli import hub, targets
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError, RequestError, suggest
@@ -18,25 +18,39 @@ KEPT_FROM_OUTSIDE = 16
 class Adapters:
     def __init__(self, artifact: Artifact, progress: Progress) -> None:
         self._artifact, self._progress = artifact, progress
+        self.merged = next((n for n, a in artifact.manifest.adapters.items() if a.merged), None)
+        self._compiled_in = not targets.find(artifact.manifest.target).takes_new_adapters
         self._own: dict[str, lora.Lora] = {}
         self._outside: OrderedDict[object, lora.Lora] = OrderedDict()
         self._downloaded: dict[str, Path] = {}
 
     @cached_property
     def _shapes(self) -> lora.Shapes:
-        modules = self._artifact.manifest.modules.values()
-        return lora.linear_shapes(g for m in modules for g in self._artifact.graphs(m).values())
+        modules = self._artifact.all_graphs().values()
+        return lora.linear_shapes(graph for graphs in modules for graph in graphs.values())
 
     def find(self, name: object) -> lora.Lora | None:
         if type(name) is int:  # a batch line's 2024
             name = str(name)
+        if self.merged and name not in (None, self.merged):
+            raise RequestError(
+                f"adapter '{self.merged}' is merged into this artifact, and is always on; compile "
+                "another artifact for the base model or another adapter"
+            )
+        name = name or self.merged
         if name is None or name in BASE_NAMES:
             return None
         if not isinstance(name, str | os.PathLike):
             raise RequestError(f"adapter must be a name or a folder, not {name!r}")
         try:
             if isinstance(name, str) and name in self._artifact.manifest.adapters:
-                return self._from_artifact(name)
+                return lora.Lora({}, name) if self._compiled_in else self._from_artifact(name)
+            if self._compiled_in:
+                known = suggest(str(name), [*self._artifact.manifest.adapters, BASE_NAMES[0]])
+                raise RequestError(
+                    f"'{name}' is not in this artifact, and on its target a new adapter must be "
+                    f"listed in the recipe and compiled; {known}"
+                )
             return self._from_folder(self.folder(os.fspath(name)))
         except RblnError as fault:
             raise RequestError(str(fault)) from None
@@ -61,7 +75,7 @@ class Adapters:
         if name not in self._own:
             artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
             self._own[name] = lora.read_lora(
-                f"'{name}'",
+                name,
                 artifact.json(f"{entry.path}/{lora.CONFIG}"),
                 artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
                 self._shapes,

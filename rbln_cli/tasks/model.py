@@ -124,7 +124,7 @@ class Model:
 
         def work() -> Iterator[Completion | RequestError]:
             if active:
-                self._step(active[0])
+                self.step()
                 active[:] = [reply for reply in active if not reply.finished]
             while queue and queue[0] not in active:
                 head = queue.popleft()
@@ -210,24 +210,36 @@ class Model:
         with self._lock:
             self.runner.submit(job)
 
-    def _step(self, job: Job) -> None:
+    def abandon(self, job: Job) -> None:
+        """It is cancelled at the next step. A stream can be dropped inside one, by the garbage
+        collector."""
+        if not job.finished:
+            self._abandoned.append(job)
+
+    def step(self) -> None:
         with self._lock:
-            # Cancelled here, not where they were dropped: that can be inside a step, from the
-            # garbage collector.
             while self._abandoned:
                 self.runner.cancel(self._abandoned.popleft())
-            if not job.finished:
-                self.runner.step()
+            self.runner.step()
+
+    def finish(self, job: Job) -> None:
+        try:
+            while not job.finished:
+                self.step()
+        finally:
+            self.abandon(job)
+        if job.error:
+            raise job.error
 
     def _read_prompt(self, job: Job) -> None:
         if job.prompt.tiles:
             with self.progress.task("Looking at the picture", 1) as update:
                 while not (job.finished or job.prefill_share or job.vision_share == 1):
-                    self._step(job)
+                    self.step()
                     update(job.vision_share)
         with self.progress.task("Reading the prompt", 1) as update:
             while not job.finished and job.prefill_share < 1:
-                self._step(job)
+                self.step()
                 update(job.prefill_share)
 
     def pieces(self, reply: Reply) -> Generator[str, None, None]:
@@ -239,21 +251,13 @@ class Model:
                 if shown < len(reply.pieces):
                     yield reply.pieces[(shown := shown + 1) - 1]
                 else:
-                    self._step(reply)
+                    self.step()
             if reply.error:
                 raise reply.error
         finally:
-            if not reply.finished:
-                self._abandoned.append(reply)
+            self.abandon(reply)
 
     def probe(self, probe: Probe) -> dict[str, Floats]:
-        try:
-            self.submit(probe)
-            while not probe.finished:
-                self._step(probe)
-        finally:
-            if not probe.finished:
-                self._abandoned.append(probe)
-        if probe.error:
-            raise probe.error
+        self.submit(probe)
+        self.finish(probe)
         return probe.outputs

@@ -43,7 +43,7 @@ def verify(
     reference_dtype: str = "float32",
     max_kl: float | None = None,
 ) -> Report:
-    manifest = model.manifest
+    manifest, adapter = model.manifest, adapter or model.adapters.merged
     if reference_dtype not in DTYPES:
         raise RblnError(f"unknown dtype '{reference_dtype}'; {suggest(reference_dtype, DTYPES)}")
     if max_kl is not None and not max_kl >= 0:
@@ -55,6 +55,8 @@ def verify(
         reference = Reference(_find_checkpoint(model, source), reference_dtype)
         if lora and adapter:
             entry = manifest.adapters.get(adapter)
+            if entry and not entry.path:
+                raise RblnError(f"this folder does not hold adapter '{adapter}' to compare with")
             factor = entry.scaling_factor if entry else 1.0
             reference.add_adapter(model.adapters.folder(adapter), factor, manifest.prefixes)
     limits = limits_for(manifest, reference.stored_dtype, reference_dtype)
@@ -84,6 +86,8 @@ def verify(
 
 def _find_checkpoint(model: Model, name: str | None) -> Source:
     recorded, target = model.manifest.source, model.manifest.target
+    if not (name or recorded.model):
+        raise RblnError("this folder does not record its checkpoint; name it with --source")
     recipe = Recipe(
         model=hub.folder_or_hub_id(name, Path.cwd()) if name else recorded.model,
         revision=None if name else recorded.revision,
@@ -145,7 +149,7 @@ def _text_cases(
     positions = inputs.watched_positions(decoder, len(ids))
     theirs = reference.logits(ids, positions)
     ours = _logits(model, Prompt(ids), lora, positions)
-    yield compare(f"prefill of {len(ids)} tokens", ours, theirs, limits)
+    yield compare(f"text, {len(ids)} tokens", ours, theirs, limits)
 
     # Token by token over each edge, from a prefix that the cache may hold.
     edges = [edge for edge in inputs.edges(decoder) if edge >= 2] or [len(ids) - 2] * (len(ids) > 3)

@@ -13,6 +13,7 @@ ALLOWANCES = {
     "float16": (1e-4, 0.01),
     "bfloat16": (2e-3, 0.06),
     "int8": (0.02, 0.25),
+    "int4": (0.4, 0.9),
     "fp8": (0.05, 0.25),
 }
 
@@ -39,6 +40,8 @@ def limits_for(manifest: Manifest, stored_dtype: str, reference_dtype: str) -> L
     """Weights kept in the checkpoint's own format lose nothing."""
     formats = {module.format for module in manifest.modules.values()} - {stored_dtype}
     formats |= {"float32", manifest.decoder.cache_format, reference_dtype}
+    if manifest.target == "npu":  # which computes in 16 bits, whatever it is given
+        formats.add("bfloat16")
     mean_kl, relative_error = np.sum([ALLOWANCES[format] for format in formats], axis=0).tolist()
     return Limits(mean_kl, relative_error)
 

@@ -1,6 +1,7 @@
 """Runs an artifact's graphs on the CPU: one call into the extension for each step."""
 
 import os
+import time
 from collections.abc import Generator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ from rbln_cli.artifact.memory import CACHE_TILE, ELEMENT_BYTES, PoolShape, plan_
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.engine.engine import Engine
-from rbln_cli.engine.executor import Step
+from rbln_cli.engine.executor import OpEvent, Step
 from rbln_cli.engine.job import Floats
 from rbln_cli.errors import RblnError
 from rbln_cli.graph import Op
@@ -25,6 +26,7 @@ from rbln_cli.units import round_up
 
 SLICE_SECONDS = 0.05  # between chances for Ctrl-C, a progress bar or another request
 MAX_THREADS = 1024
+PROBE_BYTES = 1 << 30
 
 
 def chosen_isa() -> str:
@@ -52,6 +54,7 @@ class CpuExecutor:
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
         self.caches = [self._reserve_cache(window) for window in artifact.manifest.decoder.windows]
         self.programs = {role: self._bind(role) for role in artifact.manifest.modules}
+        self.events: list[OpEvent] | None = None
         self._machine = _native.Machine(self.isa, threads)
 
     def _reserve_cache(self, window: int | None) -> dict[str, Any]:
@@ -86,6 +89,16 @@ class CpuExecutor:
             except ValueError as fault:
                 raise artifact.damaged(module.path(f"{name}.json"), fault) from None
         return programs
+
+    def describe(self) -> dict[str, Any]:
+        """The bandwidth is the best of a few reads through more memory than any cache holds."""
+        probe, seconds = np.ones(min(PROBE_BYTES, machine.memory_bytes() // 16), np.uint8), []
+        for _ in range(8):
+            started = time.perf_counter()
+            self._machine.read_through(probe)
+            seconds.append(time.perf_counter() - started)
+        bandwidth = probe.nbytes / min(seconds)
+        return {"isa": self.isa, "threads": self.threads, "memory_bandwidth_bytes_per_s": bandwidth}
 
     def _packed(self, lora: Lora | None) -> _native.Adapter | None:
         if lora and lora not in self._adapters:
@@ -129,6 +142,14 @@ class CpuExecutor:
     ) -> Generator[float, None, None]:
         done, total = 0, len(program.native)
         try:
+            if self.events is not None:
+                for number, op in enumerate(program.graph.ops):
+                    started = time.perf_counter()
+                    self._machine.run(program.native, step, number, 0)
+                    self.events.append(
+                        OpEvent(program.graph.name, op, started, time.perf_counter())
+                    )
+                return
             while (done := self._machine.run(program.native, step, done, SLICE_SECONDS)) < total:
                 yield done / total
         except ValueError as fault:

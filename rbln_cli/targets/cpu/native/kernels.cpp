@@ -5,11 +5,12 @@
 #include "kernels.h"
 
 #include "kernels/attention.h"
+#include "kernels/bandwidth.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
 
 namespace rbln::RBLN_ISA {
 
-extern const Kernels kernels = {linear, attention, norm, rotary, activate_rows, unpack_row};
+extern const Kernels kernels = {linear, attention, norm, rotary, activate_rows, unpack_row, read_through};
 
 }  // namespace rbln::RBLN_ISA

@@ -109,6 +109,7 @@ struct Kernels {
   void (*rotary)(Rows x, Rows angles, Rows out, Pool&);
   void (*activate)(Rows x, Activation, float scale, Rows out, Pool&);
   void (*unpack_row)(const Matrix&, int index, int width, float scale, float* out);
+  void (*read_through)(const uint8_t* memory, size_t bytes, Pool&);
 };
 
 }  // namespace rbln

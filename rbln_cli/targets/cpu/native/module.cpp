@@ -92,6 +92,12 @@ struct Machine {
     std::lock_guard lock(busy);
     return program.program.run({*kernels, pool, step.step}, first, seconds);
   }
+
+  void read_through(const Array& memory) {
+    nb::gil_scoped_release released;
+    std::lock_guard lock(busy);
+    kernels->read_through(static_cast<const uint8_t*>(memory.data()), memory.nbytes(), pool);
+  }
 };
 
 }  // namespace
@@ -129,5 +135,5 @@ NB_MODULE(_native, m) {
 
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
-      .def("run", &Machine::run);
+      .def("run", &Machine::run).def("read_through", &Machine::read_through);
 }

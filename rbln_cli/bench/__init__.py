@@ -1,0 +1,1 @@
+"""Measures an artifact through the same path that `run` takes."""

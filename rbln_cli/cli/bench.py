@@ -1,0 +1,196 @@
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rbln_cli.cli import options
+from rbln_cli.cli.options import option
+from rbln_cli.cli.terminal import aside, complain, harmless, print_json, print_table
+from rbln_cli.errors import RblnError
+from rbln_cli.units import format_bytes
+
+if TYPE_CHECKING:
+    from rbln_cli.bench.gate import Baseline
+    from rbln_cli.bench.report import Report
+
+MAX_REGRESSION_PERCENT = 10.0
+
+
+def bench(
+    ref: options.Ref = None,
+    prompt_tokens: Annotated[
+        str | None, option("Prompt lengths. Default: 512.", metavar="N,...")
+    ] = None,
+    new_tokens: Annotated[
+        str | None, option("Reply lengths. Default: 128.", metavar="N,...")
+    ] = None,
+    batch_sizes: Annotated[str | None, option("Batch sizes. Default: 1.", metavar="N,...")] = None,
+    depth: Annotated[
+        str | None, option("Tokens already in the context. Default: 0.", metavar="N,...")
+    ] = None,
+    image: options.Images = None,
+    adapter: options.Adapter = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Timed runs of each case. Default: 3.")
+    ] = None,
+    csv: Annotated[bool, option("Print the result as CSV.", "--csv")] = False,
+    plot: Annotated[Path | None, option("Draw it too: .png, .svg or .pdf.", metavar="FILE")] = None,
+    baseline: Annotated[
+        Path | None,
+        option("An earlier --json result. Exits 1 if this one is slower.", metavar="FILE"),
+    ] = None,
+    max_regression: Annotated[
+        str | None, option("How much slower than the baseline passes. Default: 10.", metavar="PCT")
+    ] = None,
+    profile: Annotated[
+        Path | None, option("Show time by op, and write a trace for Perfetto.", metavar="FILE")
+    ] = None,
+    threads: options.Threads = None,
+    device: options.Device = None,
+    device_map: options.DeviceMap = None,
+    activate_profiler: options.ActivateProfiler = None,
+    timeout: options.Timeout = None,
+    json: options.Json = False,
+) -> None:
+    """Measure an artifact's speed and memory. Comma lists sweep every combination."""
+    import msgspec
+
+    from rbln_cli import refs
+    from rbln_cli.bench import gate, sweep
+    from rbln_cli.bench import plot as plotting
+    from rbln_cli.bench import profile as profiling
+    from rbln_cli.bench.report import measure
+    from rbln_cli.cli.destination import destination
+
+    lists = {
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+        "batch_sizes": batch_sizes,
+        "depth": depth,
+    }
+    asked = {
+        key: options.numbers(text, f"--{key.replace('_', '-')}", least=int(key != "depth"))
+        for key, text in lists.items()
+        if text is not None
+    }
+    if json and csv:
+        raise RblnError("--json and --csv both go to stdout; choose one")
+    allowed = _allowed_percent(max_regression, baseline)
+    earlier = gate.Baseline(baseline) if baseline else None
+    if plot:
+        plotting.check_plottable(plot)
+
+    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
+        if profile:
+            profiling.check_profilable(model)
+        cases = sweep.plan_cases(model, asked)
+        report = measure(model, cases, repeats, image or (), adapter)
+        events = (
+            profiling.record([sweep.Bench(model, c, image or (), adapter) for c in cases])
+            if profile
+            else []
+        )
+    ops = profiling.by_op(events)
+    if json:
+        print_json(msgspec.to_builtins(report) | ({"profile": ops} if profile else {}))
+    elif csv:
+        _print_csv(report)
+    else:
+        _print_report(report, ops)
+        if model.manifest.vision and not image:
+            aside("Add --image FILE to time the vision tower too")
+    if profile:
+        with destination(profile) as out:
+            print_json(profiling.trace(events), out)
+        aside(f"Wrote {profile}; open it at https://ui.perfetto.dev")
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        plotting.plot(report, f"{refs.shown(model.artifact.path)} on {_machine(report)}", plot)
+        aside(f"Wrote {plot}")
+    if earlier and not _passes(earlier, report, allowed):
+        raise typer.Exit(1)
+
+
+def _allowed_percent(text: str | None, baseline: Path | None) -> float:
+    if text is None:
+        return MAX_REGRESSION_PERCENT
+    if baseline is None:
+        raise RblnError("--max-regression needs --baseline FILE to compare with")
+    if not text.removesuffix("%").replace(".", "", 1).isdecimal():
+        raise RblnError(f"--max-regression takes a percentage, such as 5; not '{text}'")
+    return float(text.removesuffix("%"))
+
+
+def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
+    for key in ("cpu", "target", "isa", "threads"):
+        if baseline.machine.get(key, report.machine[key]) != report.machine[key]:
+            aside(
+                f"The baseline's {key} was {baseline.machine[key]}, and is now {report.machine[key]}"
+            )
+    changes = baseline.compare(report.results)
+    slower = [change for change in changes if change.slower_percent > allowed]
+    for change in slower:
+        complain(
+            f"regression at {change.case}: {change.figure} went from {change.before:,.1f} to "
+            f"{change.now:,.1f}, {change.slower_percent:.1f}% slower (limit {allowed:g}%)"
+        )
+    if not slower:
+        aside(f"All {len(changes)} figures are within {allowed:g}% of the baseline, or better")
+    return not slower
+
+
+def _machine(report: "Report") -> str:
+    facts = report.machine
+    parts = [facts.get("npu") or facts["cpu"], f"target {facts['target']}", facts["isa"]]
+    return ", ".join(filter(None, [*parts, facts["threads"] and f"{facts['threads']} threads"]))
+
+
+def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
+    def rate(value: float | None, spread: float | None) -> str:
+        return f"{value:,.1f} +/-{spread:.0%}" if value else ""
+
+    bandwidth = report.machine["memory_bandwidth_bytes_per_s"]
+    print(
+        harmless(_machine(report))
+        + (f"; memory reads at {bandwidth / 1e9:.1f} GB/s\n" if bandwidth else "\n")
+    )
+    header = ("Batch", "Depth", "Prompt", "New", "Vision", "First token", "Per token")
+    header += ("Prefill tok/s", "Decode tok/s", "Of bandwidth", "Peak memory")  # type: ignore[assignment]
+    rows = [
+        (
+            *(r.batch_size, r.depth or "", r.prompt_tokens, r.new_tokens),
+            *(f"{ms:,.1f} ms" if ms else "" for ms in (r.vision_ms, r.ttft_ms, r.tpot_ms)),
+            rate(r.prefill_tokens_per_s, r.prefill_spread),
+            rate(r.decode_tokens_per_s, r.decode_spread),
+            f"{r.bandwidth_share:.0%}" if r.bandwidth_share else "",
+            format_bytes(r.peak_rss_bytes),
+        )
+        for r in report.results
+    ]
+    print_table(rows, header, right=len(header))
+    if ops:
+        print()
+        times = [
+            (o["graph"], o["op"], o["calls"], f"{o['total_ms']:,.2f} ms", f"{o['share']:.1%}")
+            for o in ops
+        ]
+        print_table(times, ("Graph", "Op", "Calls", "Time", "Share"), right=3)
+
+
+def _print_csv(report: "Report") -> None:
+    import csv
+
+    import msgspec
+
+    def cell(value: object) -> object:
+        """A spreadsheet would take such text for a formula."""
+        if not isinstance(value, str):
+            return value
+        return "'" * value.startswith(("=", "+", "-", "@", "\t")) + harmless(value)
+
+    records = [msgspec.structs.asdict(result) | report.machine for result in report.results]
+    first = ["batch_size", "prompt_tokens", "new_tokens", "depth"]
+    names = [name for name in dict.fromkeys([*first, *records[0]]) if name != "samples"]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows([names, *([cell(record[name]) for name in names] for record in records)])

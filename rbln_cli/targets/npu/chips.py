@@ -1,0 +1,25 @@
+"""What each line of NPUs allows."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    prefill_chunk_size: int  # the vendor's default, as is the next
+    partition_len: int
+    most_eager_tokens: int
+    longest_partition: int
+    most_window_and_chunk: int
+    usable_bytes: int  # a device's memory, less what the runtime reserves on one chiplet
+
+
+ATOM = Chip("ATOM", 128, 16384, 32768, 32768, 32768, (16 << 30) - (288 << 20))
+REBEL = Chip("REBEL", 512, 8192, 16384, 16384, 32767, (144 << 30) - (1 << 30))
+SHORTEST_PARTITION = 1024
+CHUNK_MULTIPLE = 64
+
+
+def chip_named(npu: str | None) -> Chip | None:
+    """With no name, the vendor applies ATOM's limits."""
+    return {"RBLN-CA": ATOM, "RBLN-CR": REBEL}.get((npu or "RBLN-CA")[:7])

@@ -1,0 +1,68 @@
+"""Tests that take `npu` run the real optimum-rbln: over the stand-in, and on hardware if it is here."""
+
+import os
+import sys
+from importlib import util
+from pathlib import Path
+
+import pytest
+
+from rbln_cli.targets.npu import sdk
+from tests import tiny
+
+STAND_IN = Path(__file__).parent / "stand_in"
+HARDWARE = util.find_spec("rebel") is not None
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    if HARDWARE or not sdk.installed("optimum-rbln"):
+        pytest.skip("needs optimum-rbln without rebel-compiler: make test-npu")
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
+    monkeypatch.setenv("REBEL_STAND_IN_DEVICES", "RBLN-CA22 " * 4)
+    import rebel
+
+    rebel.RUNTIMES.clear()
+    return rebel
+
+
+@pytest.fixture(params=["stand-in", pytest.param("hardware", marks=pytest.mark.npu)])
+def npu(request):
+    """The tolerance for logits, beside their spread of about 1. A device computes in 16 bits."""
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+        return 1e-4
+    if not HARDWARE or not sdk.devices():
+        pytest.skip("needs a Rebellions NPU")
+    return 0.1
+
+
+@pytest.fixture
+def without_sdk(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rebel", None)
+
+
+@pytest.fixture(scope="session")
+def npu_checkpoint(tmp_path_factory):
+    """The NPU needs pictures of 64 tokens, and contexts of 2048 for flash attention."""
+    known = {}
+
+    def saved(family):
+        if family not in known:
+            changes = {"max_position_embeddings": 4096} | (
+                {"side": 8} if family == "gemma3" else {}
+            )
+            known[family] = tiny.save(family, tmp_path_factory.mktemp(family), **changes)
+        return known[family]
+
+    return saved
+
+
+@pytest.fixture
+def npu_recipe(recipe, npu_checkpoint):
+    def write(model, **keys):
+        keys = {"target": "npu", "kvcache_block_size": None, "prefill_chunk_size": 64} | keys
+        return recipe(npu_checkpoint(model) if isinstance(model, str) else model, **keys)
+
+    return write

@@ -1,0 +1,124 @@
+"""A stand-in for rebel-compiler that runs on the CPU, so that optimum-rbln can run unmodified.
+
+"Compiling" pickles the module; a runtime calls it, checking each input's shape and type. It shows
+what optimum-rbln expects of the real package, not what that package does.
+REBEL_STAND_IN_DEVICES lists the pretend devices by name.
+"""
+
+import math
+import os
+from pathlib import Path
+
+import cloudpickle
+import torch
+
+from rebel import ops  # noqa: F401
+
+RUNTIMES = []  # each one made, for tests to look at
+_STATE = {}  # the static tensors of each compile context
+
+
+def _devices():
+    return os.environ.get("REBEL_STAND_IN_DEVICES", "").split()
+
+
+def device_count():
+    return len(_devices())
+
+
+def npu_is_available(id=0):
+    return id < device_count()
+
+
+def get_npu_name(id=0):
+    return _devices()[id] if npu_is_available(id) else None
+
+
+def compile(module, num_devices=None):
+    raise NotImplementedError("optimum-rbln only looks at this function's parameters")
+
+
+def compile_from_torch(
+    module, input_info, npu, num_devices, example_inputs=(), compile_context=None
+):
+    marked = compile_context.marked if compile_context else []
+    compiled = RBLNCompiledModel()
+    compiled.module, compiled.phase = module, getattr(module, "phase", None)
+    compiled.inputs = {name: (list(shape), dtype) for name, shape, dtype in input_info}
+    examples = zip(compiled.inputs, example_inputs, strict=False)
+    compiled.static = [
+        name for name, given in examples if any(given is tensor for tensor in marked)
+    ]
+    compiled.context = compile_context and compile_context.id
+    compiled.num_devices = num_devices or 1
+    return compiled
+
+
+class RBLNCompiledModel:
+    def __init__(self, path=None):
+        if path:
+            vars(self).update(torch.load(path, weights_only=False))
+            # Graphs that are loaded together share their state, and no others do.
+            self.context, self.name = (self.context, Path(path).parent), Path(path).stem
+
+    def save(self, path):
+        torch.save(vars(self), path, pickle_module=cloudpickle)
+
+    def get_alloc_per_chiplet_by_key(self):
+        weights = sum(tensor.nbytes for tensor in self.module.parameters())
+        return {"Kernel": [[weights // self.num_devices]] * self.num_devices}
+
+    def exp_get_dram_tensor_sizes(self):
+        sizes = {name: math.prod(self.inputs[name][0]) * 4 for name in self.static}
+        return {
+            name: [[size // self.num_devices]] * self.num_devices for name, size in sizes.items()
+        }
+
+    def exp_multiply_buffer_size(self, factors):
+        for name, factor in factors.items():
+            self.inputs[name][0][0] *= factor
+
+
+class Runtime:
+    def __init__(self, compiled, tensor_type, device, activate_profiler, timeout):
+        ids = device if isinstance(device, list) else [device or 0]
+        if len(ids) != compiled.num_devices or not all(map(npu_is_available, ids)):
+            raise RuntimeError(f"no such devices: {device}")
+        self.compiled, self.calls = compiled, 0
+        self.options = {
+            "device": device,
+            "activate_profiler": activate_profiler,
+            "timeout": timeout,
+        }
+        self.state = _STATE.setdefault(compiled.context, {})
+        for name in set(compiled.static) - set(self.state):
+            shape, dtype = compiled.inputs[name]
+            self.state[name] = torch.full(shape, torch.nan, dtype=getattr(torch, dtype))
+        RUNTIMES.append(self)
+
+    @torch.inference_mode()
+    def __call__(self, *positional, out=None, **named):
+        compiled = self.compiled
+        open_names = [name for name in compiled.inputs if name not in (*compiled.static, *named)]
+        given = dict(zip(open_names, positional, strict=True)) | named | self.state
+        for name, (shape, dtype) in compiled.inputs.items():
+            found = list(given[name].shape), given[name].dtype
+            assert found == (shape, getattr(torch, dtype)), (
+                f"{name} is {found}, not {shape} {dtype}"
+            )
+        if compiled.phase:
+            compiled.module.phase = compiled.phase
+        self.calls += 1
+        results = _flatten(compiled.module(*(given[name] for name in compiled.inputs)))
+        for buffer, result in zip(
+            [out] if torch.is_tensor(out) else out or (), results, strict=False
+        ):
+            buffer.copy_(result.reshape(buffer.shape))
+        return results[0] if len(results) == 1 else results
+
+
+def _flatten(result):
+    if torch.is_tensor(result):
+        return [result]
+    parts = result.values() if isinstance(result, dict) else result or ()
+    return [tensor for part in parts for tensor in _flatten(part)]

@@ -1,0 +1,86 @@
+"""The vendor's attention ops. q is [batch, kv_heads, groups, rows, d], k and v have one group, and
+a cache is [blocks, kv_heads, 1, block, d]. Caches start as NaN, so a stray read shows."""
+
+import torch
+
+
+def _attend(q, keys, values, scale, visible):
+    """Keys that no row sees are dropped, and a padding row that sees nothing gives zeros."""
+    used = visible.any(0)
+    scores = (q.float() @ keys[..., used, :].float().mT) * scale
+    weights = scores.masked_fill(~visible[:, used], -torch.inf).softmax(-1)
+    weights = weights.masked_fill(~visible.any(1, keepdim=True), 0)
+    return (weights @ values[..., used, :].float()).to(q.dtype)
+
+
+def paged(
+    q,
+    k,
+    v,
+    kcache,
+    vcache,
+    seq,
+    scale,
+    block_table,
+    block_size,
+    mask=None,
+    is_bidirectional=False,
+    partition=None,
+):
+    rows, results = q.shape[3], []
+    for b, table in enumerate(block_table.reshape(len(q), -1).long()):
+        start = int(seq[b].sum())  # for flash attention, a count for each partition
+        positions = torch.arange(start + rows)
+        blocks, slots = table[positions // block_size], positions % block_size
+        seen = []
+        for cache, new in ((kcache, k), (vcache, v)):
+            cache[blocks[start:], :, 0, slots[start:]] = new[b, :, 0].transpose(0, 1)
+            seen.append(cache[blocks, :, :, slots].permute(1, 2, 0, 3))
+        visible = (positions <= positions[start:, None]) | is_bidirectional
+        if mask is not None:
+            given = mask[b].reshape(-1, mask.shape[-1])[:, : start + rows] > 0
+            visible = given if mask.ndim > 2 else visible & given
+        results.append(_attend(q[b], *seen, scale, visible))
+    return torch.stack(results)
+
+
+def sliding(
+    q,
+    k,
+    v,
+    kcache,
+    vcache,
+    cache_seq_len,
+    cache_offset,
+    scale,
+    block_table,
+    block_size,
+    attn_mask=None,
+    is_bidirectional=False,
+):
+    rows, results = q.shape[3], []
+    for b, row in enumerate(block_table.flatten().tolist()):
+        held, valid = int(cache_seq_len[b]), int(cache_offset[b])
+        seen = [
+            torch.cat([cache[row, :, :, :held], new[b]], 2)
+            for cache, new in ((kcache, k), (vcache, v))
+        ]
+        gaps = torch.arange(held, held + rows)[:, None] - torch.arange(held + rows)
+        visible = (gaps >= 0) & (gaps < block_size)
+        if is_bidirectional:
+            visible = (
+                attn_mask[0, 0, :, : held + rows] > 0
+                if attn_mask is not None
+                else gaps < block_size
+            )
+        results.append(_attend(q[b], *seen, scale, visible))
+        for cache, whole in zip((kcache, vcache), seen, strict=True):
+            cache[row, :, :, : min(valid, block_size)] = whole[:, :, :valid][:, :, -block_size:]
+    return torch.stack(results)
+
+
+torch.ops.rbln_custom_ops.linear = torch.nn.functional.linear
+for phase in ("prefill", "decode"):
+    for kind in ("causal_attn", "flash_causal_attn", "attn", "flash_attn", "sliding_window_attn"):
+        op = sliding if "sliding" in kind else paged
+        setattr(torch.ops.rbln_custom_ops, f"paged_{kind}_{phase}", op)

@@ -1,0 +1,140 @@
+"""All that works on target npu without the SDK."""
+
+import json
+
+import pytest
+import transformers as tf
+
+import rbln_cli
+from rbln_cli import RblnError, RecipeError
+from rbln_cli.recipe.load import shipped_recipes
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("without_sdk")
+FLASH = {"max_seq_len": 4096, "kvcache_partition_len": 1024}
+
+
+@pytest.fixture
+def long_llama(tmp_path):
+    tf.LlamaConfig(**tiny.LLAMA | {"max_position_embeddings": 1 << 17}).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"npu": "RBLN-X"}, "'RBLN-X' is unknown.*RBLN-CA22"),
+        ({"prefill_chunk_size": 100}, "multiple of 64, such as 128"),
+        ({"max_seq_len": 200}, "multiple of prefill_chunk_size 64, such as 192"),
+        ({"max_seq_len": 65536}, "ATOM's limit.*32768"),
+        ({"max_seq_len": 32768, "npu": "RBLN-CR03"}, "REBEL's limit.*16384"),
+        (FLASH | {"kvcache_partition_len": 512}, "outside ATOM's 1024 to 32768; set it to 1024"),
+        (FLASH | {"kvcache_partition_len": 4096}, "set kvcache_partition_len to 2048"),
+        ({"attn_impl": "flash_attn", "kvcache_partition_len": 1024}, "set max_seq_len to 2048"),
+        (FLASH | {"attn_impl": "eager"}, "for flash attention"),
+        (FLASH | {"kvcache_block_size": 64}, "must be 1024"),
+        (FLASH | {"batch_size": 2, "kvcache_num_blocks": 4}, "from 5 to 8"),
+        ({"batch_size": 2, "kvcache_num_blocks": 1}, "from 2 to 2"),
+        ({"batch_size": 2, "decoder_batch_sizes": [4]}, "set batch_size to 4"),
+        ({"use_position_ids": True}, "use_position_ids must be false"),
+        ({"quantization": {"weights": "int8"}}, "already quantized"),
+        ({"quantization": {"kv_caches": "fp8"}}, "other than fp16"),
+        ({"rbln_config": {"max_seq_len": 100}}, "move max_seq_len out"),
+    ],
+)
+def test_each_rule_names_a_valid_value(keys, message, npu_recipe, long_llama):
+    with pytest.raises(RecipeError, match=message):
+        rbln_cli.compile(npu_recipe(long_llama, **keys))
+
+
+def test_all_faults_come_at_once(npu_recipe):
+    keys = {"prefill_chunk_size": 128, "image_prefill_chunk_size": 128, "kvcache_block_size": 16}
+    with pytest.raises(RecipeError) as caught:
+        rbln_cli.compile(npu_recipe("gemma3", use_inputs_embeds=False, **keys))
+    assert [line.split()[0] for line in str(caught.value).splitlines()] == [
+        *keys,
+        "use_inputs_embeds",
+    ]
+
+
+def test_several_adapters_on_gemma_are_explained(npu_recipe, npu_checkpoint, tmp_path):
+    adapter = tiny.save_adapter(npu_checkpoint("gemma3_text"), tmp_path)
+    with pytest.raises(RecipeError, match=r"cannot switch adapters on Gemma 3.*only one, merged"):
+        rbln_cli.compile(npu_recipe("gemma3_text", adapters={"a": adapter, "b": adapter}))
+
+
+def test_without_the_sdk_it_says_how_to_install(npu_recipe, long_llama):
+    words = r"(?s)pip install .*optimum-rbln==0\.12\.0.*rebel-compiler==0\.12\.0.*--target cpu runs"
+    with pytest.raises(RblnError, match=words):
+        rbln_cli.compile(npu_recipe(long_llama))
+
+
+def test_a_dry_run_estimates_memory_per_device(npu_recipe, long_llama):
+    keys = FLASH | {"batch_size": 4, "dtype": "bfloat16"}
+    one, four = (
+        rbln_cli.compile(npu_recipe(long_llama, num_devices=n, **keys), dry_run=True)
+        for n in (1, 4)
+    )
+    cache_bytes = (
+        2 * 2 * 2 * 4096 * 10 * 2 * 4
+    )  # K and V, layers, heads, tokens, width, bytes, batch
+    assert one.summary()["memory"]["kv_cache_bytes"] == cache_bytes
+    assert four.summary()["memory"]["total_bytes"] == one.summary()["memory"]["total_bytes"] // 4
+    tight = rbln_cli.compile(npu_recipe(long_llama, memory_budget="2MB", **keys), dry_run=True)
+    assert tight.summary()["cache"]["pools"][0]["num_blocks"] == 12
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.real] * ("smol" in n)) for n in shipped_recipes()]
+)
+def test_every_shipped_recipe_passes_a_dry_run(name, here):
+    overrides = {}
+    if name.startswith("gemma3"):  # gated, so its true shape stands in
+        from benchmarks import shapes
+
+        shapes.config("1b" if "1b" in name else "4b").save_pretrained(here / "shape")
+        overrides["model"] = "./shape"
+    for npu in ("RBLN-CA22", "RBLN-CR03"):
+        summary = rbln_cli.compile(
+            name, target="npu", dry_run=True, overrides=overrides | {"npu": npu}
+        ).summary()
+        assert summary["memory"]["total_bytes"] < summary["memory"]["budget_bytes"]
+
+
+def test_inspect_needs_only_rbln_config_json(rbln, here):
+    def module(name, inputs, **options):
+        graph = {
+            "compiled_model_name": "compiled_model",
+            "input_info": inputs,
+            "npu": "RBLN-CA25",
+            "num_devices": 2,
+        }
+        return {
+            "cls_name": name,
+            "optimum_rbln_version": "0.12.0",
+            "_compile_cfgs": [graph],
+        } | options
+
+    buckets = [[["input_ids", [1, length], "int64"]] for length in (64, 128)]
+    (here / "rbln_config.json").write_text(json.dumps(module("RBLNBertModelConfig", buckets)))
+    shown = rbln("inspect", ".").stdout
+    assert "2 x RBLN-CA25" in shown and "input_ids [1, 128]" in shown
+    assert json.loads(rbln("inspect", ".", "--json").stdout)["missing"] == [
+        "config.json",
+        "compiled_model.rbln",
+    ]
+    assert "lacks compiled_model.rbln" in rbln("run", ".", "-p", "Hi", status=2).stderr
+    (here / "rbln_config.json").write_text('{"_meta": {}}')
+    assert "not from optimum-rbln 0.12" in rbln("inspect", ".", status=2).stderr
+
+
+def test_doctor_shows_every_target(rbln):
+    found = json.loads(rbln("doctor", "--json").stdout)["targets"]
+    assert found["cpu"]["ready"] and found["cpu"]["isa"] in found["cpu"]["supported_isas"]
+    assert all(state["ready"] != bool(state["missing"]) for state in found.values())
+    assert all(name in rbln("doctor").stdout for name in ("cpu", "cuda", "npu"))
+
+
+def test_the_cpu_refuses_an_npu_s_flags(artifact):
+    with pytest.raises(RblnError, match="cpu cannot honour --device-map"):
+        rbln_cli.load(artifact("llama"), device_map={"prefill": [0]})
