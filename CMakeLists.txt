@@ -19,23 +19,28 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One copy of the kernels for each instruction set. With contraction off, a multiply and an add
 # fuse only where the source says so, and every tile shape rounds alike.
-function(add_kernels isa)
+function(add_kernels isa header)
   add_library(kernels_${isa} OBJECT ${NATIVE}/kernels.cpp)
-  target_compile_definitions(kernels_${isa} PRIVATE RBLN_ISA=${isa} RBLN_SIMD="${isa}.h")
-  target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_compile_definitions(kernels_${isa} PRIVATE RBLN_ISA=${isa} RBLN_SIMD="${header}")
+  target_compile_options(kernels_${isa} PRIVATE
+    -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
-add_kernels(plain)
+add_kernels(plain plain.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   if(RBLN_EMULATE_AVX512)  # for `make test-avx512`, on a machine that has only AVX2
     target_compile_definitions(_native PRIVATE RBLN_EMULATED)
-    add_kernels(avx512 -mavx2 -mfma -mf16c -O1 -Wno-psabi -DRBLN_EMULATED
+    set(AVX512 -O1 -Wno-psabi -DRBLN_EMULATED
       -include ${CMAKE_CURRENT_SOURCE_DIR}/tests/targets/cpu/emulated_avx512.h)
-  else()
-    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
   endif()
+  add_kernels(avx2 avx2.h ${AVX2})
+  add_kernels(avx512 avx512.h ${AVX2} ${AVX512})
+  add_kernels(avx512bf16 avx512.h ${AVX2} ${AVX512} -DRBLN_BF16_DOT)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION rbln_cli/targets/cpu)

@@ -7,8 +7,10 @@ and never sums across lanes:
     float32, float16   [depth][column]
     bfloat16           [depth / 2][column][2]
     int8               bfloat16 scales [group][column], then [depth / 4][column][4], each plus 128
+    int4               the same scales, then [depth / 8][column][4]: each byte has input i in its
+                       low nibble and i + 4 in its high one, plus 8
 
-Before it is rounded to int8, each group is turned by a Hadamard matrix; the kernels turn their
+Before it is quantized, each group is turned by a Hadamard matrix; the kernels turn their
 inputs likewise. The product is the same, but outliers are spread thin on both sides.
 """
 
@@ -24,8 +26,12 @@ from rbln_cli.units import ceil_div, round_up
 PANEL = 32
 HALF_PANEL = 16
 GROUP = 64
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8}
-QUANTIZED = ("int8",)
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
+QUANTIZED = ("int8", "int4")
+# The kernels sum eight products in 16 bits (native/kernels/quantize.h). Rounding adds under 1.5.
+LONGEST_WEIGHTS = 214.5
+# Where int4 may put a group's largest weight. Clipping it a little makes the steps finer.
+INT4_PEAKS = (7.8, 8.4, 9.2)
 
 
 def panel_bytes(format: str, depth: int, width: int = PANEL) -> int:
@@ -83,16 +89,41 @@ def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
         return _interleave(halves, width, np.uint16)
 
     turned = to_float32(rows).reshape(-1, GROUP) @ hadamard(1 / GROUP)
-    peaks = np.maximum(turned.max(axis=1), -turned.min(axis=1))
-    if not np.isfinite(peaks).all():
+    scales, codes = (_to_int8 if format == "int8" else _to_int4)(turned)
+    if not np.isfinite(to_float32(scales)).all():
         raise ValueError("it holds a NaN or an infinity")
-    # Rounded up, so that no weight passes 127.
-    scales = ((np.maximum(peaks / 127, 1e-30).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
-    turned /= to_float32(scales)[:, None]
-    turned += 128.5  # converting truncates
-    weights = _interleave(turned.astype(np.uint8).reshape(rows.shape), width, np.uint32)
+    weights = _interleave(codes.reshape(len(rows), -1), width, np.uint32)
     head = _interleave(scales.reshape(len(rows), -1), width, np.uint16)
     return np.hstack([np.pad(head, ((0, 0), (0, -head.shape[1] % 64))), weights])
+
+
+@np.errstate(all="ignore")
+def _to_int8(groups: NDArray[np.float32]) -> tuple[Array, Array]:
+    index, squares = np.arange(GROUP), np.square(groups)
+    summed_together = (index // 16 * 2 + index // 2 % 2 == np.arange(8)[:, None]).astype(np.float32)
+    longest = (summed_together @ squares.T).max(axis=0)
+    steps = np.sqrt(np.maximum(squares.max(axis=1) / 127**2, longest / LONGEST_WEIGHTS**2))
+    # Rounded up, so that no weight passes a limit.
+    scales = ((np.maximum(steps, 1e-18).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
+    groups /= to_float32(scales)[:, None]
+    groups += 128.5  # converting truncates
+    return scales, groups.astype(np.uint8)
+
+
+@np.errstate(all="ignore")
+def _to_int4(groups: NDArray[np.float32]) -> tuple[Array, Array]:
+    """Codes run from -8 to 7, so a scale takes the sign that puts the largest weight at -8."""
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
+    unit = groups / np.where(np.abs(peaks) < 1e-18, 1e-18, -peaks)
+
+    def codes_for(peak: float | Array) -> Array:
+        return np.rint(unit * peak).clip(-8, 7)
+
+    fits = [(np.vecdot(c, unit), np.vecdot(c, c) + 1e-9) for c in map(codes_for, INT4_PEAKS)]
+    best = np.argmax([along**2 / length for along, length in fits], axis=0)
+    steps = np.choose(best, [along / length for along, length in fits])
+    codes = (codes_for(np.float32(INT4_PEAKS)[best, None]) + 8).astype(np.uint8).view(np.uint32)  # type: ignore[arg-type,index]
+    return to_bfloat16(-peaks[:, 0] * steps), codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 def _interleave(rows: Array, width: int, unit: type[np.unsignedinteger]) -> NDArray[np.uint8]:

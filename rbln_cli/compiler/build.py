@@ -1,6 +1,7 @@
 """What every target's build has in common: the model, its adapters and the files beside it."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import Adapter, Manifest
 from rbln_cli.artifact.tensors import Array, Planned, serialize
 from rbln_cli.artifact.writer import Staging
-from rbln_cli.compiler import assets
+from rbln_cli.compiler.assets import collect, image_settings
 from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
@@ -35,7 +36,7 @@ class Build(ABC):
         self.model = build_model(self.config)
         self.vision = self.model.vision.spec if self.model.vision else None
         if self.vision:
-            assets.image_settings(source, recipe, self.vision)
+            image_settings(source, recipe, self.vision)
         self.declared_dtype = recipe.dtype or _DTYPES.get(self.config.dtype)
         self.notes: list[str] = []
         self._adapter_folders = adapters
@@ -82,11 +83,13 @@ class Build(ABC):
             )
         return entries
 
+    @cached_property
+    def assets(self) -> dict[str, str]:
+        return collect(self.source, self.config, self.recipe, self.vision)
+
     def write_assets(self, staging: Staging) -> None:
         """The tokenizer, the settings and the adapters, but for any file already written."""
-        for name, text in assets.collect(
-            self.source, self.config, self.recipe, self.vision
-        ).items():
+        for name, text in self.assets.items():
             if name not in staging.files:
                 staging.write(name, [text.encode()])
         for name, (config, tensors) in self.adapter_files.items():

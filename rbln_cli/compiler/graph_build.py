@@ -1,6 +1,7 @@
 """The build for our own targets: capture, fuse, plan memory, then stream the weights through."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import decoder_capacities
 from rbln_cli.artifact.tensors import Array, serialize
 from rbln_cli.artifact.writer import Staging
-from rbln_cli.compiler import settings
+from rbln_cli.compiler import calibrate, settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.build import Build
 from rbln_cli.compiler.capture import Input, capture
@@ -37,7 +38,7 @@ class GraphBuild(Build):
         self._plan(self.declared_dtype or "float32")
 
     def _plan(self, dtype: str) -> None:
-        recipe, model = self.recipe, self.model
+        recipe, model, self._dtype = self.recipe, self.model, dtype
         decoder = settings.decoder_settings(recipe, model, dtype)
         self.notes = [self.no_effect(key) for key in settings.idle_keys(recipe, model, decoder)]
         self.graphs = {}
@@ -48,6 +49,8 @@ class GraphBuild(Build):
             quantization = recipe.vision_tower.quantization if recipe.vision_tower else None
             pixels = {"pixel_values": Input(3, self.vision.image_size**2)}
             format = settings.weight_format(quantization, dtype)
+            if format == "int4":
+                raise RecipeError("a vision tower is bound by arithmetic, so int4 would only cost it accuracy; use int8")
             modules["vision"] = self._plan_module(
                 "vision", pixels, {"compiled_model": 1}, format, 1
             )
@@ -89,7 +92,7 @@ class GraphBuild(Build):
         trace = capture(module, role, inputs)
         fuse(trace)
         constants = {name: buffer.numpy() for name, buffer in module.named_buffers(role)}
-        weights = self._weights[role] = WeightPlan(trace, format, self._read, constants)
+        weights = self._weights[role] = WeightPlan(trace, format, self._dtype, self._read, constants, lambda name: self._input_power[name])
         graphs = {name: lay_out(trace, weights, name, rows) for name, rows in capacities.items()}
         self.graphs[role] = graphs
         return Module(
@@ -100,6 +103,12 @@ class GraphBuild(Build):
             weights_bytes=weights.size_bytes,
             activation_bytes=max(touched_bytes(graph, wanted) for graph in graphs.values()),
         )
+
+    @cached_property
+    def _input_power(self) -> dict[str, Array]:
+        tokenizer = self.assets.get("tokenizer.json")
+        inputs = _decoder_inputs(self.manifest.decoder)
+        return calibrate.input_power(self.model.decoder, inputs, self._read, tokenizer)
 
     def _read(self, name: str) -> Array:
         return self._checkpoint.tensors[name]

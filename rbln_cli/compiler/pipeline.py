@@ -150,7 +150,7 @@ def _origin(
 
 
 def _weight_inputs(origin: manifest.Source) -> dict[str, str]:
-    starts = ("config.json", "model", "pytorch_model")
+    starts = ("config.json", "model", "pytorch_model", "tokenizer")  # int4 calibrates on text
     return {name: digest for name, digest in origin.files.items() if name.startswith(starts)}
 
 

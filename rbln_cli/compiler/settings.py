@@ -25,8 +25,8 @@ NPU_KEYS = (
 
 def weight_format(quantization: Quantization | None, dtype: str) -> str:
     asked = quantization.weights if quantization else None
-    if asked in ("fp8", "int4"):
-        raise RecipeError(f"quantization.weights: {asked} is for npu only; use int8 here")
+    if asked == "fp8":
+        raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
     return "float16" if asked == "fp16" else asked or dtype
 
 

@@ -5,15 +5,18 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 
 from rbln_cli import machine
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.tensors import Array, Planned, to_float32
+from rbln_cli.compiler.calibrate import balance
 from rbln_cli.compiler.capture import Node, Trace, Weight
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Attribute
+from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
 
@@ -23,11 +26,14 @@ class WeightPlan:
         self,
         trace: Trace,
         format: str,
+        dtype: str,
         read: Callable[[str], Array],
         constants: dict[str, Array],
+        input_power: Callable[[str], Array],
     ) -> None:
-        """`read` gives a parameter by name, and is not called until a tensor is written."""
-        self._read, self._constants = read, constants
+        """`read` gives a parameter by name, and `input_power` the mean square of each input of a
+        linear, by its weight's name. Neither is called until a tensor is written."""
+        self._read, self._constants, self._input_power = read, constants, input_power
         self.tensors: dict[str, Planned] = {}
         self.names: dict[Node, dict[str, str]] = {}
         self.attributes: dict[Node, dict[str, Attribute]] = {}
@@ -35,7 +41,9 @@ class WeightPlan:
         for node in trace.nodes:
             self.names[node], self.attributes[node], self.parts[node] = {}, {}, {}
             if node.kind in ("linear", "embed"):
-                self._plan_matrix(node, format)
+                self._plan_matrix(node, _format_for(node, trace, format, dtype))
+            elif node.kind == "attention" and format in packing.QUANTIZED:
+                self.attributes[node]["quantized"] = True
             else:
                 for operand, (weight,) in node.weights.items():
                     self._add(node, operand, self._plain(weight))
@@ -70,15 +78,19 @@ class WeightPlan:
         columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
         panels = packing.count_panels(columns)
 
+        @cache
+        def factors() -> Array:
+            return balance(self._input_power(weights[0].name), [self._matrix(w) for w in weights])
+
         def pack() -> Iterator[Array]:
             parts = [self._matrix(weight) for weight in weights]
+            divisors = factors()[:depth] if format == "int4" else None
             step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
 
             def piece(first: int) -> Array:
                 count = min(step, panels - first) * packing.PANEL
-                return packing.pack(
-                    packing.gather(parts, columns, first * packing.PANEL, count), format
-                )
+                rows = packing.gather(parts, columns, first * packing.PANEL, count)
+                return packing.pack(rows if divisors is None else to_float32(rows) / divisors, format)
 
             try:
                 yield from _in_parallel(piece, range(0, panels, step))
@@ -93,12 +105,30 @@ class WeightPlan:
         self._add(node, "weight", Planned(np.dtype(np.uint8), shape, pack))
         if "bias" in node.weights:
             self._add(node, "bias", Planned(np.dtype(np.float32), (panels * packing.PANEL,), bias))
+        if format == "int4":
+            name = self.names[node]["weight"].removesuffix("weight") + "input_factors"
+            self.names[node]["input_factors"] = name
+            self.tensors[name] = Planned(np.dtype(np.float32), (round_up(depth, packing.GROUP),), lambda: [factors()])
         self.attributes[node]["format"] = format
         if node.kind == "embed":
             self.attributes[node]["count"] = widths[0]
         elif not weights[0].axes:
             layers = [weight.name.removesuffix(".weight") for weight in weights]
             self.parts[node] = dict(zip(layers, widths, strict=True))
+
+
+def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
+    """The matrices that quantizing hurts most stay wider than was asked."""
+    linears = [other for other in trace.nodes if other.kind == "linear"]
+    if format in packing.QUANTIZED and "pixel_values" in trace.inputs:
+        # The patch embedding and the projector, which are a small part of the work.
+        return dtype if node in (linears[0], linears[-1]) else format
+    if format == "int4":
+        # Linears that write the residual stream would cost three times the error of all those
+        # that read a layer's norm, and the head as much again as those.
+        reads_norm = node in linears[:-1] and node.inputs["x"].node.kind.endswith("_norm")
+        return "int4" if reads_norm else "int8"
+    return format
 
 
 def _in_parallel(work: Callable[[int], Array], items: range) -> Iterator[Array]:

@@ -13,23 +13,24 @@ from rbln_cli.targets.cpu import _native
 from rbln_cli.units import round_up
 
 
-def pack_adapter(lora: Lora, ops: Iterable[Op]) -> _native.Adapter:
+def pack_adapter(lora: Lora, ops: Iterable[tuple[Op, Array | None]]) -> _native.Adapter:
+    """Each op comes with the factors that its inputs are multiplied by, if it has any."""
     adapter = _native.Adapter()
-    for op in ops:
+    for op, factors in ops:
         columns = packing.part_columns(list(op.parts.values()), bool(op.attributes.get("gated")))
         pairs = zip(op.parts, columns, strict=True)
         if changed := [
             (lora.updates[name], places) for name, places in pairs if name in lora.updates
         ]:
-            _add(adapter, op, changed, packing.count_panels(columns) * PANEL)
+            _add(adapter, op, factors, changed, packing.count_panels(columns) * PANEL)
     return adapter
 
 
-def _add(adapter: _native.Adapter, op: Op, changed: list[tuple[Update, Array]], width: int) -> None:
-    """The parts' `down` matrices are stacked into one, in the base weight's format, so that they
-    share its prepared input. Each half panel of the output then reads only its own part's ranks."""
-    format = str(op.attributes["format"])
-    quantized = format in packing.QUANTIZED
+def _add(adapter: _native.Adapter, op: Op, factors: Array | None, changed: list[tuple[Update, Array]], width: int) -> None:
+    """The parts' `down` matrices are stacked into one, in a format that can share the base
+    weight's prepared input. Each half panel of the output then reads only its own part's ranks."""
+    quantized = op.attributes["format"] in packing.QUANTIZED
+    format = "int8" if quantized else str(op.attributes["format"])
     downs: list[Array] = []
     ups: list[Array] = []
     scales = np.zeros(width, np.float32)
@@ -50,6 +51,8 @@ def _add(adapter: _native.Adapter, op: Op, changed: list[tuple[Update, Array]], 
         )
         ups.append(up.reshape(-1, HALF_PANEL, rank).transpose(0, 2, 1).ravel())
     down = np.concatenate(downs)
+    if factors is not None:
+        down /= factors[: down.shape[1]]
     packed = packing.pack(down, format, HALF_PANEL)
     adapter.add(
         op.tensors["weight"], format, down.shape[1], packed, np.concatenate(ups), scales, bands

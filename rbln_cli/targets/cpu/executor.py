@@ -102,10 +102,14 @@ class CpuExecutor:
 
     def _packed(self, lora: Lora | None) -> _native.Adapter | None:
         if lora and lora not in self._adapters:
-            graphs = (next(iter(programs.values())).graph for programs in self.programs.values())
-            self._adapters[lora] = pack_adapter(
-                lora, [op for g in graphs for op in g.ops if op.parts]
-            )
+            programs = (next(iter(programs.values())) for programs in self.programs.values())
+            linears = [
+                (op, program.tensors.get(op.tensors.get("input_factors", "")))
+                for program in programs
+                for op in program.graph.ops
+                if op.parts
+            ]
+            self._adapters[lora] = pack_adapter(lora, linears)
         return self._adapters[lora] if lora else None
 
     def run(self, step: Step) -> dict[str, Floats]:

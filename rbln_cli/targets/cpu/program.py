@@ -32,7 +32,7 @@ class Program:
         cache: Callable[[int, Op], dict[str, Any]] | None = None,
     ) -> None:
         """`cache` gives the operands that tie the nth paged attention to its keys and values."""
-        self.graph, self.native = graph, _native.Program(arena)
+        self.graph, self.tensors, self.native = graph, tensors, _native.Program(arena)
         values = [_native_value(value) for value in graph.values]
         layer = 0
         for number, op in enumerate(graph.ops):

@@ -22,8 +22,24 @@ inline __m256i to_halves(__m512 x) {
   return _mm256_set_m128i(_mm256_cvtps_ph(__m256(b), 0), _mm256_cvtps_ph(__m256(a), 0));
 }
 
+template <class I>
+I vpdpbusd(I sum, I a, I b) {
+  return I(simde_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+template <class I>
+I vpdpwssd(I sum, I a, I b) {
+  return sum + I(simde_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+// The odd numbers' product is added first, as in Intel's pseudocode.
+template <class V, class I>
+V vdpbf16ps(V sum, I a, I b) {
+  return sum + V(a & ~0xffff) * V(b & ~0xffff) + V(a << 16) * V(b << 16);
+}
+
 }  // namespace
 
+#define RBLN_ACCUMULATE(instruction, sum, a, b) sum = instruction(sum, a, b)
+#define _mm512_cvtepi32_epi16(x) __m256i(__builtin_convertvector(__v16si(x), __v16hi))
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) to_halves(x)
 #define _mm512_cvtph_ps(x) \

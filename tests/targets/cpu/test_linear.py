@@ -8,6 +8,7 @@ from rbln_cli.graph import Op
 from rbln_cli.models import ops
 from rbln_cli.targets.cpu import _native
 from rbln_cli.targets.cpu.adapters import pack_adapter
+from rbln_cli.units import round_up
 from tests.targets.cpu.kernels import noise, run_op, twin
 
 FORMATS = ["float32", "float16", "bfloat16", "int8"]
@@ -27,8 +28,13 @@ SHAPES += [(25, 70, 260), (61, 1100, 48)]
 
 def weight(seed, outputs, depth):
     """Exact in every float format."""
-    values = to_float32(to_bfloat16(noise(seed, outputs, depth) * depth**-0.5))
+    values = exact(noise(seed, outputs, depth) * depth**-0.5)
     return np.where(np.abs(values) < 1e-4, 0, values)
+
+
+def exact(values):
+    """A processor with a bfloat16 dot product rounds inputs too."""
+    return to_float32(to_bfloat16(values))
 
 
 def packed(parts, format, gated=False):
@@ -47,7 +53,7 @@ def linear(isa, x, parts, format, residual=None, gated=False, **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_it_matches_its_twin_on_ragged_sizes(isa, format):
     for rows, depth, outputs in SHAPES:
-        x, w, bias = noise(0, rows, depth), weight(1, outputs, depth), noise(2, outputs)
+        x, w, bias = exact(noise(0, rows, depth)), weight(1, outputs, depth), noise(2, outputs)
         residual = noise(3, rows, outputs)
         ours = linear(isa, x, [w], format, residual, bias=packed([bias], format))
         theirs = twin(ops.linear, x, w, bias) + residual
@@ -62,12 +68,39 @@ def test_a_gate_matches_its_twins(isa, activation):
     np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)
 
 
-def test_int8_sums_are_exact_at_the_extremes(isa):
-    """Inputs and weights that turn into 127 everywhere would saturate a 16-bit sum."""
+@pytest.mark.parametrize("format", packing.QUANTIZED)
+@pytest.mark.parametrize("spacing", [1, 2, 3, 4, 16])
+def test_integer_sums_are_exact_at_the_extremes(isa, format, spacing):
+    """Inputs and weights that are all as large as they may be, and agree in sign, would overflow a
+    16-bit sum. Having one size, they are rounded by one factor, and the rest must be exact."""
     signs = np.sign(noise(0, 40, 64))
     signs[:2] = [[1], [-1]]
-    x, w = signs[:7] @ packing.hadamard(), 127 * signs @ packing.hadamard()
-    np.testing.assert_allclose(linear(isa, x, [w], "int8"), x @ w.T, rtol=1e-6, atol=1e-3)
+    signs = (signs if format == "int8" else np.sign(signs[:, :1]) * np.abs(signs)) * (np.arange(64) % spacing == 0)
+    x, w = (np.float32(part) @ packing.hadamard() for part in (signs[:7], signs))
+    ours, theirs = linear(isa, x, [w], format), x @ w.T
+    factor = ours[0, 0] / theirs[0, 0]
+    assert abs(factor - 1) < 0.02
+    np.testing.assert_allclose(ours, factor * theirs, rtol=1e-6, atol=1e-3)
+
+
+def test_int4_matches_its_twin_on_weights_that_it_can_hold(isa):
+    for rows, depth, outputs in SHAPES:
+        codes = np.random.default_rng(0).integers(-8, 8, (outputs, round_up(depth, 64)))
+        codes[:, ::64] = -8
+        w = (codes.reshape(-1, 64) @ packing.hadamard() / 32).reshape(outputs, -1).astype(np.float32)
+        x, factors = noise(0, rows, depth) * depth**-0.5, 1 + noise(1, w.shape[1]) / 4
+        ours = linear(isa, x, [w], "int4", input_factors=factors)
+        theirs = twin(ops.linear, x * factors[:depth], w[:, :depth])
+        np.testing.assert_allclose(ours, theirs, atol=ERRORS["int8"], rtol=0)
+        assert np.array_equal(linear(isa, x[-1:], [w], "int4", input_factors=factors), ours[-1:])
+
+
+def test_int4_rounds_better_than_to_the_nearest_step(isa):
+    x, w = noise(0, 8, 640), weight(1, 64, 640)
+    groups = w.reshape(-1, 64)
+    steps = np.abs(groups).max(axis=1, keepdims=True) / 7
+    nearest = (np.rint(groups / steps) * steps).reshape(w.shape)
+    assert (linear(isa, x, [w], "int4") - x @ w.T).std() < 0.9 * (x @ (nearest - w).T).std()
 
 
 def test_an_outlier_does_not_drown_its_group(isa):
@@ -89,7 +122,7 @@ def test_a_row_has_the_same_bits_in_any_company(isa, format):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_row_takes_its_own_adapter(isa, format, gated):
-    x, parts = noise(0, 15, 100), {"a": weight(1, 41, 100), "b": weight(2, 41, 100)}
+    x, parts = exact(noise(0, 15, 100)), {"a": weight(1, 41, 100), "b": weight(2, 41, 100)}
     loras = [
         Lora({n: Update(weight(r, r, 100), weight(r + 1, 41, r), 0.5) for n, r in ranks.items()})
         for ranks in ({"a": 4}, {"a": 17, "b": 3}, {"b": 40})
@@ -97,7 +130,7 @@ def test_each_row_takes_its_own_adapter(isa, format, gated):
     op = Op(
         "linear", 0, {}, {"weight": "w"}, {"format": format, "gated": gated}, {"a": 41, "b": 41}
     )
-    adapters = [*(pack_adapter(lora, [op]) for lora in loras), None]
+    adapters = [*(pack_adapter(lora, [(op, None)]) for lora in loras), None]
     choices = [0, 0, 3, 1, 2, 2, 2, 2, 2, 2, 2, 3, 3, 1, 0]
 
     def run(rows):

@@ -13,13 +13,14 @@ namespace rbln {
 constexpr int kPanel = 32;      // output columns stored side by side
 constexpr int kHalfPanel = 16;  // a gated panel's gate or up half; an adapter's panel
 constexpr int kGroup = 64;      // inputs that share a scale; depths are padded to whole groups
+constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 
 // The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
 // [kv_heads][slots][head_dim, padded to kKeyTile], where slot = block * block_size + offset.
 constexpr int kKeyTile = 16;
 constexpr int kMaxHeadDim = 256;
 
-enum class Format { float32, float16, bfloat16, int8, fp8 };
+enum class Format { float32, float16, bfloat16, int8, int4, fp8 };
 enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, tanh };
 
 // `static` here and below: a shared copy could be one that was built for a wider instruction set.
@@ -30,12 +31,17 @@ static constexpr size_t element_bytes(Format format) {
   return format == Format::float32 ? 4 : format == Format::int8 || format == Format::fp8 ? 1 : 2;
 }
 
+static constexpr bool is_quantized(Format format) {
+  return format == Format::int8 || format == Format::int4;
+}
+
 static constexpr size_t scale_bytes(Format format, int groups, int width) {
-  return format == Format::int8 ? round_up(int64_t{2} * groups * width, 64) : 0;
+  return is_quantized(format) ? round_up(int64_t{2} * groups * width, 64) : 0;
 }
 
 static constexpr size_t panel_bytes(Format format, int groups, int width) {
-  return scale_bytes(format, groups, width) + element_bytes(format) * groups * kGroup * width;
+  const size_t count = size_t{kGroup} * groups * width;
+  return scale_bytes(format, groups, width) + (format == Format::int4 ? count / 2 : count * element_bytes(format));
 }
 
 // Float rows in the arena. A null `data` marks an optional operand that is absent.
@@ -59,9 +65,9 @@ struct LowRank {
   struct Band {
     int32_t first, count, offset;
   };
-  const uint8_t* down;  // half panels, in the base weight's format
+  const uint8_t* down;  // half panels: int8 over a quantized base, otherwise in its format
   int rank;             // a multiple of kHalfPanel
-  const void* up;       // int8 over an int8 base, otherwise float32
+  const void* up;       // int8 over a quantized base, otherwise float32
   const float* scales;  // one for each output column
   const Band* bands;
 };
@@ -70,6 +76,7 @@ struct Linear {
   Rows x, out, residual;
   Matrix weight;
   const float* bias;  // padded to whole panels, or null
+  const float* input_factors;  // for quantized weights: padded to whole groups, or null
   Activation activation;
   bool gated;                      // out = activation(first half of each panel) * second half
   const LowRank* const* adapters;  // one for each row, null where it has none; or null for all
@@ -105,6 +112,7 @@ struct Norm {
 struct Kernels {
   void (*linear)(const Linear&, Pool&);
   void (*attention)(const Attention&, Pool&);
+  void (*int16_attention)(const Attention&, Pool&);  // unmasked, and with no cache
   void (*norm)(const Norm&, Pool&);
   void (*rotary)(Rows x, Rows angles, Rows out, Pool&);
   void (*activate)(Rows x, Activation, float scale, Rows out, Pool&);

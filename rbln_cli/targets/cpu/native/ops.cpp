@@ -44,7 +44,7 @@ std::vector<const LowRank*> find_updates(const Step& step, int extent, const std
     const auto entry = adapter->updates.find(name);
     if (entry == adapter->updates.end()) continue;
     const Adapter::Update& update = entry->second;
-    require(update.format == op.weight.format && update.depth == op.x.width &&
+    require(update.format == (is_quantized(op.weight.format) ? Format::int8 : op.weight.format) && update.depth == op.x.width &&
                 update.panels == ceil_div(op.weight.columns, kPanel),
             "an adapter does not fit its weight");
     found.resize(op.x.count, fixed ? &update.low_rank : nullptr);
@@ -60,9 +60,13 @@ Op linear(Reader in) {
   const Matrix weight = read_matrix(in, columns, x.width);
   const float* bias =
       in.has("bias") ? in.tensor<const float>("bias", round_up(columns, kPanel)) : nullptr;
+  const float* factors = nullptr;
+  if (in.has("input_factors")) {
+    require(is_quantized(weight.format), "only quantized weights take input factors");
+    factors = in.tensor<const float>("input_factors", round_up(x.width, kGroup));
+  }
   return [=, activation = read_activation(in), name = in.text("weight_name")](const Context& c) {
-    Linear op{x.in(c.step), out.in(c.step), residual.in(c.step), weight, bias, activation,
-              gated,        nullptr};
+    Linear op{x.in(c.step), out.in(c.step), residual.in(c.step), weight, bias, factors, activation, gated,        nullptr};
     if (op.x.count == 0) return;
     const std::vector<const LowRank*> updates = find_updates(c.step, x.extent, name, op);
     if (!updates.empty()) op.adapters = updates.data();
@@ -73,6 +77,7 @@ Op linear(Reader in) {
 Op embed(Reader in) {
   const Placed ids = in.rowwise("ids"), given = in.like_output("given"), out = in.out;
   const Matrix table = read_matrix(in, in.size("count"), out.width);
+  require(table.format != Format::int4, "an embedding table cannot be int4");
   return [=, scale = in.number("scale")](const Context& c) {
     const Rows rows = out.in(c.step), ready = given.in(c.step);
     for (int row = 0; row < rows.count; ++row) {
@@ -192,7 +197,7 @@ Op paged_attention(Reader in) {
   const int window = in.has("window") ? in.size("window") : kMaxSize, pool = in.size("pool", 0);
   const int block_size = in.size("block_size"), num_blocks = in.size("num_blocks");
   const Format format = parse_format(in.text("cache_format"));
-  require(format != Format::int8 && format != Format::bfloat16, "unknown cache format");
+  require(!is_quantized(format) && format != Format::bfloat16, "unknown cache format");
   const size_t slots = round_up(int64_t{block_size} * num_blocks, kKeyTile);
   require(slots <= 64 * kMaxSize, "the cache has too many slots");
   void* keys = in.tensor<uint8_t>("keys", heads.key_elements(slots) * element_bytes(format));
@@ -219,10 +224,12 @@ Op paged_attention(Reader in) {
 
 // Every row sees every row: the paged kernel, over a cache of one block in scratch memory.
 Op attention(Reader in) {
-  return [heads = Heads(in)](const Context& c) {
+  const bool quantized = in.has("quantized") && in.size("quantized", 0);
+  return [heads = Heads(in), quantized](const Context& c) {
     Attention op = heads.in(c.step);
     const int count = op.q.count;
     if (count == 0) return;
+    if (quantized) return c.kernels.int16_attention(op, c.pool);
     std::vector<int32_t> positions(count), zeros(count, 0), ends(count, count);
     std::iota(positions.begin(), positions.end(), 0);
     const Run run{0, count, zeros.data()};

@@ -14,7 +14,7 @@ Format parse_format(const std::string& name) {
                                                         {"float16", Format::float16},
                                                         {"bfloat16", Format::bfloat16},
                                                         {"int8", Format::int8},
-                                                        {"fp8", Format::fp8}};
+                                                        {"int4", Format::int4}, {"fp8", Format::fp8}};
   require(formats.contains(name), "unknown number format");
   return formats.at(name);
 }

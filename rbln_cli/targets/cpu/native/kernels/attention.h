@@ -41,6 +41,11 @@ struct alignas(64) Partial {
     total = total * own + next.total * other;
     peak = next.peak > peak ? next.peak : peak;
   }
+
+  void write(float* out, int width) const {
+    const float inverse = 1.f / total;
+    for (int i = 0; i < width; i += kLanes) store(out + i, load(values + i) * inverse, width - i);
+  }
 };
 
 struct Range {
@@ -195,10 +200,7 @@ class AttentionJob {
   }
 
   void write(const Block& block, int i, const Partial& result) const {
-    float* out = op_.out[row_of(block, i)] + column_of(block, i);
-    const float inverse = 1.f / result.total;
-    for (int k = 0; k < dim_; k += kLanes)
-      store(out + k, load(result.values + k) * inverse, dim_ - k);
+    result.write(op_.out[row_of(block, i)] + column_of(block, i), dim_);
   }
 
   void attend(const Block& block, Range keys, Workspace& work) const {

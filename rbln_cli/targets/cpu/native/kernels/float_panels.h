@@ -1,4 +1,5 @@
-// Products with float32, float16 or bfloat16 panels. Inputs and sums stay float32.
+// Products with float32, float16 or bfloat16 panels. Sums are float32. So are inputs,
+// except that a processor with a bfloat16 dot product rounds them for bfloat16 panels.
 //
 // One row is bound by memory bandwidth; from a few rows on, by the FMA units.
 #pragma once
@@ -14,14 +15,25 @@ struct FloatPanels {
   static constexpr bool kPaired = std::is_same_v<T, Bf16>;
   static constexpr int kStepsPerGroup = kPaired ? kGroup / 2 : kGroup;
 
+  using AdapterPanels = FloatPanels;
+  using Up = float;
+
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
   struct Inputs {
     float x[kRows][kGroup];
-  };
 
-  static void prepare(const float* x, int left, Inputs& inputs, int row) {
-    for (int i = 0; i < kGroup; i += kLanes) store(inputs.x[row] + i, load(x + i, left - i));
-  }
+    void set(int row, const float* values, const float* /*factors*/, int left) {
+      for (int i = 0; i < kGroup; i += kLanes) store(x[row] + i, load(values + i, left - i));
+#ifdef RBLN_BF16_DOT
+      if constexpr (kPaired) {  // the row's first half becomes all its inputs, rounded to bfloat16
+        for (int i = 0; i < kGroup; i += kLanes) {
+          const I bits = I(load(x[row] + i));
+          store_pairs(reinterpret_cast<int32_t*>(x[row] + i / 2), (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        }
+      }
+#endif
+    }
+  };
 
   static constexpr int passes(int rows, int width) {
     return width / kLanes / tile_vectors(rows, kFloatSums, width);
@@ -33,7 +45,7 @@ struct FloatPanels {
                                          const uint8_t* panel, Prefetcher& shared, float* out,
                                          int stride) {
     constexpr int C = tile_vectors(R, kFloatSums, Width);
-    constexpr int kStepBytes = sizeof(T) * kGroup * Width / kStepsPerGroup;
+    constexpr int kStepBytes = sizeof(T) * kGroup * C * kLanes / kStepsPerGroup;
     Prefetcher ahead = shared;
     for (int column = 0; column < Width; column += C * kLanes) {
       Tile<R, C> tile;
@@ -43,12 +55,19 @@ struct FloatPanels {
         if constexpr (kPaired) {
           for (int k = 0; k < kGroup; k += 2) {
             const auto pair = [&](int c) { return read<I>(w + k * Width + 2 * c * kLanes); };
-            V row[C];
             ahead.advance<kStepBytes>();
+#ifdef RBLN_BF16_DOT
+            RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
+              V& sum = tile.sums[i / C][i % C];
+              sum = dot_bf16(sum, pair(i % C), splat(read<int32_t>(x + i / C * kGroup + k / 2)));
+            }
+#else
+            V row[C];
             RBLN_UNROLL for (int c = 0; c < C; ++c) row[c] = V(pair(c) << 16);
             tile.template add_products<kGroup>(x + k, row);
             RBLN_UNROLL for (int c = 0; c < C; ++c) row[c] = V(pair(c) & ~0xffff);
             tile.template add_products<kGroup>(x + k + 1, row);
+#endif
           }
         } else {
           tile.template accumulate<kGroup, kStepBytes>(

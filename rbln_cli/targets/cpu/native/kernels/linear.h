@@ -5,7 +5,7 @@
 #pragma once
 
 #include "float_panels.h"
-#include "int8_panels.h"
+#include "integer_panels.h"
 
 namespace rbln {
 namespace {
@@ -21,7 +21,8 @@ constexpr int kTasksPerThread = 8, kStreamsPerThread = 2;
 template <class Panels>
 class LinearJob {
   using Inputs = typename Panels::Inputs;
-  using Up = std::conditional_t<std::is_same_v<Panels, Int8Panels>, int8_t, float>;
+  using Down = typename Panels::AdapterPanels;
+  using Up = typename Panels::Up;
   static constexpr int kRows = Panels::kRows;
 
  public:
@@ -58,8 +59,8 @@ class LinearJob {
     pool_.run(ceil_div(op_.x.count, grain), [&](int task, void*) {
       for (int row = task * grain; row < least(op_.x.count, (task + 1) * grain); ++row) {
         for (int g = 0; g < groups_; ++g) {
-          Panels::prepare(op_.x[row] + g * kGroup, op_.x.width - g * kGroup,
-                          tile_inputs(row / kRows)[g], row % kRows);
+          const float* factors = op_.input_factors ? op_.input_factors + g * kGroup : nullptr;
+          tile_inputs(row / kRows)[g].set(row % kRows, op_.x[row] + g * kGroup, factors, op_.x.width - g * kGroup);
         }
       }
     });
@@ -122,16 +123,16 @@ class LinearJob {
     }
     const size_t count = size_t(tiles_) * rank_panels_ * kRows * kHalfPanel;
     ranks_ = static_cast<float*>(pool_.partials.reserve(count * sizeof(float)));
-    const size_t bytes = panel_bytes(op_.weight.format, groups_, kHalfPanel);
+    const size_t bytes = panel_bytes(is_quantized(op_.weight.format) ? Format::int8 : op_.weight.format, groups_, kHalfPanel);
     // A task takes the stretch that starts at its row, if one does.
     pool_.run(op_.x.count, [&](int row, void*) {
       const int tile = row / kRows;
       each_adapter(tile, [&]<int R>(const LowRank& adapter, int first) {
         if (first != row % kRows) return;
         Prefetcher ahead{reinterpret_cast<uintptr_t>(adapter.down) + kStreamLead / 2,
-                         bytes / groups_ / Panels::kStepsPerGroup};
+                         bytes / groups_ / Down::kStepsPerGroup};
         for (int rank = 0; rank < adapter.rank; rank += kHalfPanel) {
-          Panels::template multiply<R, kHalfPanel>(tile_inputs(tile), first, groups_,
+          Down::template multiply<R, kHalfPanel>(tile_inputs(tile), first, groups_,
                                                    adapter.down + rank / kHalfPanel * bytes, ahead,
                                                    ranks(tile, rank, first), kHalfPanel);
         }
@@ -178,7 +179,9 @@ void with_panels(Format format, const Body& body) {
     case Format::bfloat16:
       return body.template operator()<FloatPanels<Bf16>>();
     case Format::int8:
-      return body.template operator()<Int8Panels>();
+      return body.template operator()<IntegerPanels<Format::int8>>();
+    case Format::int4:
+      return body.template operator()<IntegerPanels<Format::int4>>();
     default:
       return body.template operator()<FloatPanels<float>>();
   }

@@ -14,6 +14,7 @@ using I = int32_t __attribute__((vector_size(32)));
 
 constexpr int kFloatRows = 6, kFloatSums = 12;
 constexpr int kIntRows = 4, kIntSums = 8;
+constexpr int kPairRows = 5, kPairVectors = 2;
 
 constexpr bool kFusedMultiplyAdd = true;
 RBLN_INLINE V fma(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
@@ -39,23 +40,28 @@ RBLN_INLINE void store(Half* p, V x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// vpmaddubsw saturates at 16 bits. Moving each weight's sign to its input keeps a pair of products
-// within 2 * 127 * 127.
-constexpr int kDotOffset = 0;
-struct Quads {
-  __m256i signs, sizes;
-};
-RBLN_INLINE Quads load_quads(const uint8_t* p) {
-  const __m256i weights = read<__m256i>(p) ^ _mm256_set1_epi8(-128);
-  return {weights, _mm256_abs_epi8(weights)};
+RBLN_INLINE void store_pairs(int32_t* p, I x) {
+  write(p, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
-RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(weights.sizes, _mm256_sign_epi8(__m256i(inputs), weights.signs));
-  sum += I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+
+// Widening each product to 32 bits would take a second multiply, and the multipliers are the limit.
+constexpr bool kNarrowSums = true;
+constexpr int kDotOffset = 128;
+using Quads = __m256i;
+RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m256i>(p); }
+RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
+  return (high ? _mm256_srli_epi16(load_quads(p), 4) : load_quads(p)) & _mm256_set1_epi8(15);
+}
+RBLN_INLINE I pinned(I sum) {
   asm("" : "+x"(sum));  // or GCC regroups the additions and spills their terms
   return sum;
 }
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  return pinned(I(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(weights, __m256i(inputs)))));
+}
+RBLN_INLINE I settle(I sum) { return I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+
+RBLN_INLINE I dot2(I sum, I a, I b) { return pinned(sum + I(_mm256_madd_epi16(__m256i(a), __m256i(b)))); }
 
 }  // namespace
 }  // namespace rbln

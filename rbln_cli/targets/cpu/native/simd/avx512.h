@@ -23,6 +23,7 @@ using I = int32_t __attribute__((vector_size(64)));
 
 constexpr int kFloatRows = 12, kFloatSums = 24;
 constexpr int kIntRows = 6, kIntSums = 12;  // each integer sum has a float sum beside it
+constexpr int kPairRows = 12, kPairVectors = 2;
 
 constexpr bool kFusedMultiplyAdd = true;
 RBLN_INLINE V fma(V a, V b, V c) { return _mm512_fmadd_ps(a, b, c); }
@@ -44,18 +45,39 @@ RBLN_INLINE void store(Half* p, V x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-constexpr int kDotOffset = 128;
-using Quads = __m512i;
-RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m512i>(p); }
-RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
-#ifdef RBLN_EMULATED
-  return I(_mm512_dpbusd_epi32(__m512i(sum), weights, __m512i(inputs)));
-#else
-  // Not the intrinsic: GCC copies its accumulator to another register and back around each one.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-  return sum;
+RBLN_INLINE void store_pairs(int32_t* p, I x) { write(p, _mm512_cvtepi32_epi16(__m512i(x))); }
+
+#ifndef RBLN_EMULATED
+// Not the intrinsics: GCC copies the sum to another register and back around each one.
+#define RBLN_ACCUMULATE(instruction, sum, a, b) \
+  asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
+
+constexpr bool kNarrowSums = false;
+constexpr int kDotOffset = 128;
+using Quads = I;
+RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<I>(p); }
+RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
+  return (high ? load_quads(p) >> 4 : load_quads(p)) & 0x0f0f0f0f;
 }
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  RBLN_ACCUMULATE(vpdpbusd, sum, weights, inputs);
+  return sum;
+}
+RBLN_INLINE I settle(I sum) { return sum; }
+
+RBLN_INLINE I dot2(I sum, I a, I b) {
+  RBLN_ACCUMULATE(vpdpwssd, sum, a, b);
+  return sum;
+}
+
+#ifdef RBLN_BF16_DOT
+// Adds to each lane the products of its two bfloat16 numbers in `a` and `b`.
+RBLN_INLINE V dot_bf16(V sum, I a, I b) {
+  RBLN_ACCUMULATE(vdpbf16ps, sum, a, b);
+  return sum;
+}
+#endif
 
 }  // namespace
 }  // namespace rbln

@@ -35,6 +35,11 @@ RBLN_INLINE T read(const void* from) {
   return value;
 }
 
+template <class T>
+RBLN_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
 // Rounds to the nearest float with M mantissa bits, E exponent bits and the usual bias, ties to
 // even, and saturates at `largest`.
 template <int M, int E>

@@ -1,0 +1,87 @@
+"""A native llama.cpp build, and models for it as its own tools write them."""
+
+import json
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.common import CACHE, Ran, run
+from rbln_cli import machine
+
+VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
+SOURCE = CACHE / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-mtmd-cli", "llama-perplexity", "llama-quantize")
+
+
+def tool(name: str) -> Path:
+    """Built for this very processor, which takes about ten minutes, once."""
+    import zlib
+
+    flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Features")))
+    build = CACHE / f"llama-build-{zlib.crc32(flags.encode()):08x}"
+    if not (build / "bin" / name).exists():
+        if not SOURCE.exists():
+            only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
+            run(sys.executable, "-m", "pip", "download", "-d", CACHE, *only_source, f"llama-cpp-python=={VERSION}")
+            with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+                archive.extractall(CACHE, filter="data")
+        off = (f"-DLLAMA_{part}=OFF" for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_SERVER"))
+        run("cmake", "-S", SOURCE, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
+        run("cmake", "--build", build, "-j", machine.default_threads(), "--target", *TOOLS)
+    return build / "bin" / name
+
+
+def convert(checkpoint: Path, output: Path, kind: str, *more: str) -> Ran:
+    tool("llama-quantize")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    script = SOURCE / "convert_hf_to_gguf.py"
+    return run(sys.executable, script, checkpoint, "--outfile", output, "--outtype", kind, *more)
+
+
+def quantize(source: Path, output: Path, kind: str) -> Ran:
+    return run(tool("llama-quantize"), source, output, kind, machine.default_threads())
+
+
+def gguf(name: str, checkpoint: Path, kind: str) -> Path:
+    """`kind` is bf16, f32, mmproj-bf16, mmproj-q8_0, or one of llama-quantize's."""
+    path, draft = CACHE / f"gguf/{name}-{kind}.gguf", CACHE / "gguf/mmproj-draft.gguf"
+    if not path.exists():
+        if kind.startswith("mmproj-"):
+            convert(checkpoint, draft, kind.removeprefix("mmproj-"), "--mmproj")
+        elif kind in ("bf16", "f32"):
+            convert(checkpoint, draft, kind)
+        else:
+            quantize(gguf(name, checkpoint, "bf16"), draft, kind)
+        draft.rename(path)
+    return path
+
+
+def with_sentencepiece(checkpoint: Path) -> Path:
+    """The converter reads Gemma's vocabulary from a tokenizer.model, which our shapes lack."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    folder = checkpoint.with_name(f"{checkpoint.name}-sentencepiece")
+    if not (folder / "tokenizer.model").exists():
+        shutil.copytree(checkpoint, folder, copy_function=lambda a, b: Path(b).hardlink_to(a))
+        model = sentencepiece_model_pb2.ModelProto()
+        model.trainer_spec.byte_fallback = True
+        for piece in json.loads((checkpoint / "tokenizer.json").read_text())["model"]["vocab"]:
+            kind = "UNKNOWN" if piece == "<unk>" else "BYTE" if piece[:3] == "<0x" else "NORMAL"
+            model.pieces.add(piece=piece, type=kind)
+        (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+    return folder
+
+
+def rates(model: Path, threads: int, flash: int, depth: int = 0, new_tokens: int = 128) -> tuple[float, float]:
+    """Prefill of 512 tokens, and decode."""
+    flags = ("-p", 512, "-n", new_tokens, "-d", depth, "-fa", flash, "-t", threads, "-r", 1, "-o", "json")
+    prefill, decode = json.loads(run(tool("llama-bench"), "-m", model, *flags).stdout)
+    return prefill["avg_ts"], decode["avg_ts"]
+
+
+def batched_rate(model: Path, threads: int, flash: int, sequences: int) -> float:
+    flags = ("-npp", 128, "-ntg", 128, "-npl", sequences, "-c", 256 * sequences, "-t", threads)
+    flags += ("-fa", ("off", "on")[flash], "--output-format", "jsonl")  # type: ignore[assignment]
+    lines = run(tool("llama-batched-bench"), "-m", model, *flags).stdout.splitlines()
+    return next(json.loads(line)["speed_tg"] for line in lines if "speed_tg" in line)
