@@ -23,7 +23,7 @@ function(add_kernels isa header)
   add_library(kernels_${isa} OBJECT ${NATIVE}/kernels.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE RBLN_ISA=${isa} RBLN_SIMD="${header}")
   target_compile_options(kernels_${isa} PRIVATE
-    -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv ${ARGN})
+    -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 

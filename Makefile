@@ -7,7 +7,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test-npu install demo test lint format docs test-avx512 test-install true-shapes
+.PHONY: bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
 
 install: $(VENV)/.built
 
@@ -68,6 +68,15 @@ test-avx512: install
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	$(BIN)/cmake --build build/avx512
 	RBLN_TEST_EXTENSION=$$(echo $(abspath build/avx512)/_native*.so) $(BIN)/pytest -q -n 2 tests/targets/cpu
+
+# The NEON kernels under qemu-user. On Debian 12, needs qemu-user and g++-aarch64-linux-gnu.
+test-neon: install
+	bash tests/targets/cpu/under_qemu.sh $(abspath $(VENV))
+
+# Against llama.cpp, OpenVINO and transformers. The first run builds and converts for half an hour.
+bench-peers: install cat.jpg
+	$(BIN)/pip install -q sentencepiece protobuf
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.peers
 
 # Installs from a wheel and from the git URL, outside the checkout, and runs the demo with each.
 test-install: install cat.jpg

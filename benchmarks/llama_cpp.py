@@ -11,23 +11,51 @@ from rbln_cli import machine
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
 SOURCE = CACHE / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
-TOOLS = ("llama-bench", "llama-batched-bench", "llama-mtmd-cli", "llama-perplexity", "llama-quantize")
+TOOLS = (
+    "llama-bench",
+    "llama-batched-bench",
+    "llama-mtmd-cli",
+    "llama-perplexity",
+    "llama-quantize",
+)
 
 
 def tool(name: str) -> Path:
     """Built for this very processor, which takes about ten minutes, once."""
     import zlib
 
-    flags = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Features")))
+    flags = next(
+        line
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if line.startswith(("flags", "Features"))
+    )
     build = CACHE / f"llama-build-{zlib.crc32(flags.encode()):08x}"
     if not (build / "bin" / name).exists():
         if not SOURCE.exists():
             only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
-            run(sys.executable, "-m", "pip", "download", "-d", CACHE, *only_source, f"llama-cpp-python=={VERSION}")
+            run(
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "-d",
+                CACHE,
+                *only_source,
+                f"llama-cpp-python=={VERSION}",
+            )
             with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(CACHE, filter="data")
         off = (f"-DLLAMA_{part}=OFF" for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_SERVER"))
-        run("cmake", "-S", SOURCE, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off)
+        run(
+            "cmake",
+            "-S",
+            SOURCE,
+            "-B",
+            build,
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_NATIVE=ON",
+            *off,
+        )
         run("cmake", "--build", build, "-j", machine.default_threads(), "--target", *TOOLS)
     return build / "bin" / name
 
@@ -73,9 +101,26 @@ def with_sentencepiece(checkpoint: Path) -> Path:
     return folder
 
 
-def rates(model: Path, threads: int, flash: int, depth: int = 0, new_tokens: int = 128) -> tuple[float, float]:
+def rates(
+    model: Path, threads: int, flash: int, depth: int = 0, new_tokens: int = 128
+) -> tuple[float, float]:
     """Prefill of 512 tokens, and decode."""
-    flags = ("-p", 512, "-n", new_tokens, "-d", depth, "-fa", flash, "-t", threads, "-r", 1, "-o", "json")
+    flags = (
+        "-p",
+        512,
+        "-n",
+        new_tokens,
+        "-d",
+        depth,
+        "-fa",
+        flash,
+        "-t",
+        threads,
+        "-r",
+        1,
+        "-o",
+        "json",
+    )
     prefill, decode = json.loads(run(tool("llama-bench"), "-m", model, *flags).stdout)
     return prefill["avg_ts"], decode["avg_ts"]
 

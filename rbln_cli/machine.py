@@ -47,6 +47,14 @@ def peak_memory_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS, which counts in bytes
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what was freed for later, and parsing a tokenizer frees a great deal."""
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def reset_peak_memory() -> None:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")

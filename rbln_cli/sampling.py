@@ -46,6 +46,10 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     ignore_eos: Annotated[
         bool | None, Meta(description="Carry on past the end-of-reply token.")
     ] = None
+    speculate: Annotated[
+        bool | None,
+        Meta(description="Check guesses from the prompt's own text: faster when a reply quotes."),
+    ] = None
     logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None,
         Meta(description="Report each token's log-probability, and this many likeliest tokens."),

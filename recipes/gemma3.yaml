@@ -20,6 +20,8 @@ image:
 targets:
   cpu:
     quantization: {weights: int8}
+    # The tower is most of the wait for a first word, and int8 halves it. `rbln verify` shows the cost.
+    vision_tower: {quantization: {weights: int8}}
   npu:
     # npu: RBLN-CA22      # name the device to compile without one
     # num_devices: 8      # the vendor runs this model on eight ATOMs, for speed

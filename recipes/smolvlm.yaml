@@ -16,6 +16,8 @@ generation:
 targets:
   cpu:
     quantization: {weights: int8}
+    # The tower is most of the wait for a first word. docs/performance.md has what int8 costs.
+    vision_tower: {quantization: {weights: int8}}
   npu:
     # npu: RBLN-CA22      # name the device to compile without one
     attn_impl: eager      # up to 16384 tokens; flash_attn goes further

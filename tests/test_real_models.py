@@ -44,6 +44,17 @@ def test_smolvlm_s_split_tiles_equal_its_processor_s(cat, here):
     )
 
 
+def test_the_shipped_adapters_differ_in_one_batch(here):
+    requests = [
+        {"prompt": "What is the capital of Italy?", "adapter": name}
+        for name in (None, "pirate", "json")
+    ]
+    base, pirate, as_json = (
+        r.text for r in rbln_cli.load("smollm2-adapters").generate_batch(requests)
+    )
+    assert "Rome" in base and pirate.startswith("Arr") and "Rome" in json.loads(as_json)["answer"]
+
+
 def test_an_adapter_trained_by_peft_shows_in_smollm2_s_reply(here):
     train("pirate", here / "pirate")
     model = rbln_cli.load("smollm2")

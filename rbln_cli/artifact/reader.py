@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import mmap
 import os
 import stat
 from pathlib import Path, PurePosixPath
@@ -105,9 +106,12 @@ class Artifact:
 
     def text(self, name: str) -> str:
         try:
-            return str(self.read(name), "utf-8")
+            text = str(content := self.read(name), "utf-8")
         except UnicodeDecodeError as fault:
             raise self.damaged(name, fault) from None
+        if isinstance(content, mmap.mmap):
+            content.madvise(mmap.MADV_DONTNEED)  # it is read once, and may be tens of megabytes
+        return text
 
     def decode(self, name: str, kind: type[T]) -> T:
         try:

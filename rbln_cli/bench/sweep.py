@@ -121,7 +121,9 @@ class Bench:
 
     def _submit(self, ids: list[int], new_tokens: int, **more: Any) -> Reply:
         fields = {"prompt_token_ids": ids, "max_new_tokens": new_tokens, "adapter": self._adapter}
-        reply = self.model.prepare(fields | more | {"ignore_eos": True, "stop": (), "seed": 0})
+        reply = self.model.prepare(
+            fields | more | {"ignore_eos": True, "stop": (), "speculate": False}
+        )
         reply.use_caches = self.case.depth > 0
         self.model.submit(reply)
         return reply

@@ -41,6 +41,10 @@ def run(
     logprobs: Annotated[
         int | None, option("With --json: log-probabilities, and N rivals of each.", metavar="N")
     ] = None,
+    speculate: Annotated[
+        bool | None,
+        option("The same reply, sooner where it quotes the prompt.", "--speculate/--no-speculate"),
+    ] = None,
     show_prompt: Annotated[
         bool, option("Print what the model would be given, and run nothing.", "--show-prompt")
     ] = False,
@@ -75,6 +79,7 @@ def run(
         "seed": seed,
         "stop": stop or None,
         "ignore_eos": ignore_eos,
+        "speculate": speculate,
         "logprobs": logprobs,
     }
     read_sampling(sampling)

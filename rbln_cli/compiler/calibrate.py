@@ -50,14 +50,22 @@ def input_power(
     ids = Tokenizer(tokenizer).encode(TEXT, add_special_tokens=True) if tokenizer else range(TOKENS)
     used, places = np.unique(np.array(ids[:TOKENS]) % config.vocab_size, return_inverse=True)
     rows = torch.arange(len(places))[:, None]
-    given = (torch.tensor(places)[:, None], torch.zeros(len(rows), config.hidden_size), rows, rows + 1, rows)
+    given = (
+        torch.tensor(places)[:, None],
+        torch.zeros(len(rows), config.hidden_size),
+        rows,
+        rows + 1,
+        rows,
+    )
     values: dict[Node, torch.Tensor] = dict(zip(trace.inputs.values(), given, strict=True))
     readers = Counter(view.node for node in trace.nodes for view in node.inputs.values())
     buffers, power = dict(decoder.named_buffers("decoder")), {}
     head = [node for node in trace.nodes if node.kind == "linear"][-1]
     for node in trace.nodes[: trace.nodes.index(head)]:
         arguments = {"window": None} if node.kind == "paged_attention" else {}
-        arguments |= node.attributes | {name: values[view.node] for name, view in node.inputs.items()}  # type: ignore[arg-type,operator]
+        arguments |= node.attributes | {
+            name: values[view.node] for name, view in node.inputs.items()
+        }  # type: ignore[arg-type,operator]
         for operand, (weight,) in node.weights.items():
             found = buffers.get(weight.name)
             if found is None:
@@ -65,7 +73,9 @@ def input_power(
                 found = torch.tensor(to_float32(stored[used] if node.kind == "embed" else stored))
             arguments[operand] = found  # type: ignore[assignment]
         if node.kind == "linear":  # the first token's row is huge, and like no other
-            power[node.weights["weight"][0].name] = values[node.inputs["x"].node][1:].square().mean(0).numpy()
+            power[node.weights["weight"][0].name] = (
+                values[node.inputs["x"].node][1:].square().mean(0).numpy()
+            )
         values[node] = getattr(ops, node.kind)(**arguments)
         for view in node.inputs.values():
             readers[view.node] -= 1

@@ -50,7 +50,9 @@ class GraphBuild(Build):
             pixels = {"pixel_values": Input(3, self.vision.image_size**2)}
             format = settings.weight_format(quantization, dtype)
             if format == "int4":
-                raise RecipeError("a vision tower is bound by arithmetic, so int4 would only cost it accuracy; use int8")
+                raise RecipeError(
+                    "a vision tower is bound by arithmetic, so int4 would only cost it accuracy; use int8"
+                )
             modules["vision"] = self._plan_module(
                 "vision", pixels, {"compiled_model": 1}, format, 1
             )
@@ -92,7 +94,9 @@ class GraphBuild(Build):
         trace = capture(module, role, inputs)
         fuse(trace)
         constants = {name: buffer.numpy() for name, buffer in module.named_buffers(role)}
-        weights = self._weights[role] = WeightPlan(trace, format, self._dtype, self._read, constants, lambda name: self._input_power[name])
+        weights = self._weights[role] = WeightPlan(
+            trace, format, self._dtype, self._read, constants, lambda name: self._input_power[name]
+        )
         graphs = {name: lay_out(trace, weights, name, rows) for name, rows in capacities.items()}
         self.graphs[role] = graphs
         return Module(

@@ -90,7 +90,9 @@ class WeightPlan:
             def piece(first: int) -> Array:
                 count = min(step, panels - first) * packing.PANEL
                 rows = packing.gather(parts, columns, first * packing.PANEL, count)
-                return packing.pack(rows if divisors is None else to_float32(rows) / divisors, format)
+                return packing.pack(
+                    rows if divisors is None else to_float32(rows) / divisors, format
+                )
 
             try:
                 yield from _in_parallel(piece, range(0, panels, step))
@@ -108,7 +110,9 @@ class WeightPlan:
         if format == "int4":
             name = self.names[node]["weight"].removesuffix("weight") + "input_factors"
             self.names[node]["input_factors"] = name
-            self.tensors[name] = Planned(np.dtype(np.float32), (round_up(depth, packing.GROUP),), lambda: [factors()])
+            self.tensors[name] = Planned(
+                np.dtype(np.float32), (round_up(depth, packing.GROUP),), lambda: [factors()]
+            )
         self.attributes[node]["format"] = format
         if node.kind == "embed":
             self.attributes[node]["count"] = widths[0]

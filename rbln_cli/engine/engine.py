@@ -1,5 +1,6 @@
 """The loop: plan a step, execute it, and hand each job its logits."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.artifact.memory import PoolShape
 from rbln_cli.engine.blocks import BlockPool
+from rbln_cli.engine.drafts import Drafter
 from rbln_cli.engine.executor import GIVEN, Executor, Step
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.pictures import PictureEncoder
@@ -19,6 +21,7 @@ from rbln_cli.prompt.record import Tile
 @dataclass
 class _Entry:
     job: Job
+    drafter: Drafter | None
     rows: dict[Span, Floats] = field(default_factory=dict)
 
 
@@ -31,7 +34,7 @@ class Engine:
             decoder.prefill_chunk_size,
             decoder.image_prefill_chunk_size,
         )
-        self._shapes = pools
+        self._shapes, self._vocab_size = pools, decoder.vocab_size
         self._pictures = PictureEncoder(executor)
         self._entries: dict[Sequence, _Entry] = {}
         self._restart()
@@ -59,7 +62,7 @@ class Engine:
             salt=salt if job.use_caches else os.urandom(32),
             most_reused=min(job.watched, default=None),
         )
-        entry = _Entry(job)
+        entry = _Entry(job, Drafter(self._vocab_size) if job.speculate else None)
         for insert in job.prompt.inserts:
             span = Span(insert.start, insert.end, insert.digest, insert.two_way)
             sequence.spans.append(span)
@@ -86,7 +89,7 @@ class Engine:
             step = self._lay_out(plan)
             outputs = self.executor.run(step)
             self._books_open = True
-            self._deliver(plan, step, outputs)
+            self._deliver(plan, outputs)
             self._books_open = False
         self._encode_pictures()
 
@@ -98,7 +101,9 @@ class Engine:
         for number, piece in enumerate(plan.slices):
             sequence, start, end = piece.sequence, piece.start, piece.end
             entry, shift = self._entries[sequence], len(step.token_ids) - start
-            step.token_ids += sequence.tokens[start:end]
+            step.token_ids += (
+                sequence.tokens[start:end] + sequence.draft[: max(0, end - len(sequence.tokens))]
+            )
             step.positions += range(start, end)
             step.ends += range(start + 1, end + 1)
             step.sequences += [number] * (end - start)
@@ -114,24 +119,35 @@ class Engine:
             step.wanted += [shift + position for position in _wanted(piece, entry.job)]
         return step
 
-    def _deliver(self, plan: Plan, step: Step, outputs: dict[str, Floats]) -> None:
+    def _deliver(self, plan: Plan, outputs: dict[str, Floats]) -> None:
+        first = 0
         for piece in plan.slices:
-            sequence, job = piece.sequence, self._entries[piece.sequence].job
-            self.scheduler.advance(sequence, piece.end)
-            job.cached_tokens = sequence.reused or 0
-            job.prefill_share = piece.end / len(sequence.tokens)
-        for index, row in enumerate(step.wanted):
-            sequence, position = plan.slices[step.sequences[row]].sequence, step.positions[row]
-            job = self._entries[sequence].job
+            wanted = _wanted(piece, self._entries[piece.sequence].job)
+            self._take(piece, dict(zip(wanted, itertools.count(first))), outputs)
+            first += len(wanted)
+
+    def _take(self, piece: Slice, rows: dict[int, int], outputs: dict[str, Floats]) -> None:
+        """`rows` says where each wanted position's outputs are. A drafted token counts only if it
+        is the one that the job then chooses, so drafts never change a reply."""
+        sequence, entry = piece.sequence, self._entries[piece.sequence]
+        job, tokens, draft = entry.job, sequence.tokens, iter(sequence.draft)
+        job.cached_tokens = sequence.reused or 0
+        job.prefill_share = min(1, piece.end / len(tokens))
+        computed, done = piece.end, False
+        for position, row in rows.items():
             if position in job.watched:
-                job.record(position, {name: rows[index] for name, rows in outputs.items()})
-            if position < len(sequence.tokens) - 1:
-                continue
-            token = job.next_token(outputs["logits"][index])
-            if token is None:
-                self._finish(sequence)
-            else:
-                sequence.tokens.append(token)
+                job.record(position, {name: values[row] for name, values in outputs.items()})
+            if position == len(tokens) - 1:
+                token, computed = job.next_token(outputs["logits"][row]), position + 1
+                done = token is None
+                tokens += [] if token is None else [token]
+                if done or token != next(draft, None):
+                    break
+        self.scheduler.advance(sequence, computed)
+        if done:
+            self._finish(sequence)
+        elif entry.drafter and sequence.pending == 1 and len(tokens) > len(job.prompt.token_ids):
+            sequence.draft = entry.drafter.propose(tokens, job.max_length - len(tokens) - 1)
 
     def _finish(self, sequence: Sequence) -> None:
         self._entries.pop(sequence).job.finished = True
@@ -154,5 +170,5 @@ class Engine:
 def _wanted(piece: Slice, job: Job) -> list[int]:
     last = len(piece.sequence.tokens) - 1
     if not job.watched:
-        return [last] if piece.end > last else []
-    return [p for p in range(piece.start, piece.end) if p == last or p in job.watched]
+        return list(range(last, piece.end))
+    return [p for p in range(piece.start, piece.end) if p >= last or p in job.watched]

@@ -20,7 +20,7 @@ class Job:
             max_length  # with its last token, which is never fed; a runner may lower it
         )
         self.watched: Collection[int] = ()  # positions whose outputs go to `record`
-        self.use_caches = True
+        self.use_caches, self.speculate = True, False
         # The engine keeps these up to date.
         self.finished = False
         self.error: RequestError | None = None

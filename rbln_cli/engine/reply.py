@@ -68,6 +68,7 @@ class Reply(Job):
             prompt, lora, len(prompt.token_ids) + min(room, sampling.max_new_tokens or room)
         )
         self._sampling, self._tokenizer = sampling, tokenizer
+        self.speculate = bool(sampling.speculate)
         self._end_ids = () if sampling.ignore_eos else end_ids
         has_ids = all(isinstance(insert.content, Tile) for insert in prompt.inserts)
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else ())

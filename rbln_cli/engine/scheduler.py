@@ -73,8 +73,7 @@ class Scheduler:
         ]
         plan = self._plan_prefill(replies)
         if plan is None and replies:
-            size = min(size for size in self.limits.decoder_batch_sizes if size >= len(replies))
-            plan = Plan(decoder_graph(size), replies)
+            plan = self._plan_decode(replies)
         if plan:
             self._replies_sat_out = bool(replies) and plan.slices[0] is not replies[0]
             for piece in plan.slices:
@@ -93,6 +92,25 @@ class Scheduler:
             ):
                 pool.release(table[index])
                 table[index] = NO_BLOCK
+
+    def _plan_decode(self, replies: list[Slice]) -> Plan:
+        """Drafts take spare rows of the prefill graph and spare blocks, and displace nothing."""
+        room, slices = self.limits.prefill_chunk_size - len(replies), []
+        for reply in replies:
+            extra = max(0, min(room, len(reply.sequence.draft)))
+            for pool, table in zip(self.pools, reply.sequence.tables, strict=True):
+                extra = min(
+                    extra, (len(table) + pool.num_free_blocks) * self.limits.block_size - reply.end
+                )
+            self._extend(reply.sequence, reply.end + extra)
+            slices.append(Slice(reply.sequence, reply.start, reply.end + extra))
+            room -= extra
+        if slices != replies:
+            return Plan("prefill", slices)
+        return Plan(
+            decoder_graph(min(n for n in self.limits.decoder_batch_sizes if n >= len(replies))),
+            replies,
+        )
 
     def _plan_prefill(self, replies: list[Slice]) -> Plan | None:
         """Prompts fill the rows that replies leave. Where too few are left, the two take turns."""
@@ -193,9 +211,9 @@ class Scheduler:
         return True
 
     def _extend(self, sequence: Sequence, end: int) -> None:
-        """Sliding pools get blocks up to `end`; the global pool, for all the tokens so far."""
+        """Sliding pools get blocks up to `end`; the global pool, for all the tokens so far too."""
         for pool, table in zip(self.pools, sequence.tables, strict=True):
             while len(table) * self.limits.block_size < (
-                end if pool.window else len(sequence.tokens)
+                end if pool.window else max(end, len(sequence.tokens))
             ):
                 table.append(pool.allocate())

@@ -28,6 +28,7 @@ class Sequence:
     computed: int = 0  # positions whose keys and values are in the cache
     reused: int | None = None  # how many of them it found there when it first ran
     tables: list["array[int]"] = field(default_factory=list)  # one for each pool
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens after `tokens`
     _keys: list[bytes] = field(default_factory=list)
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from rbln_cli import targets
+from rbln_cli import machine, targets
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats, Job, Probe, Runner
 from rbln_cli.engine.reply import Completion, Reply
@@ -72,6 +72,7 @@ class Model:
     ) -> None:
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
         self.prompts = PromptBuilder(artifact)
+        machine.release_freed_memory()
         self.adapters = Adapters(artifact, progress)
         config = artifact.json("generation_config.json")
         self._checkpoint_sampling = request.checkpoint_sampling(config)

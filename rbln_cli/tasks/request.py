@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    speculate: bool | None
     logprobs: int | None
 
 

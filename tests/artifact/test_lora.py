@@ -83,14 +83,17 @@ def test_an_adapter_that_changes_the_tower_matches(family, checkpoint, load, tmp
     oracle.assert_matches(model, theirs, inputs, messages=messages, adapter=adapter)
 
 
-def test_over_int8_weights_it_stays_close_to_peft(checkpoint, load, reference, tmp_path):
+@pytest.mark.parametrize(("weights", "most"), [("int8", 0.05), ("int4", 0.3)])
+def test_over_quantized_weights_it_stays_close_to_peft(
+    weights, most, checkpoint, load, reference, tmp_path
+):
     adapter = tiny.save_adapter(checkpoint("llama"), tmp_path, target_modules="all-linear")
     theirs = oracle.their_logits(tiny.load_reference(checkpoint("llama"), adapter), IDS)
-    ours = load("llama", quantization={"weights": "int8"}).forward(
+    ours = load("llama", quantization={"weights": weights}).forward(
         prompt_token_ids=IDS, adapter=adapter
     )
     effect = (theirs - oracle.their_logits(reference("llama"), IDS)).std()
-    assert (ours.logits - theirs).std() < 0.05 * effect
+    assert (ours.logits - theirs).std() < most * effect
 
 
 @pytest.mark.parametrize(

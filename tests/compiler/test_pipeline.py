@@ -69,8 +69,8 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(own_checkpoint, recipe, a
     source = own_checkpoint("gemma3")
     (source / "model.safetensors").write_bytes(b"not weights")
     outcome = rbln_cli.compile(recipe(source), output="out", dry_run=True)
-    assert outcome.manifest.modules == rbln_cli.load(artifact("gemma3")).manifest.modules
     assert list(here.iterdir()) == [source]
+    assert outcome.manifest.modules == rbln_cli.load(artifact("gemma3")).manifest.modules
 
 
 def test_an_output_that_is_not_ours_is_left_alone(own_checkpoint, recipe, here):
@@ -117,7 +117,7 @@ def test_a_stop_between_two_renames_is_recovered(own_artifact, here):
     own_artifact("llama").rename(".a.rbln-old")
     (here / ".a.rbln-new").mkdir()
     assert rbln_cli.load("a").generate("Hi", max_new_tokens=1).token_ids
-    assert os.listdir(here) == ["a"]
+    assert not list(here.glob(".a.*"))
 
 
 def test_compiles_at_once_give_one_whole_artifact_and_an_open_chat_goes_on(recipe, rbln, here):

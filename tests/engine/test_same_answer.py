@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rbln_cli.engine.drafts import Drafter
 from tests import oracle, tiny
 from tests.oracle import answer
 
@@ -17,6 +18,10 @@ EXACT = {"logprobs": 5, "max_new_tokens": 12, "ignore_eos": True}
 PRECISIONS = {
     "float32": {},
     "bfloat16": {"dtype": "bfloat16"},
+    "int4": {
+        "quantization": {"weights": "int4"},
+        "vision_tower": {"quantization": {"weights": "int8"}},
+    },
     "int8 and fp8": {"quantization": {"weights": "int8", "kv_caches": "fp8"}},
 }
 
@@ -78,6 +83,50 @@ def test_a_tight_batch_equals_solo_runs(keys, load, adapters):
     together = list(model.generate_batch(requests))
     assert model.runner.scheduler.preemptions > 0 and any(r.usage.cached_tokens for r in together)
     assert list(map(answer, together)) == [cold(model, request) for request in requests]
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 0.3, "seed": 5, "repetition_penalty": 1.05}]
+)
+@pytest.mark.parametrize(
+    "keys", [{}, {"batch_size": 3, "kvcache_num_blocks": 80}], ids=["alone", "tight"]
+)
+def test_speculation_changes_no_bit(keys, sampling, load, monkeypatch):
+    """Each draft is the true continuation, spoilt at a random place."""
+    model, draw = (
+        load("gemma3", max_seq_len=320, quantization={"weights": "int4"}, **keys),
+        random.Random(0),
+    )
+    requests = [
+        EXACT | sampling | {"prompt_token_ids": tiny.token_ids(n, n), "max_new_tokens": 70}
+        for n in (3, 90, 240, 280)
+    ]
+    expected = [cold(model, request) for request in requests]
+    wholes = {
+        r["prompt_token_ids"][0]: r["prompt_token_ids"] + e[1]
+        for r, e in zip(requests, expected, strict=True)
+    }
+
+    def propose(self, tokens, most):
+        draft = wholes[tokens[0]][len(tokens) :][: min(most, draw.randint(0, 20))]
+        return [id if draw.random() < 0.9 else 11 for id in draft]
+
+    steps, run = [], model.runner.executor.run
+    monkeypatch.setattr(Drafter, "propose", propose)
+    monkeypatch.setattr(model.runner.executor, "run", lambda step: steps.append(step) or run(step))
+    for _ in range(2):  # the second time from blocks that held rejected drafts
+        steps.clear()
+        assert list(map(answer, model.generate_batch(requests, speculate=True))) == expected
+        assert len(steps) < sum(len(e[1]) for e in expected) / 2 + 40
+
+
+def test_drafts_come_from_the_longest_earlier_match():
+    drafter, tokens = Drafter(100), [9, 1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 6, 50, 51, 52, 100, 9]
+    assert drafter.propose(tokens, 99) == []
+    assert drafter.propose([*tokens, 4, 5, 6], 99) == [50, 51, 52]
+    assert Drafter(100).propose([*tokens, 1, 2, 3, 4, 5, 6], 5) == [7, 8, 4, 5, 6]
+    assert Drafter(100).propose([*tokens, 50, 51, 52], 99) == []  # an image token cannot be fed
+    assert Drafter(100).propose([7, 8] * 3, 99) == [7, 8, 7]
 
 
 def test_decoding_gives_the_bits_of_prefill(load):

@@ -84,9 +84,10 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
             },
             0.05,
         ),
+        ({"quantization": {"weights": "int4"}}, 0.25),
         ({"quantization": {"kv_caches": "fp8"}}, 0.1),
     ],
-    ids=["float16", "bfloat16", "int8", "fp8 cache"],
+    ids=["float16", "bfloat16", "int8", "int4", "fp8 cache"],
 )
 @pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
 def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoint):

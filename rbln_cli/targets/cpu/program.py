@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,19 @@ from numpy.typing import NDArray
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import EXTENTS, Graph, Op, Value
 from rbln_cli.targets.cpu import _native
+from rbln_cli.units import round_up
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_HUGE_PAGE_BYTES = 2 << 20
 
 
-def reserve(size_bytes: int) -> NDArray[np.uint8]:
-    """Zeros that take no memory until they are touched."""
+def reserve(size_bytes: int, huge: bool = False) -> NDArray[np.uint8]:
+    """Zeros that take no memory until they are touched: 2 MB at a time, if `huge`."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-    pages = mmap.mmap(-1, max(size_bytes, 1), flags)
-    if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        pages.madvise(mmap.MADV_NOHUGEPAGE)  # or each head's first token would touch 2 MB
-    return np.frombuffer(pages, np.uint8)
+    pages = mmap.mmap(-1, round_up(max(size_bytes, 1), _HUGE_PAGE_BYTES), flags)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8)[:size_bytes]
 
 
 class Program:

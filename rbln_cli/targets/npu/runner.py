@@ -80,6 +80,10 @@ class NpuRunner:
 
     def _start(self, task: _Task) -> bool:
         """Prefills a task, or returns False if it must wait for blocks."""
+        if task.job.speculate:
+            raise RequestError(
+                "target npu cannot honour --speculate: it decodes one token a step; drop it"
+            )
         job, length = task.job, self._prefill_length(task)
         blocks = self._blocks_needed(job, length)
         if (

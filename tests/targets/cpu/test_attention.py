@@ -98,7 +98,9 @@ def test_scores_far_apart_do_not_overflow(isa):
     np.testing.assert_allclose(ours, theirs, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("rows", "count", "head_dim"), [(1, 1, 3), (37, 2, 12), (257, 3, 72), (600, 2, 64)])
+@pytest.mark.parametrize(
+    ("rows", "count", "head_dim"), [(1, 1, 3), (37, 2, 12), (257, 3, 72), (600, 2, 64)]
+)
 @pytest.mark.parametrize("sharpness", [0, 1, 5])
 def test_int16_is_close_to_its_twin(isa, rows, count, head_dim, sharpness):
     """Weights keep 11 bits, and a sharp query's many small ones are rounded away."""
@@ -108,4 +110,6 @@ def test_int16_is_close_to_its_twin(isa, rows, count, head_dim, sharpness):
     ours = run_op(isa, "attention", q.shape, {"q": q, "k": k, "v": v}, **operands)
     theirs = twin(ops.attention, q, k, v, head_dim, head_dim**-0.5)
     np.testing.assert_allclose(ours, theirs, atol=0.015, rtol=0)
-    assert np.array_equal(run_op(isa, "attention", q.shape, {"q": q, "k": k, "v": v}, threads=1, **operands), ours)
+    assert np.array_equal(
+        run_op(isa, "attention", q.shape, {"q": q, "k": k, "v": v}, threads=1, **operands), ours
+    )

@@ -75,7 +75,9 @@ def test_integer_sums_are_exact_at_the_extremes(isa, format, spacing):
     16-bit sum. Having one size, they are rounded by one factor, and the rest must be exact."""
     signs = np.sign(noise(0, 40, 64))
     signs[:2] = [[1], [-1]]
-    signs = (signs if format == "int8" else np.sign(signs[:, :1]) * np.abs(signs)) * (np.arange(64) % spacing == 0)
+    signs = (signs if format == "int8" else np.sign(signs[:, :1]) * np.abs(signs)) * (
+        np.arange(64) % spacing == 0
+    )
     x, w = (np.float32(part) @ packing.hadamard() for part in (signs[:7], signs))
     ours, theirs = linear(isa, x, [w], format), x @ w.T
     factor = ours[0, 0] / theirs[0, 0]
@@ -87,7 +89,11 @@ def test_int4_matches_its_twin_on_weights_that_it_can_hold(isa):
     for rows, depth, outputs in SHAPES:
         codes = np.random.default_rng(0).integers(-8, 8, (outputs, round_up(depth, 64)))
         codes[:, ::64] = -8
-        w = (codes.reshape(-1, 64) @ packing.hadamard() / 32).reshape(outputs, -1).astype(np.float32)
+        w = (
+            (codes.reshape(-1, 64) @ packing.hadamard() / 32)
+            .reshape(outputs, -1)
+            .astype(np.float32)
+        )
         x, factors = noise(0, rows, depth) * depth**-0.5, 1 + noise(1, w.shape[1]) / 4
         ours = linear(isa, x, [w], "int4", input_factors=factors)
         theirs = twin(ops.linear, x * factors[:depth], w[:, :depth])

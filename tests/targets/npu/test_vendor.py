@@ -144,7 +144,28 @@ def test_the_context_s_end_is_a_length_not_a_crash(npu, npu_recipe):
     )
     with pytest.raises(PromptTooLongError, match=r"once its chunks are padded.*192"):
         model.generate("Hi", images=PICTURES)
+    with pytest.raises(RequestError, match="cannot honour --speculate"):
+        model.generate("Hi", speculate=True)
     assert model.generate("Hi", max_new_tokens=1).token_ids
+
+
+def test_bench_runs(npu, npu_recipe, rbln, here):
+    PICTURES[0].save("a.png")
+    path = rbln_cli.compile(npu_recipe("idefics3", batch_size=2)).path
+    flags = (
+        "--batch-sizes",
+        "1,2",
+        "--prompt-tokens",
+        150,
+        "--new-tokens",
+        4,
+        "--image",
+        "a.png",
+        "--json",
+    )
+    report = json.loads(rbln("bench", path, *flags).stdout)
+    assert report["machine"]["target"] == "npu" and report["machine"]["npu"].startswith("RBLN-")
+    assert all(r["decode_tokens_per_s"] > 0 and r["vision_ms"] > 0 for r in report["results"])
 
 
 def test_adapters_that_the_vendor_misreads_match_peft_row_by_row(

@@ -83,13 +83,18 @@ class AttentionJob {
 
   void run() const {
     store_rows();
-    int blocks = 0, spans = 0;
-    for (const Run* run = op_.runs; run < op_.runs + op_.num_runs; ++run) blocks += blocks_in(*run);
-    for (int row = 0; row < op_.q.count; ++row) {
-      spans = most(spans, ceil_div(op_.ends[row], kSpan) - op_.begins[row] / kSpan);
+    int blocks = 0, spans = 0, queries = 0;
+    for (const Run* run = op_.runs; run < op_.runs + op_.num_runs; ++run) {
+      Range keys = {op_.begins[run->first_row], 0};
+      for (int row = run->first_row; row < run->first_row + run->rows; ++row) {
+        keys = {least(keys.begin, op_.begins[row]), most(keys.end, op_.ends[row])};
+      }
+      blocks += blocks_in(*run);
+      spans = most(spans, ceil_div(keys.end, kSpan) - keys.begin / kSpan);
+      queries = most(queries, run->rows * sharing_);
     }
-    if (op_.q.count == op_.num_runs && spans > 1 && blocks < 4 * pool_.threads()) {
-      return run_split(blocks, spans);
+    if (queries <= kBlockQueries && spans > 1 && blocks < 4 * pool_.threads()) {
+      return run_split(blocks, spans, queries);
     }
     // Later rows see more keys, so they go first and the short tasks fill in at the end.
     pool_.run(blocks, [&](int task, void* local) {
@@ -102,8 +107,7 @@ class AttentionJob {
 
  private:
   // Too few queries to go round: each span is a task, and the partials are merged afterwards.
-  void run_split(int blocks, int spans) const {
-    const size_t each = least(sharing_, kBlockQueries);
+  void run_split(int blocks, int spans, size_t each) const {
     auto* partials =
         static_cast<Partial*>(pool_.partials.reserve(sizeof(Partial) * blocks * spans * each));
     pool_.run(blocks * spans, [&](int task, void* local) {

@@ -17,6 +17,7 @@ struct FloatPanels {
 
   using AdapterPanels = FloatPanels;
   using Up = float;
+  static constexpr Format kStored = sizeof(T) == 4 ? Format::float32 : kPaired ? Format::bfloat16 : Format::float16;
 
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
   struct Inputs {
@@ -39,22 +40,24 @@ struct FloatPanels {
     return width / kLanes / tile_vectors(rows, kFloatSums, width);
   }
 
-  // out[r][0..Width) for rows [first, first + R) of the tile.
-  template <int R, int Width>
+  // out[r][0..Streams * Width) for rows [first, first + R) of the tile, from panels `gap` apart.
+  template <int R, int Width, int Streams = 1>
   [[gnu::noinline]] static void multiply(const Inputs* inputs, int first, int groups,
-                                         const uint8_t* panel, Prefetcher& shared, float* out,
+                                         const uint8_t* panel, size_t gap, Prefetcher& shared, float* out,
                                          int stride) {
-    constexpr int C = tile_vectors(R, kFloatSums, Width);
-    constexpr int kStepBytes = sizeof(T) * kGroup * C * kLanes / kStepsPerGroup;
+    using P = Pass<R, kFloatSums, Width, Streams>;
+    constexpr int C = P::kCount, kUnit = sizeof(T) * kGroup / kStepsPerGroup;
+    constexpr int kStepBytes = kUnit * P::kPrefetched;
     Prefetcher ahead = shared;
-    for (int column = 0; column < Width; column += C * kLanes) {
+    for (int column = 0; column < Width; column += P::kVectors * kLanes) {
       Tile<R, C> tile;
-      const T* w = reinterpret_cast<const T*>(panel) + column * (kPaired ? 2 : 1);
-      for (int g = 0; g < groups; ++g, w += kGroup * Width) {
+      const uint8_t* w = panel + column * kUnit;
+      for (int g = 0; g < groups; ++g, w += sizeof(T) * kGroup * Width) {
         const float* x = inputs[g].x[first];
+        const auto place = [&](int k, int c) { return P::at(w + sizeof(T) * k * Width, gap, c, kUnit); };
         if constexpr (kPaired) {
           for (int k = 0; k < kGroup; k += 2) {
-            const auto pair = [&](int c) { return read<I>(w + k * Width + 2 * c * kLanes); };
+            const auto pair = [&](int c) { return read<I>(place(k, c)); };
             ahead.advance<kStepBytes>();
 #ifdef RBLN_BF16_DOT
             RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
@@ -71,7 +74,7 @@ struct FloatPanels {
           }
         } else {
           tile.template accumulate<kGroup, kStepBytes>(
-              x, kGroup, ahead, [&](int k, int c) { return load(w + k * Width + c * kLanes); });
+              x, kGroup, ahead, [&](int k, int c) { return load(reinterpret_cast<const T*>(place(k, c))); });
         }
       }
       tile.write(out + column, stride);

@@ -120,14 +120,14 @@ class Int16Attention {
 
   // out[r][..] = scales * (a[r] . b), over `depth` pairs.
   template <int Vectors>
-  RBLN_INLINE static void multiply(const int32_t* a, const int32_t* b, int b_stride, int depth,
+  [[gnu::noinline]] static void multiply(const int32_t* a, const int32_t* b, int b_stride, int depth,
                                    const float* scales, float* out, int out_stride) {
     I sums[R][Vectors] = {};
-    _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, b += b_stride) {
+    for (const int32_t* end = a + depth; a < end; ++a, b += b_stride) {
       I row[Vectors];
       RBLN_UNROLL for (int c = 0; c < Vectors; ++c) row[c] = read<I>(b + c * kLanes);
       RBLN_UNROLL for (int r = 0; r < R; ++r) {
-        const I x = splat(a[r * kStride / 2 + k]);
+        const I x = splat(a[r * kStride / 2]);
         RBLN_UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = dot2(sums[r][c], row[c], x);
       }
     }

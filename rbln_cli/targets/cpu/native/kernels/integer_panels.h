@@ -35,6 +35,7 @@ struct IntegerPanels {
   using Inputs = QuantizedInputs;
   using AdapterPanels = IntegerPanels<Format::int8>;
   using Up = int8_t;
+  static constexpr Format kStored = kFormat;
   static constexpr int kRows = kIntRows;
   static constexpr int kInputsPerStep = kFormat == Format::int4 ? 8 : 4;
   static constexpr int kStepsPerGroup = kGroup / kInputsPerStep;
@@ -43,27 +44,28 @@ struct IntegerPanels {
     return width / kLanes / tile_vectors(rows, kIntSums, width);
   }
 
-  // out[r][0..Width) for rows [first, first + R) of the tile.
-  template <int R, int Width>
+  // out[r][0..Streams * Width) for rows [first, first + R) of the tile, from panels `gap` apart.
+  template <int R, int Width, int Streams = 1>
   [[gnu::noinline]] static void multiply(const Inputs* inputs, int first, int groups,
-                                         const uint8_t* panel, Prefetcher& shared, float* out,
+                                         const uint8_t* panel, size_t gap, Prefetcher& shared, float* out,
                                          int stride) {
-    constexpr int C = tile_vectors(R, kIntSums, Width);
+    using P = Pass<R, kIntSums, Width, Streams>;
+    constexpr int C = P::kCount;
     Prefetcher ahead = shared;
-    for (int column = 0; column < Width; column += C * kLanes) {
+    for (int column = 0; column < Width; column += P::kVectors * kLanes) {
       Tile<R, C> tile;
-      const Bf16* scales = reinterpret_cast<const Bf16*>(panel) + column;
+      const uint8_t* scales = panel + 2 * column;
       const uint8_t* w = panel + scale_bytes(kFormat, groups, Width) + 4 * column;
-      for (int g = 0; g < groups; ++g, scales += Width, w += kStepsPerGroup * 4 * Width) {
-        const Dots<R, C> dots = group_dots<R, C, Width>(inputs[g], first, w, ahead);
+      for (int g = 0; g < groups; ++g, scales += 2 * Width, w += kStepsPerGroup * 4 * Width) {
+        const Dots<R, C> dots = group_dots<R, P, Width>(inputs[g], first, w, gap, ahead);
         RBLN_UNROLL for (int c = 0; c < C; ++c) {
-          const V scale = load(scales + c * kLanes);
+          const V scale = load(reinterpret_cast<const Bf16*>(P::at(scales, gap, c, 2)));
           RBLN_UNROLL for (int r = 0; r < R; ++r) {
             const V scaled = scale_dot(dots.sums[r][c], scale);
             tile.sums[r][c] = fma(scaled, splat(inputs[g].scale[first + r]), tile.sums[r][c]);
           }
         }
-        if constexpr (kNarrowSums && R > 1) keep_in_memory(tile);
+        if constexpr (kNarrowSums && R * C > 4) keep_in_memory(tile);
       }
       tile.write(out + column, stride);
     }
@@ -82,17 +84,17 @@ struct IntegerPanels {
   }
 
  private:
-  template <int R, int C, int Width>
-  RBLN_INLINE static Dots<R, C> group_dots(const Inputs& in, int first, const uint8_t* w,
+  template <int R, class P, int Width, int C = P::kCount>
+  RBLN_INLINE static Dots<R, C> group_dots(const Inputs& in, int first, const uint8_t* w, size_t gap,
                                            Prefetcher& ahead) {
-    constexpr int kAhead = 4 * C * kLanes;
+    constexpr int kAhead = 4 * P::kPrefetched;
     Quads quads[C];
     if constexpr (kFormat == Format::int4) {
       // 32 products of at most 8 * 127 always fit a narrow sum.
       Dots<R, C> dots([&](int r) { return in.nibble_start[first + r]; });
       RBLN_UNROLL for (int k = 0; k < kGroup; k += 4) {
         const uint8_t* both = w + k / 8 * 4 * Width;
-        RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_nibbles(both + 4 * c * kLanes, k % 8);
+        RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_nibbles(P::at(both, gap, c, 4), k % 8);
         if (k % 8 == 0) ahead.advance<kAhead>();
         dots.add(quads, &in.x[first][k]);
       }
@@ -103,12 +105,12 @@ struct IntegerPanels {
       RBLN_UNROLL for (int run = 0; run < kRuns; ++run) {
         Dots<R, C> dots([&](int r) { return in.start[first + r][run]; });
         _Pragma("GCC unroll 4") for (int k = run * kRun; k < (run + 1) * kRun; k += 4) {
-          RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_quads(w + k * Width + 4 * c * kLanes);
+          RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_quads(P::at(w + k * Width, gap, c, 4));
           ahead.advance<kAhead>();
           dots.add(quads, &in.x[first][k]);
         }
         RBLN_UNROLL for (int i = 0; i < R * C; ++i) total.sums[i / C][i % C] += settle(dots.sums[i / C][i % C]);
-        if (R > 1 && run < kRuns - 1) keep_in_memory(total);
+        if (R * C > 4 && run < kRuns - 1) keep_in_memory(total);
       }
       return total;
     }

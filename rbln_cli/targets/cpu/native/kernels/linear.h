@@ -6,23 +6,24 @@
 
 #include "float_panels.h"
 #include "integer_panels.h"
+#include "low_rank.h"
 
 namespace rbln {
 namespace {
 
-// How far a lone pass over the weights prefetches: memory latency times one core's bandwidth, with
+// How far a lone pass over one panel prefetches: memory latency times one core's bandwidth, with
 // room to spare.
 constexpr size_t kStreamLead = 4096;
+// Panels that a lone row reads at once: as many as leave its sums in eight registers.
+constexpr int kStreams = most(2, least(4, 8 * kLanes / kPanel));
 // Work that is not worth waking a second thread for, in input elements.
 constexpr int kPrepareGrain = 8192;
 // Tasks for each thread: enough to even out the finish, few enough to keep streams long.
-constexpr int kTasksPerThread = 8, kStreamsPerThread = 2;
+constexpr int kTasksPerThread = 8, kLongTasksPerThread = 2;
 
 template <class Panels>
 class LinearJob {
   using Inputs = typename Panels::Inputs;
-  using Down = typename Panels::AdapterPanels;
-  using Up = typename Panels::Up;
   static constexpr int kRows = Panels::kRows;
 
  public:
@@ -36,17 +37,18 @@ class LinearJob {
 
   void run() {
     prepare();
-    if (op_.adapters) project_down();
+    if (op_.adapters) apply_adapters();
     const int panels = ceil_div(op_.weight.columns, kPanel);
     const int blocks =
         least(tiles_, ceil_div(sizeof(Inputs) * tiles_ * groups_, pool_.cache_bytes / 2));
-    const int wanted = pool_.threads() * (tiles_ > 2 ? kTasksPerThread : kStreamsPerThread);
+    const int wanted = pool_.threads() * (tiles_ > 2 ? kTasksPerThread : kLongTasksPerThread);
     const int ranges = least(panels, ceil_div(wanted, blocks));
     pool_.run(blocks * ranges, [&](int task, void*) {
       const int64_t block = task / ranges, range = task % ranges;
-      for (int panel = range * panels / ranges; panel < (range + 1) * panels / ranges; ++panel) {
-        multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
-      }
+      int panel = range * panels / ranges;
+      const int end = (range + 1) * panels / ranges;
+      if (op_.x.count == 1) panel += stream_panels(panel, (end - panel) / kStreams);
+      for (; panel < end; ++panel) multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
     });
   }
 
@@ -77,17 +79,30 @@ class LinearJob {
     for (int tile = first_tile; tile < end_tile; ++tile) {
       alignas(64) float sums[kRows][kPanel];
       with_rows<kRows>(tile_rows(tile), [&]<int R>() {
-        Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, ahead, sums[0],
+        Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, 0, ahead, sums[0],
                                              kPanel);
       });
-      if (op_.adapters) project_up(tile, panel, sums);
       for (int r = 0; r < tile_rows(tile); ++r) finish(tile * kRows + r, panel, sums[r]);
     }
   }
 
+  // Takes a lone row through kStreams stretches of `length` panels, and returns how many that is.
+  int stream_panels(int first, int length) const {
+    for (int panel = first; panel < first + length; ++panel) {
+      alignas(64) float sums[kStreams][kPanel];
+      Prefetcher none{};
+      Panels::template multiply<1, kPanel, kStreams>(inputs_, 0, groups_, op_.weight.panels + panel * panel_bytes_,
+                                                     length * panel_bytes_, none, sums[0], 0);
+      for (int i = 0; i < kStreams; ++i) finish(0, panel + i * length, sums[i]);
+    }
+    return kStreams * length;
+  }
+
   RBLN_INLINE void finish(int row, int panel, const float* sums) const {
+    const float* update = op_.adapters && op_.adapters[row] ? updates(row) + panel * kPanel : nullptr;
     const auto biased = [&](int i) {
-      return op_.bias ? load(sums + i) + load(op_.bias + panel * kPanel + i) : load(sums + i);
+      const V sum = update ? load(sums + i) + load(update + i) : load(sums + i);
+      return op_.bias ? sum + load(op_.bias + panel * kPanel + i) : sum;
     };
     const int width = op_.gated ? kHalfPanel : kPanel;
     for (int i = 0; i < width; i += kLanes) {
@@ -99,66 +114,24 @@ class LinearJob {
     }
   }
 
-  // Calls body.operator()<rows>(adapter, first) for each stretch of a tile under one adapter.
-  template <class Body>
-  RBLN_INLINE void each_adapter(int tile, const Body& body) const {
-    const LowRank* const* adapters = op_.adapters + tile * kRows;
-    for (int first = 0, end; first < tile_rows(tile); first = end) {
-      for (end = first + 1; end < tile_rows(tile) && adapters[end] == adapters[first];) ++end;
-      if (!adapters[first]) continue;
-      with_rows<kRows>(end - first,
-                       [&]<int R>() { body.template operator()<R>(*adapters[first], first); });
-    }
-  }
+  float* updates(int row) const { return updates_ + row * update_stride_; }
 
-  // The ranks of a tile's rows lie as [rank / kHalfPanel][row][kHalfPanel].
-  float* ranks(int tile, int rank, int row) const {
-    return ranks_ + ((size_t(tile) * rank_panels_ + rank / kHalfPanel) * kRows + row) * kHalfPanel;
-  }
-
-  void project_down() {
-    for (int row = 0; row < op_.x.count; ++row) {
-      if (op_.adapters[row])
-        rank_panels_ = most(rank_panels_, op_.adapters[row]->rank / kHalfPanel);
-    }
-    const size_t count = size_t(tiles_) * rank_panels_ * kRows * kHalfPanel;
-    ranks_ = static_cast<float*>(pool_.partials.reserve(count * sizeof(float)));
-    const size_t bytes = panel_bytes(is_quantized(op_.weight.format) ? Format::int8 : op_.weight.format, groups_, kHalfPanel);
-    // A task takes the stretch that starts at its row, if one does.
-    pool_.run(op_.x.count, [&](int row, void*) {
-      const int tile = row / kRows;
-      each_adapter(tile, [&]<int R>(const LowRank& adapter, int first) {
-        if (first != row % kRows) return;
-        Prefetcher ahead{reinterpret_cast<uintptr_t>(adapter.down) + kStreamLead / 2,
-                         bytes / groups_ / Down::kStepsPerGroup};
-        for (int rank = 0; rank < adapter.rank; rank += kHalfPanel) {
-          Down::template multiply<R, kHalfPanel>(tile_inputs(tile), first, groups_,
-                                                   adapter.down + rank / kHalfPanel * bytes, ahead,
-                                                   ranks(tile, rank, first), kHalfPanel);
-        }
+  // Each stretch of a tile's rows under one adapter is a task, which streams through that adapter.
+  void apply_adapters() {
+    int rank = 0;
+    for (int row = 0; row < op_.x.count; ++row) rank = most(rank, op_.adapters[row] ? op_.adapters[row]->rank : 0);
+    const size_t columns = round_up(op_.weight.columns, kPanel), count = op_.x.count;
+    update_stride_ = columns + kHalfPanel;
+    updates_ = static_cast<float*>(pool_.partials.reserve(count * (update_stride_ + rank) * sizeof(float)));
+    pool_.run(count, [&](int row, void*) {
+      const LowRank* adapter = op_.adapters[row];
+      if (!adapter || (row % kRows && op_.adapters[row - 1] == adapter)) return;
+      int rows = 1;
+      while (row % kRows + rows < tile_rows(row / kRows) && op_.adapters[row + rows] == adapter) ++rows;
+      with_rows<kRows>(rows, [&]<int R>() {
+        add_low_rank<Panels, R>(*adapter, tile_inputs(row / kRows), row % kRows, groups_, columns,
+                                updates(count) + size_t(row) * rank, updates(row), update_stride_);
       });
-    });
-  }
-
-  [[gnu::noinline]] void project_up(int tile, int panel, float (*sums)[kPanel]) const {
-    each_adapter(tile, [&]<int R>(const LowRank& adapter, int first) {
-      for (int column = 0; column < kPanel; column += kLanes) {
-        const LowRank::Band band = adapter.bands[(panel * kPanel + column) / kHalfPanel];
-        const Up* up = static_cast<const Up*>(adapter.up) + band.offset + column % kHalfPanel;
-        Prefetcher ahead{reinterpret_cast<uintptr_t>(up) + kStreamLead / 4,
-                         kHalfPanel * sizeof(Up)};
-        Tile<R, 1> update;
-        for (int done = 0; done < band.count; done += kHalfPanel) {
-          update.template accumulate<kHalfPanel, 1>(
-              ranks(tile, band.first + done, first), least(kHalfPanel, band.count - done), ahead,
-              [&](int k, int) { return load(up + (done + k) * kHalfPanel); });
-        }
-        const V scale = load(adapter.scales + panel * kPanel + column);
-        for (int r = 0; r < R; ++r) {
-          float* sum = sums[first + r] + column;
-          store(sum, fma(update.sums[r][0], scale, load(sum)));
-        }
-      }
     });
   }
 
@@ -167,8 +140,8 @@ class LinearJob {
   const int groups_, tiles_;
   const size_t panel_bytes_;
   Inputs* const inputs_;
-  float* ranks_ = nullptr;
-  int rank_panels_ = 0;
+  float* updates_ = nullptr;
+  size_t update_stride_ = 0;
 };
 
 template <class Body>

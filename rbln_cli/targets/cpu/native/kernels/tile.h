@@ -31,6 +31,23 @@ constexpr int tile_vectors(int rows, int sums, int columns) {
   return vectors;
 }
 
+// The weights that one pass reads: `Vectors` of each of `Streams` panels of `Width` columns.
+//
+// A tile of several rows takes one panel, and prefetches the next. A lone row takes a few panels
+// at once and prefetches nothing: over several streams, the processor's own prefetchers read a
+// third faster than they do over one, and software prefetches only hold them up.
+template <int Rows, int Sums, int Width, int Streams>
+struct Pass {
+  static constexpr int kVectors = Streams > 1 ? Width / kLanes : tile_vectors(Rows, Sums, Width);
+  static constexpr int kCount = Streams * kVectors;
+  static constexpr int kPrefetched = Streams > 1 ? 0 : kVectors * kLanes;  // columns
+
+  // Where vector c of the tile lies: `gap` bytes on for each panel, `unit` for each column.
+  RBLN_INLINE static const uint8_t* at(const uint8_t* first, size_t gap, int c, int unit) {
+    return first + c / kVectors * gap + c % kVectors * kLanes * unit;
+  }
+};
+
 // Calls body.operator()<rows>(), for 1 <= rows <= Most.
 template <int Most, class Body>
 RBLN_INLINE void with_rows(int rows, const Body& body) {
@@ -56,10 +73,19 @@ struct Tile {
   template <int AStride, int Ahead, class Load>
   RBLN_INLINE void accumulate(const float* a, int depth, Prefetcher& ahead, const Load& b) {
     for (int k = 0; k < depth; ++k) {
-      V row[C];
-      RBLN_UNROLL for (int c = 0; c < C; ++c) row[c] = b(k, c);
       ahead.advance<Ahead>();
-      add_products<AStride>(a + k, row);
+      if constexpr (R < C) {  // whichever side is shorter waits in registers
+        V x[R];
+        RBLN_UNROLL for (int r = 0; r < R; ++r) x[r] = splat(a[r * AStride + k]);
+        RBLN_UNROLL for (int c = 0; c < C; ++c) {
+          const V column = b(k, c);
+          RBLN_UNROLL for (int r = 0; r < R; ++r) sums[r][c] = fma(x[r], column, sums[r][c]);
+        }
+      } else {
+        V row[C];
+        RBLN_UNROLL for (int c = 0; c < C; ++c) row[c] = b(k, c);
+        add_products<AStride>(a + k, row);
+      }
     }
   }
 

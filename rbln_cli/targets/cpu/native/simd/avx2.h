@@ -52,16 +52,18 @@ RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m256i>(p); }
 RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
   return (high ? _mm256_srli_epi16(load_quads(p), 4) : load_quads(p)) & _mm256_set1_epi8(15);
 }
-RBLN_INLINE I pinned(I sum) {
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  sum = I(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(weights, __m256i(inputs))));
   asm("" : "+x"(sum));  // or GCC regroups the additions and spills their terms
   return sum;
 }
-RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
-  return pinned(I(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(weights, __m256i(inputs)))));
-}
 RBLN_INLINE I settle(I sum) { return I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
-RBLN_INLINE I dot2(I sum, I a, I b) { return pinned(sum + I(_mm256_madd_epi16(__m256i(a), __m256i(b)))); }
+RBLN_INLINE I dot2(I sum, I a, I b) {
+  I product;  // with intrinsics, GCC spills the sums
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  return sum;
+}
 
 }  // namespace
 }  // namespace rbln

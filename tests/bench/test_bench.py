@@ -1,0 +1,126 @@
+"""What is counted and reported. Nothing here depends on how long anything takes."""
+
+import csv
+import io
+import itertools
+import json
+import time
+
+import pytest
+from PIL import Image
+
+from rbln_cli import RblnError
+from rbln_cli.bench.sweep import Bench, Case, plan_cases
+from tests import tiny
+
+QUICK = ("--prompt-tokens", 20, "--new-tokens", 5, "--repeats", 2)
+
+
+def spy(model, monkeypatch):
+    """Records each step, and makes the clock tick once for each."""
+    steps, run = [], model.runner.executor.run
+    monkeypatch.setattr(model.runner.executor, "run", lambda step: steps.append(step) or run(step))
+    monkeypatch.setattr(time, "perf_counter", lambda: float(len(steps)))
+    return steps
+
+
+def test_every_repeat_does_all_the_work_though_the_model_ends_at_once(
+    own_checkpoint, load, monkeypatch
+):
+    folder = own_checkpoint("gemma3")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(385))}))
+    model, encoded = load(folder), itertools.count()
+    steps, encode = spy(model, monkeypatch), model.runner.executor.encode
+    monkeypatch.setattr(model.runner.executor, "encode", lambda *a: (next(encoded), encode(*a))[1])
+    bench = Bench(model, Case(1, 60, 9), [tiny.picture()])
+    for _ in range(3):
+        steps.clear()
+        bench.sample()
+        assert sum(len(step.token_ids) for step in steps) == 60 + 8
+    assert next(encoded) == 3
+
+
+def test_rates_are_summed_over_a_batch_that_stays_full(load, monkeypatch):
+    model = load("llama", batch_size=4)
+    steps = spy(model, monkeypatch)
+    sample = Bench(model, Case(4, 40, 10)).sample()
+    assert [len(step.token_ids) for step in steps if step.graph != "prefill"] == [4] * 9
+    assert (sample.decode_tokens_per_s, sample.tpot_ms) == (4, 1000)
+    assert sample.prefill_tokens_per_s == 160 / (len(steps) - 9)
+
+
+def test_depth_is_in_the_context_and_not_in_the_time(load, monkeypatch):
+    model = load("gemma3_text")
+    steps = spy(model, monkeypatch)
+    assert Bench(model, Case(1, 32, 3, depth=100)).sample().prefill_tokens_per_s == 16
+    assert steps[-1].positions == [133]
+
+
+def test_flags_beat_the_recipe_and_defaults_fit_the_context(load):
+    assert plan_cases(load("llama"), {}) == [Case(1, 192, 64)]
+    model = load(
+        "llama",
+        batch_size=2,
+        bench={"prompt_tokens": [8, 16], "new_tokens": 4, "batch_sizes": [1, 2]},
+    )
+    assert plan_cases(model, {"batch_sizes": [2]}) == [Case(2, 8, 4), Case(2, 16, 4)]
+    for asked, cause in (
+        ({"batch_sizes": [3]}, "--set batch_size=3"),
+        ({"depth": [250]}, "max_seq_len is 256"),
+    ):
+        with pytest.raises(RblnError, match=cause):
+            plan_cases(model, asked)
+
+
+def test_json_and_the_gate(artifact, rbln, here):
+    flags = ("bench", artifact("llama"), *QUICK)
+    report = json.loads(rbln(*flags, "--json", "--threads", 1).stdout)
+    (result,) = report["results"]
+    assert (report["machine"]["threads"], report["machine"]["target"]) == (1, "cpu") and report[
+        "machine"
+    ]["isa"]
+    assert (
+        result["batch_size"],
+        result["prompt_tokens"],
+        result["new_tokens"],
+        len(result["samples"]),
+    ) == (1, 20, 5, 2)
+    assert all(
+        result[name] > 0 for name in ("ttft_ms", "tpot_ms", "peak_rss_bytes", "bandwidth_share")
+    )
+    for changes, status, words in (
+        ({"prefill_tokens_per_s": 1e-9, "decode_tokens_per_s": 1e-9}, 0, "within 5%"),
+        ({"decode_tokens_per_s": 1e15}, 1, "decode_tokens_per_s went from"),
+        ({"prompt_tokens": 21}, 2, "no figures for batch 1, prompt 20"),
+    ):
+        (here / "base.json").write_text(
+            json.dumps(report | {"results": [result | changes]}), "utf-16"
+        )
+        assert (
+            words
+            in rbln(
+                *flags, "--baseline", "base.json", "--max-regression", "5%", status=status
+            ).stderr
+        )
+    assert "needs --baseline" in rbln(*flags, "--max-regression", 5, status=2).stderr
+
+
+def test_table_csv_plot_and_profile(artifact, checkpoint, rbln, here):
+    tiny.picture().save("a.png")
+    flags = ("bench", artifact("gemma3", batch_size=2), *QUICK, "--batch-sizes", "1,2")
+    shown = rbln(
+        *flags, "--image", "a.png", "--plot", "out/a.png", "--profile", "trace.json"
+    ).stdout
+    assert all(word in shown for word in ("Vision", "GB/s", "linear mlp.fc1", "paged_attention"))
+    assert Image.open("out/a.png").width > 500
+    events = json.loads((here / "trace.json").read_text())["traceEvents"]
+    assert {event["cat"] for event in events} == {
+        "compiled_model",
+        "prefill",
+        "image_prefill",
+        "decoder_batch_2",
+    }
+    assert all(event["ph"] == "X" and event["dur"] >= 0 for event in events)
+    tiny.save_adapter(checkpoint("gemma3"), here / "=a,b")
+    rows = list(csv.DictReader(io.StringIO(rbln(*flags, "--csv", "--adapter", "=a,b").stdout)))
+    assert [(row["batch_size"], row["adapter"]) for row in rows] == [("1", "'=a,b"), ("2", "'=a,b")]
