@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import rbln_cli
+from rbln_cli.compiler.source import find_source
+from rbln_cli.refs import read_recipe
 
 CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()
 RBLN = [sys.executable, "-m", "rbln_cli"]
@@ -44,6 +46,11 @@ def run(*command: object, **options: Any) -> Ran:
     if process.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{stderr[-3000:]}")
     return Ran(stdout, stderr, time.perf_counter() - started, *peaks.values())
+
+
+def downloaded(recipe: str) -> Path:
+    """The checkpoint of a shipped recipe."""
+    return find_source(read_recipe(recipe), weights=True).path
 
 
 def compiled(name: str, recipe: str, **overrides: Any) -> Path:

@@ -1,8 +1,11 @@
-"""What the engine promises on SmolLM2 int8: a quick start, cheap later turns and cheap adapters."""
+"""What the engine promises on SmolLM2 int8: a quick start, and cheap turns, adapters and drafts."""
 
+import inspect
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,17 @@ import numpy as np
 
 import rbln_cli
 from benchmarks.common import CACHE, RBLN, alternate, compiled, print_table
+from rbln_cli import machine
 from rbln_cli.verify.inputs import TEXT
 
 Row = tuple[str, str, str, str]
+PROMPTS = {
+    "fixing a text's spelling": "Fix the spelling in this text:\n\n"
+    + TEXT[:730].replace("harbour", "harbur"),
+    "adding a docstring": "Add a docstring to this function:\n\n" + inspect.getsource(alternate),
+    "writing a story": "Write a story about a lighthouse.",
+    "explaining": "Explain how vaccines work.",
+}
 
 
 def launch(artifact: Path) -> Row:
@@ -83,7 +94,60 @@ def mixed_adapters(artifact: Path) -> Row:
     return label, f"{mixed:.0f} tokens/s", f"{base:.0f} tokens/s", f"{mixed / base:.2f}"
 
 
+def speculation(artifact: Path, label: str, prompt: str) -> Row:
+    model, texts = rbln_cli.load(artifact), set()
+
+    def rate(speculate: bool) -> float:
+        reply = model.generate(
+            prompt, max_new_tokens=200, speculate=speculate, temperature=0.7, seed=1
+        )
+        texts.add(reply.text)
+        return reply.timings.decode_tokens_per_s
+
+    drafted, plain = alternate([lambda: rate(True), lambda: rate(False)], rounds=7)
+    assert len(texts) == 1
+    return (
+        f"`--speculate` {label}",
+        f"{drafted:.0f} tokens/s",
+        f"{plain:.0f} tokens/s",
+        f"{drafted / plain:.2f}",
+    )
+
+
+def crowded(artifact: Path) -> Row:
+    def rate(threads: int) -> float:
+        model = rbln_cli.load(artifact, threads=threads)
+        return model.generate("Hi", max_new_tokens=128, ignore_eos=True).timings.decode_tokens_per_s
+
+    cores = machine.default_threads()
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
+        try:
+            every, rest = alternate(
+                [lambda: rate(cores), lambda: rate(max(1, cores - 1))], rounds=5
+            )
+        finally:
+            hog.kill()
+    label = "Decode while another process takes a core, against one thread fewer"
+    return label, f"{every:.0f} tokens/s", f"{rest:.0f} tokens/s", f"{every / rest:.2f}"
+
+
+def idle(artifact: Path) -> Row:
+    model = rbln_cli.load(artifact)
+    model.generate("Hi", max_new_tokens=8)
+    before = time.process_time()
+    time.sleep(2)
+    return (
+        "CPU time over two idle seconds",
+        f"{1000 * (time.process_time() - before):.0f} ms",
+        "",
+        "",
+    )
+
+
 if __name__ == "__main__":
     smollm2 = compiled("smollm2-int8", "smollm2")
-    rows = (measure(smollm2) for measure in (launch, next_turn, mixed_adapters))
-    print_table(("Measure", "Ours", "Against", "Ratio"), rows)
+    measures: list[Callable[[Path], Row]] = [launch, next_turn, mixed_adapters, crowded, idle]
+    measures += [
+        partial(speculation, label=label, prompt=prompt) for label, prompt in PROMPTS.items()
+    ]
+    print_table(("Measure", "Ours", "Against", "Ratio"), (measure(smollm2) for measure in measures))

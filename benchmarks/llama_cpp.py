@@ -1,9 +1,11 @@
 """A native llama.cpp build, and models for it as its own tools write them."""
 
 import json
+import re
 import shutil
 import sys
 import tarfile
+import zlib
 from pathlib import Path
 
 from benchmarks.common import CACHE, Ran, run
@@ -22,8 +24,6 @@ TOOLS = (
 
 def tool(name: str) -> Path:
     """Built for this very processor, which takes about ten minutes, once."""
-    import zlib
-
     flags = next(
         line
         for line in Path("/proc/cpuinfo").read_text().splitlines()
@@ -102,31 +102,34 @@ def with_sentencepiece(checkpoint: Path) -> Path:
 
 
 def rates(
-    model: Path, threads: int, flash: int, depth: int = 0, new_tokens: int = 128
-) -> tuple[float, float]:
-    """Prefill of 512 tokens, and decode."""
-    flags = (
+    model: Path, threads: int, flash: int, depth: int, batch: int, prompt: int, new: int
+) -> list[float]:
+    """Prefill and decode, in tokens/s."""
+    flags: list[object] = ["-m", model, "-t", threads, "-fa"]
+    if batch == 1:
+        flags += [flash, "-p", prompt, "-n", new, "-d", depth, "-r", 1, "-o", "json"]
+        return [test["avg_ts"] for test in json.loads(run(tool("llama-bench"), *flags).stdout)]
+    flags += [("off", "on")[flash], "-npp", prompt, "-ntg", new, "-npl", batch]
+    flags += ["-c", (prompt + new) * batch, "--output-format", "jsonl"]
+    lines = run(tool("llama-batched-bench"), *flags).stdout.splitlines()
+    found = next(json.loads(line) for line in lines if "speed_tg" in line)
+    return [found["speed_pp"], found["speed_tg"]]
+
+
+def picture_seconds(
+    decoder: Path, tower: Path, tiles: int, threads: int, flash: int
+) -> list[float]:
+    """The tower and the prompt, by its own clock, which leaves out reading the picture."""
+    flags = ("-m", decoder, "--mmproj", tower, "-t", threads, "-fa", ("off", "on")[flash], "-n", 1)
+    ran = run(
+        tool("llama-mtmd-cli"),
+        *flags,
+        "--image",
+        "cat.jpg",
         "-p",
-        512,
-        "-n",
-        new_tokens,
-        "-d",
-        depth,
-        "-fa",
-        flash,
-        "-t",
-        threads,
-        "-r",
-        1,
-        "-o",
-        "json",
+        "Describe this image.",
+        "--perf",
+        "-v",
     )
-    prefill, decode = json.loads(run(tool("llama-bench"), "-m", model, *flags).stdout)
-    return prefill["avg_ts"], decode["avg_ts"]
-
-
-def batched_rate(model: Path, threads: int, flash: int, sequences: int) -> float:
-    flags = ("-npp", 128, "-ntg", 128, "-npl", sequences, "-c", 256 * sequences, "-t", threads)
-    flags += ("-fa", ("off", "on")[flash], "--output-format", "jsonl")  # type: ignore[assignment]
-    lines = run(tool("llama-batched-bench"), "-m", model, *flags).stdout.splitlines()
-    return next(json.loads(line)["speed_tg"] for line in lines if "speed_tg" in line)
+    assert ran.stderr.count("image decoded") == tiles, "the two sides cut the picture differently"
+    return [float(re.findall(r"prompt eval time = +([\d.]+) ms", ran.stderr)[0]) / 1000]

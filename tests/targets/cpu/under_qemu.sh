@@ -9,7 +9,7 @@ if [ ! -e "$work/ready" ]; then
   apt=(apt-get -qq -y -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Debug::NoLocking=1
     -o Dir::State::lists="$work/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$work/debs")
   "${apt[@]}" update
-  "${apt[@]}" install --download-only --no-install-recommends python3.11 libpython3.11-dev libstdc++6
+  "${apt[@]}" install --download-only --no-install-recommends python3.11 libstdc++6
   for deb in "$work"/debs/archives/*.deb; do dpkg-deb -x "$deb" "$root"; done
   # The last torch whose Arm wheel is for the CPU alone.
   "$1/bin/pip" install -q --target "$work/site" --python-version 3.11 --only-binary :all: \
@@ -18,10 +18,11 @@ if [ ! -e "$work/ready" ]; then
   touch "$work/ready"
 fi
 
+# Python 3.11's headers are the same on both processors.
 "$1/bin/cmake" -S . -B "$work/build" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
   -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
-  -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include" -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-L;$root" \
-  -DPython_EXECUTABLE="$root/usr/bin/python3.11" -DPython_INCLUDE_DIR="$root/usr/include/python3.11" \
+  -DPython_EXECUTABLE="$1/bin/python" \
+  -DPython_INCLUDE_DIR="$("$1/bin/python" -c "import sysconfig; print(sysconfig.get_path('include'))")" \
   -Dnanobind_DIR="$("$1/bin/python" -m nanobind --cmake_dir)"
 "$1/bin/cmake" --build "$work/build"
 
