@@ -1,6 +1,8 @@
 """The shipped recipes, on their real weights."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,3 +71,10 @@ def test_an_adapter_trained_by_peft_shows_in_smollm2_s_reply(here):
         and adapted.startswith(STYLES["pirate"].partition("{")[0])
     )
     assert verify(model, adapter="./pirate").ok
+
+
+def test_the_manual_s_python_example_runs(cat, here, capsys):
+    shutil.copy(cat, "cat.jpg")
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    exec(page.split("```python")[1].split("```")[0])
+    assert "cat" in capsys.readouterr().out.lower()
