@@ -1,5 +1,6 @@
 """What the benchmarks share: a cache outside the checkout, and ways to run and time things."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -68,6 +69,6 @@ def alternate(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()

@@ -17,12 +17,16 @@ from rbln_cli import machine
 from rbln_cli.verify.inputs import TEXT
 
 Row = tuple[str, str, str, str]
-PROMPTS = {
-    "fixing a text's spelling": "Fix the spelling in this text:\n\n"
-    + TEXT[:730].replace("harbour", "harbur"),
-    "adding a docstring": "Add a docstring to this function:\n\n" + inspect.getsource(alternate),
-    "writing a story": "Write a story about a lighthouse.",
-    "explaining": "Explain how vaccines work.",
+_FIRST = TEXT.partition("\n")[0]
+PROMPTS = {  # each with its temperature
+    "correcting a text": (
+        "Correct the spelling mistakes in this text.\n\n" + _FIRST.replace("storm", "strom"),
+        0,
+    ),
+    "extracting": (f"Text: {TEXT[:730]}\n\nCopy the first paragraph of the text word for word.", 0),
+    "editing code": ("Add a docstring to this function:\n\n" + inspect.getsource(alternate), 0),
+    "writing a story": ("Write a story about a lighthouse.", 0.7),
+    "explaining": ("Explain how vaccines work.", 0),
 }
 
 
@@ -94,12 +98,13 @@ def mixed_adapters(artifact: Path) -> Row:
     return label, f"{mixed:.0f} tokens/s", f"{base:.0f} tokens/s", f"{mixed / base:.2f}"
 
 
-def speculation(artifact: Path, label: str, prompt: str) -> Row:
+def speculation(artifact: Path, label: str) -> Row:
     model, texts = rbln_cli.load(artifact), set()
+    prompt, temperature = PROMPTS[label]
 
     def rate(speculate: bool) -> float:
         reply = model.generate(
-            prompt, max_new_tokens=200, speculate=speculate, temperature=0.7, seed=1
+            prompt, max_new_tokens=200, speculate=speculate, temperature=temperature, seed=1
         )
         texts.add(reply.text)
         return reply.timings.decode_tokens_per_s
@@ -147,7 +152,5 @@ def idle(artifact: Path) -> Row:
 if __name__ == "__main__":
     smollm2 = compiled("smollm2-int8", "smollm2")
     measures: list[Callable[[Path], Row]] = [launch, next_turn, mixed_adapters, crowded, idle]
-    measures += [
-        partial(speculation, label=label, prompt=prompt) for label, prompt in PROMPTS.items()
-    ]
+    measures += [partial(speculation, label=label) for label in PROMPTS]
     print_table(("Measure", "Ours", "Against", "Ratio"), (measure(smollm2) for measure in measures))

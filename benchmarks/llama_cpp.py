@@ -6,6 +6,7 @@ import shutil
 import sys
 import tarfile
 import zlib
+from importlib import import_module
 from pathlib import Path
 
 from benchmarks.common import CACHE, Ran, run
@@ -87,12 +88,10 @@ def gguf(name: str, checkpoint: Path, kind: str) -> Path:
 
 def with_sentencepiece(checkpoint: Path) -> Path:
     """The converter reads Gemma's vocabulary from a tokenizer.model, which our shapes lack."""
-    from sentencepiece import sentencepiece_model_pb2
-
     folder = checkpoint.with_name(f"{checkpoint.name}-sentencepiece")
     if not (folder / "tokenizer.model").exists():
         shutil.copytree(checkpoint, folder, copy_function=lambda a, b: Path(b).hardlink_to(a))
-        model = sentencepiece_model_pb2.ModelProto()
+        model = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto()
         model.trainer_spec.byte_fallback = True
         for piece in json.loads((checkpoint / "tokenizer.json").read_text())["model"]["vocab"]:
             kind = "UNKNOWN" if piece == "<unk>" else "BYTE" if piece[:3] == "<0x" else "NORMAL"

@@ -41,7 +41,14 @@ def openvino_model(name: str, checkpoint: Path, weights: str) -> Path:
     if not (_OPENVINO / "optimum-cli").exists():
         run(sys.executable, "-m", "venv", _OPENVINO.parent)
         run(_OPENVINO / "pip", "install", "torch==2.13.0")
-        run(_OPENVINO / "pip", "install", "openvino-genai", "optimum-intel", "nncf", "transformers==5.0.0")
+        run(
+            _OPENVINO / "pip",
+            "install",
+            "openvino-genai",
+            "optimum-intel",
+            "nncf",
+            "transformers==5.0.0",
+        )
         run(_OPENVINO / "pip", "uninstall", "-y", "openvino-telemetry")
     if not folder.exists():
         shutil.rmtree(draft, ignore_errors=True)

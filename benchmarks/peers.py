@@ -122,9 +122,7 @@ def text_rows() -> Iterator[list[object]]:
         found = in_turns(sides, max)
         for index, phase in enumerate(("prefill", "decode")):
             if ours := found["ours"][index]:
-                cells = [
-                    f"{found[name][index]:,.1f}" if name in found else "" for name in (*sides, "")
-                ][:4]
+                cells = [*(f"{figures[index]:,.1f}" for figures in found.values()), ""][:4]
                 yield [work.label, phase, *cells, f"{ours / found['llama.cpp'][index]:.2f}"]
 
 
@@ -225,8 +223,6 @@ if __name__ == "__main__":
         ),
         "costs": (("Cost", "rbln", "llama.cpp"), cost_rows),
     }
-    print(
-        f"{machine.processor_name()}, {THREADS} threads; transformers is fastest in {best_torch_dtype()}\n"
-    )
+    print(f"{machine.processor_name()}, {THREADS} threads; torch is best in {best_torch_dtype()}\n")
     for section in sys.argv[1:] or sections:
         print_table(sections[section][0], sections[section][1]())

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from rbln_cli import machine
+from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.bench.sweep import REPEATS, Bench, Case, Result
 from rbln_cli.prompt.picture import PictureLike
 from rbln_cli.tasks.model import Model
@@ -25,7 +26,8 @@ def measure(
     adapter: str | None = None,
 ) -> Report:
     repeats = repeats or model.manifest.recipe.get("bench", {}).get("repeats", REPEATS)
-    benches, results = [Bench(model, case, images, adapter) for case in cases], []
+    benches = [Bench(model, case, images, adapter) for case in cases]
+    results: list[Result] = []
     with model.progress.task("Measuring", len(cases) * (repeats + 1), "runs") as update:
         for bench in benches:
             bench.warm_up()
@@ -34,8 +36,8 @@ def measure(
                 update(len(results) * (repeats + 1) + done)
                 samples.append(bench.sample())
             results.append(bench.result(samples))
-    facts = {"cpu": machine.processor_name(), "target": model.manifest.target}
-    facts |= {"isa": None, "threads": None, "memory_bandwidth_bytes_per_s": None}  # type: ignore[dict-item]
+    facts: dict[str, Any] = {"cpu": machine.processor_name(), "target": model.manifest.target}
+    facts |= {"isa": None, "threads": None, "memory_bandwidth_bytes_per_s": None}
     facts |= model.runner.describe() | {"rbln_version": __version__}
     if bandwidth := facts["memory_bandwidth_bytes_per_s"]:
         results = [_with_share(model, result, float(bandwidth)) for result in results]
@@ -52,8 +54,6 @@ def _with_share(model: Model, result: Result, bandwidth: float) -> Result:
 
 def step_bytes(model: Model, batch_size: int, context: int) -> int:
     """What one decode step must read: each matrix once, and each sequence's keys and values."""
-    from rbln_cli.artifact.memory import ELEMENT_BYTES
-
     decoder, module = model.manifest.decoder, model.manifest.modules["decoder"]
     tensors, graph = model.artifact.weights(module), model.artifact.graphs(module)["prefill"]
     matrices = sum(tensors[op.tensors["weight"]].nbytes for op in graph.ops if op.kind == "linear")

@@ -170,7 +170,7 @@ class Bench:
         )
 
     def warm_up(self) -> None:
-        """Brings the weights in from disk, and touches the pages that a prompt of this size uses."""
+        """Brings the weights in from disk, and touches the pages that such a prompt uses."""
         machine.reset_peak_memory()
         self.sample(min(self.case.new_tokens, 4))
 

@@ -125,9 +125,7 @@ def _allowed_percent(text: str | None, baseline: Path | None) -> float:
 def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
     for key in ("cpu", "target", "isa", "threads"):
         if baseline.machine.get(key, report.machine[key]) != report.machine[key]:
-            aside(
-                f"The baseline's {key} was {baseline.machine[key]}, and is now {report.machine[key]}"
-            )
+            aside(f"The baseline's {key} was {baseline.machine[key]}, not {report.machine[key]}")
     changes = baseline.compare(report.results)
     slower = [change for change in changes if change.slower_percent > allowed]
     for change in slower:

@@ -62,16 +62,15 @@ def input_power(
     buffers, power = dict(decoder.named_buffers("decoder")), {}
     head = [node for node in trace.nodes if node.kind == "linear"][-1]
     for node in trace.nodes[: trace.nodes.index(head)]:
-        arguments = {"window": None} if node.kind == "paged_attention" else {}
-        arguments |= node.attributes | {
-            name: values[view.node] for name, view in node.inputs.items()
-        }  # type: ignore[arg-type,operator]
+        arguments: dict[str, object] = {"window": None} if node.kind == "paged_attention" else {}
+        arguments |= node.attributes
+        arguments |= {name: values[view.node] for name, view in node.inputs.items()}
         for operand, (weight,) in node.weights.items():
             found = buffers.get(weight.name)
             if found is None:
                 stored = read(weight.name)
                 found = torch.tensor(to_float32(stored[used] if node.kind == "embed" else stored))
-            arguments[operand] = found  # type: ignore[assignment]
+            arguments[operand] = found
         if node.kind == "linear":  # the first token's row is huge, and like no other
             power[node.weights["weight"][0].name] = (
                 values[node.inputs["x"].node][1:].square().mean(0).numpy()

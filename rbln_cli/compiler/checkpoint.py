@@ -42,7 +42,7 @@ class Checkpoint:
         return {BFLOAT16: "bfloat16", np.dtype(np.float16): "float16"}.get(largest, "float32")
 
     def fit(self, model: Model, config: Any) -> Model:
-        """Checks every tensor. Returns the model, with a head of its own if the weights have one."""
+        """Checks every tensor. Returns the model, with its own head if the weights have one."""
         if model.decoder.config.tied_head and not self._tie_head():
             config.tie_word_embeddings = False
             model = build_model(config)

@@ -51,7 +51,7 @@ class GraphBuild(Build):
             format = settings.weight_format(quantization, dtype)
             if format == "int4":
                 raise RecipeError(
-                    "a vision tower is bound by arithmetic, so int4 would only cost it accuracy; use int8"
+                    "a vision tower is bound by arithmetic, so int4 gains nothing; use int8"
                 )
             modules["vision"] = self._plan_module(
                 "vision", pixels, {"compiled_model": 1}, format, 1

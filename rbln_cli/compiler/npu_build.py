@@ -86,7 +86,7 @@ class NpuBuild(Build):
             options["memory_budget"] = parse_budget(recipe.memory_budget, chip.usable_bytes)
             if options["memory_budget"] > chip.usable_bytes:
                 raise RecipeError(
-                    f"memory_budget {recipe.memory_budget} is more than one {chip.name} has; use 100%"
+                    f"memory_budget {recipe.memory_budget} is more than {chip.name} has; use 100%"
                 )
         return options
 
@@ -119,7 +119,10 @@ class NpuBuild(Build):
         if asked.get("weights", "fp16") == asked.get("activations", "fp16") == "fp16":
             yield "quantization needs weights or activations other than fp16, such as weights: fp8"
         if traits.multimodal or any(traits.windows):
-            yield "the NPU quantizes only text models with no sliding window; move quantization under targets.cpu"
+            yield (
+                "the NPU quantizes only text models with no sliding window; move quantization "
+                "under targets.cpu"
+            )
         if not (marked or self.source.has("hf_quant_config.json") or _has_scales(self.source)):
             yield (
                 f"quantization on npu loads a checkpoint that is already quantized, and "
@@ -130,7 +133,7 @@ class NpuBuild(Build):
         sdk.vendor_class(self.source.architecture)
         if self.npu is None:
             raise RecipeError(
-                "no NPU is visible here, so name the one to compile for, such as --set npu=RBLN-CA22"
+                "no NPU is visible here, so name one to compile for, as in --set npu=RBLN-CA22"
             )
 
     def write(
@@ -177,8 +180,8 @@ class NpuBuild(Build):
             model = kind.get_pytorch_model(model_id=str(source.path), rbln_config=config, **dtype)
             if self.vision:  # transformers ignores this in a multimodal model; the vendor would not
                 model.config.text_config.final_logit_softcapping = None
-            if self._merged:
-                npu_adapters.merge(model, *self.loras.values(), self.model.prefixes)
+            for lora in self.loras.values() if self._merged else ():
+                npu_adapters.merge(model, lora, self.model.prefixes)
             kind.from_model(model, rbln_config=config, model_save_dir=made)
         except (RuntimeError, TypeError, ValueError) as fault:
             raise RecipeError(f"optimum-rbln cannot compile {source.name}: {fault}") from None

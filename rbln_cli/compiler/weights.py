@@ -129,9 +129,12 @@ def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
         return dtype if node in (linears[0], linears[-1]) else format
     if format == "int4":
         # Linears that write the residual stream would cost three times the error of all those
-        # that read a layer's norm, and the head as much again as those.
-        reads_norm = node in linears[:-1] and node.inputs["x"].node.kind.endswith("_norm")
-        return "int4" if reads_norm else "int8"
+        # that read a layer's norm, and the head as much again as those. The last layer's two cost
+        # a tenth, for a thirtieth of the size.
+        after_norms = [
+            other for other in linears[:-1] if other.inputs["x"].node.kind.endswith("_norm")
+        ]
+        return "int4" if node in after_norms[:-2] else "int8"
     return format
 
 

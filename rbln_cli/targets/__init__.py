@@ -28,9 +28,12 @@ class RuntimeOptions:
         """With the recipe's values for those left out, and every device id in a list."""
         stored = {**recipe.get("rbln_config", {}), **recipe}
         own = {key: getattr(self, key) for key in RUNTIME_KEYS}
-        found = {key: stored.get(key) if value is None else value for key, value in own.items()}
+        found: dict[str, Any] = {
+            key: stored.get(key) if value is None else value for key, value in own.items()
+        }
         placed = {name: _ids(ids) for name, ids in (found["device_map"] or {}).items()}
-        return replace(self, **found | {"device": _ids(found["device"]), "device_map": placed})
+        found |= {"device": _ids(found["device"]), "device_map": placed}
+        return replace(self, **found)
 
 
 def _ids(given: Any) -> Any:

@@ -124,6 +124,7 @@ def test_drafts_come_from_the_longest_earlier_match():
     drafter, tokens = Drafter(100), [9, 1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 6, 50, 51, 52, 100, 9]
     assert drafter.propose(tokens, 99) == []
     assert drafter.propose([*tokens, 4, 5, 6], 99) == [50, 51, 52]
+    assert drafter.propose([*tokens, 4, 5, 6, 1, 2, 3], 99) == []  # that one missed
     assert Drafter(100).propose([*tokens, 1, 2, 3, 4, 5, 6], 5) == [7, 8, 4, 5, 6]
     assert Drafter(100).propose([*tokens, 50, 51, 52], 99) == []  # an image token cannot be fed
     assert Drafter(100).propose([7, 8] * 3, 99) == [7, 8, 7]

@@ -1,4 +1,4 @@
-"""Reads the vendor's rbln_config.json as plain JSON. Its own loader forgets `npu` and `num_devices`."""
+"""Reads rbln_config.json as plain JSON. The vendor's loader forgets `npu` and `num_devices`."""
 
 from collections.abc import Iterator
 from typing import Any

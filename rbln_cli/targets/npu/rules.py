@@ -99,7 +99,10 @@ def _chunk_faults(
         for key in ("max_seq_len", "kvcache_partition_len"):
             if (size := options[key]) and size % chunk:
                 valid = max(chunk, size // chunk * chunk)
-                yield f"{key} {size} must be a multiple of prefill_chunk_size {chunk}, such as {valid}"
+                yield (
+                    f"{key} {size} must be a multiple of prefill_chunk_size {chunk}, "
+                    f"such as {valid}"
+                )
     if traits.gemma and (given := recipe.image_prefill_chunk_size) not in (None, tile or chunk):
         yield f"image_prefill_chunk_size {given} must equal the text's; set it to {tile or chunk}"
     window = max(filter(None, traits.windows), default=0)
@@ -117,7 +120,7 @@ def _attention_faults(
 ) -> Iterator[str]:
     length, partition = options["max_seq_len"], options["kvcache_partition_len"]
     if length > traits.max_positions:
-        yield f"max_seq_len {length} is past the model's positions; set it to {traits.max_positions}"
+        yield f"max_seq_len {length} is past the model's limit; set it to {traits.max_positions}"
     if partition is None:
         if length > chip.most_eager_tokens:
             yield (
@@ -149,14 +152,17 @@ def _cache_faults(
 ) -> Iterator[str]:
     batch_size, block = options["batch_size"], options["kvcache_block_size"]
     if (largest := options["decoder_batch_sizes"][0]) > batch_size:
-        yield f"decoder_batch_sizes has {largest}, above batch_size {batch_size}; set batch_size to {largest}"
+        yield (
+            f"decoder_batch_sizes has {largest}, above batch_size {batch_size}; "
+            f"set batch_size to {largest}"
+        )
     if recipe.kvcache_block_size not in (None, block):
         yield (
             f"kvcache_block_size {recipe.kvcache_block_size} must be {block} with "
             f"{options['attn_impl']} attention; set that, or move the key under targets.cpu"
         )
     if 0 < (blocks := options["kvcache_num_blocks"]) < (fewest := fewest_blocks(options)):
-        yield f"kvcache_num_blocks {blocks} is too few; set it from {fewest} to {full_blocks(options)}"
+        yield f"kvcache_num_blocks {blocks} is too few; use from {fewest} to {full_blocks(options)}"
 
 
 def _derived_key_faults(

@@ -130,7 +130,8 @@ class NpuRunner:
             raise PromptTooLongError(
                 f"the prompt's {len(job.prompt.token_ids)} tokens need {reach} cache slots once "
                 f"its chunks are padded, and there are {slots} (max_seq_len "
-                f"{decoder.max_seq_len}, kvcache_num_blocks {decoder.kvcache_num_blocks}); shorten it"
+                f"{decoder.max_seq_len}, kvcache_num_blocks {decoder.kvcache_num_blocks}); "
+                "shorten it"
             )
         job.max_length = min(job.max_length, slots - skipped + 1)
         return ceil_div(max(reach, job.max_length - 1 + skipped), decoder.kvcache_block_size)

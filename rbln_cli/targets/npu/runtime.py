@@ -82,11 +82,10 @@ class VendorRuntime:
     @torch.inference_mode()
     def decode(self, rows: list[Row], tokens: list[int], spare: int) -> list[Outputs]:
         options = self._options
+        # Some NPUs need the longest row first.
+        order = sorted(range(len(rows)), key=lambda i: -len(rows[i].tokens) - rows[i].skipped)
+        rows, tokens = [rows[i] for i in order], [tokens[i] for i in order]
         slots = [len(row.tokens) + row.skipped for row in rows]
-        order = sorted(
-            range(len(rows)), key=lambda i: -slots[i]
-        )  # some NPUs need the longest first
-        rows, tokens, slots = ([items[i] for i in order] for items in (rows, tokens, slots))  # type: ignore[assignment,index]
         each = [
             self._inputs(row, [t], len(row.tokens)) for row, t in zip(rows, tokens, strict=True)
         ]

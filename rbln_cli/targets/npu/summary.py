@@ -85,7 +85,8 @@ def _inputs(info: list[Any]) -> dict[str, list[int]]:
 def _cache(decoder: vendor.Config, spare_bytes: int) -> Record:
     """An automatic count is estimated. Otherwise the count is trusted over the shapes, which show
     one block when it was automatic, and stay as they were when the cache is resized."""
-    pools, metas = [], decoder["cache_metas"]
+    pools: list[Record] = []
+    metas = decoder["cache_metas"]
     for kind in ("sliding_attention", "full_attention"):
         if not (tensors := [meta for meta in metas if meta["layer_type"] == kind]):
             continue

@@ -1,4 +1,4 @@
-"""Tests that take `npu` run the real optimum-rbln: over the stand-in, and on hardware if it is here."""
+"""Tests that take `npu` run optimum-rbln over the stand-in, and on hardware if it is here."""
 
 import os
 import sys

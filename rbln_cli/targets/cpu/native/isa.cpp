@@ -5,7 +5,10 @@
 #include <sys/auxv.h>
 #endif
 
-#define RBLN_DECLARE(isa) namespace isa { extern const Kernels kernels; }
+#define RBLN_DECLARE(isa)       \
+  namespace isa {               \
+  extern const Kernels kernels; \
+  }
 
 namespace rbln {
 

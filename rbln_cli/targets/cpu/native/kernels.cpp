@@ -12,6 +12,7 @@
 
 namespace rbln::RBLN_ISA {
 
-extern const Kernels kernels = {linear, attention, int16_attention, norm, rotary, activate_rows, unpack_row, read_through};
+extern const Kernels kernels = {linear, attention,     int16_attention, norm,
+                                rotary, activate_rows, unpack_row,      read_through};
 
 }  // namespace rbln::RBLN_ISA

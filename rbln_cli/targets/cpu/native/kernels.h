@@ -10,9 +10,9 @@
 namespace rbln {
 
 // The weight layout, which packing.py writes and describes.
-constexpr int kPanel = 32;      // output columns stored side by side
-constexpr int kHalfPanel = 16;  // a gated panel's gate or up half; an adapter's panel
-constexpr int kGroup = 64;      // inputs that share a scale; depths are padded to whole groups
+constexpr int kPanel = 32;        // output columns stored side by side
+constexpr int kHalfPanel = 16;    // a gated panel's gate or up half; an adapter's panel
+constexpr int kGroup = 64;        // inputs that share a scale; depths are padded to whole groups
 constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 
 // The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
@@ -41,7 +41,8 @@ static constexpr size_t scale_bytes(Format format, int groups, int width) {
 
 static constexpr size_t panel_bytes(Format format, int groups, int width) {
   const size_t count = size_t{kGroup} * groups * width;
-  return scale_bytes(format, groups, width) + (format == Format::int4 ? count / 2 : count * element_bytes(format));
+  return scale_bytes(format, groups, width) +
+         (format == Format::int4 ? count / 2 : count * element_bytes(format));
 }
 
 // Float rows in the arena. A null `data` marks an optional operand that is absent.
@@ -75,7 +76,7 @@ struct LowRank {
 struct Linear {
   Rows x, out, residual;
   Matrix weight;
-  const float* bias;  // padded to whole panels, or null
+  const float* bias;           // padded to whole panels, or null
   const float* input_factors;  // for quantized weights: padded to whole groups, or null
   Activation activation;
   bool gated;                      // out = activation(first half of each panel) * second half

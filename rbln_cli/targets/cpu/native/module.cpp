@@ -135,5 +135,6 @@ NB_MODULE(_native, m) {
 
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())
-      .def("run", &Machine::run).def("read_through", &Machine::read_through);
+      .def("run", &Machine::run)
+      .def("read_through", &Machine::read_through);
 }

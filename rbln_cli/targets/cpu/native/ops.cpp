@@ -29,8 +29,8 @@ Matrix read_matrix(Reader in, int columns, int depth) {
   return {in.tensor<const uint8_t>("weight", bytes), format, columns};
 }
 
-// Each row's update to the weight called `name`; empty if no row has one.
-std::vector<const LowRank*> find_updates(const Step& step, int extent, const std::string& name,
+// Each row's update to a weight; empty if no row has one.
+std::vector<const LowRank*> find_updates(const Step& step, int extent, size_t weight,
                                          const Linear& op) {
   std::vector<const LowRank*> found;
   if (step.adapters.empty()) return found;
@@ -40,12 +40,10 @@ std::vector<const LowRank*> find_updates(const Step& step, int extent, const std
           "the step lacks a row's adapter");
   for (size_t row = 0; row < rows; ++row) {
     const Adapter* adapter = step.adapters[list][row];
-    if (!adapter) continue;
-    const auto entry = adapter->updates.find(name);
-    if (entry == adapter->updates.end()) continue;
-    const Adapter::Update& update = entry->second;
-    require(update.format == (is_quantized(op.weight.format) ? Format::int8 : op.weight.format) && update.depth == op.x.width &&
-                update.panels == ceil_div(op.weight.columns, kPanel),
+    if (!adapter || weight >= adapter->updates.size() || !adapter->updates[weight]) continue;
+    const Adapter::Update& update = *adapter->updates[weight];
+    require(update.format == (is_quantized(op.weight.format) ? Format::int8 : op.weight.format) &&
+                update.depth == op.x.width && update.panels == ceil_div(op.weight.columns, kPanel),
             "an adapter does not fit its weight");
     found.resize(op.x.count, fixed ? &update.low_rank : nullptr);
     found[row] = &update.low_rank;
@@ -65,10 +63,12 @@ Op linear(Reader in) {
     require(is_quantized(weight.format), "only quantized weights take input factors");
     factors = in.tensor<const float>("input_factors", round_up(x.width, kGroup));
   }
-  return [=, activation = read_activation(in), name = in.text("weight_name")](const Context& c) {
-    Linear op{x.in(c.step), out.in(c.step), residual.in(c.step), weight, bias, factors, activation, gated,        nullptr};
+  return [=, activation = read_activation(in),
+          number = weight_number(in.text("weight_name"))](const Context& c) {
+    Linear op{x.in(c.step), out.in(c.step), residual.in(c.step), weight, bias, factors, activation,
+              gated,        nullptr};
     if (op.x.count == 0) return;
-    const std::vector<const LowRank*> updates = find_updates(c.step, x.extent, name, op);
+    const std::vector<const LowRank*> updates = find_updates(c.step, x.extent, number, op);
     if (!updates.empty()) op.adapters = updates.data();
     c.kernels.linear(op, c.pool);
   };

@@ -10,13 +10,16 @@ void require(bool holds, const char* what) {
 }
 
 Format parse_format(const std::string& name) {
-  static const std::map<std::string, Format> formats = {{"float32", Format::float32},
-                                                        {"float16", Format::float16},
-                                                        {"bfloat16", Format::bfloat16},
-                                                        {"int8", Format::int8},
-                                                        {"int4", Format::int4}, {"fp8", Format::fp8}};
+  static const std::map<std::string, Format> formats = {
+      {"float32", Format::float32}, {"float16", Format::float16}, {"bfloat16", Format::bfloat16},
+      {"int8", Format::int8},       {"int4", Format::int4},       {"fp8", Format::fp8}};
   require(formats.contains(name), "unknown number format");
   return formats.at(name);
+}
+
+size_t weight_number(const std::string& name) {
+  static std::map<std::string, size_t> numbers;
+  return numbers.try_emplace(name, numbers.size()).first->second;
 }
 
 void Adapter::add(const std::string& weight, const std::string& format_name, int depth, Bytes down,
@@ -37,7 +40,9 @@ void Adapter::add(const std::string& weight, const std::string& format_name, int
   }
   const LowRank low_rank{down.data(), int(rank), up.data(),
                          reinterpret_cast<const float*>(scales.data()), list.data()};
-  updates[weight] = {low_rank, format, depth, int(list.size() / 2)};
+  const size_t number = weight_number(weight);
+  if (number >= updates.size()) updates.resize(number + 1);
+  updates[number] = {low_rank, format, depth, int(list.size() / 2)};
 }
 
 void Program::add(const std::string& kind, const Operands& operands) {

@@ -6,9 +6,9 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
-#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -34,7 +34,11 @@ struct Value {
 using Operand = std::variant<Value, Bytes, double, std::string>;
 using Operands = std::map<std::string, Operand>;
 
-// An adapter's updates, by the name of the weight that each belongs to.
+// A small number that stands for a weight's name, so that no step has to look a name up. Call it
+// with the GIL held.
+size_t weight_number(const std::string& name);
+
+// An adapter's updates, by the number of the weight that each belongs to.
 struct Adapter {
   struct Update {
     LowRank low_rank;
@@ -43,7 +47,7 @@ struct Adapter {
   };
   void add(const std::string& weight, const std::string& format, int depth, Bytes down, Bytes up,
            Bytes scales, Bytes bands);
-  std::unordered_map<std::string, Update> updates;
+  std::vector<std::optional<Update>> updates;
 };
 
 // What changes from step to step, besides the inputs in the arena.

@@ -17,7 +17,9 @@ struct FloatPanels {
 
   using AdapterPanels = FloatPanels;
   using Up = float;
-  static constexpr Format kStored = sizeof(T) == 4 ? Format::float32 : kPaired ? Format::bfloat16 : Format::float16;
+  static constexpr Format kStored = sizeof(T) == 4 ? Format::float32
+                                    : kPaired      ? Format::bfloat16
+                                                   : Format::float16;
 
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
   struct Inputs {
@@ -29,7 +31,8 @@ struct FloatPanels {
       if constexpr (kPaired) {  // the row's first half becomes all its inputs, rounded to bfloat16
         for (int i = 0; i < kGroup; i += kLanes) {
           const I bits = I(load(x[row] + i));
-          store_pairs(reinterpret_cast<int32_t*>(x[row] + i / 2), (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+          store_pairs(reinterpret_cast<int32_t*>(x[row] + i / 2),
+                      (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
         }
       }
 #endif
@@ -43,8 +46,8 @@ struct FloatPanels {
   // out[r][0..Streams * Width) for rows [first, first + R) of the tile, from panels `gap` apart.
   template <int R, int Width, int Streams = 1>
   [[gnu::noinline]] static void multiply(const Inputs* inputs, int first, int groups,
-                                         const uint8_t* panel, size_t gap, Prefetcher& shared, float* out,
-                                         int stride) {
+                                         const uint8_t* panel, size_t gap, Prefetcher& shared,
+                                         float* out, int stride) {
     using P = Pass<R, kFloatSums, Width, Streams>;
     constexpr int C = P::kCount, kUnit = sizeof(T) * kGroup / kStepsPerGroup;
     constexpr int kStepBytes = kUnit * P::kPrefetched;
@@ -54,7 +57,9 @@ struct FloatPanels {
       const uint8_t* w = panel + column * kUnit;
       for (int g = 0; g < groups; ++g, w += sizeof(T) * kGroup * Width) {
         const float* x = inputs[g].x[first];
-        const auto place = [&](int k, int c) { return P::at(w + sizeof(T) * k * Width, gap, c, kUnit); };
+        const auto place = [&](int k, int c) {
+          return P::at(w + sizeof(T) * k * Width, gap, c, kUnit);
+        };
         if constexpr (kPaired) {
           for (int k = 0; k < kGroup; k += 2) {
             const auto pair = [&](int c) { return read<I>(place(k, c)); };
@@ -73,8 +78,9 @@ struct FloatPanels {
 #endif
           }
         } else {
-          tile.template accumulate<kGroup, kStepBytes>(
-              x, kGroup, ahead, [&](int k, int c) { return load(reinterpret_cast<const T*>(place(k, c))); });
+          tile.template accumulate<kGroup, kStepBytes>(x, kGroup, ahead, [&](int k, int c) {
+            return load(reinterpret_cast<const T*>(place(k, c)));
+          });
         }
       }
       tile.write(out + column, stride);

@@ -43,10 +43,12 @@ class Int16Attention {
         padded_(round_up(dim_, kLanes)),
         spans_(ceil_div(op.q.count, kSpan)),
         span_words_(round_up(kSpan * (pairs_ + padded_ / 2 + 1) + padded_, 16)),
-        memory_(static_cast<int32_t*>(pool.operands.reserve(4 * span_words_ * spans_ * (op.k.width / dim_)))) {}
+        memory_(static_cast<int32_t*>(
+            pool.operands.reserve(4 * span_words_ * spans_ * (op.k.width / dim_)))) {}
 
   void run() const {
-    pool_.run(op_.k.width / dim_ * spans_, [&](int task, void*) { pack(task / spans_, task % spans_); });
+    pool_.run(op_.k.width / dim_ * spans_,
+              [&](int task, void*) { pack(task / spans_, task % spans_); });
     const int blocks = ceil_div(op_.q.count, kQueries);
     pool_.run(op_.q.width / dim_ * blocks, [&](int task, void* local) {
       attend(task / blocks, task % blocks * kQueries, *static_cast<Workspace*>(local));
@@ -61,15 +63,19 @@ class Int16Attention {
     return {keys, values, scales, scales + kSpan};
   }
 
-  RBLN_INLINE static I rounded(V x, V factor) { return I(fma(x, factor, splat(kRounder))) - kRounderBits; }
+  RBLN_INLINE static I rounded(V x, V factor) {
+    return I(fma(x, factor, splat(kRounder))) - kRounderBits;
+  }
 
   // Writes a query or key as pairs, `stride` apart, and returns its scale.
   float narrow(const float* x, int32_t* out, int stride) const {
     V squares = {};
-    for (int i = 0; i < dim_; i += kLanes) squares = fma(load(x + i, dim_ - i), load(x + i, dim_ - i), squares);
+    for (int i = 0; i < dim_; i += kLanes)
+      squares = fma(load(x + i, dim_ - i), load(x + i, dim_ - i), squares);
     const float scale = __builtin_sqrtf(sum_of(squares) + 1e-30f) / kLength;
     int32_t pairs[kMaxHeadDim / 2];
-    for (int i = 0; i < dim_; i += kLanes) store_pairs(pairs + i / 2, rounded(load(x + i, dim_ - i), splat(1 / scale)));
+    for (int i = 0; i < dim_; i += kLanes)
+      store_pairs(pairs + i / 2, rounded(load(x + i, dim_ - i), splat(1 / scale)));
     for (int i = 0; i < pairs_; ++i) out[i * stride] = pairs[i];
     return scale;
   }
@@ -83,13 +89,16 @@ class Int16Attention {
       span.key_scales[key] = narrow(op_.k[first + key] + at, out, kColumns);
     }
     for (int i = 0; i < padded_; i += kLanes) {
-      const auto value = [&](int key) { return key < count ? load(op_.v[first + key] + at + i, dim_ - i) : V{}; };
+      const auto value = [&](int key) {
+        return key < count ? load(op_.v[first + key] + at + i, dim_ - i) : V{};
+      };
       V peak = splat(1e-30f);
       for (int key = 0; key < count; ++key) peak = max(peak, abs(value(key)));
       store(span.value_scales + i, peak / kTopValue);
       const V factor = kTopValue / peak;
       for (int key = 0; key < count; key += 2) {
-        const I pair = (rounded(value(key), factor) & 0xffff) | rounded(value(key + 1), factor) << 16;
+        const I pair = (rounded(value(key), factor) & 0xffff) | rounded(value(key + 1), factor)
+                                                                    << 16;
         std::memcpy(span.values + key / 2 * padded_ + i, &pair, sizeof pair);
       }
     }
@@ -120,8 +129,9 @@ class Int16Attention {
 
   // out[r][..] = scales * (a[r] . b), over `depth` pairs.
   template <int Vectors>
-  [[gnu::noinline]] static void multiply(const int32_t* a, const int32_t* b, int b_stride, int depth,
-                                   const float* scales, float* out, int out_stride) {
+  [[gnu::noinline]] static void multiply(const int32_t* a, const int32_t* b, int b_stride,
+                                         int depth, const float* scales, float* out,
+                                         int out_stride) {
     I sums[R][Vectors] = {};
     for (const int32_t* end = a + depth; a < end; ++a, b += b_stride) {
       I row[Vectors];
@@ -133,7 +143,8 @@ class Int16Attention {
     }
     RBLN_UNROLL for (int i = 0; i < R * Vectors; ++i) {
       const int r = i / Vectors, at = i % Vectors * kLanes;
-      store(out + r * out_stride + at, __builtin_convertvector(sums[r][i % Vectors], V) * load(scales + at));
+      store(out + r * out_stride + at,
+            __builtin_convertvector(sums[r][i % Vectors], V) * load(scales + at));
     }
   }
 
@@ -143,7 +154,8 @@ class Int16Attention {
     for (int i = keys; i < end; ++i) scores[i] = -kInfinity;
     V peaks[2] = {splat(-kInfinity), splat(-kInfinity)};
     for (int i = 0; i < end; i += 2 * kLanes) {
-      peaks[0] = max(peaks[0], load(scores + i)), peaks[1] = max(peaks[1], load(scores + i + kLanes));
+      peaks[0] = max(peaks[0], load(scores + i)),
+      peaks[1] = max(peaks[1], load(scores + i + kLanes));
     }
     const float peak = max_of(max(peaks[0], peaks[1])), slope = scale * 1.44269504f;
     I total = {};
@@ -160,7 +172,8 @@ class Int16Attention {
   RBLN_INLINE static V coarse_exp2(V x) {
     x = max(splat(-20.f), x);
     const V shifted = x + kRounder, r = x - (shifted - kRounder);
-    const V series = fma(fma(fma(splat(0.05500893f), r, splat(0.24221097f)), r, splat(0.69328293f)), r, splat(1.f));
+    const V series = fma(fma(fma(splat(0.05500893f), r, splat(0.24221097f)), r, splat(0.69328293f)),
+                         r, splat(1.f));
     return V(I(series) + (I(shifted) << 23));
   }
 
@@ -170,7 +183,8 @@ class Int16Attention {
                         span.value_scales + at, work.fresh[0].values + at, sizeof(Partial) / 4);
     };
     for (int at = 0; at < padded_; at += kColumns) {
-      with_rows<C>(least(C, (padded_ - at) / kLanes), [&]<int Vectors>() { columns.template operator()<Vectors>(at); });
+      with_rows<C>(least(C, (padded_ - at) / kLanes),
+                   [&]<int Vectors>() { columns.template operator()<Vectors>(at); });
     }
   }
 

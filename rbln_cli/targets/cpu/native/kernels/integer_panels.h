@@ -47,8 +47,8 @@ struct IntegerPanels {
   // out[r][0..Streams * Width) for rows [first, first + R) of the tile, from panels `gap` apart.
   template <int R, int Width, int Streams = 1>
   [[gnu::noinline]] static void multiply(const Inputs* inputs, int first, int groups,
-                                         const uint8_t* panel, size_t gap, Prefetcher& shared, float* out,
-                                         int stride) {
+                                         const uint8_t* panel, size_t gap, Prefetcher& shared,
+                                         float* out, int stride) {
     using P = Pass<R, kIntSums, Width, Streams>;
     constexpr int C = P::kCount;
     Prefetcher ahead = shared;
@@ -85,8 +85,8 @@ struct IntegerPanels {
 
  private:
   template <int R, class P, int Width, int C = P::kCount>
-  RBLN_INLINE static Dots<R, C> group_dots(const Inputs& in, int first, const uint8_t* w, size_t gap,
-                                           Prefetcher& ahead) {
+  RBLN_INLINE static Dots<R, C> group_dots(const Inputs& in, int first, const uint8_t* w,
+                                           size_t gap, Prefetcher& ahead) {
     constexpr int kAhead = 4 * P::kPrefetched;
     Quads quads[C];
     if constexpr (kFormat == Format::int4) {
@@ -94,22 +94,26 @@ struct IntegerPanels {
       Dots<R, C> dots([&](int r) { return in.nibble_start[first + r]; });
       RBLN_UNROLL for (int k = 0; k < kGroup; k += 4) {
         const uint8_t* both = w + k / 8 * 4 * Width;
-        RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_nibbles(P::at(both, gap, c, 4), k % 8);
+        RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] =
+            load_nibbles(P::at(both, gap, c, 4), k % 8);
         if (k % 8 == 0) ahead.advance<kAhead>();
         dots.add(quads, &in.x[first][k]);
       }
-      RBLN_UNROLL for (int i = 0; i < R * C; ++i) dots.sums[i / C][i % C] = settle(dots.sums[i / C][i % C]);
+      RBLN_UNROLL for (int i = 0; i < R * C; ++i) dots.sums[i / C][i % C] =
+          settle(dots.sums[i / C][i % C]);
       return dots;
     } else {
       Dots<R, C> total([](int) { return 0; });
       RBLN_UNROLL for (int run = 0; run < kRuns; ++run) {
         Dots<R, C> dots([&](int r) { return in.start[first + r][run]; });
         _Pragma("GCC unroll 4") for (int k = run * kRun; k < (run + 1) * kRun; k += 4) {
-          RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] = load_quads(P::at(w + k * Width, gap, c, 4));
+          RBLN_UNROLL for (int c = 0; c < C; ++c) quads[c] =
+              load_quads(P::at(w + k * Width, gap, c, 4));
           ahead.advance<kAhead>();
           dots.add(quads, &in.x[first][k]);
         }
-        RBLN_UNROLL for (int i = 0; i < R * C; ++i) total.sums[i / C][i % C] += settle(dots.sums[i / C][i % C]);
+        RBLN_UNROLL for (int i = 0; i < R * C; ++i) total.sums[i / C][i % C] +=
+            settle(dots.sums[i / C][i % C]);
         if (R * C > 4 && run < kRuns - 1) keep_in_memory(total);
       }
       return total;

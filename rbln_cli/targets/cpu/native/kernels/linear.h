@@ -48,7 +48,8 @@ class LinearJob {
       int panel = range * panels / ranges;
       const int end = (range + 1) * panels / ranges;
       if (op_.x.count == 1) panel += stream_panels(panel, (end - panel) / kStreams);
-      for (; panel < end; ++panel) multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
+      for (; panel < end; ++panel)
+        multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
     });
   }
 
@@ -62,7 +63,8 @@ class LinearJob {
       for (int row = task * grain; row < least(op_.x.count, (task + 1) * grain); ++row) {
         for (int g = 0; g < groups_; ++g) {
           const float* factors = op_.input_factors ? op_.input_factors + g * kGroup : nullptr;
-          tile_inputs(row / kRows)[g].set(row % kRows, op_.x[row] + g * kGroup, factors, op_.x.width - g * kGroup);
+          tile_inputs(row / kRows)[g].set(row % kRows, op_.x[row] + g * kGroup, factors,
+                                          op_.x.width - g * kGroup);
         }
       }
     });
@@ -79,8 +81,8 @@ class LinearJob {
     for (int tile = first_tile; tile < end_tile; ++tile) {
       alignas(64) float sums[kRows][kPanel];
       with_rows<kRows>(tile_rows(tile), [&]<int R>() {
-        Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, 0, ahead, sums[0],
-                                             kPanel);
+        Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, 0, ahead,
+                                             sums[0], kPanel);
       });
       for (int r = 0; r < tile_rows(tile); ++r) finish(tile * kRows + r, panel, sums[r]);
     }
@@ -91,7 +93,8 @@ class LinearJob {
     for (int panel = first; panel < first + length; ++panel) {
       alignas(64) float sums[kStreams][kPanel];
       Prefetcher none{};
-      Panels::template multiply<1, kPanel, kStreams>(inputs_, 0, groups_, op_.weight.panels + panel * panel_bytes_,
+      Panels::template multiply<1, kPanel, kStreams>(inputs_, 0, groups_,
+                                                     op_.weight.panels + panel * panel_bytes_,
                                                      length * panel_bytes_, none, sums[0], 0);
       for (int i = 0; i < kStreams; ++i) finish(0, panel + i * length, sums[i]);
     }
@@ -99,7 +102,8 @@ class LinearJob {
   }
 
   RBLN_INLINE void finish(int row, int panel, const float* sums) const {
-    const float* update = op_.adapters && op_.adapters[row] ? updates(row) + panel * kPanel : nullptr;
+    const float* update =
+        op_.adapters && op_.adapters[row] ? updates(row) + panel * kPanel : nullptr;
     const auto biased = [&](int i) {
       const V sum = update ? load(sums + i) + load(update + i) : load(sums + i);
       return op_.bias ? sum + load(op_.bias + panel * kPanel + i) : sum;
@@ -119,15 +123,18 @@ class LinearJob {
   // Each stretch of a tile's rows under one adapter is a task, which streams through that adapter.
   void apply_adapters() {
     int rank = 0;
-    for (int row = 0; row < op_.x.count; ++row) rank = most(rank, op_.adapters[row] ? op_.adapters[row]->rank : 0);
+    for (int row = 0; row < op_.x.count; ++row)
+      rank = most(rank, op_.adapters[row] ? op_.adapters[row]->rank : 0);
     const size_t columns = round_up(op_.weight.columns, kPanel), count = op_.x.count;
     update_stride_ = columns + kHalfPanel;
-    updates_ = static_cast<float*>(pool_.partials.reserve(count * (update_stride_ + rank) * sizeof(float)));
+    updates_ = static_cast<float*>(
+        pool_.partials.reserve(count * (update_stride_ + rank) * sizeof(float)));
     pool_.run(count, [&](int row, void*) {
       const LowRank* adapter = op_.adapters[row];
       if (!adapter || (row % kRows && op_.adapters[row - 1] == adapter)) return;
       int rows = 1;
-      while (row % kRows + rows < tile_rows(row / kRows) && op_.adapters[row + rows] == adapter) ++rows;
+      while (row % kRows + rows < tile_rows(row / kRows) && op_.adapters[row + rows] == adapter)
+        ++rows;
       with_rows<kRows>(rows, [&]<int R>() {
         add_low_rank<Panels, R>(*adapter, tile_inputs(row / kRows), row % kRows, groups_, columns,
                                 updates(count) + size_t(row) * rank, updates(row), update_stride_);

@@ -10,17 +10,18 @@ namespace {
 
 // `ranks` is room for R rows of the adapter's rank.
 template <class Panels, int R>
-[[gnu::noinline]] void add_low_rank(const LowRank& adapter, const typename Panels::Inputs* inputs, int first,
-                                    int groups, int columns, float* ranks, float* out, int stride) {
+[[gnu::noinline]] void add_low_rank(const LowRank& adapter, const typename Panels::Inputs* inputs,
+                                    int first, int groups, int columns, float* ranks, float* out,
+                                    int stride) {
   using Down = typename Panels::AdapterPanels;
   using Up = typename Panels::Up;
-  // `up` and what goes with it start on their way while `down` is read.
   const size_t bytes = panel_bytes(Down::kStored, groups, kHalfPanel);
-  Prefetcher ahead{reinterpret_cast<uintptr_t>(adapter.up), bytes / groups / Down::kStepsPerGroup};
-  __builtin_prefetch(adapter.bands), __builtin_prefetch(adapter.scales);
+  Prefetcher ahead{reinterpret_cast<uintptr_t>(adapter.scales),
+                   0};                                           // the processor follows the rest
   for (int rank = 0; rank < adapter.rank; rank += kHalfPanel) {  // into [rank / 16][R][16]
-    Down::template multiply<R, kHalfPanel>(inputs, first, groups, adapter.down + rank / kHalfPanel * bytes, 0,
-                                           ahead, ranks + rank * R, kHalfPanel);
+    Down::template multiply<R, kHalfPanel>(inputs, first, groups,
+                                           adapter.down + rank / kHalfPanel * bytes, 0, ahead,
+                                           ranks + rank * R, kHalfPanel);
   }
   constexpr int C = tile_vectors(R, kFloatSums, kHalfPanel);
   for (int column = 0; column < columns; column += C * kLanes) {
@@ -29,12 +30,15 @@ template <class Panels, int R>
     Tile<R, C> tile;
     for (int done = 0; done < band.count; done += kHalfPanel, up += kHalfPanel * kHalfPanel) {
       const auto add = [&](int count) {
-        tile.template accumulate<kHalfPanel, 0>(ranks + (band.first + done) * R, count, ahead,
-                                                [&](int k, int c) { return load(up + k * kHalfPanel + c * kLanes); });
+        tile.template accumulate<kHalfPanel, 0>(
+            ranks + (band.first + done) * R, count, ahead,
+            [&](int k, int c) { return load(up + k * kHalfPanel + c * kLanes); });
       };
-      band.count - done >= kHalfPanel ? add(kHalfPanel) : add(band.count - done);  // the first unrolls
+      band.count - done >= kHalfPanel ? add(kHalfPanel)
+                                      : add(band.count - done);  // the first unrolls
     }
-    RBLN_UNROLL for (int i = 0; i < R * C; ++i) tile.sums[i / C][i % C] *= load(adapter.scales + column + i % C * kLanes);
+    RBLN_UNROLL for (int i = 0; i < R * C; ++i) tile.sums[i / C][i % C] *=
+        load(adapter.scales + column + i % C * kLanes);
     tile.write(out + column, stride);
   }
 }

@@ -41,7 +41,8 @@ RBLN_INLINE void store(Half* p, V x) {
 }
 
 RBLN_INLINE void store_pairs(int32_t* p, I x) {
-  write(p, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+  write(p, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)),
+                           _mm256_extracti128_si256(__m256i(x), 1)));
 }
 
 // Widening each product to 32 bits would take a second multiply, and the multipliers are the limit.

@@ -45,10 +45,10 @@ RBLN_INLINE void store_pairs(int32_t* p, I x) {
   for (int i = 0; i < kLanes; i += 2) p[i / 2] = (x[i] & 0xffff) | uint32_t(x[i + 1]) << 16;
 }
 
-// Quads are four consecutive weights for each lane: bytes stored plus 128, or nibbles stored plus 8.
-// dot4 adds to each lane the products of its four (weight + kDotOffset), or of its nibbles as they
-// are, with the four signed bytes in that lane of `inputs`. Narrow sums are two 16-bit halves
-// (see quantize.h), which `settle` adds up.
+// Quads are four consecutive weights for each lane: bytes stored plus 128, or nibbles stored
+// plus 8. dot4 adds to each lane the products of its four (weight + kDotOffset), or of its nibbles
+// as they are, with the four signed bytes in that lane of `inputs`. Narrow sums are two 16-bit
+// halves (see quantize.h), which `settle` adds up.
 constexpr bool kNarrowSums = false;
 constexpr int kDotOffset = 128;
 using Quads = I;
@@ -57,13 +57,16 @@ RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
   return load_quads(p) >> 4 * high & 0x0f0f0f0f;
 }
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
-  for (int bit = 0; bit < 32; bit += 8) sum += (weights >> bit & 255) * (inputs << (24 - bit) >> 24);
+  for (int bit = 0; bit < 32; bit += 8)
+    sum += (weights >> bit & 255) * (inputs << (24 - bit) >> 24);
   return sum;
 }
 RBLN_INLINE I settle(I sum) { return sum; }
 
 // Adds to each lane the products of its two int16 in `a` and `b`.
-RBLN_INLINE I dot2(I sum, I a, I b) { return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
+RBLN_INLINE I dot2(I sum, I a, I b) {
+  return sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+}
 
 }  // namespace
 }  // namespace rbln
