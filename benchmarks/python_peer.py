@@ -34,23 +34,28 @@ def transformers_model(path: str, threads: int, dtype: str) -> Generate:
     return generate
 
 
-def openvino_model(path: str, threads: int, _: str) -> Generate:
+def openvino_model(path: str, threads: int, batched: bool) -> Generate:
     import openvino
     import openvino_genai
 
     schedule = openvino_genai.SchedulerConfig()
     schedule.enable_prefix_caching, schedule.max_num_batched_tokens = False, 8192
-    pipeline = openvino_genai.LLMPipeline(
-        path, "CPU", INFERENCE_NUM_THREADS=threads, scheduler_config=schedule
-    )
+    properties = {"INFERENCE_NUM_THREADS": threads}
+    if batched:
+        pipeline = openvino_genai.ContinuousBatchingPipeline(path, schedule, "CPU", properties)
+    else:
+        pipeline = openvino_genai.LLMPipeline(path, "CPU", scheduler_config=schedule, **properties)
 
     def generate(ids: Any, count: int) -> list[float]:
+        config = openvino_genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        rows = [openvino.Tensor(row[None].copy()) for row in ids]
         started = time.perf_counter()
-        found = pipeline.generate(
-            openvino.Tensor(ids), max_new_tokens=count, ignore_eos=True, do_sample=False
+        found = (
+            pipeline.generate(rows, [config] * len(rows))[-1]
+            if batched
+            else pipeline.generate(rows[0], config)
         )
-        first = started + found.perf_metrics.get_ttft().mean / 1000
-        return [first, time.perf_counter()]
+        return [started + found.perf_metrics.get_ttft().mean / 1000, time.perf_counter()]
 
     return generate
 
@@ -97,5 +102,9 @@ if __name__ == "__main__":
     if kind == "picture":
         print(json.dumps([picture_seconds(model_path, int(thread_count), precision, rest[0])]))
     else:
-        load = openvino_model if kind == "openvino" else transformers_model
-        print(json.dumps(rates(load(model_path, int(thread_count), precision), *map(int, rest))))
+        work = [int(word) for word in rest]
+        if kind == "openvino":
+            generator = openvino_model(model_path, int(thread_count), batched=work[1] > 1)
+        else:
+            generator = transformers_model(model_path, int(thread_count), precision)
+        print(json.dumps(rates(generator, *work)))

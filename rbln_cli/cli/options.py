@@ -102,6 +102,6 @@ def _compile_apart(recipe: "refs.Ref") -> None:
     """In a process of its own, so that this one does not carry torch's memory from then on."""
     import subprocess
 
-    command = [sys.executable, "-m", "rbln_cli", "compile", "--", str(recipe)]
+    command = [sys.executable, "-Pm", "rbln_cli", "compile", "--", str(recipe)]
     if status := subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
         raise typer.Exit(status if status > 0 else 128 - status)
