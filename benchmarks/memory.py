@@ -23,7 +23,7 @@ def peak(artifact: Path, lines: Iterable[dict[str, Any]]) -> int:
 def with_a_full_cache(artifact: Path) -> tuple[str, str, str, str]:
     summary = json.loads(run(*RBLN, "inspect", artifact, "--json").stdout)
     cache, generator = summary["cache"], np.random.default_rng(0)
-    tokens = max(pool["num_blocks"] for pool in cache["pools"]) * cache["block_size"]
+    tokens = max(pool["num_blocks"] * pool["block_size"] for pool in cache["pools"])
     lines: list[dict[str, Any]] = [
         {"prompt_token_ids": generator.integers(40_000, size=1016).tolist(), "max_new_tokens": 8}
         for _ in range(tokens // 1000 + 1)

@@ -10,8 +10,8 @@ CACHE_TILE = 16  # the cache pads slots, and each value's head, to a multiple of
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
 DEFAULT_BUDGET = "90%"
 # Measured by benchmarks/memory.py: the interpreter with its libraries, and a loaded tokenizer.
-PROCESS_BYTES = 48 << 20
-TOKENIZER_BYTES_PER_TOKEN = 900
+PROCESS_BYTES = 68 << 20
+TOKENIZER_BYTES_PER_TOKEN = 400
 
 
 @dataclass(frozen=True)
