@@ -1,7 +1,8 @@
 """Us against llama.cpp, OpenVINO GenAI and transformers, with the same threads and bit width.
 
 The sides take turns, and each figure is a median. llama.cpp runs with flash attention on and off,
-and gets the better of the two. Name sections to run only those: text, pictures, costs.
+and gets the better of the two. Name sections to run only those: text, bandwidth, pictures,
+costs.
 """
 
 import re
@@ -23,6 +24,7 @@ from benchmarks.other_peers import (
     transformers_peer,
 )
 from rbln_cli import machine
+from rbln_cli.bench.report import measure
 from rbln_cli.bench.sweep import Bench, Case
 from rbln_cli.units import format_bytes
 
@@ -126,6 +128,13 @@ def text_rows() -> Iterator[list[object]]:
                 yield [work.label, phase, *cells, f"{ours / found['llama.cpp'][index]:.2f}"]
 
 
+def bandwidth_rows() -> Iterator[list[object]]:
+    for work in WORK[:4]:
+        report = measure(rbln_cli.load(artifact(work)), [Case(1, 1, 16)], repeats=15)
+        limit, (result,) = report.machine["memory_bandwidth_bytes_per_s"], report.results
+        yield [work.label, f"{limit / 1e9:.1f} GB/s", f"{result.bandwidth_share:.0%}"]
+
+
 def picture_rows() -> Iterator[list[object]]:
     def ours(path: Path) -> Side:
         model = rbln_cli.load(path)
@@ -217,6 +226,7 @@ if __name__ == "__main__":
             ("Tokens/s", "", "rbln", "llama.cpp", "OpenVINO", "transformers", "Ratio to llama.cpp"),
             text_rows,
         ),
+        "bandwidth": (("Decode", "The limit", "Our share"), bandwidth_rows),
         "pictures": (
             ("Picture to first token", "rbln", "llama.cpp", "transformers", "Ratio"),
             picture_rows,

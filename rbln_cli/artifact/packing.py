@@ -10,12 +10,14 @@ and never sums across lanes:
     int4               the same scales, then [depth / 8][column][4]: each byte has input i in its
                        low nibble and i + 4 in its high one, plus 8
 
+An int4 head is two int4 matrices that add up to 8-bit weights: `weight`, and its `remainder`.
+
 Before it is quantized, each group is turned by a Hadamard matrix; the kernels turn their
 inputs likewise. The product is the same, but outliers are spread thin on both sides.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,8 +77,7 @@ def gather(
 
 def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
     """[panels * width, depth] to [panels, panel_bytes]. Raises ValueError if a weight is lost."""
-    if padding := -rows.shape[1] % GROUP:
-        rows = np.pad(rows, ((0, 0), (0, padding)))
+    rows = _padded(rows)
     if format == "float32":
         return _interleave(to_float32(rows), width, np.uint32)
     if format == "bfloat16":
@@ -87,9 +88,23 @@ def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
         if not np.isfinite(halves).all():
             raise ValueError("it does not fit float16; use 'dtype: bfloat16'")
         return _interleave(halves, width, np.uint16)
+    return _quantize(rows, _to_int8 if format == "int8" else _to_int4, width)
 
-    turned = to_float32(rows).reshape(-1, GROUP) @ hadamard(1 / GROUP)
-    scales, codes = (_to_int8 if format == "int8" else _to_int4)(turned)
+
+def pack_split(rows: Array, remainder: bool) -> NDArray[np.uint8]:
+    """The high four bits of each weight, or the low four."""
+    return _quantize(_padded(rows), partial(_to_half_of_int8, low=remainder), PANEL)
+
+
+def _padded(rows: Array) -> Array:
+    padding = -rows.shape[1] % GROUP
+    return np.pad(rows, ((0, 0), (0, padding))) if padding else rows
+
+
+def _quantize(
+    rows: Array, round_groups: Callable[[Array], tuple[Array, Array]], width: int
+) -> NDArray[np.uint8]:
+    scales, codes = round_groups(to_float32(rows).reshape(-1, GROUP) @ hadamard(1 / GROUP))
     if not np.isfinite(to_float32(scales)).all():
         raise ValueError("it holds a NaN or an infinity")
     weights = _interleave(codes.reshape(len(rows), -1), width, np.uint32)
@@ -103,8 +118,7 @@ def _to_int8(groups: NDArray[np.float32]) -> tuple[Array, Array]:
     summed_together = (index // 16 * 2 + index // 2 % 2 == np.arange(8)[:, None]).astype(np.float32)
     longest = (summed_together @ squares.T).max(axis=0)
     steps = np.sqrt(np.maximum(squares.max(axis=1) / 127**2, longest / LONGEST_WEIGHTS**2))
-    # Rounded up, so that no weight passes a limit.
-    scales = ((np.maximum(steps, 1e-18).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
+    scales = _rounded_up(steps)
     groups /= to_float32(scales)[:, None]
     groups += 128.5  # converting truncates
     return scales, groups.astype(np.uint8)
@@ -122,8 +136,28 @@ def _to_int4(groups: NDArray[np.float32]) -> tuple[Array, Array]:
     fits = [(np.vecdot(c, unit), np.vecdot(c, c) + 1e-9) for c in map(codes_for, INT4_PEAKS)]
     best = np.argmax([along**2 / length for along, length in fits], axis=0)
     steps = np.choose(best, [along / length for along, length in fits])
-    codes = (codes_for(np.float32(INT4_PEAKS)[best, None]) + 8).astype(np.uint8).view(np.uint32)  # type: ignore[arg-type,index]
-    return to_bfloat16(-peaks[:, 0] * steps), codes[:, 0::2] | codes[:, 1::2] << 4
+    codes = codes_for(np.array(INT4_PEAKS, np.float32)[best][:, None]) + 8
+    return to_bfloat16(-peaks[:, 0] * steps), _nibbles(codes.astype(np.uint8))
+
+
+@np.errstate(all="ignore")
+def _to_half_of_int8(groups: NDArray[np.float32], low: bool) -> tuple[Array, Array]:
+    """A weight is 16 * high + low steps. Each half runs from -8 to 7, so the most is 119."""
+    steps = to_float32(_rounded_up(np.abs(groups).max(axis=1) / 119))
+    groups /= steps[:, None]
+    groups += 16 * 8 + 8.5  # converting truncates
+    codes = groups.astype(np.uint8)
+    return to_bfloat16(steps if low else 16 * steps), _nibbles(codes & 15 if low else codes >> 4)
+
+
+def _rounded_up(steps: Array) -> Array:
+    """To bfloat16, so that no weight passes a limit."""
+    return ((np.maximum(steps, 1e-18).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
+
+
+def _nibbles(codes: Array) -> Array:
+    quads = codes.view(np.uint32)
+    return quads[:, 0::2] | quads[:, 1::2] << 4
 
 
 def _interleave(rows: Array, width: int, unit: type[np.unsignedinteger]) -> NDArray[np.uint8]:

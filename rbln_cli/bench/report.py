@@ -1,5 +1,6 @@
 """Runs a sweep, and says what it ran on and how near decoding came to the memory's limit."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,35 +29,37 @@ def measure(
     repeats = repeats or model.manifest.recipe.get("bench", {}).get("repeats", REPEATS)
     benches = [Bench(model, case, images, adapter) for case in cases]
     results: list[Result] = []
+    limits: list[float] = []
     with model.progress.task("Measuring", len(cases) * (repeats + 1), "runs") as update:
         for bench in benches:
             bench.warm_up()
-            samples = []
+            samples, shares, peak = [], [], 0
             for done in range(1, repeats + 1):
                 update(len(results) * (repeats + 1) + done)
-                samples.append(bench.sample())
-            results.append(bench.result(samples))
+                samples.append(sample := bench.sample())
+                peak = max(peak, machine.peak_memory_bytes())
+                # On a shared machine the limit moves, so each sample is held against its own.
+                if limit := model.runner.measure_bandwidth():
+                    limits.append(limit)
+                    if sample.tpot_ms:
+                        shares.append(1000 * step_bytes(model, bench.case) / sample.tpot_ms / limit)
+                machine.reset_peak_memory()
+            results.append(bench.result(samples, peak, _median(shares)))
     facts: dict[str, Any] = {"cpu": machine.processor_name(), "target": model.manifest.target}
-    facts |= {"isa": None, "threads": None, "memory_bandwidth_bytes_per_s": None}
-    facts |= model.runner.describe() | {"rbln_version": __version__}
-    if bandwidth := facts["memory_bandwidth_bytes_per_s"]:
-        results = [_with_share(model, result, float(bandwidth)) for result in results]
-    return Report(facts, results)
+    facts |= {"isa": None, "threads": None, "memory_bandwidth_bytes_per_s": _median(limits)}
+    return Report(facts | model.runner.describe() | {"rbln_version": __version__}, results)
 
 
-def _with_share(model: Model, result: Result, bandwidth: float) -> Result:
-    if not result.tpot_ms:
-        return result
-    context = result.depth + result.prompt_tokens + result.new_tokens // 2
-    read = step_bytes(model, result.batch_size, context) / (result.tpot_ms / 1000)
-    return msgspec.structs.replace(result, bandwidth_share=read / bandwidth)
+def _median(values: list[float]) -> float | None:
+    return statistics.median(values) if values else None
 
 
-def step_bytes(model: Model, batch_size: int, context: int) -> int:
+def step_bytes(model: Model, case: Case) -> int:
     """What one decode step must read: each matrix once, and each sequence's keys and values."""
     decoder, module = model.manifest.decoder, model.manifest.modules["decoder"]
     tensors, graph = model.artifact.weights(module), model.artifact.graphs(module)["prefill"]
     matrices = sum(tensors[op.tensors["weight"]].nbytes for op in graph.ops if op.kind == "linear")
+    context = case.depth + case.prompt_tokens + case.new_tokens // 2
     tokens = sum(min(context, window or context) for window in decoder.windows)
     token_bytes = 2 * decoder.kv_heads * decoder.head_dim * ELEMENT_BYTES[decoder.cache_format]
-    return matrices + batch_size * tokens * token_bytes
+    return matrices + case.batch_size * tokens * token_bytes

@@ -174,7 +174,7 @@ class Bench:
         machine.reset_peak_memory()
         self.sample(min(self.case.new_tokens, 4))
 
-    def result(self, samples: list[Sample]) -> Result:
+    def result(self, samples: list[Sample], peak_bytes: int, share: float | None) -> Result:
         def values(name: str) -> list[float]:
             return [value for sample in samples if (value := getattr(sample, name)) is not None]
 
@@ -192,6 +192,7 @@ class Bench:
             adapter=self._adapter,
             prefill_spread=spread("prefill_tokens_per_s"),
             decode_spread=spread("decode_tokens_per_s"),
-            peak_rss_bytes=machine.peak_memory_bytes(),
+            peak_rss_bytes=peak_bytes,
             samples=samples,
+            bandwidth_share=share,
         )

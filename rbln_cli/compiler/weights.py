@@ -19,6 +19,7 @@ from rbln_cli.graph import Attribute
 from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
+SPLIT = "int4, with a remainder"
 
 
 class WeightPlan:
@@ -59,6 +60,12 @@ class WeightPlan:
         self.names[node][operand] = name
         self.tensors.setdefault(name, tensor)  # a tied head is the embedding table again
 
+    def _add_beside(self, node: Node, operand: str, tensor: Planned) -> None:
+        name = self.names[node][operand] = (
+            self.names[node]["weight"].removesuffix("weight") + operand
+        )
+        self.tensors.setdefault(name, tensor)
+
     def _plain(self, weight: Weight) -> Planned:
         if weight.name in self._constants:
             return Planned.of(self._constants[weight.name])
@@ -77,19 +84,23 @@ class WeightPlan:
         depth = math.prod(weights[0].shape) // widths[0]
         columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
         panels = packing.count_panels(columns)
+        split, balanced = format == SPLIT, format == "int4"
+        format = "int4" if split else format
 
         @cache
         def factors() -> Array:
             return balance(self._input_power(weights[0].name), [self._matrix(w) for w in weights])
 
-        def pack() -> Iterator[Array]:
+        def pack(remainder: bool = False) -> Iterator[Array]:
             parts = [self._matrix(weight) for weight in weights]
-            divisors = factors()[:depth] if format == "int4" else None
+            divisors = factors()[:depth] if balanced else None
             step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
 
             def piece(first: int) -> Array:
                 count = min(step, panels - first) * packing.PANEL
                 rows = packing.gather(parts, columns, first * packing.PANEL, count)
+                if split:
+                    return packing.pack_split(rows, remainder)
                 return packing.pack(
                     rows if divisors is None else to_float32(rows) / divisors, format
                 )
@@ -107,11 +118,14 @@ class WeightPlan:
         self._add(node, "weight", Planned(np.dtype(np.uint8), shape, pack))
         if "bias" in node.weights:
             self._add(node, "bias", Planned(np.dtype(np.float32), (panels * packing.PANEL,), bias))
-        if format == "int4":
-            name = self.names[node]["weight"].removesuffix("weight") + "input_factors"
-            self.names[node]["input_factors"] = name
-            self.tensors[name] = Planned(
-                np.dtype(np.float32), (round_up(depth, packing.GROUP),), lambda: [factors()]
+        if split:
+            self._add_beside(
+                node, "remainder", Planned(np.dtype(np.uint8), shape, lambda: pack(True))
+            )
+        if balanced:
+            padded = (round_up(depth, packing.GROUP),)
+            self._add_beside(
+                node, "input_factors", Planned(np.dtype(np.float32), padded, lambda: [factors()])
             )
         self.attributes[node]["format"] = format
         if node.kind == "embed":
@@ -128,9 +142,10 @@ def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
         # The patch embedding and the projector, which are a small part of the work.
         return dtype if node in (linears[0], linears[-1]) else format
     if format == "int4":
+        if "logits" in trace.outputs and (node.kind == "embed" or node is linears[-1]):
+            return SPLIT
         # Linears that write the residual stream would cost three times the error of all those
-        # that read a layer's norm, and the head as much again as those. The last layer's two cost
-        # a tenth, for a thirtieth of the size.
+        # that read a layer's norm. The last layer's two cost a tenth, for a thirtieth of the size.
         after_norms = [
             other for other in linears[:-1] if other.inputs["x"].node.kind.endswith("_norm")
         ]

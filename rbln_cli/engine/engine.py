@@ -96,6 +96,9 @@ class Engine:
     def describe(self) -> dict[str, Any]:
         return self.executor.describe()
 
+    def measure_bandwidth(self) -> float:
+        return self.executor.measure_bandwidth()
+
     def _lay_out(self, plan: Plan) -> Step:
         step = Step(plan.graph)
         for number, piece in enumerate(plan.slices):

@@ -40,6 +40,8 @@ class Executor(Protocol):
 
     def describe(self) -> dict[str, Any]: ...
 
+    def measure_bandwidth(self) -> float: ...
+
     def run(self, step: Step) -> dict[str, Floats]:
         """Each output, with a row for each wanted row. They are good until the next step."""
 

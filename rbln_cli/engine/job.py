@@ -85,4 +85,7 @@ class Runner(Protocol):
         """Does a little of the work in hand, and returns soon."""
 
     def describe(self) -> dict[str, Any]:
-        """What it runs on, for a benchmark. This may measure the machine, and take a second."""
+        """What it runs on, for a benchmark."""
+
+    def measure_bandwidth(self) -> float | None:
+        """How many bytes a second it can read from its memory, if it can tell."""

@@ -91,14 +91,16 @@ class CpuExecutor:
         return programs
 
     def describe(self) -> dict[str, Any]:
-        """The bandwidth is the best of a few reads through more memory than any cache holds."""
+        return {"isa": self.isa, "threads": self.threads}
+
+    def measure_bandwidth(self) -> float:
+        """The median of a few reads through more memory than any cache holds."""
         probe, seconds = np.ones(min(PROBE_BYTES, machine.memory_bytes() // 16), np.uint8), []
-        for _ in range(8):
+        for _ in range(7):
             started = time.perf_counter()
             self._machine.read_through(probe)
             seconds.append(time.perf_counter() - started)
-        bandwidth = probe.nbytes / min(seconds)
-        return {"isa": self.isa, "threads": self.threads, "memory_bandwidth_bytes_per_s": bandwidth}
+        return probe.nbytes / float(np.median(seconds))
 
     def _packed(self, lora: Lora | None) -> _native.Adapter | None:
         if lora and lora not in self._adapters:

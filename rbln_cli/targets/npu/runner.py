@@ -75,6 +75,9 @@ class NpuRunner:
                 self._finish(task)
         self._interrupted = False
 
+    def measure_bandwidth(self) -> None:
+        return None
+
     def describe(self) -> dict[str, Any]:
         return {"npu": ", ".join(sorted(set(sdk.devices())))}
 

@@ -109,6 +109,27 @@ def test_int4_rounds_better_than_to_the_nearest_step(isa):
     assert (linear(isa, x, [w], "int4") - x @ w.T).std() < 0.9 * (x @ (nearest - w).T).std()
 
 
+def test_a_split_head_gives_its_largest_outputs_to_eight_bits(isa):
+    x, w = noise(0, 7, 100), weight(1, 20011, 100)
+    rows = np.pad(w, ((0, -len(w) % packing.PANEL), (0, 0)))
+    halves = {
+        "weight": packing.pack_split(rows, False),
+        "remainder": packing.pack_split(rows, True),
+    }
+
+    def run(x, threads):
+        shape, names = (len(x), len(w)), {"weight_name": "w", "format": "int4"}
+        return run_op(isa, "linear", shape, {"x": x}, threads=threads, **halves, **names)
+
+    ours, theirs = run(x, 2), x @ w.T
+    errors = np.take_along_axis(np.abs(ours - theirs), np.argsort(-theirs), axis=1)
+    assert errors[:, :50].max() < ERRORS["int8"] < errors.max() < 16 * ERRORS["int8"]
+    assert np.array_equal(run(x[5:6], 1), ours[5:6])
+    values = {"ids": np.array([[0], [20010]], np.int32), "given": x[:2]}
+    read = run_op(isa, "embed", (2, 100), values, format="int4", count=len(w), scale=10.0, **halves)
+    np.testing.assert_allclose(read, 10 * w[[0, -1]], atol=ERRORS["int8"], rtol=0)
+
+
 def test_an_outlier_does_not_drown_its_group(isa):
     x, w = noise(0, 8, 256), weight(1, 64, 256)
     x[:, 5], w[:, 5] = 100, 0

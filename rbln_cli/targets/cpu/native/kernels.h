@@ -57,7 +57,8 @@ struct Rows {
 struct Matrix {
   const uint8_t* panels;
   Format format;
-  int columns;  // outputs, before padding to whole panels
+  int columns;               // outputs, before padding to whole panels
+  const uint8_t* remainder;  // what int4 panels leave out, as int4 panels again; or null
 };
 
 // One adapter's update to one linear op: up(down(x)).

@@ -26,7 +26,12 @@ Matrix read_matrix(Reader in, int columns, int depth) {
   require(format != Format::fp8, "weights cannot be fp8");
   const size_t bytes =
       ceil_div(columns, kPanel) * panel_bytes(format, ceil_div(depth, kGroup), kPanel);
-  return {in.tensor<const uint8_t>("weight", bytes), format, columns};
+  const uint8_t* remainder = nullptr;
+  if (in.has("remainder")) {
+    require(format == Format::int4, "only int4 weights have a remainder");
+    remainder = in.tensor<const uint8_t>("remainder", bytes);
+  }
+  return {in.tensor<const uint8_t>("weight", bytes), format, columns, remainder};
 }
 
 // Each row's update to a weight; empty if no row has one.
@@ -58,6 +63,8 @@ Op linear(Reader in) {
   const Matrix weight = read_matrix(in, columns, x.width);
   const float* bias =
       in.has("bias") ? in.tensor<const float>("bias", round_up(columns, kPanel)) : nullptr;
+  require(!weight.remainder || !(gated || in.has("activation")),
+          "a remainder cannot be added after an activation");
   const float* factors = nullptr;
   if (in.has("input_factors")) {
     require(is_quantized(weight.format), "only quantized weights take input factors");
@@ -77,7 +84,6 @@ Op linear(Reader in) {
 Op embed(Reader in) {
   const Placed ids = in.rowwise("ids"), given = in.like_output("given"), out = in.out;
   const Matrix table = read_matrix(in, in.size("count"), out.width);
-  require(table.format != Format::int4, "an embedding table cannot be int4");
   return [=, scale = in.number("scale")](const Context& c) {
     const Rows rows = out.in(c.step), ready = given.in(c.step);
     for (int row = 0; row < rows.count; ++row) {

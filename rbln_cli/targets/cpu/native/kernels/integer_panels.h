@@ -74,9 +74,13 @@ struct IntegerPanels {
 
   static void unpack(const uint8_t* panel, int groups, int group, int column, float* out) {
     const float scale = to_float(reinterpret_cast<const Bf16*>(panel)[group * kPanel + column]);
-    const uint8_t* w = panel + scale_bytes(Format::int8, groups, kPanel) +
-                       size_t{kGroup} * kPanel * group + 4 * column;
-    for (int k = 0; k < kGroup; ++k) out[k] = (w[(k & ~3) * kPanel + (k & 3)] - 128) * scale;
+    const uint8_t* w = panel + scale_bytes(kFormat, groups, kPanel) +
+                       size_t{kStepsPerGroup} * 4 * kPanel * group + 4 * column;
+    for (int k = 0; k < kGroup; ++k) {
+      const int byte = w[k / kInputsPerStep * 4 * kPanel + k % 4];
+      out[k] =
+          scale * (kFormat == Format::int4 ? (byte >> (k & 4) & 15) - kNibbleOffset : byte - 128);
+    }
     V turned[kGroupVectors];
     std::memcpy(turned, out, sizeof turned);
     hadamard(turned);

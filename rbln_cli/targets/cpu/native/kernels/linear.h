@@ -7,6 +7,7 @@
 #include "float_panels.h"
 #include "integer_panels.h"
 #include "low_rank.h"
+#include "remainder.h"
 
 namespace rbln {
 namespace {
@@ -51,6 +52,9 @@ class LinearJob {
       for (; panel < end; ++panel)
         multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
     });
+    if constexpr (Panels::kStored == Format::int4) {
+      if (op_.weight.remainder) add_remainder(op_, inputs_, groups_, pool_);
+    }
   }
 
  private:
@@ -174,13 +178,15 @@ void linear(const Linear& op, Pool& pool) {
 // Reads one output's weights back, so that an embedding table and a tied head are one tensor.
 void unpack_row(const Matrix& table, int index, int width, float scale, float* out) {
   const int groups = ceil_div(width, kGroup);
-  const uint8_t* panel = table.panels + index / kPanel * panel_bytes(table.format, groups, kPanel);
+  const size_t offset = index / kPanel * panel_bytes(table.format, groups, kPanel);
   with_panels(table.format, [&]<class Panels>() {
     for (int g = 0; g < groups; ++g) {
-      float group[kGroup];
-      Panels::unpack(panel, groups, g, index % kPanel, group);
+      float group[kGroup], rest[kGroup] = {};
+      Panels::unpack(table.panels + offset, groups, g, index % kPanel, group);
+      if (table.remainder)
+        Panels::unpack(table.remainder + offset, groups, g, index % kPanel, rest);
       for (int k = 0; k < least(kGroup, width - g * kGroup); ++k)
-        out[g * kGroup + k] = group[k] * scale;
+        out[g * kGroup + k] = (group[k] + rest[k]) * scale;
     }
   });
 }
