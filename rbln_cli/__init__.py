@@ -20,8 +20,14 @@ if TYPE_CHECKING:
     from rbln_cli.engine.reply import Completion
     from rbln_cli.progress import Progress
     from rbln_cli.tasks.chat import Chat
+    from rbln_cli.tasks.depth import DepthEstimator
+    from rbln_cli.tasks.embed import Classifier, Embedder
     from rbln_cli.tasks.model import Forward, Model, Stream
+    from rbln_cli.tasks.reading import Encoded
     from rbln_cli.tasks.request import Request
+    from rbln_cli.tasks.retrieve import Retriever
+    from rbln_cli.tasks.spans import Answerer, MaskFiller
+    from rbln_cli.tasks.summarize import Summarizer
 
 _HOMES = {
     "compile": "api",
@@ -34,13 +40,27 @@ _HOMES = {
     "Progress": "progress",
     "Request": "tasks.request",
     "Stream": "tasks.model",
+    "Answerer": "tasks.spans",
+    "Classifier": "tasks.embed",
+    "DepthEstimator": "tasks.depth",
+    "Embedder": "tasks.embed",
+    "Encoded": "tasks.reading",
+    "MaskFiller": "tasks.spans",
+    "Retriever": "tasks.retrieve",
+    "Summarizer": "tasks.summarize",
 }
 
 __all__ = [
+    "Answerer",
     "ArtifactError",
     "Chat",
+    "Classifier",
     "Completion",
+    "DepthEstimator",
+    "Embedder",
+    "Encoded",
     "Forward",
+    "MaskFiller",
     "Model",
     "Outcome",
     "Progress",
@@ -49,7 +69,9 @@ __all__ = [
     "RecipeError",
     "Request",
     "RequestError",
+    "Retriever",
     "Stream",
+    "Summarizer",
     "__version__",
     "compile",
     "load",

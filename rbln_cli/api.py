@@ -9,7 +9,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.task import task_class
 
 if TYPE_CHECKING:
     from rbln_cli.compiler.pipeline import Outcome
@@ -49,9 +49,10 @@ def load(
     activate_profiler: bool | None = None,
     timeout: int | None = None,
     progress: Progress = SILENT,
-) -> Model:
+) -> Any:
     """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale.
 
+    Its class follows the artifact's task: `Model` for chat, `Embedder` for embed, and so on.
     `threads` is for the CPU and the next four for an NPU. A target refuses the other's.
     """
     path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
@@ -63,7 +64,7 @@ def load(
         artifact = VendorArtifact(path, config)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
     options = RuntimeOptions(threads, device, device_map, activate_profiler, timeout)
-    model = Model(artifact, options, progress)
+    model = task_class(artifact.manifest.task)(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
     return model

@@ -68,7 +68,7 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
 
 
 def _list(path: Path, choose: Choose, commit: str | None = None) -> Folder:
-    files = [*path.glob("*"), *path.glob("additional_chat_templates/*")]
+    files = [*path.glob("*"), *path.glob("additional_chat_templates/*"), *path.glob("*_Pooling/*")]
     names = sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
     return Folder(path, choose(names), commit)
 

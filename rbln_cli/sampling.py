@@ -1,7 +1,7 @@
 """The settings that shape a reply, spelled alike in recipes, flags, batch lines and the API."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -56,12 +56,41 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     ] = None
 
 
+class Search(Sampling, frozen=True, kw_only=True):
+    """A summary has these settings too."""
+
+    num_beams: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        Meta(description="summarize: how many candidates the search keeps."),
+    ] = None
+    min_new_tokens: Annotated[
+        Annotated[int, Meta(ge=0)] | None, Meta(description="summarize: fewest tokens.")
+    ] = None
+    no_repeat_ngram_size: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="summarize: no run of this many tokens comes twice; 0 allows any."),
+    ] = None
+    length_penalty: Annotated[
+        Annotated[float, Meta(ge=-10, le=10)] | None,
+        Meta(description="summarize: a beam's score is divided by its length to this power."),
+    ] = None
+    early_stopping: Annotated[
+        bool | None, Meta(description="summarize: stop once `num_beams` candidates have ended.")
+    ] = None
+
+
+Kind = TypeVar("Kind", bound=Sampling)
 SAMPLING_KEYS = Sampling.__struct_fields__
+SEARCH_KEYS = Search.__struct_fields__[len(SAMPLING_KEYS) :]
 
 
 def read_sampling(given: Mapping[str, Any]) -> Sampling:
+    return read_settings(given, Sampling)
+
+
+def read_settings(given: Mapping[str, Any], kind: type[Kind]) -> Kind:
     """Checks settings that a user wrote. Numbers may be quoted, and `stop` may be one string."""
-    types = {field.name: field.type for field in msgspec.structs.fields(Sampling)}
+    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
     checked = {}
     for key, value in given.items():
         if key not in types:
@@ -74,7 +103,7 @@ def read_sampling(given: Mapping[str, Any]) -> Sampling:
             checked[key] = msgspec.convert(value, types[key], strict=False)
         except msgspec.ValidationError as fault:
             raise RequestError(f"{key} cannot be {value!r}: {explain(fault)}") from None
-    return Sampling(**checked)
+    return kind(**checked)
 
 
 def explain(fault: msgspec.ValidationError) -> str:

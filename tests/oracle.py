@@ -18,7 +18,10 @@ def their_inputs(checkpoint, content, **image_options):
         for part in content
     ]
     messages = [{"role": "user", "content": parts}]
-    inputs = tf.AutoProcessor.from_pretrained(checkpoint, backend="pil").apply_chat_template(
+    processor = tf.AutoProcessor.from_pretrained(checkpoint, backend="pil")
+    if not processor.chat_template:
+        return messages, dict(processor(*content, return_tensors="pt", **image_options))
+    inputs = processor.apply_chat_template(
         messages,
         add_generation_prompt=True,
         tokenize=True,
@@ -32,10 +35,16 @@ def their_inputs(checkpoint, content, **image_options):
 @torch.no_grad()
 def their_logits(reference, ids, inputs=None):
     """`inputs` are a processor's, for the pictures in `ids`."""
-    given = {name: value for name, value in (inputs or {}).items() if name.startswith("pixel")}
+    given = {
+        name: value
+        for name, value in (inputs or {}).items()
+        if name.startswith(("pixel", "image", "interpolate"))
+    }
     ids = torch.tensor([ids])
     if given and reference.config.model_type == "gemma3":
         given["token_type_ids"] = (ids == reference.config.image_token_id).long()
+    if not given and reference.config.model_type == "blip-2":
+        reference = reference.language_model
     return reference(input_ids=ids, **given).logits[0].numpy()
 
 

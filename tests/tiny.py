@@ -7,94 +7,21 @@ import numpy as np
 import torch
 import transformers as tf
 from PIL import Image
-from tokenizers import (
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-    trainers,
-)
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from rbln_cli.verify.inputs import TEXT
+from tests.vocabularies import (
+    GEMMA_SPECIALS,
+    GEMMA_TEMPLATE,
+    PLAIN_TEMPLATE,
+    byte_level_tokenizer,
+    gemma_tokenizer,
+    word_piece_tokenizer,
+)
 
 # transformers 5.15 hides this class unless torchvision is installed, which it does not use.
 tf.models.idefics3.Idefics3ImageProcessorPil = Idefics3ImageProcessorPil
 
 WINDOW = 8
-GEMMA_SPECIALS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_turn>", "<end_of_turn>"]
-GEMMA_SPECIALS += ["<start_of_image>", "<end_of_image>"]
-GEMMA_TEMPLATE = """{{ bos_token }}
-{%- set turns = messages | rejectattr('role', 'eq', 'system') | list -%}
-{%- macro body(content) -%}
-  {%- if content is string -%}{{ content | trim }}
-  {%- else -%}{%- for part in content -%}
-    {{ '<start_of_image>' if part.type == 'image' else part.text | trim }}
-  {%- endfor -%}{%- endif -%}
-{%- endmacro -%}
-{%- for turn in turns -%}
-  {%- if (turn.role == 'user') == loop.index is even -%}{{ raise_exception('roles must alternate') }}{%- endif -%}
-  {{ '<start_of_turn>' ~ {'user': 'user', 'assistant': 'model'}[turn.role] ~ '\\n' }}
-  {%- if loop.first and messages[0].role == 'system' -%}{{ body(messages[0].content) ~ '\\n\\n' }}{%- endif -%}
-  {{ body(turn.content) ~ '<end_of_turn>\\n' }}
-{%- endfor -%}
-{%- if add_generation_prompt -%}{{ '<start_of_turn>model\\n' }}{%- endif -%}"""  # noqa: E501
-PLAIN_TEMPLATE = """{% for turn in messages %}<|im_start|>{{ turn.role }}
-{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}\
-{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}<|im_end|>
-{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
-{% endif %}"""
-
-
-def gemma_tokenizer():
-    """Byte fallback, and an image token that comes last, past the embedding table."""
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
-    learner.train_from_iterator([TEXT], trainers.BpeTrainer(vocab_size=120, show_progress=False))
-    learned = json.loads(learner.to_str())["model"]
-    pieces = [*GEMMA_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *learned["vocab"]]
-    vocab = {piece: id for id, piece in enumerate(pieces)}
-    merges = [tuple(merge) for merge in learned["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.add_special_tokens([*GEMMA_SPECIALS, "<image_soft_token>"])
-    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", None, [("<bos>", 2)])
-    names = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
-    return tf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token="<bos>",
-        eos_token="<eos>",
-        pad_token="<pad>",
-        extra_special_tokens={f"{name}_token": text for name, text in names.items()},
-        chat_template=GEMMA_TEMPLATE,
-    )
-
-
-def byte_level_tokenizer():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<image>", "<global-img>"]
-    specials += ["<fake_token_around_image>", "<end_of_utterance>"]
-    trainer = trainers.BpeTrainer(
-        vocab_size=330,
-        special_tokens=specials,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([TEXT], trainer)
-    return tf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token="<|im_start|>",
-        eos_token="<|im_end|>",
-        pad_token="<|endoftext|>",
-        chat_template=PLAIN_TEMPLATE,
-    )
-
 
 # Sizes are off every panel, group and vector width.
 DECODER = {"hidden_size": 40, "intermediate_size": 72, "max_position_embeddings": 512}
@@ -159,6 +86,138 @@ def idefics3(**changes):
     return tf.Idefics3ForConditionalGeneration(config), processor
 
 
+def decoder(name, head="ForCausalLM", **sizes):
+    def make(**changes):
+        config = getattr(tf, f"{name}Config")(**LLAMA | sizes | changes)
+        return getattr(tf, name + head)(config), byte_level_tokenizer()
+
+    return make
+
+
+OPT = {"ffn_dim": 72, "word_embed_proj_dim": 40, "num_key_value_heads": 4}
+SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+GRIDS = [[24, 48], [48, 24], [48, 48], [72, 24], [24, 72]]
+
+
+def llava_next(tower="clip", layers=-2, **changes):
+    strategy = "default" if tower == "clip" else "full"
+    config = tf.LlavaNextConfig(
+        text_config=LLAMA | {"model_type": "mistral", "sliding_window": None} | changes,
+        vision_config=TOWER
+        | {"model_type": f"{tower}_vision_model", "image_size": 24, "vision_use_head": False},
+        image_token_index=3,
+        image_grid_pinpoints=GRIDS,
+        vision_feature_layer=layers,
+        vision_feature_select_strategy=strategy,
+    )
+    sizes = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
+    processor = tf.LlavaNextProcessor(
+        tf.LlavaNextImageProcessorPil(image_grid_pinpoints=GRIDS, **sizes),
+        byte_level_tokenizer(),
+        patch_size=4,
+        vision_feature_select_strategy=strategy,
+        num_additional_image_tokens=int(tower == "clip"),
+        chat_template=PLAIN_TEMPLATE,
+    )
+    return tf.LlavaNextForConditionalGeneration(config), processor
+
+
+def blip2(**changes):
+    config = tf.Blip2Config(
+        text_config=LLAMA | OPT | {"model_type": "opt"} | changes,
+        vision_config=TOWER | {"image_size": 24, "num_channels": 3},
+        qformer_config=TOWER | {"hidden_size": 20, "num_hidden_layers": 3},
+        num_query_tokens=6,
+        image_token_index=3,
+    )
+    images = tf.BlipImageProcessorPil(size={"height": 24, "width": 24})
+    processor = tf.Blip2Processor(images, byte_level_tokenizer("<|im_start|> $A", None), 6)
+    return tf.Blip2ForConditionalGeneration(config), processor
+
+
+def bert(head, **changes):
+    config = tf.BertConfig(**DECODER | {"vocab_size": 333, "num_hidden_layers": 2} | changes)
+    return getattr(tf, f"Bert{head}")(config), word_piece_tokenizer()
+
+
+def bart(head, **changes):
+    halves = {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 72}
+    halves |= {"decoder_layers": 3, "decoder_attention_heads": 4, "decoder_ffn_dim": 56}
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "vocab_size": 333}
+    config = tf.BartConfig(
+        **halves
+        | tokens
+        | {"d_model": 40, "max_position_embeddings": 512, "scale_embedding": True}
+        | changes
+    )
+    model = getattr(tf, f"Bart{head}")(config)
+    if head != "Model":
+        model.final_logits_bias.copy_(torch.linspace(0.5, -0.5, 333))
+        model.final_logits_bias[0, 2] = 2  # so that summaries end
+        model.generation_config.update(**SEARCH)
+    return model, byte_level_tokenizer("<|im_start|> $A <|im_end|>", None)
+
+
+SEARCH = {"num_beams": 3, "no_repeat_ngram_size": 2, "min_length": 6, "max_length": 20}
+SEARCH |= {"forced_bos_token_id": 1, "length_penalty": 2.0, "early_stopping": True}
+SQUARE = TOWER | {"image_size": 24, "projection_dim": 18}
+CROP = {"size": {"shortest_edge": 24}, "crop_size": {"height": 24, "width": 24}}
+
+
+def clip(name, **changes):
+    text = LLAMA | {"projection_dim": 18} | changes
+    tokenizer = byte_level_tokenizer("<|im_start|> $A <|im_end|>", None)
+    images = tf.CLIPImageProcessorPil(**CROP)
+    config, processor = {
+        "M": (
+            tf.CLIPConfig(text_config=text, vision_config=SQUARE, projection_dim=18),
+            tf.CLIPProcessor(images, tokenizer),
+        ),
+        "T": (tf.CLIPTextConfig(**text), tokenizer),
+        "V": (tf.CLIPVisionConfig(**SQUARE), images),
+    }[name[0]]
+    return getattr(tf, f"CLIP{name}")(config), processor
+
+
+def siglip(**changes):
+    images = tf.SiglipImageProcessorPil(size={"height": 24, "width": 24})
+    return tf.SiglipVisionModel(tf.SiglipVisionConfig(**SQUARE | changes)), images
+
+
+DINOV2 = TOWER | {"image_size": 20, "num_hidden_layers": 4, "mlp_ratio": 2}
+
+
+def dinov2():
+    return tf.Dinov2Model(tf.Dinov2Config(**DINOV2)), tf.BitImageProcessorPil(**CROP)
+
+
+def depth_anything(**changes):
+    backbone = tf.Dinov2Config(**DINOV2, out_indices=[1, 2, 3, 4], reshape_hidden_states=False)
+    sizes = {"reassemble_hidden_size": 24, "neck_hidden_sizes": [6, 10, 14, 18], "patch_size": 4}
+    sizes |= {"fusion_hidden_size": 12, "head_hidden_size": 7}
+    config = tf.DepthAnythingConfig(backbone_config=backbone, **sizes | changes)
+    images = tf.DPTImageProcessorPil(size={"height": 20, "width": 28}, ensure_multiple_of=4)
+    return tf.DepthAnythingForDepthEstimation(config), images
+
+
+def colpali(**changes):
+    tokenizer, images = (
+        gemma_tokenizer(),
+        tf.SiglipImageProcessorPil(size={"height": 24, "width": 24}),
+    )
+    images.image_seq_length = 36
+    vlm = tf.PaliGemmaConfig(
+        text_config=LLAMA | {"model_type": "gemma", "vocab_size": 385, "head_dim": 16} | changes,
+        vision_config=SQUARE
+        | {"model_type": "siglip_vision_model", "vision_use_head": False, "num_image_tokens": 36},
+        image_token_index=tokenizer.image_token_id,
+        vocab_size=385,
+        projection_dim=40,
+    )
+    model = tf.ColPaliForRetrieval(tf.ColPaliConfig(vlm_config=vlm, embedding_dim=14))
+    return model, tf.ColPaliProcessor(images, tokenizer)
+
+
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE |= {"original_max_position_embeddings": 64}
@@ -174,8 +233,52 @@ FAMILIES = {
     "gemma3_text": functools.partial(gemma3_text, final_logit_softcapping=5.0),
     "gemma3": gemma3,
     "idefics3": idefics3,
+    "mistral": decoder("Mistral", sliding_window=WINDOW, head_dim=12),
+    "qwen2": decoder("Qwen2", use_sliding_window=True, **SLIDING),
+    "qwen3": decoder("Qwen3", head_dim=12),
+    "gemma": decoder("Gemma", head_dim=12),
+    "gemma2": decoder(
+        "Gemma2",
+        head_dim=12,
+        query_pre_attn_scalar=5,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=5.0,
+        **SLIDING,
+    ),
+    "opt": decoder("OPT", **OPT),
+    "opt_350m": decoder("OPT", **OPT | {"word_embed_proj_dim": 24, "do_layer_norm_before": False}),
+    "llava_next": llava_next,
+    "llava_next_siglip": functools.partial(llava_next, "siglip", [0, -1]),
+    "blip2": blip2,
 }
-VISION_FAMILIES = ["gemma3", "idefics3"]
+VISION_FAMILIES = ["gemma3", "idefics3", "llava_next", "llava_next_siglip", "blip2"]
+# The families that do not chat.
+OTHERS = {
+    "bert": functools.partial(bert, "Model"),
+    "bert_masked": functools.partial(bert, "ForMaskedLM"),
+    "bert_untied": functools.partial(bert, "ForMaskedLM", tie_word_embeddings=False),
+    "bert_answering": functools.partial(bert, "ForQuestionAnswering"),
+    "bart": functools.partial(bart, "ForConditionalGeneration"),
+    "bart_bare": functools.partial(bart, "Model"),
+    "clip": functools.partial(clip, "Model"),
+    "clip_text": functools.partial(clip, "TextModel"),
+    "clip_text_projected": functools.partial(clip, "TextModelWithProjection", eos_token_id=5),
+    "clip_vision": functools.partial(clip, "VisionModel"),
+    "clip_vision_projected": functools.partial(clip, "VisionModelWithProjection"),
+    "siglip": siglip,
+    "siglip_headless": functools.partial(siglip, vision_use_head=False),
+    "dinov2": dinov2,
+    "colpali": colpali,
+    "depth_anything": depth_anything,
+    "depth_metric": functools.partial(depth_anything, depth_estimation_type="metric", max_depth=20),
+    "llama_bare": decoder("Llama", "Model"),
+    "mistral_bare": decoder("Mistral", "Model", sliding_window=WINDOW),
+    "qwen2_bare": decoder("Qwen2", "Model"),
+    "qwen3_bare": decoder("Qwen3", "Model", head_dim=12),
+    "gemma_bare": decoder("Gemma", "Model", head_dim=12),
+    "gemma2_bare": decoder("Gemma2", "Model", head_dim=12, attn_logit_softcapping=2.0, **SLIDING),
+    "opt_bare": decoder("OPT", "Model", **OPT),
+}
 
 
 @torch.no_grad()
@@ -191,7 +294,7 @@ def randomize(parameters, seed=0, gain=1.0):
 
 
 def save(family, folder, shard_size="1GB", **changes):
-    model, processor = FAMILIES[family](**changes)
+    model, processor = (FAMILIES | OTHERS)[family](**changes)
     randomize(model.named_parameters())
     if family.startswith("gemma3"):
         model.generation_config.eos_token_id = [1, GEMMA_SPECIALS.index("<end_of_turn>")]

@@ -7,14 +7,14 @@ Which layers an adapter changes is read off its tensors, so `target_modules` and
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rbln_cli import hub
-from rbln_cli.artifact.manifest import our_name
+from rbln_cli.artifact.manifest import Module, our_name
 from rbln_cli.artifact.tensors import Array, is_float, open_tensors
 from rbln_cli.errors import RblnError, listing
 from rbln_cli.graph import Graph
@@ -35,7 +35,7 @@ _UNSUPPORTED = (
     "target_parameters",
 )
 
-Shapes = dict[str, tuple[int, int]]  # each linear's outputs and inputs
+Shapes = Mapping[str, tuple[int, int] | None]  # each linear's outputs and inputs; None if unread
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class Lora:
         return any(name.startswith(f"{role}.") for name in self.updates)
 
 
-def linear_shapes(graphs: Iterable[Graph]) -> Shapes:
-    return {
+def linear_shapes(graphs: Iterable[Graph], modules: Iterable[Module]) -> Shapes:
+    return dict.fromkeys(name for module in modules for name in module.unread) | {
         name: (width, graph.values[op.inputs["x"]].width)
         for graph in graphs
         for op in graph.ops
@@ -160,7 +160,9 @@ def read_lora(
             scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as fault:
             raise refuse(f"has a bad rank, alpha or pattern in {CONFIG}: {fault}") from None
-        outputs, inputs = shapes[layer]
+        if (shape := shapes[layer]) is None:
+            continue
+        outputs, inputs = shape
         found, needed = (pair["A"].shape, pair["B"].shape), ((rank, inputs), (outputs, rank))
         if found != needed or not all(map(is_float, pair.values())):
             raise refuse(
@@ -168,6 +170,8 @@ def read_lora(
                 f"{rank} here needs {needed[0]} and {needed[1]}; use the model it was trained on"
             )
         updates[layer] = Update(pair["A"], pair["B"], scale * scaling_factor)
+    if not updates:
+        raise refuse("changes only layers that this model does not read, so it would do nothing")
     return Lora(updates, name)
 
 

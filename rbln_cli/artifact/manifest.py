@@ -11,6 +11,16 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
+_ROLES = {
+    "chat": [{"decoder"}, {"decoder", "vision"}],
+    "embed": [{"text"}, {"vision"}, {"text", "vision"}],
+    "fill-mask": [{"text"}],
+    "answer": [{"text"}],
+    "classify": [{"text", "vision"}],
+    "retrieve": [{"text", "vision"}],
+    "summarize": [{"text", "decoder"}],
+    "depth": [{"vision"}],
+}
 
 
 class File(Struct, frozen=True, kw_only=True):
@@ -36,6 +46,7 @@ class Module(Struct, frozen=True, kw_only=True):
     format: str
     weights_bytes: Offset
     activation_bytes: Offset  # what a step touches, unless it asks for every row's logits
+    unread: list[str] = []  # linears that no output depends on, which an adapter may still change
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
@@ -58,12 +69,37 @@ class Decoder(Struct, frozen=True, kw_only=True):
     cache_format: Literal["float32", "float16", "bfloat16", "fp8"]
 
 
+class Text(Struct, frozen=True, kw_only=True):
+    """A model that reads whole texts, with no cache."""
+
+    vocab_size: Count
+    hidden_size: Count
+    max_positions: Count
+    token_types: Index
+    max_seq_len: Count
+    batch_size: Count
+    step_rows: Count  # tokens in one step, of however many texts
+
+
 class Vision(Struct, frozen=True, kw_only=True):
     processor: str
-    image_size: Count  # a tile's side, in pixels
+    height: Count  # of a tile, in pixels
+    width: Count
     tokens_per_tile: Count
-    image_token_id: Index
-    two_way: bool  # whether a tile's tokens all see each other
+    image_token_id: Index | None = None  # if its rows stand in for tokens
+    two_way: bool = False  # whether a tile's tokens all see each other
+
+
+class Embedding(Struct, frozen=True, kw_only=True):
+    """How a text's rows become one vector."""
+
+    pooling: Literal["mean", "mean_sqrt_len", "max", "cls", "last", "end"] = "mean"
+    end_token_id: Index | None = None  # whose row `end` takes; None for the highest id
+    decoder_start_id: Index | None = None
+    normalize: bool = False
+    prefix: str = ""
+    lower_case: bool = False
+    logit_scale: float | None = None  # from cosines to logits
 
 
 class Adapter(Struct, frozen=True, kw_only=True):
@@ -84,13 +120,20 @@ class Manifest(Struct, frozen=True, kw_only=True):
     dtype: str
     recipe: dict[str, Any] = {}
     source: Source = Source()
-    modules: dict[str, Module]  # by role: decoder, vision
+    modules: dict[str, Module]  # by role: decoder, text, vision
     # From the starts of tensor names in checkpoints and adapters to the starts of ours.
     prefixes: dict[str, str]
-    decoder: Decoder
+    decoder: Decoder | None = None
+    text: Text | None = None
     vision: Vision | None = None
+    embedding: Embedding | None = None
     adapters: dict[str, Adapter] = {}
     files: dict[str, File] = {}
+
+    def __post_init__(self) -> None:
+        described = {role for role in ("decoder", "text", "vision") if getattr(self, role)}
+        if described != self.modules.keys() or described not in _ROLES.get(self.task, ()):
+            raise ValueError(f"its modules do not suit the task '{self.task}'")
 
 
 def our_name(name: str, prefixes: dict[str, str]) -> str | None:

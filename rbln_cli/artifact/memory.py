@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rbln_cli import machine
-from rbln_cli.artifact.manifest import Decoder, Manifest
+from rbln_cli.artifact.manifest import Decoder, Manifest, Text
 from rbln_cli.units import ceil_div, format_bytes, parse_budget, round_up
 
 CACHE_TILE = 16  # the cache pads slots, and each value's head, to a multiple of this
@@ -33,18 +33,18 @@ class MemoryPlan:
     pools: list[PoolShape]
     parts: dict[str, int]  # bytes
     budget_bytes: int
+    budget_name: str
 
     @property
     def total_bytes(self) -> int:
         return sum(self.parts.values())
 
-    def shortfall(self, decoder: Decoder) -> str | None:
+    def shortfall(self) -> str | None:
         if self.total_bytes <= self.budget_bytes:
             return None
-        limit = f"memory_budget {decoder.memory_budget}" if decoder.memory_budget else "the machine"
         return (
             f"the model needs {format_bytes(self.total_bytes)} with a KV cache of "
-            f"{format_bytes(self.parts['kv_cache'])}, and {limit} allows "
+            f"{format_bytes(self.parts['kv_cache'])}, and {self.budget_name} allows "
             f"{format_bytes(self.budget_bytes)}; lower max_seq_len, batch_size or "
             "kvcache_num_blocks, or quantize"
         )
@@ -59,12 +59,21 @@ def blocks_per_sequence(decoder: Decoder, window: int | None = None) -> int:
     return min(whole, ceil_div(window + chunk, decoder.kvcache_block_size) + 1)
 
 
+def _slot_bytes(decoder: Decoder) -> int:
+    """One token's key and value, in one layer."""
+    head = decoder.head_dim + round_up(decoder.head_dim, CACHE_TILE)
+    return decoder.kv_heads * head * ELEMENT_BYTES[decoder.cache_format]
+
+
+def source_block_size(text: Text) -> int:
+    """Cross-attention keeps each source in one block."""
+    return round_up(text.max_seq_len, CACHE_TILE)
+
+
 def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
     """Sliding pools hold a batch and one sequence more, which keeps old windows for the prefix
     cache. The global pool takes what is left of `spare_bytes`, from one sequence to a batch."""
-    head = decoder.head_dim + round_up(decoder.head_dim, CACHE_TILE)
-    layer_bytes = decoder.kvcache_block_size * decoder.kv_heads * head
-    layer_bytes *= ELEMENT_BYTES[decoder.cache_format]
+    layer_bytes = decoder.kvcache_block_size * _slot_bytes(decoder)
     pools = []
     for window in sorted({window for window in decoder.windows if window}):
         layers = decoder.windows.count(window)
@@ -78,15 +87,22 @@ def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
     return pools
 
 
-def plan_memory(manifest: Manifest) -> MemoryPlan:
-    decoder, modules = manifest.decoder, manifest.modules.values()
+def plan_memory(manifest: Manifest, memory_bytes: int | None = None) -> MemoryPlan:
+    """`memory_bytes` is what the model may draw on; by default, the machine's."""
+    decoder, text, modules = manifest.decoder, manifest.text, manifest.modules.values()
+    vocab_size = max((part.vocab_size for part in (decoder, text) if part), default=0)
     parts = {
         "weights": sum(module.weights_bytes for module in modules),
         "adapters": sum(adapter.size_bytes for adapter in manifest.adapters.values()),
         "activations": sum(module.activation_bytes for module in modules),
-        "process": PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * decoder.vocab_size,
+        "process": PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * vocab_size,
+        "kv_cache": 0,
     }
-    budget = parse_budget(decoder.memory_budget or DEFAULT_BUDGET, machine.memory_bytes())
-    pools = pool_shapes(decoder, budget - sum(parts.values()))
-    parts["kv_cache"] = sum(pool.size_bytes for pool in pools)
-    return MemoryPlan(pools, parts, budget)
+    if decoder and text:
+        slots = text.batch_size * source_block_size(text)
+        parts["kv_cache"] = slots * len(decoder.windows) * _slot_bytes(decoder)
+    asked = decoder.memory_budget if decoder else None
+    budget = parse_budget(asked or DEFAULT_BUDGET, memory_bytes or machine.memory_bytes())
+    pools = pool_shapes(decoder, budget - sum(parts.values())) if decoder else []
+    parts["kv_cache"] += sum(pool.size_bytes for pool in pools)
+    return MemoryPlan(pools, parts, budget, f"memory_budget {asked}" if asked else "the machine")

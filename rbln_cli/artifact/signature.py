@@ -1,51 +1,123 @@
-"""Checks that an artifact's graphs take and give what its manifest leads an engine to expect.
+"""What each role's graphs take and give. The compiler builds them so, and a load checks them.
 
 What happens inside a graph is checked by the executor that binds it.
 """
 
-from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Text, Vision
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.graph import Graph, decoder_graph
+from rbln_cli.graph import Extent, Graph, decoder_graph
 
-Shapes = dict[str, tuple[int, int, str]]  # rows, width and dtype, by name
+# What a text's or a picture's graph must give, by task.
+_RESULTS = {
+    "text": {
+        "fill-mask": {"logits"},
+        "answer": {"start_logits", "end_logits"},
+        "classify": {"text_embeds"},
+        "retrieve": {"embeddings"},
+    },
+    "vision": {"classify": {"image_embeds"}, "depth": {"predicted_depth"}},
+}
 
 
-def decoder_capacities(decoder: Decoder) -> dict[str, int]:
-    """Each decoder graph's most rows."""
-    capacities = {"prefill": decoder.prefill_chunk_size}
-    if decoder.image_prefill_chunk_size:
-        capacities["image_prefill"] = decoder.image_prefill_chunk_size
-    return capacities | {decoder_graph(size): size for size in decoder.decoder_batch_sizes}
+class End(NamedTuple):
+    rows: int | Extent
+    width: int = 1
+    dtype: Literal["float32", "int32"] = "int32"
 
 
-def _expected(manifest: Manifest, role: str) -> dict[str, Shapes]:
-    decoder, vision = manifest.decoder, manifest.vision
-    if role == "vision" and vision:
-        pixels = (vision.image_size**2, 3, "float32")
-        features = (vision.tokens_per_tile, decoder.hidden_size, "float32")
-        return {"compiled_model": {"pixel_values": pixels, "image_features": features}}
-    indices = ("input_ids", "cache_position", "attention_end", "query_position")
-    return {
-        name: dict.fromkeys(indices, (rows, 1, "int32"))
-        | {
-            "inputs_embeds": (rows, decoder.hidden_size, "float32"),
-            "logits": (rows, decoder.vocab_size, "float32"),
-        }
-        for name, rows in decoder_capacities(decoder).items()
+@dataclass(frozen=True)
+class Signature:
+    inputs: dict[str, End]  # a graph may leave some out
+    outputs: dict[str, End]  # those whose shape is known; it may have more
+    capacities: dict[str, dict[Extent, int]]  # for each graph
+
+
+def signatures(
+    decoder: Decoder | None, text: Text | None, vision: Vision | None
+) -> dict[str, Signature]:
+    found, fed = {}, decoder or text
+    if vision:
+        pixels = {"pixel_values": End(vision.height * vision.width, 3, "float32")}
+        features = {}
+        if fed and vision.image_token_id is not None:
+            features["image_features"] = End(vision.tokens_per_tile, fed.hidden_size, "float32")
+        found["vision"] = Signature(pixels, features, {"compiled_model": {}})
+    if text:
+        names = ("input_ids", "position_ids", "token_type_ids", "sequence_ids", "decoder_input_ids")
+        rows = End("rows", text.hidden_size, "float32")
+        found["text"] = Signature(
+            dict.fromkeys(names, End("rows"))
+            | {"inputs_embeds": rows, "query_position": End("wanted")},
+            {"last_hidden_state": rows},
+            {"encoder" if decoder else "compiled_model": _rows(text.step_rows)},
+        )
+    if decoder:
+        found["decoder"] = _decoder(decoder, text)
+    return found
+
+
+def _rows(count: int) -> dict[Extent, int]:
+    return {"rows": count, "wanted": count}
+
+
+def _decoder(decoder: Decoder, source: Text | None) -> Signature:
+    inputs = dict.fromkeys(("input_ids", "cache_position", "attention_end"), End("rows"))
+    inputs["query_position"] = End("wanted")
+    logits = {"logits": End("wanted", decoder.vocab_size, "float32")}
+    if source:
+        inputs |= dict.fromkeys(("source_slot", "source_end"), End("rows"))
+        inputs["encoder_hidden_states"] = End("source", source.hidden_size, "float32")
+        capacity = _rows(decoder.batch_size)
+        capacity["source"] = source.max_seq_len
+        return Signature(inputs, logits, {"decoder": capacity})
+    inputs["inputs_embeds"] = End("rows", decoder.hidden_size, "float32")
+    sizes = {
+        "prefill": decoder.prefill_chunk_size,
+        "image_prefill": decoder.image_prefill_chunk_size,
     }
+    sizes |= {decoder_graph(size): size for size in decoder.decoder_batch_sizes}
+    return Signature(inputs, logits, {name: _rows(size) for name, size in sizes.items() if size})
 
 
 def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
     manifest, module = artifact.manifest, artifact.manifest.modules[role]
-    graphs, expected = artifact.graphs(module), _expected(manifest, role)
-    if graphs.keys() != expected.keys():
-        raise artifact.damaged(MANIFEST, f"the {role} needs the graphs {', '.join(expected)}")
+    expected = signatures(manifest.decoder, manifest.text, manifest.vision)[role]
+    graphs = artifact.graphs(module)
+    if graphs.keys() != expected.capacities.keys():
+        names = ", ".join(expected.capacities)
+        raise artifact.damaged(MANIFEST, f"the {role} needs the graphs {names}")
     for name, graph in graphs.items():
-        ends = {key: graph.values[index] for key, index in (graph.inputs | graph.outputs).items()}
-        found = {key: (value.rows, value.width, value.dtype) for key, value in ends.items()}
-        windows = [op.attributes.get("window") for op in graph.ops if op.kind == "paged_attention"]
-        if not expected[name].items() <= found.items() or windows != (
-            manifest.decoder.windows if role == "decoder" else []
-        ):
+        if not (_has_ends(graph, expected, role == "text") and _suits(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
     return graphs
+
+
+def _has_ends(graph: Graph, expected: Signature, may_omit: bool) -> bool:
+    def end(index: int) -> End | None:
+        value = graph.values[index]
+        if value.extent and value.rows != expected.capacities[graph.name].get(value.extent):
+            return None
+        return End(value.extent or value.rows, value.width, value.dtype)
+
+    if graph.name not in expected.capacities:
+        return False
+    inputs, outputs = (
+        {n: end(i) for n, i in ends.items()} for ends in (graph.inputs, graph.outputs)
+    )
+    takes = inputs.items() <= expected.inputs.items() if may_omit else inputs == expected.inputs
+    return takes and expected.outputs.items() <= outputs.items() and all(outputs.values())
+
+
+def _suits(graph: Graph, manifest: Manifest, role: str) -> bool:
+    layers = manifest.decoder.windows if manifest.decoder and role == "decoder" else []
+    windows = [op.attributes.get("window") for op in graph.ops if op.kind == "paged_attention"]
+    crossings = sum(op.kind == "cross_attention" for op in graph.ops)
+    results = _RESULTS.get(role, {}).get(manifest.task, set())
+    return (
+        windows == layers
+        and crossings == len(layers) * bool(manifest.text)
+        and results <= graph.outputs.keys()
+    )

@@ -36,7 +36,9 @@ def summarize(
             for role, found in graphs.items()
             for graph in found.values()
         ],
-        "cache": {
+        "input": describe_input(manifest),
+        "cache": decoder
+        and {
             "max_seq_len": decoder.max_seq_len,
             "batch_size": decoder.batch_size,
             "format": decoder.cache_format,
@@ -50,6 +52,14 @@ def summarize(
         "memory": {f"{part}_bytes": size for part, size in memory.parts.items()}
         | {"total_bytes": memory.total_bytes, "budget_bytes": memory.budget_bytes},
     }
+
+
+def describe_input(manifest: Manifest) -> Record:
+    text, vision = manifest.text, manifest.vision
+    found: Record = {"max_seq_len": text.max_seq_len, "batch_size": text.batch_size} if text else {}
+    if text and (embedding := manifest.embedding):
+        found |= {"pooling": embedding.pooling, "normalize": embedding.normalize}
+    return found | ({"image_size": [vision.height, vision.width]} if vision else {})
 
 
 def describe_modules(manifest: Manifest) -> list[Record]:

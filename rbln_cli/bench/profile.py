@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rbln_cli.bench.sweep import Bench
+from rbln_cli.bench.sweep import Timed
 from rbln_cli.engine.executor import OpEvent
 from rbln_cli.errors import RblnError
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.task import Task
 
 PROFILED_TOKENS = 32  # a longer reply would only make the trace larger
 
 
-def check_profilable(model: Model) -> None:
+def check_profilable(model: Task[Any]) -> None:
     if not hasattr(model.runner, "executor"):
         raise RblnError(
             f"target {model.manifest.target} cannot honour --profile, since its graphs hide their "
@@ -22,9 +22,9 @@ def check_profilable(model: Model) -> None:
         )
 
 
-def record(benches: Sequence[Bench]) -> list[OpEvent]:
+def record(benches: Sequence[Timed]) -> list[OpEvent]:
     """A run of its own: stopping after each op costs a little, which no result should include."""
-    executor: Any = benches[0].model.runner.executor  # type: ignore[attr-defined]
+    executor: Any = benches[0].model.runner.executor
     events: list[OpEvent] = []
     executor.events = events
     try:

@@ -1,17 +1,21 @@
 """Runs a sweep, and says what it ran on and how near decoding came to the memory's limit."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from rbln_cli import machine
 from rbln_cli.artifact.memory import ELEMENT_BYTES
-from rbln_cli.bench.sweep import REPEATS, Bench, Case, Result
+from rbln_cli.bench import reading, sweep
+from rbln_cli.bench.sweep import REPEATS, Bench, Case, Result, Timed
 from rbln_cli.prompt.picture import PictureLike
 from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.reading import Reading
 from rbln_cli.version import __version__
+
+Loaded = Model | Reading[Any]
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -19,15 +23,30 @@ class Report(msgspec.Struct, frozen=True):
     results: list[Result]
 
 
+def plan_cases(model: Loaded, asked: Mapping[str, Sequence[int] | None]) -> list[Case]:
+    return (
+        sweep.plan_cases(model, asked)
+        if isinstance(model, Model)
+        else reading.plan_cases(model, asked)
+    )
+
+
+def prepare(
+    model: Loaded, cases: Sequence[Case], images: Sequence[PictureLike], adapter: str | None
+) -> list[Timed]:
+    kind: Any = Bench if isinstance(model, Model) else reading.ReadingBench
+    return [kind(model, case, images, adapter) for case in cases]
+
+
 def measure(
-    model: Model,
+    model: Loaded,
     cases: Sequence[Case],
     repeats: int | None = None,
     images: Sequence[PictureLike] = (),
     adapter: str | None = None,
 ) -> Report:
     repeats = repeats or model.manifest.recipe.get("bench", {}).get("repeats", REPEATS)
-    benches = [Bench(model, case, images, adapter) for case in cases]
+    benches = prepare(model, cases, images, adapter)
     results: list[Result] = []
     limits: list[float] = []
     with model.progress.task("Measuring", len(cases) * (repeats + 1), "runs") as update:
@@ -41,7 +60,7 @@ def measure(
                 # On a shared machine the limit moves, so each sample is held against its own.
                 if limit := model.runner.measure_bandwidth():
                     limits.append(limit)
-                    if sample.tpot_ms:
+                    if sample.tpot_ms and isinstance(model, Model):
                         shares.append(1000 * step_bytes(model, bench.case) / sample.tpot_ms / limit)
                 machine.reset_peak_memory()
             results.append(bench.result(samples, peak, _median(shares)))
@@ -56,7 +75,7 @@ def _median(values: list[float]) -> float | None:
 
 def step_bytes(model: Model, case: Case) -> int:
     """What one decode step must read: each matrix once, and each sequence's keys and values."""
-    decoder, module = model.manifest.decoder, model.manifest.modules["decoder"]
+    decoder, module = model.decoder, model.manifest.modules["decoder"]
     tensors, graph = model.artifact.weights(module), model.artifact.graphs(module)["prefill"]
     matrices = sum(tensors[op.tensors["weight"]].nbytes for op in graph.ops if op.kind == "linear")
     context = case.depth + case.prompt_tokens + case.new_tokens // 2

@@ -6,6 +6,7 @@ detokenizing are inside the timings.
 
 import itertools
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import RblnError
 from rbln_cli.prompt.picture import PictureLike
 from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.task import Task
 from rbln_cli.units import ceil_div
 
 PROMPT_TOKENS, NEW_TOKENS, REPEATS = 512, 128, 3
@@ -31,7 +33,7 @@ class Case:
     depth: int = 0  # tokens already in each context, which are not timed
 
 
-class Sample(Struct, frozen=True):
+class Sample(Struct, frozen=True, kw_only=True):
     """Rates are summed over the batch. A reply of one token has no decode figures."""
 
     prefill_tokens_per_s: float
@@ -39,9 +41,10 @@ class Sample(Struct, frozen=True):
     ttft_ms: float
     tpot_ms: float | None
     vision_ms: float
+    inputs_per_s: float | None = None  # for the tasks other than chat
 
 
-class Result(Sample, frozen=True):
+class Result(Sample, frozen=True, kw_only=True):
     """The medians of its samples."""
 
     batch_size: int
@@ -57,10 +60,59 @@ class Result(Sample, frozen=True):
     bandwidth_share: float | None = None
 
 
+def sweeps(model: Task[Any], asked: Mapping[str, Sequence[int] | None]) -> dict[str, Any]:
+    """Flags beat the recipe's `bench:`."""
+    return model.manifest.recipe.get("bench", {}) | {k: v for k, v in asked.items() if v}
+
+
+def combinations(*lists: Sequence[int]) -> list[Case]:
+    return [Case(*values) for values in itertools.product(*map(dict.fromkeys, lists))]
+
+
+class Timed(ABC):
+    """One case, ready to be timed again and again."""
+
+    model: Task[Any]
+    case: Case
+    _adapter: str | None
+    _image_tokens: int
+
+    @abstractmethod
+    def sample(self, new_tokens: int | None = None) -> Sample: ...
+
+    def warm_up(self) -> None:
+        """Brings the weights in from disk, and touches the pages that such a prompt uses."""
+        machine.reset_peak_memory()
+        self.sample(min(self.case.new_tokens, 4))
+
+    def result(self, samples: list[Sample], peak_bytes: int, share: float | None) -> Result:
+        def values(name: str) -> list[float]:
+            return [value for sample in samples if (value := getattr(sample, name)) is not None]
+
+        def spread(name: str) -> Any:
+            found = values(name)
+            return (max(found) - min(found)) / 2 / statistics.median(found) if found else None
+
+        medians: Any = {
+            n: statistics.median(values(n)) if values(n) else None for n in Sample.__struct_fields__
+        }
+        return Result(
+            **medians,
+            **vars(self.case),
+            image_tokens=self._image_tokens,
+            adapter=self._adapter,
+            prefill_spread=spread("prefill_tokens_per_s"),
+            decode_spread=spread("decode_tokens_per_s"),
+            peak_rss_bytes=peak_bytes,
+            samples=samples,
+            bandwidth_share=share,
+        )
+
+
 def plan_cases(model: Model, asked: Mapping[str, Sequence[int] | None]) -> list[Case]:
-    """Every combination. Flags beat the recipe's `bench:`; defaults shrink to fit the context."""
-    decoder = model.manifest.decoder
-    given = model.manifest.recipe.get("bench", {}) | {k: v for k, v in asked.items() if v}
+    """Defaults shrink to fit the context."""
+    decoder = model.decoder
+    given = sweeps(model, asked)
     depths = given.get("depth") or [0]
     room = max(2, decoder.max_seq_len - max(depths))
     prompts = given.get("prompt_tokens")
@@ -68,15 +120,14 @@ def plan_cases(model: Model, asked: Mapping[str, Sequence[int] | None]) -> list[
         max(1, min(NEW_TOKENS, room - max(prompts or [room - room // 4])))
     ]
     prompts = prompts or [max(1, min(PROMPT_TOKENS, room - max(news)))]
-    sweeps = (given.get("batch_sizes") or [1], prompts, news, depths)
-    cases = [Case(*values) for values in itertools.product(*map(dict.fromkeys, sweeps))]
+    cases = combinations(given.get("batch_sizes") or [1], prompts, news, depths)
     for case in cases:
         _check(model, case)
     return cases
 
 
 def _check(model: Model, case: Case) -> None:
-    decoder = model.manifest.decoder
+    decoder = model.decoder
     if case.batch_size > decoder.batch_size:
         raise RblnError(
             f"batch size {case.batch_size} is above this artifact's {decoder.batch_size}; compile "
@@ -89,7 +140,9 @@ def _check(model: Model, case: Case) -> None:
         )
 
 
-class Bench:
+class Bench(Timed):
+    model: Model
+
     def __init__(
         self,
         model: Model,
@@ -112,7 +165,7 @@ class Bench:
 
     def _ids(self, count: int) -> list[int]:
         manifest = self.model.manifest
-        ids = self._random.integers(manifest.decoder.vocab_size, size=count)
+        ids = self._random.integers(self.model.decoder.vocab_size, size=count)
         return (
             np.where(ids == manifest.vision.image_token_id, 0, ids).tolist()
             if manifest.vision
@@ -135,7 +188,7 @@ class Bench:
             model.finish(self._submit(context, 1))
         # The first replies decode while later prompts are read. They get tokens to spare, so that
         # the batch stays full for as long as the last one is timed.
-        chunks = ceil_div(case.prompt_tokens, model.manifest.decoder.prefill_chunk_size) + 1
+        chunks = ceil_div(case.prompt_tokens, model.decoder.prefill_chunk_size) + 1
         replies = [
             self._submit(
                 context + self._opening + self._ids(case.prompt_tokens - len(self._opening)),
@@ -167,32 +220,4 @@ class Bench:
             ttft_ms=statistics.median(record.timings.ttft_ms for record in records),
             tpot_ms=1000 * writing / (len(last.token_ids) - 1) if len(last.token_ids) > 1 else None,
             vision_ms=1000 * vision / len(replies),
-        )
-
-    def warm_up(self) -> None:
-        """Brings the weights in from disk, and touches the pages that such a prompt uses."""
-        machine.reset_peak_memory()
-        self.sample(min(self.case.new_tokens, 4))
-
-    def result(self, samples: list[Sample], peak_bytes: int, share: float | None) -> Result:
-        def values(name: str) -> list[float]:
-            return [value for sample in samples if (value := getattr(sample, name)) is not None]
-
-        def spread(name: str) -> Any:
-            found = values(name)
-            return (max(found) - min(found)) / 2 / statistics.median(found) if found else None
-
-        medians: Any = {
-            n: statistics.median(values(n)) if values(n) else None for n in Sample.__struct_fields__
-        }
-        return Result(
-            **medians,
-            **vars(self.case),
-            image_tokens=self._image_tokens,
-            adapter=self._adapter,
-            prefill_spread=spread("prefill_tokens_per_s"),
-            decode_spread=spread("decode_tokens_per_s"),
-            peak_rss_bytes=peak_bytes,
-            samples=samples,
-            bandwidth_share=share,
         )

@@ -57,10 +57,10 @@ def bench(
     import msgspec
 
     from rbln_cli import refs
-    from rbln_cli.bench import gate, sweep
+    from rbln_cli.bench import gate
     from rbln_cli.bench import plot as plotting
     from rbln_cli.bench import profile as profiling
-    from rbln_cli.bench.report import measure
+    from rbln_cli.bench.report import measure, plan_cases, prepare
     from rbln_cli.cli.destination import destination
 
     lists = {
@@ -84,13 +84,9 @@ def bench(
     with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
         if profile:
             profiling.check_profilable(model)
-        cases = sweep.plan_cases(model, asked)
+        cases = plan_cases(model, asked)
         report = measure(model, cases, repeats, image or (), adapter)
-        events = (
-            profiling.record([sweep.Bench(model, c, image or (), adapter) for c in cases])
-            if profile
-            else []
-        )
+        events = profiling.record(prepare(model, cases, image or (), adapter)) if profile else []
     ops = profiling.by_op(events)
     if json:
         print_json(msgspec.to_builtins(report) | ({"profile": ops} if profile else {}))
@@ -98,7 +94,7 @@ def bench(
         _print_csv(report)
     else:
         _print_report(report, ops)
-        if model.manifest.vision and not image:
+        if model.manifest.vision and not any(result.vision_ms for result in report.results):
             aside("Add --image FILE to time the vision tower too")
     if profile:
         with destination(profile) as out:
@@ -153,12 +149,14 @@ def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
         harmless(_machine(report))
         + (f"; memory reads at {bandwidth / 1e9:.1f} GB/s\n" if bandwidth else "\n")
     )
-    header = ("Batch", "Depth", "Prompt", "New", "Vision", "First token", "Per token")
-    header += ("Prefill tok/s", "Decode tok/s", "Of bandwidth", "Peak memory")  # type: ignore[assignment]
+    first = "First token" if any(r.new_tokens for r in report.results) else "Time"
+    header = ["Batch", "Depth", "Prompt", "New", "Vision", first, "Per token", "Inputs/s"]
+    header += ["Prefill tok/s", "Decode tok/s", "Of bandwidth", "Peak memory"]
     rows = [
         (
-            *(r.batch_size, r.depth or "", r.prompt_tokens, r.new_tokens),
+            *(r.batch_size, r.depth or "", r.prompt_tokens or "", r.new_tokens or ""),
             *(f"{ms:,.1f} ms" if ms else "" for ms in (r.vision_ms, r.ttft_ms, r.tpot_ms)),
+            f"{r.inputs_per_s:,.2f}" if r.inputs_per_s else "",
             rate(r.prefill_tokens_per_s, r.prefill_spread),
             rate(r.decode_tokens_per_s, r.decode_spread),
             f"{r.bandwidth_share:.0%}" if r.bandwidth_share else "",

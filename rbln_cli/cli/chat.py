@@ -155,7 +155,7 @@ class ChatSession:
         usage, timings = self.last.usage, self.last.timings
         aside(
             f"Prompt: {usage.prompt_tokens} tokens ({usage.image_tokens} image, "
-            f"{usage.cached_tokens} cached), of {self.chat.model.manifest.decoder.max_seq_len}\n"
+            f"{usage.cached_tokens} cached), of {self.chat.model.decoder.max_seq_len}\n"
             f"First token: {timings.ttft_ms:.0f} ms (vision {timings.vision_ms:.0f} ms)\n"
             f"Reply: {usage.completion_tokens} tokens at {timings.decode_tokens_per_s:.1f} tokens/s"
         )

@@ -1,11 +1,13 @@
 """Where a command's result goes: stdout, or the file that `-o` names."""
 
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from rbln_cli.cli.terminal import aside
 from rbln_cli.errors import RblnError
 
 
@@ -14,13 +16,50 @@ def destination(path: Path | None, inputs: Sequence[Path] = ()) -> Iterator[Text
     if path is None or str(path) == "-":
         yield sys.stdout
         return
+    with _opened(path, inputs, "w", encoding="utf-8") as file:
+        yield file
+
+
+def _opened(path: Path, inputs: Sequence[Path], mode: str, **options: Any) -> Any:
     path = path.expanduser()
     if path.is_file() and any(other.exists() and path.samefile(other) for other in inputs):
         raise RblnError(f"{path} is an input, and would be overwritten; choose another output")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("w", encoding="utf-8")
+        return path.open(mode, **options)
     except OSError as fault:
         raise RblnError(f"cannot write {path}: {fault.strerror}") from None
-    with file:
-        yield file
+
+
+def is_array_file(
+    path: Path | None, task: str, tasks: Sequence[str] = ("embed", "classify", "retrieve")
+) -> bool:
+    if path is None or path.suffix.lower() != ".npy":
+        return False
+    if task not in tasks:
+        raise RblnError(
+            f"the task {task} gives no array here to write to {path}; use a .jsonl file"
+        )
+    return True
+
+
+@contextmanager
+def array_file(path: Path, inputs: Sequence[Path] = ()) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that adds rows to a .npy file, which is whole after each."""
+    from numpy.lib import format
+
+    with _opened(path, inputs, "wb") as file:
+        shape = (0, 0)
+
+        def add(rows: Any) -> None:
+            nonlocal shape
+            shape = (shape[0] + len(rows), rows.shape[1])
+            file.seek(0)  # the header is padded, and keeps its length as the count grows
+            format.write_array_header_1_0(
+                file, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            file.seek(0, os.SEEK_END)
+            file.write(rows.astype("<f4").tobytes())
+
+        yield add
+    aside(f"Wrote {shape[0]:,} rows of {shape[1]:,} numbers to {path}")

@@ -57,9 +57,12 @@ def _ops(name: str, summary: dict[str, Any], graphs: dict[str, Any]) -> list[dic
     named = {key: g for g in summary["graphs"] for key in (g["name"], f"{g['module']}/{g['name']}")}
     if name not in named:
         raise ArtifactError(f"there is no graph '{name}'; {suggest(name, named)}")
-    for module in graphs.values():
-        if named[name]["name"] in module:
-            return list_ops(module[named[name]["name"]])
+    # The summary lists graphs in the same order.
+    for entry, graph in zip(
+        summary["graphs"], (g for m in graphs.values() for g in m.values()), strict=False
+    ):
+        if entry is named[name]:
+            return list_ops(graph)
     aside("The vendor's graphs do not show their ops; these are its inputs")
     blank = {"kind": "input", "inputs": {}, "tensors": {}, "attributes": {}}
     return [blank | {"name": key, "shape": shape} for key, shape in named[name]["inputs"].items()]
@@ -78,7 +81,7 @@ def print_summary(summary: dict[str, Any]) -> None:
     from rbln_cli import refs
 
     cache, revision = summary["cache"], summary["revision"]
-    devices = summary.get("num_devices")
+    devices, taken = summary.get("num_devices"), summary.get("input", {})
     facts = {
         "Artifact": refs.shown(Path(summary["path"])),
         "Model": summary["model"] and summary["model"] + (f" @ {revision[:7]}" if revision else ""),
@@ -87,6 +90,10 @@ def print_summary(summary: dict[str, Any]) -> None:
         "Target": summary["target"],
         "Devices": devices and f"{devices} x {summary['npu'] or 'an NPU not yet named'}",
         "Context": cache and f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}",
+        "Text": "max_seq_len" in taken
+        and f"up to {taken['max_seq_len']} tokens, batch size {taken['batch_size']}",
+        "Pooling": "pooling" in taken and taken["pooling"] + ", normalised" * taken["normalize"],
+        "Pictures": "image_size" in taken and "{} high by {} wide".format(*taken["image_size"]),
         "Missing": ", ".join(summary.get("missing", ())),
     }
     print_table([fact for fact in facts.items() if fact[1]])
@@ -125,7 +132,10 @@ def print_summary(summary: dict[str, Any]) -> None:
             (a["name"], " ".join(a["target_modules"]), a["rank"], format_bytes(a["size_bytes"]))
             for a in summary["adapters"]
         ],
-        (f"Memory{' per device' if devices else ''}, with a full cache", "Estimate"): [
+        (
+            f"Memory{' per device' if devices else ''}{', with a full cache' * bool(cache)}",
+            "Estimate",
+        ): [
             (part.removesuffix("_bytes").replace("kv_", "KV "), format_bytes(size))
             for part, size in summary["memory"].items()
             if size and part != "budget_bytes"

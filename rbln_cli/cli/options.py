@@ -11,7 +11,6 @@ from rbln_cli.errors import RblnError
 
 if TYPE_CHECKING:
     from rbln_cli import refs
-    from rbln_cli.tasks.model import Model
 
 
 def option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -83,7 +82,7 @@ def load_model(
     device_map: list[str] | None,
     activate_profiler: bool | None,
     timeout: int | None,
-) -> "Model":
+) -> Any:
     from rbln_cli import api, refs
 
     pairs = (entry.partition("=") for entry in device_map or ())

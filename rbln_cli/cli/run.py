@@ -1,3 +1,4 @@
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +10,9 @@ from rbln_cli.errors import RequestError
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
+    from rbln_cli.tasks.task import Task
+
+_PIPED = {"summarize": "prompt", "answer": "context"}  # what standard input stands for
 
 
 def run(
@@ -45,6 +49,21 @@ def run(
         bool | None,
         option("The same reply, sooner where it quotes the prompt.", "--speculate/--no-speculate"),
     ] = None,
+    text: Annotated[
+        list[str] | None,
+        option("Other tasks: a text, label or query. Repeatable.", "--text", metavar="TEXT"),
+    ] = None,
+    context: Annotated[
+        str | None,
+        option(
+            "answer: the text that holds the answer. Default: stdin.", "--context", metavar="TEXT"
+        ),
+    ] = None,
+    truncate: Annotated[
+        bool, option("Other tasks: cut a text that is too long.", "--truncate")
+    ] = False,
+    num_beams: Annotated[int | None, option("summarize: candidates to keep.", metavar="N")] = None,
+    min_new_tokens: Annotated[int | None, option("summarize: fewest tokens.", metavar="N")] = None,
     show_prompt: Annotated[
         bool, option("Print what the model would be given, and run nothing.", "--show-prompt")
     ] = False,
@@ -61,13 +80,14 @@ def run(
     timeout: options.Timeout = None,
     json: options.Json = False,
 ) -> None:
-    """Chat with an artifact, answer one prompt, or work through a file of them.
+    """Chat with an artifact, give it one input, or work through a file of them.
 
     On a terminal and without -p, this is a chat. Off a terminal, the prompt is standard input.
-    Sampling follows the flags, then the recipe, then the checkpoint.
+    Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
+    than chat takes --text, --image or both.
     """
-    from rbln_cli.prompt.picture import read_picture
-    from rbln_cli.sampling import read_sampling
+    from rbln_cli.sampling import Search, read_settings
+    from rbln_cli.tasks.model import Model
 
     sampling = {
         "max_new_tokens": max_new_tokens,
@@ -81,43 +101,78 @@ def run(
         "ignore_eos": ignore_eos,
         "speculate": speculate,
         "logprobs": logprobs,
+        "num_beams": num_beams,
+        "min_new_tokens": min_new_tokens,
     }
-    read_sampling(sampling)
-    settings: dict[str, Any] = {**sampling, "system": system, "adapter": adapter}
-    interactive = prompt is None and input is None and sys.stdin is not None and sys.stdin.isatty()
+    read_settings(sampling, Search)
+    flags = {"prompt": prompt, "text": text, "images": image, "context": context, "raw": raw}
+    flags |= {"system": system, "adapter": adapter, "truncate": truncate}
+    fields: dict[str, Any] = {key: value for key, value in sampling.items() if value is not None}
+    fields |= {key: value for key, value in flags.items() if value or value == ""}
     if input is not None and (prompt is not None or show_prompt):
         raise RequestError(
             "--input holds the prompts, so it goes with neither -p nor --show-prompt"
         )
     if logprobs is not None and not json and input is None:
         raise RequestError("--logprobs adds to the JSON record; pass --json as well")
-    if interactive and (json or raw or show_prompt or output):
-        if not image:
-            raise RequestError(
-                "--json, --raw, --show-prompt and -o take one prompt; give it with -p"
-            )
-        interactive = False
-    elif prompt is None and input is None and not interactive:
-        prompt = _read_stdin(bool(image))
-    pictures = [read_picture(name) for name in image or ()]
-    inputs = settings | {"images": pictures, "raw": raw}
 
     with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
+        _check_flags(model, [*fields, *["show_prompt"] * show_prompt], ref)
         model.adapters.find(adapter)
-        if interactive:
-            from rbln_cli.cli.chat import ChatSession
+        if isinstance(model, Model):
+            from rbln_cli.prompt.picture import read_picture
 
-            ChatSession(model.chat(**settings), pictures).run()
-        elif input is not None:
+            fields["images"] = [read_picture(name) for name in image or ()]
+        if input is not None:
             from rbln_cli.cli.batch import run_batch
 
-            run_batch(model, input, output, inputs)
+            run_batch(model, input, output, fields)
+        elif isinstance(model, Model):
+            _talk(model, fields, show_prompt, json, output)
         else:
-            _answer_once(model, prompt, inputs, show_prompt, json, output)
+            from rbln_cli.cli.results import run_once
+
+            if (key := _PIPED.get(model.manifest.task)) and not fields.keys() & {key, "text"}:
+                fields[key] = None if _on_terminal() else _read_stdin(required=False)
+            run_once(model, fields, json, output)
 
 
-def _read_stdin(has_image: bool) -> str | None:
-    from rbln_cli.prompt.builder import MAX_PROMPT_CHARACTERS
+def _on_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _check_flags(model: "Task[Any]", given: list[str], ref: str | None) -> None:
+    task = model.manifest.task
+    known = {*model.FIELDS, "adapter", "show_prompt" if task == "chat" else "truncate"}
+    if wrong := [key for key in given if key not in known]:
+        flag = {"prompt": "-p", "images": "--image"}.get(
+            wrong[0], f"--{wrong[0].replace('_', '-')}"
+        )
+        call = " ".join(filter(None, ["rbln run", ref and shlex.quote(ref), model.USAGE]))
+        raise RequestError(
+            f"{flag} does not suit this artifact, whose task is {task}; call it as: {call}"
+        )
+
+
+def _talk(
+    model: "Model", fields: dict[str, Any], show_prompt: bool, json: bool, output: Path | None
+) -> None:
+    prompt, pictures = fields.pop("prompt", None), fields["images"]
+    if prompt is None and not _on_terminal():
+        prompt = _read_stdin(required=not pictures)
+    elif prompt is None and not (json or show_prompt or output or fields.get("raw")):
+        from rbln_cli.cli.chat import ChatSession
+
+        del fields["images"]
+        ChatSession(model.chat(**fields), pictures).run()
+        return
+    elif prompt is None and not pictures:
+        raise RequestError("--json, --raw, --show-prompt and -o take one prompt; give it with -p")
+    _answer_once(model, prompt, fields, show_prompt, json, output)
+
+
+def _read_stdin(required: bool) -> str | None:
+    from rbln_cli.prompt.preparer import MAX_PROMPT_CHARACTERS
     from rbln_cli.textfile import read_stream
 
     text = ""
@@ -125,7 +180,7 @@ def _read_stdin(has_image: bool) -> str | None:
         text = read_stream(sys.stdin.buffer, "standard input", MAX_PROMPT_CHARACTERS, RequestError)
     if text.strip():
         return text.removesuffix("\n")
-    if not has_image:
+    if required:
         raise RequestError("there is no prompt: pass -p TEXT, pipe text in, or run on a terminal")
     return None
 

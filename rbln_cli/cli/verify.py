@@ -34,7 +34,7 @@ def verify(
     timeout: options.Timeout = None,
     json: options.Json = False,
 ) -> None:
-    """Compare an artifact's logits with transformers'. Exits 1 if they differ too much."""
+    """Compare an artifact's outputs with transformers'. Exits 1 if they differ too much."""
     import msgspec
 
     from rbln_cli.textfile import read_text
@@ -54,8 +54,8 @@ def verify(
                 case.positions,
                 f"{case.max_abs_diff:.2g}",
                 f"{case.relative_error:.2g}",
-                f"{case.mean_kl:.2g}",
-                f"{case.top1_agreement:.1%}",
+                "" if case.mean_kl is None else f"{case.mean_kl:.2g}",
+                "" if case.top1_agreement is None else f"{case.top1_agreement:.1%}",
             )
             for case in report.cases
         ]
@@ -64,13 +64,10 @@ def verify(
             if case.fault:
                 print(styled(f"{case.name}: {case.fault}", "red"))
         verdict = "Matches" if report.ok else "Does not match"
-        print(
-            styled(
-                f"{verdict} {report.reference}: max diff {report.max_abs_diff:.2g}, mean KL "
-                f"{report.mean_kl:.2g} (limit {report.max_kl:.2g}), top-1 agreement "
-                f"{report.top1_agreement:.1%}",
-                "green" if report.ok else "red",
-            )
-        )
+        summary = f"{verdict} {report.reference}: max diff {report.max_abs_diff:.2g}"
+        if report.mean_kl is not None:
+            summary += f", mean KL {report.mean_kl:.2g} (limit {report.max_kl:.2g})"
+            summary += f", top-1 agreement {report.top1_agreement:.1%}"
+        print(styled(summary, "green" if report.ok else "red"))
     if not report.ok:
         raise typer.Exit(1)

@@ -1,26 +1,28 @@
 """Gives every value a place in one arena, reusing the places of those that are dead."""
 
+from collections.abc import Mapping
+
 import torch
 
 from rbln_cli.compiler.capture import Node, Trace, View
 from rbln_cli.compiler.weights import WeightPlan
-from rbln_cli.graph import Graph, Op, Value
+from rbln_cli.graph import Extent, Graph, Op, Value
 from rbln_cli.units import round_up
 
 LINE_BYTES = 64
 
 
-def lay_out(trace: Trace, weights: WeightPlan, name: str, capacity: int = 1) -> Graph:
-    """`capacity` is the most rows that a step may feed or want."""
-
+def lay_out(
+    trace: Trace, weights: WeightPlan, name: str, capacities: Mapping[Extent, int]
+) -> Graph:
     def rows(node: Node) -> int:
-        return node.rows if isinstance(node.rows, int) else capacity
+        return node.rows if isinstance(node.rows, int) else capacities[node.rows]
 
     def size_bytes(node: Node) -> int:
         return round_up(4 * rows(node) * _stride(node), LINE_BYTES)
 
     last_use = {view.node: i for i, node in enumerate(trace.nodes) for view in node.inputs.values()}
-    outputs = [view.node for view in trace.outputs.values()]
+    outputs = dict.fromkeys(view.node for view in trace.outputs.values())
     offsets: dict[Node, int] = {}
     live: list[Node] = []
     for index, node in enumerate([*trace.inputs.values(), *trace.nodes], -len(trace.inputs)):

@@ -10,25 +10,33 @@ from typing import Any
 from rbln_cli.artifact.manifest import Vision
 from rbln_cli.compiler.source import TOKENIZER_FILES, Source
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.family import Model
 from rbln_cli.prompt import tiling
 from rbln_cli.prompt.template import ChatTemplate
 from rbln_cli.recipe.schema import Recipe
 
 
-def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, Any]:
+def stored_image_settings(source: Source) -> dict[str, Any]:
     stored = source.json("processor_config.json").get("image_processor")
-    stored = stored or source.json("preprocessor_config.json")
+    return stored or source.json("preprocessor_config.json")
+
+
+def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, Any]:
+    stored = stored_image_settings(source)
+    if grids := source.json("config.json").get("image_grid_pinpoints"):
+        stored = {"image_grid_pinpoints": grids} | stored
     try:
         return tiling.resolve_options(vision, stored, recipe.image or {})
     except ValueError as fault:
         raise RecipeError(f"image: {fault}") from None
 
 
-def collect(source: Source, config: Any, recipe: Recipe, vision: Vision | None) -> dict[str, str]:
+def collect(source: Source, config: Any, recipe: Recipe, model: Model) -> dict[str, str]:
     """Each file's text, by its name in the artifact."""
+    vision, reads_text = model.vision.spec if model.vision else None, model.decoder or model.text
     files = {
         "config.json": source.text("config.json"),
-        "generation_config.json": _json(_generation_config(source, config)),
+        "generation_config.json": _json(generation_config(source, config)),
     }
     if vision:
         files["preprocessor_config.json"] = _json(image_settings(source, recipe, vision))
@@ -37,6 +45,8 @@ def collect(source: Source, config: Any, recipe: Recipe, vision: Vision | None) 
             key: value for key, value in processor.items() if key != "image_processor"
         }:
             files["processor_config.json"] = _json(processor)
+    if not reads_text:
+        return files
     if any(source.has(name) for name in TOKENIZER_FILES):
         files |= _tokenizer_files(source, vision)
     if template := _chat_template(source):
@@ -52,11 +62,17 @@ def _json(content: Any) -> str:
     return json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
 
 
-def _generation_config(source: Source, config: Any) -> dict[str, Any]:
-    stored = source.json("generation_config.json")
-    if stored.get("eos_token_id") is None:
-        ends = (getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))
-        stored["eos_token_id"] = next((end for end in ends if end is not None), None)
+def generation_config(source: Source, config: Any) -> dict[str, Any]:
+    stored, seq2seq = source.json("generation_config.json"), config.is_encoder_decoder
+    if seq2seq and not stored:  # older checkpoints keep these in config.json
+        from transformers import GenerationConfig
+
+        known = GenerationConfig().to_dict()
+        stored = {key: value for key, value in source.json("config.json").items() if key in known}
+    for key in ("eos_token_id", *["decoder_start_token_id"] * seq2seq):
+        if stored.get(key) is None:
+            ids = (getattr(part, key, None) for part in (config, config.get_text_config()))
+            stored[key] = next((id for id in ids if id is not None), None)
     return stored
 
 

@@ -1,5 +1,6 @@
 """What every target's build has in common: the model, its adapters and the files beside it."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,20 @@ import torch
 
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import Adapter, Manifest
-from rbln_cli.artifact.tensors import Array, Planned, serialize
+from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler.assets import collect, image_settings
+from rbln_cli.compiler.checkpoint import Checkpoint
+from rbln_cli.compiler.encoder_settings import (
+    check_task_keys,
+    embedding_settings,
+    text_settings,
+    tower_size,
+)
 from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
-from rbln_cli.models import build_model
+from rbln_cli.models.family import Model
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import Recipe
 
@@ -33,12 +41,18 @@ class Build(ABC):
     def __init__(self, recipe: Recipe, source: Source, adapters: dict[str, Path]) -> None:
         self.recipe, self.source = recipe, source
         self.config = source.config()
-        self.model = build_model(self.config)
+        self.notes: list[str] = []
+        self._size: tuple[int, int] | None = None
+        self.model = source.family.build(self.config)
+        if (size := tower_size(recipe, source, self.model)) is not None:
+            self._size, self.model = size, source.family.build(self.config, size)
         self.vision = self.model.vision.spec if self.model.vision else None
         if self.vision:
             image_settings(source, recipe, self.vision)
+        check_task_keys(recipe, source, self.model)
+        self.text = text_settings(recipe, source, self.model)
+        self.embedding = embedding_settings(recipe, source, self.model)
         self.declared_dtype = recipe.dtype or _DTYPES.get(self.config.dtype)
-        self.notes: list[str] = []
         self._adapter_folders = adapters
         self.adapter_files: dict[str, tuple[dict[str, Any], dict[str, Array]]] = {}
         self.loras: dict[str, lora.Lora] = {}
@@ -58,6 +72,22 @@ class Build(ABC):
         progress: Progress,
     ) -> None:
         """`source` now has its weights. `reusable` describes the intact artifact being replaced."""
+
+    def open_checkpoint(self, source: Source) -> Checkpoint:
+        """Checks its tensors, which may show that `model` needs a head of its own."""
+
+        def untied() -> Model:
+            for config in (self.config, self.config.get_text_config()):
+                config.tie_word_embeddings = False
+            return source.family.build(self.config, self._size)
+
+        checkpoint = Checkpoint(source, self.model.prefixes)
+        self.model = checkpoint.fit(self.model, untied)
+        if self.embedding and (scale := checkpoint.tensors.get("logit_scale")) is not None:
+            self.embedding = msgspec.structs.replace(
+                self.embedding, logit_scale=math.exp(to_float32(scale).item())
+            )
+        return checkpoint
 
     def read_adapters(self, shapes: lora.Shapes) -> dict[str, Adapter]:
         entries = {}
@@ -85,7 +115,7 @@ class Build(ABC):
 
     @cached_property
     def assets(self) -> dict[str, str]:
-        return collect(self.source, self.config, self.recipe, self.vision)
+        return collect(self.source, self.config, self.recipe, self.model)
 
     def write_assets(self, staging: Staging) -> None:
         """The tokenizer, the settings and the adapters, but for any file already written."""

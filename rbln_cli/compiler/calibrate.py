@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from rbln_cli.artifact.packing import GROUP
+from rbln_cli.artifact.signature import End
 from rbln_cli.artifact.tensors import Array, to_bfloat16, to_float32
-from rbln_cli.compiler.capture import Input, Node, capture
+from rbln_cli.compiler.capture import Node, capture
 from rbln_cli.models import ops
-from rbln_cli.models.decoder import Decoder
+from rbln_cli.models.text import Decoder
 from rbln_cli.prompt.tokenizer import Tokenizer
 
 TOKENS = 320
@@ -43,12 +44,13 @@ summarize this in one sentence, please? Of course! Here is a shorter version.
 
 @torch.inference_mode()
 def input_power(
-    decoder: Decoder, inputs: dict[str, Input], read: Callable[[str], Array], tokenizer: str | None
+    decoder: Decoder, inputs: dict[str, End], read: Callable[[str], Array], tokenizer: str | None
 ) -> dict[str, Array]:
     """The mean square of each input of each linear but the head, by its weight's name."""
     config, trace = decoder.config, capture(decoder, "decoder", inputs)
     ids = Tokenizer(tokenizer).encode(TEXT, add_special_tokens=True) if tokenizer else range(TOKENS)
-    used, places = np.unique(np.array(ids[:TOKENS]) % config.vocab_size, return_inverse=True)
+    ids = ids[: min(TOKENS, config.max_positions)]
+    used, places = np.unique(np.array(ids) % config.vocab_size, return_inverse=True)
     rows = torch.arange(len(places))[:, None]
     given = (
         torch.tensor(places)[:, None],
@@ -62,8 +64,7 @@ def input_power(
     buffers, power = dict(decoder.named_buffers("decoder")), {}
     head = [node for node in trace.nodes if node.kind == "linear"][-1]
     for node in trace.nodes[: trace.nodes.index(head)]:
-        arguments: dict[str, object] = {"window": None} if node.kind == "paged_attention" else {}
-        arguments |= node.attributes
+        arguments: dict[str, object] = dict(node.attributes)
         arguments |= {name: values[view.node] for name, view in node.inputs.items()}
         for operand, (weight,) in node.weights.items():
             found = buffers.get(weight.name)

@@ -7,15 +7,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from rbln_cli.artifact.signature import End
 from rbln_cli.graph import Attribute, Extent
 from rbln_cli.models import ops
-
-
-@dataclass(frozen=True)
-class Input:
-    width: int
-    rows: int | Extent
-    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
@@ -65,25 +59,27 @@ class _Tracer(fx.Tracer):
         return False
 
 
-def capture(module: nn.Module, role: str, inputs: dict[str, Input]) -> Trace:
+def capture(module: nn.Module, role: str, inputs: dict[str, End]) -> Trace:
     """`role` starts the name of each weight."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     trace = Trace({}, [], {})
-    found: dict[fx.Node, Node | Weight] = {}
+    found: dict[fx.Node, Any] = {}  # a View or a Weight
     examples: dict[fx.Node, torch.Tensor] = {}
     for step in _Tracer(autowrap_modules=(ops,)).trace(module).nodes:
         if step.op == "placeholder":
             given = inputs[step.target]
-            rows = given.rows if isinstance(given.rows, int) else 2
-            examples[step] = torch.empty(rows, given.width, dtype=given.dtype, device="meta")
-            found[step] = trace.inputs[step.target] = Node(
-                "input", given.rows, given.width, given.dtype
+            rows, dtype = (
+                given.rows if isinstance(given.rows, int) else 2,
+                getattr(torch, given.dtype),
             )
+            examples[step] = torch.empty(rows, given.width, dtype=dtype, device="meta")
+            trace.inputs[step.target] = Node("input", given.rows, given.width, dtype)
+            found[step] = trace.inputs[step.target].whole()
         elif step.op == "get_attr":
             examples[step] = tensors[step.target].to("meta")
             found[step] = Weight(f"{role}.{step.target}", tuple(examples[step].shape))
         elif step.op == "output":
-            trace.outputs = {name: found[out].whole() for name, out in step.args[0].items()}  # type: ignore[union-attr]
+            trace.outputs = {name: found[out] for name, out in step.args[0].items()}
         else:
             assert step.target is getattr(ops, step.target.__name__), "only ops may touch tensors"
             call = inspect.signature(step.target).bind(*step.args, **step.kwargs)
@@ -92,23 +88,28 @@ def capture(module: nn.Module, role: str, inputs: dict[str, Input]) -> Trace:
             arguments = {
                 k: found[v] if isinstance(v, fx.Node) else v for k, v in call.arguments.items()
             }
-            found[step] = node = _node(step.target.__name__, arguments, examples[step].shape)
-            trace.nodes.append(node)
+            if step.target is ops.slice_columns:
+                x = arguments["x"]
+                found[step] = View(x.node, x.start + arguments["start"], arguments["count"])
+            else:
+                trace.nodes.append(_node(step.target.__name__, arguments, examples[step]))
+                found[step] = trace.nodes[-1].whole()
     return trace
 
 
-def _node(kind: str, arguments: dict[str, Any], shape: torch.Size) -> Node:
-    node, axes = Node(kind, shape[0], shape[1]), arguments.pop("axes", None)
+def _node(kind: str, arguments: dict[str, Any], example: torch.Tensor) -> Node:
+    node = Node(kind, example.shape[0], example.shape[1], example.dtype)
+    axes = (0, 2, 3, 1) if kind == "convolution" else arguments.pop("axes", None)
     for name, argument in arguments.items():
-        if isinstance(argument, Node):
-            node.inputs[name] = argument.whole()
+        if isinstance(argument, View):
+            node.inputs[name] = argument
         elif isinstance(argument, Weight):
             node.weights[name] = [
                 Weight(argument.name, argument.shape, axes if name == "weight" else None)
             ]
         elif argument is not None:
             node.attributes[name] = argument
-    leader = node.inputs.get("index") or next(iter(node.inputs.values()))
-    if isinstance(leader.node.rows, str):
+    leader = node.inputs.get("index") or next(iter(node.inputs.values()), None)
+    if leader and isinstance(leader.node.rows, str):
         node.rows = leader.node.rows
     return node

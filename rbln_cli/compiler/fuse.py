@@ -9,6 +9,17 @@ from rbln_cli.compiler.capture import Node, Trace, View, Weight
 Sole = Callable[[View], Node | None]  # a view's node, if nothing else reads that node
 
 
+def prune(trace: Trace, keep: Callable[[str], bool]) -> None:
+    """Drops the outputs not to be kept, and every op and input that only they needed."""
+    trace.outputs = {name: view for name, view in trace.outputs.items() if keep(name)}
+    needed = {view.node for view in trace.outputs.values()}
+    for node in reversed(trace.nodes):
+        if node in needed:
+            needed.update(view.node for view in node.inputs.values())
+    trace.nodes = [node for node in trace.nodes if node in needed]
+    trace.inputs = {name: node for name, node in trace.inputs.items() if node in needed}
+
+
 def fuse(trace: Trace) -> None:
     for rule in (_fold_activation, _fold_gate, _fold_residual):
         _rewrite(trace, rule)
@@ -21,7 +32,7 @@ def _rewrite(trace: Trace, rule: Callable[[Node, Sole], list[Node]]) -> None:
     readers = Counter(view.node for view in [*views, *trace.outputs.values()])
 
     def sole(view: View) -> Node | None:
-        return view.node if readers[view.node] == 1 else None
+        return view.node if readers[view.node] == 1 and view == view.node.whole() else None
 
     absorbed = {gone for node in trace.nodes for gone in rule(node, sole)}
     trace.nodes = [node for node in trace.nodes if node not in absorbed]
@@ -71,7 +82,7 @@ def _fold_residual(node: Node, sole: Sole) -> list[Node]:
     residual, update = node.inputs["x"], sole(node.inputs["y"])
     if not update or update.kind not in ("linear", "rms_norm", "layer_norm"):
         return []
-    if "residual" in update.inputs:
+    if "residual" in update.inputs or update.rows != node.rows:
         return []
     _become(node, update)
     node.inputs["residual"] = residual
@@ -92,4 +103,6 @@ def _join_siblings(trace: Trace) -> None:
         first.width = moved[rest[-1]].start + widths[-1]
     trace.nodes = [node for node in trace.nodes if node not in moved or moved[node].node is node]
     for views in (trace.outputs, *(node.inputs for node in trace.nodes)):
-        views.update({name: moved[view.node] for name, view in views.items() if view.node in moved})
+        for name, view in views.items():
+            if whole := moved.get(view.node):
+                views[name] = View(whole.node, whole.start + view.start, view.width)

@@ -5,24 +5,23 @@ from functools import cached_property
 from pathlib import Path
 
 import msgspec
-import torch
 
 from rbln_cli.artifact import lora
-from rbln_cli.artifact.manifest import VENDOR_CONFIG, WEIGHTS, Decoder, Manifest, Module
+from rbln_cli.artifact.manifest import VENDOR_CONFIG, WEIGHTS, Manifest, Module
 from rbln_cli.artifact.memory import plan_memory
-from rbln_cli.artifact.signature import decoder_capacities
+from rbln_cli.artifact.signature import signatures
 from rbln_cli.artifact.tensors import Array, serialize
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler import calibrate, settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.build import Build
-from rbln_cli.compiler.capture import Input, capture
-from rbln_cli.compiler.checkpoint import Checkpoint
-from rbln_cli.compiler.fuse import fuse
+from rbln_cli.compiler.capture import capture
+from rbln_cli.compiler.fuse import fuse, prune
 from rbln_cli.compiler.source import Source
 from rbln_cli.compiler.vendor_config import vendor_configs
 from rbln_cli.compiler.weights import WeightPlan
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.layers import Linear
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import Recipe
 
@@ -39,67 +38,61 @@ class GraphBuild(Build):
 
     def _plan(self, dtype: str) -> None:
         recipe, model, self._dtype = self.recipe, self.model, dtype
-        decoder = settings.decoder_settings(recipe, model, dtype)
+        decoder = settings.decoder_settings(recipe, self.source, model, self.text, dtype)
         self.notes = [self.no_effect(key) for key in settings.idle_keys(recipe, model, decoder)]
         self.graphs = {}
         self._weights: dict[str, WeightPlan] = {}
-        model.decoder.output_hidden_states = bool(recipe.output_hidden_states)
-        modules = {}
-        if self.vision:
-            quantization = recipe.vision_tower.quantization if recipe.vision_tower else None
-            pixels = {"pixel_values": Input(3, self.vision.image_size**2)}
-            format = settings.weight_format(quantization, dtype)
-            if format == "int4":
-                raise RecipeError(
-                    "a vision tower is bound by arithmetic, so int4 gains nothing; use int8"
-                )
-            modules["vision"] = self._plan_module(
-                "vision", pixels, {"compiled_model": 1}, format, 1
+        self._signatures = signatures(decoder, self.text, self.vision)
+        wanted = decoder.batch_size if decoder else self.text.batch_size if self.text else 1
+        modules = {
+            role: self._plan_module(
+                role, settings.weight_format(recipe, model, role, dtype), wanted
             )
-        format = settings.weight_format(recipe.quantization, dtype)
-        modules["decoder"] = self._plan_module(
-            "decoder",
-            _decoder_inputs(decoder),
-            decoder_capacities(decoder),
-            format,
-            decoder.batch_size,
+            for role in model.roles
+        }
+        shapes = lora.linear_shapes(
+            (next(iter(graphs.values())) for graphs in self.graphs.values()), modules.values()
         )
-        shapes = lora.linear_shapes(next(iter(graphs.values())) for graphs in self.graphs.values())
         self.manifest = Manifest(
             target=recipe.target,
-            task="chat",
+            task=self.source.family.task,
             architecture=self.source.architecture,
             dtype=dtype,
             modules=modules,
             prefixes=model.prefixes,
             decoder=decoder,
+            text=self.text,
             vision=self.vision,
+            embedding=self.embedding,
             adapters=self.read_adapters(shapes),
         )
-        self._configs = vendor_configs(self.manifest, recipe, self.graphs)
+        self._configs = vendor_configs(self.manifest, recipe, self.graphs, model.classes)
         self.vendor_config = self._configs[""]
-        shortfall = plan_memory(self.manifest).shortfall(decoder)
+        shortfall = plan_memory(self.manifest).shortfall()
         if shortfall and recipe.memory_budget and "%" not in recipe.memory_budget:
             raise RecipeError(shortfall)  # a share depends on the machine that loads it
 
-    def _plan_module(
-        self,
-        role: str,
-        inputs: dict[str, Input],
-        capacities: dict[str, int],
-        format: str,
-        wanted: int,
-    ) -> Module:
-        module = self.model.get_submodule(role)
-        trace = capture(module, role, inputs)
+    def _plan_module(self, role: str, format: str, wanted: int) -> Module:
+        module, signature = self.model.get_submodule(role), self._signatures[role]
+        trace = capture(module, role, signature.inputs)
+        optional = {
+            "hidden_states": self.recipe.output_hidden_states,
+            "attentions": self.recipe.output_attentions,
+        }
+        prune(trace, lambda name: bool(optional.get(name.partition(".")[0], True)))
         fuse(trace)
         constants = {name: buffer.numpy() for name, buffer in module.named_buffers(role)}
         weights = self._weights[role] = WeightPlan(
             trace, format, self._dtype, self._read, constants, lambda name: self._input_power[name]
         )
-        graphs = {name: lay_out(trace, weights, name, rows) for name, rows in capacities.items()}
-        self.graphs[role] = graphs
+        graphs = self.graphs[role] = {
+            name: lay_out(trace, weights, name, rows) for name, rows in signature.capacities.items()
+        }
+        linears = {
+            name for name, part in module.named_modules(prefix=role) if isinstance(part, Linear)
+        }
         return Module(
+            unread=sorted(linears - {name for parts in weights.parts.values() for name in parts}),
             folder=self.model.folders[role],
             graphs=list(graphs),
             parameters=sum(parameter.numel() for parameter in module.parameters()),
@@ -110,8 +103,8 @@ class GraphBuild(Build):
 
     @cached_property
     def _input_power(self) -> dict[str, Array]:
-        tokenizer = self.assets.get("tokenizer.json")
-        inputs = _decoder_inputs(self.manifest.decoder)
+        assert self.model.decoder
+        tokenizer, inputs = self.assets.get("tokenizer.json"), self._signatures["decoder"].inputs
         return calibrate.input_power(self.model.decoder, inputs, self._read, tokenizer)
 
     def _read(self, name: str) -> Array:
@@ -120,10 +113,9 @@ class GraphBuild(Build):
     def write(
         self, source: Source, staging: Staging, reusable: Manifest | None, progress: Progress
     ) -> None:
-        checkpoint = self._checkpoint = Checkpoint(source, self.model.prefixes)
-        planned, self.model = self.model, checkpoint.fit(self.model, self.config)
-        if self.model is not planned or not self.declared_dtype:
-            self._plan(self.declared_dtype or checkpoint.dtype)
+        planned, self._checkpoint = (self.model, self.embedding), self.open_checkpoint(source)
+        if (self.model, self.embedding) != planned or not self.declared_dtype:
+            self._plan(self.declared_dtype or self._checkpoint.dtype)
 
         self.write_assets(staging)
         for folder, config in self._configs.items():
@@ -132,7 +124,7 @@ class GraphBuild(Build):
             for name, graph in self.graphs[role].items():
                 staging.write(module.path(f"{name}.json"), [msgspec.json.encode(graph)])
             path, before = module.path(WEIGHTS), reusable.modules.get(role) if reusable else None
-            if reusable and before and before.format == module.format:
+            if reusable and before and _same_packing(reusable, self.manifest, role):
                 progress.note(f"Keeping the packed {role} weights")
                 staging.keep(path, reusable.files[path])
             else:
@@ -146,11 +138,11 @@ class GraphBuild(Build):
                 update(done := done + len(piece))
 
 
-def _decoder_inputs(decoder: Decoder) -> dict[str, Input]:
-    return {
-        "input_ids": Input(1, "rows", torch.int32),
-        "inputs_embeds": Input(decoder.hidden_size, "rows"),
-        "cache_position": Input(1, "rows", torch.int32),
-        "attention_end": Input(1, "rows", torch.int32),
-        "query_position": Input(1, "wanted", torch.int32),
-    }
+def _same_packing(old: Manifest, new: Manifest, role: str) -> bool:
+    """Given the same checkpoint. A quantized module keeps some matrices in the dtype."""
+
+    def inputs(manifest: Manifest) -> tuple[object, ...]:
+        module = manifest.modules[role]
+        return manifest.architecture, module.folder, module.format, module.weights_bytes
+
+    return inputs(old) == inputs(new) and (role != "vision" or old.dtype == new.dtype)

@@ -18,7 +18,6 @@ from rbln_cli.artifact.tensors import tensor_names
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler import npu_adapters
 from rbln_cli.compiler.build import Build
-from rbln_cli.compiler.checkpoint import Checkpoint
 from rbln_cli.compiler.npu_manifest import describe, planned_config
 from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RecipeError
@@ -140,7 +139,7 @@ class NpuBuild(Build):
         self, source: Source, staging: Staging, reusable: Manifest | None, progress: Progress
     ) -> None:
         if not self._quantization:  # transformers would fill a missing tensor with noise
-            Checkpoint(source, self.model.prefixes).fit(self.model, self.config)
+            self.open_checkpoint(source)
         with TemporaryDirectory(dir=staging.folder) as scratch:
             made = Path(scratch, "made")
             with progress.task("Compiling with optimum-rbln"), redirect_stdout(sys.stderr):

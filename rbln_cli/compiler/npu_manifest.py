@@ -10,7 +10,6 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.compiler import assets
 from rbln_cli.compiler.source import Source
 from rbln_cli.errors import ArtifactError, listing
-from rbln_cli.models import build_model
 from rbln_cli.models.family import Model
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu import config as vendor
@@ -47,7 +46,12 @@ def planned_config(
     fp8 = options.get("quantization", {}).get("kv_caches") == "fp8"
     metas = [
         {
-            "shape": [1, config.kv_heads, window or options["kvcache_block_size"], config.head_dim],
+            "shape": [
+                1,
+                config.layer.kv_heads,
+                window or options["kvcache_block_size"],
+                config.layer.head_dim,
+            ],
             "layer_type": "sliding_attention" if window else "full_attention",
             "dtype": "float8_e4m3fn" if fp8 else dtype,
         }
@@ -65,8 +69,8 @@ def planned_config(
     }
     if not model.vision:
         return module(architecture, graphs, options.get("num_devices")) | saved
-    decoder_class, tower_class = vendor.SUBMODULE_CLASSES[architecture]
-    side = model.vision.spec.image_size
+    decoder_class, tower_class = model.classes["decoder"], model.classes["vision"]
+    side = model.vision.spec.height
     return module(architecture, {}, None) | {
         model.folders["vision"]: module(
             tower_class, {"compiled_model": ("pixel_values", [1, 3, side, side])}, None
@@ -106,8 +110,8 @@ def describe(
     decoder = Decoder(
         vocab_size=shape.vocab_size,
         hidden_size=shape.hidden_size,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
+        kv_heads=shape.layer.kv_heads,
+        head_dim=shape.layer.head_dim,
         windows=list(shape.windows),
         image_prefill_chunk_size=options.get("image_prefill_chunk_size"),
         kvcache_num_blocks=options["kvcache_num_blocks"] or None,
@@ -141,13 +145,11 @@ class VendorArtifact(Artifact):
             )
         source = Source(str(path), hub.Folder(path, sorted(os.listdir(path))))
         settings = source.config()
-        model = build_model(settings)
+        model = source.family.build(settings)
         options = dict(vendor.modules(config))[model.folders["decoder"]]
         adapters = {entry["lora_name"]: _adapter(entry) for entry in vendor.adapters(options)}
         self.manifest = describe(model, config, adapters)
-        texts = assets.collect(
-            source, settings, Recipe(model=str(path), target="npu"), self.manifest.vision
-        )
+        texts = assets.collect(source, settings, Recipe(model=str(path), target="npu"), model)
         self._files = {name: text.encode() for name, text in texts.items()}
         for folder, _ in vendor.modules(config):
             for file in (file for file in (path / folder).iterdir() if file.is_file()):

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
 from rbln_cli.artifact import manifest
 from rbln_cli.artifact.memory import blocks_per_sequence
+from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
+from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import Model
-from rbln_cli.recipe.schema import Quantization, Recipe, VisionTower
+from rbln_cli.recipe.schema import Recipe, VisionTower
 from rbln_cli.targets import RUNTIME_KEYS
 
 CHUNK_SIZE = 256
@@ -23,42 +27,59 @@ NPU_KEYS = (
 )
 
 
-def weight_format(quantization: Quantization | None, dtype: str) -> str:
+def weight_format(recipe: Recipe, model: Model, role: str, dtype: str) -> str:
+    """A tower that feeds a language model is not quantized along with it."""
+    quantization = recipe.quantization
+    if model.vision and role == "vision":
+        own = recipe.vision_tower.quantization if recipe.vision_tower else None
+        quantization = own or (quantization if model.vision.spec.image_token_id is None else None)
     asked = quantization.weights if quantization else None
     if asked == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
+    if asked == "int4" and (role != "decoder" or model.text):
+        part = "a vision tower" if role == "vision" else "an encoder"
+        raise RecipeError(f"{part} is bound by arithmetic, so int4 gains nothing; use int8")
     return "float16" if asked == "fp16" else asked or dtype
 
 
-def decoder_settings(recipe: Recipe, model: Model, dtype: str) -> manifest.Decoder:
-    config = model.decoder.config
-    sizes = recipe.decoder_batch_sizes or ()
-    batch_size = recipe.batch_size or max(sizes, default=1)
+def decoder_settings(
+    recipe: Recipe, source: Source, model: Model, text: manifest.Text | None, dtype: str
+) -> manifest.Decoder | None:
+    if model.decoder is None:
+        return None
+    config, (batch_size, sizes) = model.decoder.config, recipe.batch_sizes()
     tile = model.vision.spec.tokens_per_tile if model.vision and model.vision.spec.two_way else None
     cache = recipe.quantization.kv_caches if recipe.quantization else None
+    exact = "float32" if dtype == "float32" and not cache else "float16"
     settings = manifest.Decoder(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
+        kv_heads=config.layer.kv_heads,
+        head_dim=config.layer.head_dim,
         windows=list(config.windows),
         max_seq_len=recipe.max_seq_len or config.max_positions,
         batch_size=batch_size,
-        decoder_batch_sizes=sorted({batch_size, *sizes}, reverse=True),
+        decoder_batch_sizes=sizes,
         prefill_chunk_size=recipe.prefill_chunk_size or CHUNK_SIZE,
         image_prefill_chunk_size=tile and (recipe.image_prefill_chunk_size or tile),
         kvcache_block_size=recipe.kvcache_block_size or BLOCK_SIZE,
         kvcache_num_blocks=recipe.kvcache_num_blocks or None,
         memory_budget=recipe.memory_budget,
-        cache_format=(
-            "fp8"
-            if cache == "fp8"
-            else "float32"
-            if dtype == "float32" and not cache
-            else "float16"
-        ),
+        cache_format="fp8" if cache == "fp8" else exact,  # type: ignore[arg-type]
     )
-    if faults := [*_size_faults(settings, model), *_derived_key_faults(recipe, settings, model)]:
+    if text:  # beams share their past, so each token is a block of its own
+        rows, length = text.batch_size * num_beams(recipe, source), summary_length(recipe, model)
+        return msgspec.structs.replace(
+            settings,
+            max_seq_len=length,
+            batch_size=rows,
+            decoder_batch_sizes=[rows],
+            kvcache_block_size=1,
+            kvcache_num_blocks=rows * length,
+        )
+    faults = [*_size_faults(settings, model, config.max_positions)]
+    faults += _derived_key_faults(recipe, settings, model)
+    if faults:
         raise RecipeError("\n".join(faults))
     return settings
 
@@ -67,8 +88,8 @@ def phases(settings: manifest.Decoder) -> list[str]:
     return ["prefill", *["image_prefill"] * bool(settings.image_prefill_chunk_size), "decode"]
 
 
-def _size_faults(settings: manifest.Decoder, model: Model) -> Iterator[str]:
-    limit, blocks = model.decoder.config.max_positions, settings.kvcache_num_blocks
+def _size_faults(settings: manifest.Decoder, model: Model, limit: int) -> Iterator[str]:
+    blocks = settings.kvcache_num_blocks
     if settings.max_seq_len > limit:
         yield f"max_seq_len {settings.max_seq_len} is past the model's {limit} positions; lower it"
     if settings.head_dim > MAX_HEAD_DIM or settings.head_dim % 2:
@@ -112,7 +133,7 @@ def _derived_key_faults(recipe: Recipe, settings: manifest.Decoder, model: Model
         yield "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
 
 
-def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder) -> list[str]:
+def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder | None) -> list[str]:
     """Keys that the recipe gives and that change nothing for this model on this target."""
     idle = [key for key in NPU_KEYS if getattr(recipe, key) is not None]
     tower = recipe.vision_tower or VisionTower()
@@ -123,10 +144,13 @@ def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder) -> list[
     }
     for name, (section, keys) in sections.items():
         idle += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
-    if not model.vision:
-        idle += [key for key in ("image", "vision_tower") if getattr(recipe, key)]
-    if recipe.image_prefill_chunk_size and not settings.image_prefill_chunk_size:
-        idle.append("image_prefill_chunk_size")
+    idle += keys_for_other_models(recipe, model)
+    if model.text or not settings:
+        cached = ["kvcache_block_size", "kvcache_num_blocks", "decoder_batch_sizes"]
+        cached += [] if settings else ["memory_budget"]
+        return idle + [key for key in cached if getattr(recipe, key)]
     if recipe.kvcache_num_blocks and None not in settings.windows:
         idle.append("kvcache_num_blocks")
-    return idle
+    return idle + ["image_prefill_chunk_size"] * bool(
+        recipe.image_prefill_chunk_size and not settings.image_prefill_chunk_size
+    )

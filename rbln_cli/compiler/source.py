@@ -9,6 +9,7 @@ from typing import Any
 from rbln_cli import hub
 from rbln_cli.artifact import lora
 from rbln_cli.errors import RecipeError
+from rbln_cli.models import Family, find_family
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.textfile import read_json, read_text
@@ -27,6 +28,10 @@ _SETTINGS_FILES = (
     "added_tokens.json",
     "merges.txt",
     *TOKENIZER_FILES,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
 )
 # In the order in which transformers prefers them.
 _WEIGHT_FILES = (
@@ -43,6 +48,7 @@ class Source:
 
     name: str
     folder: hub.Folder
+    task: str | None = None  # by default, that of the class it declares
 
     @property
     def path(self) -> Path:
@@ -65,16 +71,18 @@ class Source:
         )
 
     @cached_property
-    def architecture(self) -> str:
-        from rbln_cli.models import architecture_of
-
+    def family(self) -> Family:
         if not self.has("config.json"):
             raise RecipeError(
                 f"{self.name} has no config.json; 'model' takes a transformers checkpoint, as "
                 "save_pretrained writes it (an adapter goes under 'adapters')"
             )
         config = self.json("config.json")
-        return architecture_of(config.get("model_type"), config.get("architectures"))
+        return find_family(config.get("model_type"), config.get("architectures"), self.task)
+
+    @property
+    def architecture(self) -> str:
+        return self.family.architecture
 
     def config(self) -> Any:
         """transformers' reading of config.json, with its defaults filled in."""
@@ -109,7 +117,7 @@ def find_source(recipe: Recipe, weights: bool, progress: Progress = SILENT) -> S
         return settings + _weight_files(names) if weights else settings
 
     location = _location(recipe, recipe.model, revision=recipe.revision, subfolder=recipe.subfolder)
-    return Source(recipe.model, hub.fetch(location, choose, progress))
+    return Source(recipe.model, hub.fetch(location, choose, progress), recipe.task)
 
 
 def find_adapters(recipe: Recipe, progress: Progress = SILENT) -> dict[str, Path]:

@@ -4,35 +4,63 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.manifest import Decoder, Manifest
+from rbln_cli.compiler.encoder_settings import INPUT_NAMES
 from rbln_cli.compiler.settings import phases
 from rbln_cli.graph import Graph
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.targets.npu.config import SUBMODULE_CLASSES, Config
+from rbln_cli.targets.npu.config import Config
 
 
 def vendor_configs(
-    manifest: Manifest, recipe: Recipe, graphs: dict[str, dict[str, Graph]]
+    manifest: Manifest, recipe: Recipe, graphs: dict[str, dict[str, Graph]], classes: dict[str, str]
 ) -> dict[str, Config]:
     """Each folder's config, by folder. The root's is under the empty name."""
 
-    def header(name: str, role: str | None) -> Config:
-        compiled = [_graph_entry(graph) for graph in graphs[role].values()] if role else []
-        return {"cls_name": f"RBLN{name}Config", "dtype": manifest.dtype, "_compile_cfgs": compiled}
+    def header(name: str) -> Config:
+        return {"cls_name": f"RBLN{name}Config", "dtype": manifest.dtype, "_compile_cfgs": []}
 
-    decoder = _decoder_options(manifest, recipe)
-    if manifest.vision is None:
-        return {"": header(manifest.architecture, "decoder") | decoder}
-    decoder_class, tower_class = SUBMODULE_CLASSES[manifest.architecture]
-    tower: Config = {"batch_size": 1}
-    if tower_class == "SiglipVisionModel":
-        tower["image_size"] = [manifest.vision.image_size] * 2
-    submodules = {
-        manifest.modules["vision"].folder: header(tower_class, "vision") | tower,
-        manifest.modules["decoder"].folder: header(decoder_class, "decoder") | decoder,
+    found = {"": header(manifest.architecture)}
+    for role, module in manifest.modules.items():
+        parent, _, name = module.folder.rpartition("/")
+        if parent not in found:  # ColPali's
+            found[parent] = found[""][parent] = header("PaliGemmaModel")
+        if name:
+            found[module.folder] = found[parent][name] = header(
+                classes.get(role, manifest.architecture)
+            )
+        found[module.folder]["_compile_cfgs"] += map(_graph_entry, graphs[role].values())
+        found[module.folder].update(_options(manifest, recipe, role))
+    sized = manifest.text or manifest.decoder
+    found[""]["batch_size"] = sized.batch_size if sized else 1
+    if manifest.text and manifest.decoder:
+        found[""]["enc_max_seq_len"] = manifest.text.max_seq_len
+    return found
+
+
+def _options(manifest: Manifest, recipe: Recipe, role: str) -> Config:
+    decoder, text, vision = manifest.decoder, manifest.text, manifest.vision
+    outputs = {
+        key: bool(getattr(recipe, key)) for key in ("output_hidden_states", "output_attentions")
     }
-    root = header(manifest.architecture, None) | {"batch_size": manifest.decoder.batch_size}
-    return {"": root | submodules, **submodules}
+    if role == "vision" and vision:
+        size = {"batch_size": 1, "image_size": [vision.height, vision.width]}
+        interpolates = {"interpolate_pos_encoding": bool(recipe.interpolate_pos_encoding)}
+        return size | interpolates | (outputs if vision.image_token_id is None else {})
+    if role == "text" and text:
+        names = recipe.model_input_names or INPUT_NAMES[: 3 if text.token_types else 2]
+        lengths = list(recipe.buckets) if recipe.buckets else text.max_seq_len
+        return {
+            "batch_size": text.batch_size,
+            "max_seq_len": lengths,
+            "model_input_names": list(names),
+        } | outputs
+    assert decoder
+    return (
+        {"dec_max_seq_len": decoder.max_seq_len}
+        if text
+        else _decoder_options(manifest, decoder, recipe)
+    )
 
 
 def _graph_entry(graph: Graph) -> Config:
@@ -49,8 +77,7 @@ def _graph_entry(graph: Graph) -> Config:
     }
 
 
-def _decoder_options(manifest: Manifest, recipe: Recipe) -> Config:
-    decoder = manifest.decoder
+def _decoder_options(manifest: Manifest, decoder: Decoder, recipe: Recipe) -> Config:
     sliding = [layer for layer, window in enumerate(decoder.windows) if window]
     mixed = "hybrid" if None in decoder.windows else "sliding_window"
     quantization = msgspec.to_builtins(recipe.quantization) or {}

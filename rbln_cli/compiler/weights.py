@@ -41,9 +41,9 @@ class WeightPlan:
         self.parts: dict[Node, dict[str, int]] = {}
         for node in trace.nodes:
             self.names[node], self.attributes[node], self.parts[node] = {}, {}, {}
-            if node.kind in ("linear", "embed"):
+            if node.kind in ("linear", "embed", "convolution"):
                 self._plan_matrix(node, _format_for(node, trace, format, dtype))
-            elif node.kind == "attention" and format in packing.QUANTIZED:
+            elif format in packing.QUANTIZED and _is_unmasked(node):
                 self.attributes[node]["quantized"] = True
             else:
                 for operand, (weight,) in node.weights.items():
@@ -73,15 +73,15 @@ class WeightPlan:
             np.dtype(np.float32), weight.shape, lambda: [to_float32(self._read(weight.name))]
         )
 
-    def _matrix(self, weight: Weight) -> Array:
+    def _matrix(self, weight: Weight, depth: int) -> Array:
         tensor = self._read(weight.name)
-        tensor = tensor.transpose(weight.axes) if weight.axes else tensor
-        return tensor.reshape(len(tensor), -1)
+        return (tensor.transpose(weight.axes) if weight.axes else tensor).reshape(-1, depth)
 
     def _plan_matrix(self, node: Node, format: str) -> None:
         weights = node.weights["weight"]
-        widths = [weight.shape[weight.axes[0] if weight.axes else 0] for weight in weights]
-        depth = math.prod(weights[0].shape) // widths[0]
+        linear = node.kind == "linear"
+        depth = node.inputs["x"].width if linear else math.prod(weights[0].shape[1:])
+        widths = [math.prod(weight.shape) // depth for weight in weights]
         columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
         panels = packing.count_panels(columns)
         split, balanced = format == SPLIT, format == "int4"
@@ -89,10 +89,12 @@ class WeightPlan:
 
         @cache
         def factors() -> Array:
-            return balance(self._input_power(weights[0].name), [self._matrix(w) for w in weights])
+            return balance(
+                self._input_power(weights[0].name), [self._matrix(w, depth) for w in weights]
+            )
 
         def pack(remainder: bool = False) -> Iterator[Array]:
-            parts = [self._matrix(weight) for weight in weights]
+            parts = [self._matrix(weight, depth) for weight in weights]
             divisors = factors()[:depth] if balanced else None
             step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
 
@@ -130,17 +132,24 @@ class WeightPlan:
         self.attributes[node]["format"] = format
         if node.kind == "embed":
             self.attributes[node]["count"] = widths[0]
-        elif not weights[0].axes:
+        elif not weights[0].axes and weights[0].name.endswith(".weight"):
             layers = [weight.name.removesuffix(".weight") for weight in weights]
             self.parts[node] = dict(zip(layers, widths, strict=True))
+
+
+def _is_unmasked(node: Node) -> bool:
+    if node.kind != "attention" or "sequences" in node.inputs:
+        return False
+    return node.inputs["q"].node.rows == node.inputs["k"].node.rows
 
 
 def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
     """The matrices that quantizing hurts most stay wider than was asked."""
     linears = [other for other in trace.nodes if other.kind == "linear"]
     if format in packing.QUANTIZED and "pixel_values" in trace.inputs:
-        # The patch embedding and the projector, which are a small part of the work.
-        return dtype if node in (linears[0], linears[-1]) else format
+        # The patch embedding, the projector and a depth head are a small part of the work.
+        edge = node in (linears[0], linears[-1]) or node.weights["weight"][0].axes
+        return dtype if edge else format
     if format == "int4":
         if "logits" in trace.outputs and (node.kind == "embed" or node is linears[-1]):
             return SPLIT

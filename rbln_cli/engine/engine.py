@@ -15,7 +15,7 @@ from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.pictures import PictureEncoder
 from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
 from rbln_cli.engine.sequence import Sequence, Span
-from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.record import Mosaic
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Engine:
         for insert in job.prompt.inserts:
             span = Span(insert.start, insert.end, insert.digest, insert.two_way)
             sequence.spans.append(span)
-            if isinstance(insert.content, Tile):
+            if isinstance(insert.content, Mosaic):
                 span.ready = False
             else:
                 entry.rows[span] = insert.content

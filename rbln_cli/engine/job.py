@@ -1,6 +1,6 @@
 """What an engine runs: a prompt, and whatever decides each token after it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Prompt
+from rbln_cli.prompt.record import Passage, Prompt, Tile
 
 Floats = NDArray[np.float32]
+Outputs = dict[str, Floats]  # under transformers' names, each a matrix
 
 
 class Job:
@@ -71,8 +72,16 @@ class Probe(Job):
         return next(self._forced, None)
 
 
-class Runner(Protocol):
-    """What each target gives the tasks. It is not thread-safe."""
+class Device(Protocol):
+    def describe(self) -> dict[str, Any]:
+        """What it runs on, for a benchmark."""
+
+    def measure_bandwidth(self) -> float | None:
+        """How many bytes a second it can read from its memory, if it can tell."""
+
+
+class Runner(Device, Protocol):
+    """What each target gives the task chat. It is not thread-safe."""
 
     batch_size: int
 
@@ -84,8 +93,27 @@ class Runner(Protocol):
     def step(self) -> None:
         """Does a little of the work in hand, and returns soon."""
 
-    def describe(self) -> dict[str, Any]:
-        """What it runs on, for a benchmark."""
 
-    def measure_bandwidth(self) -> float | None:
-        """How many bytes a second it can read from its memory, if it can tell."""
+class Encoder(Device, Protocol):
+    """What each target gives the other tasks. It is not thread-safe."""
+
+    def read(self, passages: Sequence[Passage], lora: Lora | None) -> list[Outputs]:
+        """A head's outputs have a row for each wanted row, and the others one for each token."""
+
+    def look(self, tile: Tile, lora: Lora | None) -> Outputs: ...
+
+
+Beam = tuple[int, ...]  # a decoder's tokens so far, from its start token on
+
+
+class Seq2Seq(Device, Protocol):
+    """What each target gives the task summarize. Each text in hand has one of the slots."""
+
+    slots: int
+    most_beams: int
+
+    def begin(self, slot: int, passage: Passage, start_id: int, lora: Lora | None) -> Floats:
+        """Reads a text, and gives the logits after the start token, as one row."""
+
+    def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
+        """The logits after each beam, by slot. A beam is one of the last call's, and a token."""

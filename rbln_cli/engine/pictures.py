@@ -2,12 +2,13 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
-from rbln_cli.engine.executor import Executor
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.executor import Executor, look
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.sequence import Sequence, Span
-from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.record import Mosaic, Tile
 
 # The prefix cache covers a picture that comes again in the same place. This covers one that comes
 # after other text, or whose last tokens did not fill a block.
@@ -22,28 +23,42 @@ class PictureEncoder:
     def encode(self, job: Job, sequence: Sequence, rows: dict[Span, Floats]) -> Iterator[None]:
         """Fills in `rows` for the spans that the sequence has yet to read, pausing as it goes."""
         lora = job.lora if job.lora and job.lora.changes("vision") else None
-        missing = [
-            (span, insert.content)
+        missing = {
+            span: insert.content
             for span, insert in zip(sequence.spans, job.prompt.inserts, strict=True)
-            if isinstance(insert.content, Tile) and not span.ready and span.end > sequence.computed
-        ]
-        for number, (span, tile) in enumerate(missing):
-            key = span.key + (lora.digests["vision"] if lora else b"")
-            features = self._recent.pop(key, None) if job.use_caches else None
-            started = time.perf_counter()
-            work = self._executor.encode(tile.values(), lora) if features is None else None
-            while work and features is None:
-                try:
-                    job.vision_share = (number + next(work)) / len(missing)
-                except StopIteration as done:
-                    features = done.value
-                job.vision_seconds += time.perf_counter() - started
-                if features is None:
-                    yield
-                started = time.perf_counter()
-            assert features is not None
-            rows[span] = self._recent[key] = features
-            span.ready = True
-            if len(self._recent) > REMEMBERED_TILES:
-                self._recent.popitem(last=False)
+            if isinstance(insert.content, Mosaic)
+            and not span.ready
+            and span.end > sequence.computed
+        }
+        done, total = 0, sum(len(mosaic.tiles) for mosaic in missing.values())
+        for span, mosaic in missing.items():
+            features = []
+            for tile in mosaic.tiles:
+                features.append(
+                    (yield from self._features(job, tile, lora, done / total, 1 / total))
+                )
+                done += 1
+            rows[span], span.ready = mosaic.arrange(features), True
         job.vision_share = 1.0
+
+    def _features(
+        self, job: Job, tile: Tile, lora: Lora | None, before: float, share: float
+    ) -> Generator[None, None, Floats]:
+        key = tile.digest + (lora.digests["vision"] if lora else b"")
+        features = self._recent.pop(key, None) if job.use_caches else None
+        started = time.perf_counter()
+        work = None if features is not None else look(self._executor, tile, lora)
+        while work and features is None:
+            try:
+                job.vision_share = before + share * next(work)
+            except StopIteration as done:
+                features = done.value["image_features"]
+            job.vision_seconds += time.perf_counter() - started
+            if features is None:
+                yield
+            started = time.perf_counter()
+        assert features is not None
+        self._recent[key] = features
+        if len(self._recent) > REMEMBERED_TILES:
+            self._recent.popitem(last=False)
+        return features

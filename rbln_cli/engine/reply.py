@@ -10,7 +10,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.sampler import Sampler, likeliest, log_normaliser
 from rbln_cli.engine.text_stream import TextStream
-from rbln_cli.prompt.record import Prompt, Tile
+from rbln_cli.prompt.record import Mosaic, Prompt
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
@@ -51,6 +51,21 @@ class Completion(Struct, frozen=True, omit_defaults=True):
     logprobs: list[TokenLogprobs] | None = None
 
 
+def describe_token(
+    tokenizer: Tokenizer | None, logits: Floats, token: int, rivals: int
+) -> TokenLogprobs:
+    normaliser = log_normaliser(logits)
+    top = [
+        Candidate(
+            token_id=id,
+            token=tokenizer.decode([id], skip_special=False) if tokenizer else "",
+            logprob=float(logits[id]) - normaliser,
+        )
+        for id in likeliest(logits, rivals)
+    ]
+    return TokenLogprobs(token, float(logits[token]) - normaliser, top)
+
+
 class Reply(Job):
     def __init__(
         self,
@@ -70,7 +85,7 @@ class Reply(Job):
         self._sampling, self._tokenizer = sampling, tokenizer
         self.speculate = bool(sampling.speculate)
         self._end_ids = () if sampling.ignore_eos else end_ids
-        has_ids = all(isinstance(insert.content, Tile) for insert in prompt.inserts)
+        has_ids = all(isinstance(insert.content, Mosaic) for insert in prompt.inserts)
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else ())
         self._stream = TextStream(tokenizer, sampling.stop or ())
         self._logprobs: list[TokenLogprobs] = []
@@ -84,7 +99,9 @@ class Reply(Job):
         token = self._sampler.choose(logits, position)
         self.token_ids.append(token)
         if self._sampling.logprobs is not None:
-            self._logprobs.append(self._describe(logits, token, self._sampling.logprobs))
+            self._logprobs.append(
+                describe_token(self._tokenizer, logits, token, self._sampling.logprobs)
+            )
         ended = token in self._end_ids
         text = "" if ended else self._stream.push(token)
         done = ended or self._stream.stopped or position + 1 >= self.max_length
@@ -95,18 +112,6 @@ class Reply(Job):
         if len(self.token_ids) == 1:
             self.first_token_at = self.last_token_at
         return None if done else token
-
-    def _describe(self, logits: Floats, token: int, count: int) -> TokenLogprobs:
-        normaliser, tokenizer = log_normaliser(logits), self._tokenizer
-        top = [
-            Candidate(
-                token_id=id,
-                token=tokenizer.decode([id], skip_special=False) if tokenizer else "",
-                logprob=float(logits[id]) - normaliser,
-            )
-            for id in likeliest(logits, count)
-        ]
-        return TokenLogprobs(token, float(logits[token]) - normaliser, top)
 
     def completion(self) -> Completion:
         if self.error:

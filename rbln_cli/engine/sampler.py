@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +21,9 @@ class Sampler:
 
     def choose(self, logits: Floats, position: int) -> int:
         if self._seen is not None:
-            logits = self._penalised(logits, self._seen)
+            logits = penalised(logits, self._seen, self._settings.repetition_penalty or 1)
         token = int(logits.argmax())  # which finds a NaN, if there is one
-        if not np.isfinite(logits[token]):
-            raise RequestError(
-                "the model's logits are not finite, so its weights or adapter are damaged; check "
-                "them with `rbln inspect --check` and `rbln verify`"
-            )
+        check_finite(logits[token])
         if self._settings.temperature:
             ids, weights = self.distribution(logits)
             totals = weights.cumsum()
@@ -59,17 +55,25 @@ class Sampler:
             ids, weights = ids[weights >= settings.min_p], weights[weights >= settings.min_p]
         return ids, weights
 
-    def _penalised(self, logits: Floats, seen: set[int]) -> Floats:
-        ids = np.fromiter(seen, np.intp, len(seen))
-        ids, logits = ids[ids < len(logits)], logits.copy()
-        penalty = self._settings.repetition_penalty or 1
-        logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
-        return logits
-
     def _uniform(self, position: int) -> float:
         """From the seed and the position alone, so that no other request can change a draw."""
         digest = hashlib.sha256(b"%d %b" % (position, self._seed)).digest()
         return (int.from_bytes(digest[:8]) >> 12) / 2**52
+
+
+def check_finite(logit: float) -> None:
+    if not np.isfinite(logit):
+        raise RequestError(
+            "the model's outputs are not finite, so its weights or adapter are damaged; check "
+            "them with `rbln inspect --check` and `rbln verify`"
+        )
+
+
+def penalised(logits: Floats, seen: Collection[int], penalty: float) -> Floats:
+    ids = np.fromiter(seen, np.intp, len(seen))
+    ids, logits = ids[ids < len(logits)], logits.copy()
+    logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
+    return logits
 
 
 def _kth_largest(logits: Floats, k: int) -> np.float32:

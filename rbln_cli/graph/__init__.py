@@ -12,9 +12,10 @@ Offset = Annotated[int, Meta(ge=0, le=1 << 46)]
 Index = Annotated[int, Meta(ge=0)]
 Attribute = bool | int | float | str
 
-# The row counts that change from step to step: the rows fed, and those whose logits are wanted.
-Extent = Literal["rows", "wanted"]
-EXTENTS: tuple[Extent, ...] = ("rows", "wanted")
+# The row counts that change from step to step: the rows fed, those that a head is wanted for, and
+# those of a source that cross-attention has yet to keep.
+Extent = Literal["rows", "wanted", "source"]
+EXTENTS: tuple[Extent, ...] = ("rows", "wanted", "source")
 
 
 class Value(Struct, frozen=True, array_like=True):

@@ -1,35 +1,73 @@
-"""Model families, in PyTorch over a small op set. Each is found by its `model_type`."""
+"""Model families, in PyTorch over a small op set. Choosing one does not load torch."""
 
+from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rbln_cli.errors import RecipeError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
     from rbln_cli.models.family import Model
 
-# From model_type to the transformers class that we match, and the function that builds ours.
-FAMILIES = {
-    "gemma3": ("Gemma3ForConditionalGeneration", "gemma3.multimodal"),
-    "gemma3_text": ("Gemma3ForCausalLM", "gemma3.text"),
-    "idefics3": ("Idefics3ForConditionalGeneration", "idefics3.multimodal"),
-    "llama": ("LlamaForCausalLM", "llama.text"),
-}
+
+class Family(NamedTuple):
+    model_type: str
+    architecture: str  # the transformers class that we match
+    task: str
+    builder: str  # a function from a config, and a tower's size if one is asked for, to a Model
+
+    def build(self, config: Any, size: tuple[int, int] | None = None) -> "Model":
+        """The model, with its parameters on the meta device."""
+        module, function = self.builder.split(".")
+        return getattr(import_module(f"{__name__}.{module}"), function)(config, size)
 
 
-def architecture_of(model_type: object, declared: list[str] | None = None) -> str:
-    """Refuses what no family matches. Loads neither torch nor transformers."""
-    known = FAMILIES.get(str(model_type), (None,))[0]
-    if known is None or (declared and known.lower() not in map(str.lower, declared)):
-        supported = ", ".join(architecture for architecture, _ in FAMILIES.values())
-        named = f"{declared[0]} (model_type {model_type})" if declared else str(model_type)
-        raise RecipeError(f"the architecture {named} is not supported; these are: {supported}")
-    return known
+_DECODERS = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_DECODERS |= {"gemma": "Gemma", "gemma2": "Gemma2", "opt": "OPT"}
+_ROWS = [
+    *(
+        (kind, f"{name}ForCausalLM", "chat", "decoders.with_head")
+        for kind, name in _DECODERS.items()
+    ),
+    *((kind, f"{name}Model", "embed", "decoders.headless") for kind, name in _DECODERS.items()),
+    ("gemma3_text", "Gemma3ForCausalLM", "chat", "decoders.with_head"),
+    ("gemma3", "Gemma3ForConditionalGeneration", "chat", "gemma3.multimodal"),
+    ("idefics3", "Idefics3ForConditionalGeneration", "chat", "idefics3.multimodal"),
+    ("llava_next", "LlavaNextForConditionalGeneration", "chat", "llava_next.multimodal"),
+    ("blip-2", "Blip2ForConditionalGeneration", "chat", "blip2.multimodal"),
+    ("colpali", "ColPaliForRetrieval", "retrieve", "colpali.retriever"),
+    ("clip", "CLIPModel", "classify", "clip.both"),
+    ("clip", "CLIPModel", "embed", "clip.both"),
+    ("clip_text_model", "CLIPTextModel", "embed", "clip.text"),
+    ("clip_text_model", "CLIPTextModelWithProjection", "embed", "clip.projected_text"),
+    ("clip_vision_model", "CLIPVisionModel", "embed", "clip.vision"),
+    ("clip_vision_model", "CLIPVisionModelWithProjection", "embed", "clip.projected_vision"),
+    ("siglip", "SiglipVisionModel", "embed", "siglip.vision"),
+    ("siglip_vision_model", "SiglipVisionModel", "embed", "siglip.vision"),
+    ("dinov2", "Dinov2Model", "embed", "dinov2.vision"),
+    ("bert", "BertModel", "embed", "bert.bare"),
+    ("bert", "BertForMaskedLM", "fill-mask", "bert.masked"),
+    ("bert", "BertForQuestionAnswering", "answer", "bert.answering"),
+    ("bart", "BartForConditionalGeneration", "summarize", "bart.summarizer"),
+    ("bart", "BartModel", "embed", "bart.bare"),
+    ("depth_anything", "DepthAnythingForDepthEstimation", "depth", "depth_anything.estimator"),
+]
+FAMILIES = [Family(*row) for row in _ROWS]
+# Classes whose checkpoints hold one of ours.
+_HOLDERS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}
 
 
-def build_model(config: "PreTrainedConfig") -> "Model":
-    """The model, with its parameters on the meta device."""
-    module, function = FAMILIES[config.model_type][1].split(".")
-    return getattr(import_module(f"{__name__}.{module}"), function)(config)
+def find_family(model_type: object, declared: Sequence[str] | None, task: str | None) -> Family:
+    """By default, the task is that of the class that a checkpoint declares."""
+    related = [family for family in FAMILIES if family.model_type == model_type]
+    names = [_HOLDERS.get(name, name).lower() for name in declared or ()]
+    own = [family for family in related if not names or family.architecture.lower() in names]
+    choices = [family for family in own + related if family.task == task] if task else own
+    if choices:
+        return choices[0]
+    named = f"{declared[0]} (model_type {model_type})" if declared else str(model_type)
+    if tasks := " or ".join(dict.fromkeys(family.task for family in related)):
+        fault = f"cannot do the task {task}" if task else "has a head that is not supported"
+        raise RecipeError(f"{named} {fault}; set the recipe's task to {tasks}")
+    supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
+    raise RecipeError(f"the architecture {named} is not supported; these are: {supported}")

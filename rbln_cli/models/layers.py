@@ -1,5 +1,9 @@
 """Layers that families share. Parameters are shapes on the meta device until they are loaded."""
 
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +11,9 @@ from rbln_cli.errors import RecipeError
 from rbln_cli.models import ops
 
 _ACTIVATION_NAMES = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
+
+
+Names = Mapping[str, str]  # from what a part is for, to what checkpoints call it
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -22,6 +29,33 @@ def activation_named(name: str) -> str:
     return ours
 
 
+class Assembly(nn.Module):
+    """Has the parts that `names` lists, under those names: so one class serves families that spell
+    their tensors differently, and errors and adapters speak each family's words."""
+
+    def __init__(self, names: Names, **makers: Callable[[], nn.Module | nn.Parameter]) -> None:
+        super().__init__()
+        self.names = {role: path for role, path in names.items() if role in makers}
+        for role, path in self.names.items():
+            *parents, last = path.split(".")
+            owner: nn.Module = self
+            for name in parents:
+                if not hasattr(owner, name):
+                    owner.add_module(name, nn.Module())
+                owner = getattr(owner, name)
+            setattr(owner, last, makers[role]())
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.names
+
+    def __getitem__(self, role: str) -> Any:
+        return attrgetter(self.names[role])(self)
+
+    def through(self, role: str, x: Tensor) -> Tensor:
+        """Applies a part, if this family has it."""
+        return self[role](x) if role in self else x
+
+
 class Table(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -29,13 +63,22 @@ class Table(nn.Module):
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+class LayerScale(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.lambda1 = parameter(size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.multiply(x, ops.constant(self.lambda1))
 
 
 class RMSNorm(nn.Module):

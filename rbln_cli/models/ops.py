@@ -1,7 +1,8 @@
 """The op set. Each function here is an op's definition, and the oracle for its kernels.
 
 Activations are float32 matrices of [rows, width]: tokens or patches, with no batch axis. Indices
-are integer columns of [rows, 1]. Argument names are the operand names in a compiled graph.
+are integer columns of [rows, 1]. A picture or a feature map is a grid, row by row, that is
+`columns` wide. Argument names are the operand names in a compiled graph.
 """
 
 import math
@@ -17,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
 
@@ -24,13 +26,26 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, axes: tuple[int, ...] | None = None
 ) -> Tensor:
-    """`axes` reorders a weight that is not stored as [outputs, inputs]."""
-    return F.linear(x, weight.permute(axes).flatten(1) if axes else weight, bias)
+    """`axes` reorders a weight that is not stored as [outputs..., inputs...]."""
+    return F.linear(x, (weight.permute(axes) if axes else weight).reshape(-1, x.shape[1]), bias)
 
 
-def embed(ids: Tensor, given: Tensor, weight: Tensor, scale: float) -> Tensor:
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, columns: int, stride: int = 1
+) -> Tensor:
+    """3 by 3, padded with zeros."""
+    return _as_rows(F.conv2d(_as_planes(x, columns), weight, bias, stride, padding=1))
+
+
+def embed(ids: Tensor, given: Tensor | None, weight: Tensor, scale: float) -> Tensor:
     """A row whose id is negative is taken from `given`, unscaled: a picture's features."""
-    return torch.where(ids < 0, given, F.embedding(ids[:, 0].clamp(min=0), weight) * scale)
+    rows = F.embedding(ids[:, 0].clamp(min=0), weight) * scale
+    return rows if given is None else torch.where(ids < 0, given, rows)
+
+
+def constant(table: Tensor) -> Tensor:
+    """A parameter or a buffer, as rows."""
+    return table.reshape(-1, table.shape[-1])
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
@@ -50,6 +65,7 @@ def activate(x: Tensor, activation: str, scale: float = 1.0) -> Tensor:
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
+    """Here and in `multiply`, a `y` of one row stands for every row."""
     return x + y
 
 
@@ -57,12 +73,25 @@ def multiply(x: Tensor, y: Tensor) -> Tensor:
     return x * y
 
 
-def add_positions(x: Tensor, table: Tensor, index: Tensor) -> Tensor:
-    return x + table[index]
+def add_positions(x: Tensor, table: Tensor, index: Tensor, offset: int = 0) -> Tensor:
+    return x + table[index[:, 0] + offset]
 
 
 def select_rows(x: Tensor, index: Tensor) -> Tensor:
     return x[index[:, 0]]
+
+
+def slice_rows(x: Tensor, start: int, count: int) -> Tensor:
+    return x[start : start + count]
+
+
+def slice_columns(x: Tensor, start: int, count: int) -> Tensor:
+    """In a compiled graph this is no op, but a view."""
+    return x[:, start : start + count]
+
+
+def concat(x: Tensor, y: Tensor, axis: int) -> Tensor:
+    return torch.cat([x, y], axis)
 
 
 def rotary_angles(positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -77,9 +106,39 @@ def rotary(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float) -> Tensor:
-    """Every row sees every row."""
-    return _attend(q, k, v, head_dim, scale, None)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    head_dim: int,
+    scale: float,
+    sequences: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Every row of q sees every row of k, unless `sequences` numbers the rows. Then a row sees the
+    run that it is in: back to `window` - 1 before itself, and up to itself if `causal`."""
+    return _weigh(
+        _weights(q, k, head_dim, scale, _visible(sequences, causal, window), softcap), v, head_dim
+    )
+
+
+def attention_weights(
+    q: Tensor,
+    k: Tensor,
+    head_dim: int,
+    scale: float,
+    keys: int,
+    sequences: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """[rows, heads * keys]: what `attention` gives each row of the run, and then zeros."""
+    visible = _visible(sequences, causal, None)
+    weights = F.pad(_weights(q, k, head_dim, scale, visible, None), (0, keys))
+    first = 0 if visible is None else visible.int().argmax(1, keepdim=True)
+    index = first + torch.arange(keys, device=q.device)
+    return weights.gather(2, index.expand(len(weights), len(q), keys)).transpose(0, 1).flatten(1)
 
 
 def paged_attention(
@@ -90,7 +149,8 @@ def paged_attention(
     ends: Tensor,
     head_dim: int,
     scale: float,
-    window: int | None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """A row sees the positions before its `end`, back to `window` - 1 before its own.
 
@@ -100,27 +160,75 @@ def paged_attention(
     visible = ends > positions.T
     if window is not None:
         visible = visible & (positions - window < positions.T)
-    return _attend(q, k, v, head_dim, scale, visible)
+    return _weigh(_weights(q, k, head_dim, scale, visible, softcap), v, head_dim)
 
 
-def space_to_depth(x: Tensor, factor: int) -> Tensor:
-    """The rows are a square grid. Each cell of `factor` squared rows becomes one, side by side."""
-    side = math.isqrt(len(x))
-    cells = side // factor
-    grid = x.unflatten(0, (side, side))[: cells * factor, : cells * factor]
-    return grid.reshape(cells, factor, cells, -1).transpose(1, 2).reshape(cells * cells, -1)
-
-
-def average_pool(x: Tensor, factor: int) -> Tensor:
-    return space_to_depth(x, factor).unflatten(1, (factor * factor, -1)).mean(1)
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float, visible: Tensor | None
+def cross_attention(
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, ends: Tensor, head_dim: int, scale: float
 ) -> Tensor:
-    q, k, v = (t.unflatten(1, (-1, head_dim)).transpose(0, 1) for t in (q, k, v))
-    k, v = (t.repeat_interleave(len(q) // len(t), dim=0) for t in (k, v))
-    scores = q @ k.mT * scale
+    """A row sees a source's keys before its `end`.
+
+    Here k and v are that source's. An executor gets them once, keeps them in the slot that the
+    step's first row names, and from then on gets no rows of them.
+    """
+    visible = ends > torch.arange(len(k), device=k.device)
+    return _weigh(_weights(q, k, head_dim, scale, visible, None), v, head_dim)
+
+
+def space_to_depth(x: Tensor, factor: int, columns: int) -> Tensor:
+    """Each cell of `factor` by `factor` rows becomes one, side by side. Ragged edges go."""
+    down, across = len(x) // columns // factor, columns // factor
+    grid = x.unflatten(0, (-1, columns))[: down * factor, : across * factor]
+    return grid.reshape(down, factor, across, -1).transpose(1, 2).reshape(down * across, -1)
+
+
+def depth_to_space(x: Tensor, factor: int, columns: int) -> Tensor:
+    cells = x.reshape(len(x) // columns, columns, factor, -1)
+    return cells.transpose(1, 2).reshape(len(x) * factor * factor, -1)
+
+
+def average_pool(x: Tensor, factor: int, columns: int) -> Tensor:
+    return space_to_depth(x, factor, columns).unflatten(1, (factor * factor, -1)).mean(1)
+
+
+def resize(
+    x: Tensor, columns: int, height: int, width: int, mode: str, align_corners: bool
+) -> Tensor:
+    """`mode` is bilinear or bicubic."""
+    planes = _as_planes(x, columns)
+    return _as_rows(F.interpolate(planes, (height, width), mode=mode, align_corners=align_corners))
+
+
+def _as_planes(x: Tensor, columns: int) -> Tensor:
+    return x.T.unflatten(1, (-1, columns))[None]
+
+
+def _as_rows(planes: Tensor) -> Tensor:
+    return planes[0].flatten(1).T
+
+
+def _visible(sequences: Tensor | None, causal: bool, window: int | None) -> Tensor | None:
+    if sequences is None:
+        return None
+    rows = torch.arange(len(sequences), device=sequences.device)
+    behind, visible = rows[:, None] - rows, sequences == sequences.T
+    visible = visible & (behind >= 0) if causal else visible
+    return visible if window is None else visible & (behind < window)
+
+
+def _weights(
+    q: Tensor, k: Tensor, head_dim: int, scale: float, visible: Tensor | None, softcap: float | None
+) -> Tensor:
+    """[heads, queries, keys]"""
+    q, k = (t.unflatten(1, (-1, head_dim)).transpose(0, 1) for t in (q, k))
+    scores = q @ k.repeat_interleave(len(q) // len(k), dim=0).mT * scale
+    if softcap is not None:
+        scores = activate(scores, "tanh", softcap)
     if visible is not None:
         scores = scores.masked_fill(~visible, -math.inf)
-    return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
+    return scores.softmax(-1)
+
+
+def _weigh(weights: Tensor, v: Tensor, head_dim: int) -> Tensor:
+    v = v.unflatten(1, (-1, head_dim)).transpose(0, 1)
+    return (weights @ v.repeat_interleave(len(weights) // len(v), dim=0)).transpose(0, 1).flatten(1)

@@ -1,103 +1,81 @@
-"""The one vision transformer. It takes a square tile as [height * width, 3] rows."""
+"""The one vision transformer. It takes a tile as [height * width, 3] rows."""
 
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from rbln_cli.models import ops
-from rbln_cli.models.layers import LayerNorm, Linear, Table, activation_named, parameter
+from rbln_cli.models.layers import Assembly, Names, parameter
+from rbln_cli.models.transformer import PROJECTIONS, Layer, LayerConfig, Outputs, Uncached, numbered
+
+Size = tuple[int, int]  # height and width
+
+LAYER = PROJECTIONS | {"attention_norm": "layer_norm1", "mlp_norm": "layer_norm2"}
+LAYER |= {"up": "mlp.fc1", "down": "mlp.fc2"}
+TOWER = {
+    "patches": "embeddings.patch_embedding",
+    "positions": "embeddings.position_embedding.weight",
+    "layers": "encoder.layers",
+    "norm": "post_layernorm",
+}
 
 
 class PatchEmbedding(nn.Module):
     """A convolution whose stride is its size, which is a linear over each patch's pixels."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, width: int, size: int, bias: bool) -> None:
         super().__init__()
-        self.patch_size = size = config.patch_size
-        self.weight = parameter(config.hidden_size, config.num_channels, size, size)
-        self.bias = parameter(config.hidden_size)
+        self.size = size
+        self.weight = parameter(width, 3, size, size)
+        self.bias = parameter(width) if bias else None
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        patches = ops.space_to_depth(pixels, self.patch_size)
+    def forward(self, pixels: Tensor, columns: int) -> Tensor:
+        patches = ops.space_to_depth(pixels, self.size, columns)
         return ops.linear(patches, self.weight, self.bias, axes=(0, 2, 3, 1))
 
 
-class Embeddings(nn.Module):
-    position_index: Tensor
+class VisionTransformer(Assembly):
+    def __init__(
+        self, config: Any, names: Names, layer: LayerConfig, size: Size | None = None
+    ) -> None:
+        """At another `size` than it was trained on, its positions are interpolated."""
+        patch_size, trained_size = config.patch_size, config.image_size
+        self.size = size or (trained_size, trained_size)
+        self.grid = (self.size[0] // patch_size, self.size[1] // patch_size)
+        self.patches, self._side = self.grid[0] * self.grid[1], trained_size // patch_size
+        self.lead, self.config = int("class_token" in names), layer  # rows before the patches
+        super().__init__(
+            names,
+            patches=partial(
+                PatchEmbedding, layer.hidden_size, patch_size, "patches" not in layer.unbiased
+            ),
+            class_token=partial(parameter, layer.hidden_size),
+            positions=partial(parameter, self.lead + self._side**2, layer.hidden_size),
+            embed_norm=layer.norm,
+            layers=lambda: nn.ModuleList(Layer(layer) for _ in range(config.num_hidden_layers)),
+            norm=layer.norm,
+        )
 
-    def __init__(self, config: Any, position_index: Tensor) -> None:
-        super().__init__()
-        self.patch_embedding = PatchEmbedding(config)
-        self.position_embedding = Table(len(position_index), config.hidden_size)
-        self.register_buffer("position_index", position_index.int(), persistent=False)
+    def positions(self) -> Tensor:
+        table, side = ops.constant(self["positions"]), self._side
+        if self.grid == (side, side):
+            return table
+        grid = ops.slice_rows(table, self.lead, side**2)
+        grid = ops.resize(grid, side, *self.grid, "bicubic", align_corners=False)
+        return ops.concat(ops.slice_rows(table, 0, 1), grid, 0) if self.lead else grid
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        patches = self.patch_embedding(pixels)
-        return ops.add_positions(patches, self.position_embedding.weight, self.position_index)
+    def forward(self, pixels: Tensor) -> tuple[list[Tensor], Outputs]:
+        """What goes into each layer and comes out of the last; and the tower's outputs."""
+        x = self["patches"](pixels, self.size[1])
+        if self.lead:
+            x = ops.concat(ops.constant(self["class_token"]), x, 0)
+        states = [self.through("embed_norm", ops.add(x, self.positions()))]
+        attention = Uncached(self.config, keys=self.lead + self.patches)
+        for layer in self["layers"]:
+            states.append(layer(states[-1], attention, None, None))
+        found = numbered("hidden_states", states) | numbered("attentions", attention.weights)
+        return states, found | {"last_hidden_state": self["norm"](states[-1])}
 
-
-class Attention(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        hidden = config.hidden_size
-        self.head_dim = hidden // config.num_attention_heads
-        self.q_proj = Linear(hidden, hidden, bias=True)
-        self.k_proj = Linear(hidden, hidden, bias=True)
-        self.v_proj = Linear(hidden, hidden, bias=True)
-        self.out_proj = Linear(hidden, hidden, bias=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        return self.out_proj(ops.attention(q, k, v, self.head_dim, self.head_dim**-0.5))
-
-
-class MLP(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.activation = activation_named(config.hidden_act)
-        self.fc1 = Linear(config.hidden_size, config.intermediate_size, bias=True)
-        self.fc2 = Linear(config.intermediate_size, config.hidden_size, bias=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(ops.activate(self.fc1(x), self.activation))
-
-
-class Layer(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.layer_norm1 = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.self_attn = Attention(config)
-        self.layer_norm2 = LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.mlp = MLP(config)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = ops.add(x, self.self_attn(self.layer_norm1(x)))
-        return ops.add(x, self.mlp(self.layer_norm2(x)))
-
-
-class Encoder(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(*(Layer(config) for _ in range(config.num_hidden_layers)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x)
-
-
-class VisionTransformer(nn.Module):
-    def __init__(self, config: Any, position_index: Tensor | None = None) -> None:
-        """`position_index` gives each patch's row in the position table; by default, its own."""
-        super().__init__()
-        if position_index is None:
-            position_index = torch.arange(patches_per_side(config) ** 2)
-        self.embeddings = Embeddings(config, position_index)
-        self.encoder = Encoder(config)
-        self.post_layernorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.post_layernorm(self.encoder(self.embeddings(pixels)))
-
-
-def patches_per_side(config: Any) -> int:
-    return config.image_size // config.patch_size
+    def without_lead(self, x: Tensor) -> Tensor:
+        return ops.slice_rows(x, self.lead, self.patches) if self.lead else x

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,38 +12,22 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.picture import Picture
-from rbln_cli.prompt.record import Insert, Prompt, Tile
+from rbln_cli.prompt.preparer import Preparer, check_vocabulary, whole_numbers
+from rbln_cli.prompt.record import Insert, Mosaic, Prompt
 from rbln_cli.prompt.template import ChatTemplate
-from rbln_cli.prompt.tiling import make_tiler
-from rbln_cli.prompt.tokenizer import Guard, Tokenizer
-from rbln_cli.textfile import is_valid
-
-MAX_PROMPT_CHARACTERS = 4_000_000
-MAX_PICTURES = 128
+from rbln_cli.prompt.tokenizer import Guard
 
 
-class PromptBuilder:
+class PromptBuilder(Preparer):
     def __init__(self, artifact: Artifact) -> None:
-        self._artifact = artifact
-        self._decoder, self._vision = artifact.manifest.decoder, artifact.manifest.vision
-        self._cuts: WeakKeyDictionary[Picture, tuple[list[Tile], str]] = WeakKeyDictionary()
-        self._tokens: dict[str, str] = {}
-        self.tokenizer: Tokenizer | None = None
+        super().__init__(artifact)
+        assert artifact.manifest.decoder
+        self._decoder = artifact.manifest.decoder
+        self._cuts: WeakKeyDictionary[Picture, tuple[list[Mosaic], str]] = WeakKeyDictionary()
         self.template: ChatTemplate | None = None
         try:
-            if artifact.has(name := "tokenizer_config.json"):
-                named = artifact.json(name).items()
-                self._tokens = {
-                    k: v for k, v in named if k.endswith("_token") and isinstance(v, str)
-                }
-            if artifact.has(name := "tokenizer.json"):
-                self.tokenizer = Tokenizer(artifact.text(name))
             if artifact.has(name := "chat_template.jinja"):
                 self.template = ChatTemplate(artifact.text(name), self._tokens)
-            if self._vision:
-                self._tiler = make_tiler(
-                    self._vision, artifact.json(name := "preprocessor_config.json")
-                )
         except ValueError as fault:
             raise artifact.damaged(name, fault) from None
 
@@ -53,6 +38,8 @@ class PromptBuilder:
         if self.template:
             text = self.template.render([self._as_dict(message, guard) for message in messages])
         elif [message.role for message in messages] == ["user"]:
+            if len(pictures) > 1:
+                raise RequestError("this model has no chat template, so it takes one picture")
             text = self._placeholder * len(pictures) + guard.escape(texts[0])
         else:
             raise RequestError(
@@ -75,12 +62,11 @@ class PromptBuilder:
 
     def from_ids(self, ids: Any, pictures: Sequence[Picture]) -> Prompt:
         """With pictures, the ids hold each tile's run of image tokens."""
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, list | tuple) or any(type(id) is not int for id in ids):
-            raise RequestError("prompt_token_ids must be a list of whole numbers")
+        ids = whole_numbers(ids, "prompt_token_ids")
         self.check_pictures(pictures)
-        tiles = [tile for picture in pictures for tile in self._cut(picture)[0]]
-        return self._assemble(list(ids), "", tiles)
+        return self._assemble(
+            ids, "", [run for picture in pictures for run in self._cut(picture)[0]]
+        )
 
     def from_embeddings(self, given: Any) -> Prompt:
         hidden = self._decoder.hidden_size
@@ -101,29 +87,6 @@ class PromptBuilder:
     def _placeholder(self) -> str:
         return self._tiler.control_tokens(self._tokens)[0] if self._vision else ""
 
-    def _checked_tokenizer(self, texts: Sequence[str], pictures: Sequence[Picture]) -> Tokenizer:
-        if (length := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
-            raise PromptTooLongError(
-                f"the prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}"
-            )
-        if not all(map(is_valid, texts)):
-            raise RequestError("the prompt is not valid Unicode; save or pass it as UTF-8")
-        if self.tokenizer is None:
-            raise RequestError("this model was compiled without a tokenizer; give prompt_token_ids")
-        self.check_pictures(pictures)
-        return self.tokenizer
-
-    def check_pictures(self, pictures: Sequence[Picture]) -> None:
-        if pictures and not self._vision:
-            raise RequestError(
-                f"this model ({self._artifact.manifest.architecture}) reads only text and takes no "
-                "image; compile a vision model, such as the recipe smolvlm"
-            )
-        if len(pictures) > MAX_PICTURES:
-            raise PromptTooLongError(
-                f"{len(pictures)} pictures are past the limit of {MAX_PICTURES}"
-            )
-
     def _as_dict(self, message: Message, guard: Guard) -> dict[str, Any]:
         if not self._vision:
             return {"role": message.role, "content": guard.escape(message.text)}
@@ -137,13 +100,16 @@ class PromptBuilder:
                 following = ""
         return {"role": message.role, "content": content[::-1]}
 
-    def _cut(self, picture: Picture) -> tuple[list[Tile], str]:
+    def _cut(self, picture: Picture) -> tuple[list[Mosaic], str]:
         """A chat shows its pictures again with every turn, so their tiles are kept."""
         assert self._vision
         if picture not in self._cuts:
-            images, text = self._tiler.cut(picture.image, self._vision, self._tokens)
-            levels = self._tiler.levels()
-            self._cuts[picture] = [Tile(np.asarray(image), levels) for image in images], text
+            (tiles, text), order = (
+                self._tiles(picture),
+                self._tiler.order(picture.image, self._vision),
+            )
+            runs = [Mosaic((t,)) for t in tiles] if order is None else [Mosaic(tuple(tiles), order)]
+            self._cuts[picture] = runs, text
         return self._cuts[picture]
 
     def _encode(
@@ -156,34 +122,39 @@ class PromptBuilder:
                 f"the prompt holds {self._placeholder} {len(rest)} times, for {len(pictures)} "
                 "pictures; it needs one for each"
             )
-        tiles = []
+        runs = []
         for picture, after in zip(pictures, rest, strict=True):
             found, stand_in = self._cut(picture)
-            tiles += found
+            runs += found
             text += stand_in + after
+            add_special_tokens &= self._tokens.get("bos_token", "\0") not in stand_in
         ids = self.tokenizer.encode_guarded(text, guard, add_special_tokens)
-        return self._assemble(ids, guard.restore(text), tiles)
+        return self._assemble(ids, guard.restore(text), runs)
 
-    def _assemble(self, ids: list[int], text: str, tiles: list[Tile]) -> Prompt:
+    def _assemble(self, ids: list[int], text: str, runs: list[Mosaic]) -> Prompt:
         inserts, plain = [], ids
-        if tiles and (vision := self._vision):
-            size = vision.tokens_per_tile
+        if runs and (vision := self._vision):
+            sizes = [
+                vision.tokens_per_tile if run.order is None else len(run.order) for run in runs
+            ]
             places = [i for i, id in enumerate(ids) if id == vision.image_token_id]
-            starts = places[::size]
-            if len(starts) != len(tiles) or places != [s + i for s in starts for i in range(size)]:
+            starts = [places[n] for n in accumulate([0, *sizes[:-1]]) if n < len(places)]
+            inserts = [
+                Insert(start, start + size, run, vision.two_way)
+                for start, size, run in zip(starts, sizes, runs, strict=False)
+            ]
+            if len(starts) != len(runs) or places != [
+                p for i in inserts for p in range(i.start, i.end)
+            ]:
+                lengths = " or ".join(map(str, dict.fromkeys(sizes)))
                 raise RequestError(
-                    f"the pictures need {len(tiles)} runs of {size} image tokens (id "
+                    f"the pictures need {len(runs)} runs of {lengths} image tokens (id "
                     f"{vision.image_token_id}), and the prompt has {len(places)} such tokens"
                 )
-            inserts = [
-                Insert(s, s + size, t, vision.two_way) for s, t in zip(starts, tiles, strict=True)
-            ]
             plain = [id for id in ids if id != vision.image_token_id]
         prompt = Prompt(ids, text, tuple(inserts))
         self._check_length(len(ids), prompt.image_tokens)
-        vocab_size = self._decoder.vocab_size
-        if (id := next((id for id in plain if not 0 <= id < vocab_size), None)) is not None:
-            raise RequestError(f"token id {id} is outside the model's vocabulary of {vocab_size}")
+        check_vocabulary(plain, self._decoder.vocab_size)
         return prompt
 
     def _check_length(self, tokens: int, image_tokens: int) -> None:

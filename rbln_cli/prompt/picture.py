@@ -19,6 +19,19 @@ MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 1 << 30
 # Pillow knows more, some of which it reads by running another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO")
+SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".gif",
+    ".bmp",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".webp",
+)
+SUFFIXES += (".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif")  # how a folder's pictures are told
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 
 

@@ -1,6 +1,7 @@
 """A prompt, ready for an engine."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,17 +26,34 @@ class Tile:
 
 
 @dataclass(frozen=True, eq=False)
+class Mosaic:
+    """Tiles whose rows make one run of a prompt."""
+
+    tiles: tuple[Tile, ...]
+    order: NDArray[np.int64] | None = None  # which of all their rows it takes; by default, each
+
+    @cached_property
+    def digest(self) -> bytes:
+        order = b"" if self.order is None else self.order.tobytes()
+        return hashlib.sha256(b"".join(tile.digest for tile in self.tiles) + order).digest()
+
+    def arrange(self, features: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        rows = features[0] if len(features) == 1 else np.concatenate(features)
+        return rows if self.order is None else rows[self.order]
+
+
+@dataclass(frozen=True, eq=False)
 class Insert:
     """Positions whose rows do not come from the embedding table."""
 
     start: int
     end: int
-    content: Tile | NDArray[np.float32]  # a tile to encode, or the rows themselves
+    content: Mosaic | NDArray[np.float32]  # tiles to encode, or the rows themselves
     two_way: bool = False
 
     @property
     def digest(self) -> bytes:
-        if isinstance(self.content, Tile):
+        if isinstance(self.content, Mosaic):
             return self.content.digest
         return hashlib.sha256(self.content.data).digest()
 
@@ -48,8 +66,20 @@ class Prompt:
 
     @property
     def tiles(self) -> list[Tile]:
-        return [insert.content for insert in self.inserts if isinstance(insert.content, Tile)]
+        mosaics = (i.content for i in self.inserts if isinstance(i.content, Mosaic))
+        return [tile for mosaic in mosaics for tile in mosaic.tiles]
 
     @property
     def image_tokens(self) -> int:
-        return sum(i.end - i.start for i in self.inserts if isinstance(i.content, Tile))
+        return sum(i.end - i.start for i in self.inserts if isinstance(i.content, Mosaic))
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A whole text, for a model that reads it at once."""
+
+    token_ids: list[int]
+    token_type_ids: list[int] | None = None  # by default, zeros
+    position_ids: list[int] | None = None  # by default, from 0
+    wanted: Sequence[int] = ()  # the rows that a head is wanted for
+    page: Tile | None = None  # its rows stand in for the first tokens

@@ -1,64 +1,20 @@
-"""How each family cuts a picture into tiles, and the text that stands for them in a prompt.
-
-The fields are the options of transformers' image processors, with their names and defaults.
-"""
+"""How the chat families cut a picture into tiles, and the text that stands for them in a prompt."""
 
 import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 from numpy.typing import NDArray
 
 from rbln_cli.artifact.manifest import Vision
 from rbln_cli.errors import suggest
+from rbln_cli.prompt.tiler import Blip2, Clip, Dpt, Side, Siglip, Tiler, Tokens
 from rbln_cli.units import ceil_div, round_up
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-Side = Annotated[int, Meta(ge=1, le=1 << 14)]
-Channels = float | tuple[float, float, float]
-Tokens = dict[str, str]  # a tokenizer's named tokens, such as `boi_token`
-
-
-class Tiler(Struct, frozen=True, kw_only=True):
-    do_convert_rgb: bool = True
-    do_resize: bool = True
-    resample: Annotated[int, Meta(ge=0, le=5)] = 2
-    do_rescale: bool = True
-    rescale_factor: float = 1 / 255
-    do_normalize: bool = True
-    image_mean: Channels = 0.5
-    image_std: Channels = 0.5
-
-    def levels(self) -> NDArray[np.float32]:
-        scale = self.rescale_factor if self.do_rescale else 1
-        levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
-        if not self.do_normalize:
-            return levels
-        mean, std = (np.float32(v).reshape(-1, 1) for v in (self.image_mean, self.image_std))  # type: ignore[arg-type]
-        return (levels - mean) / std
-
-    def resize(self, image: "Image", width: int, height: int) -> "Image":
-        return image.resize((width, height), self.resample)
-
-    @staticmethod
-    def defaults(vision: Vision) -> dict[str, Any]:
-        """Options that follow from the tower."""
-        raise NotImplementedError
-
-    @staticmethod
-    def control_tokens(tokens: Tokens) -> list[str]:
-        """The first is what a chat template writes for a picture."""
-        raise NotImplementedError
-
-    def check(self, vision: Vision) -> None:
-        raise NotImplementedError
-
-    def cut(self, image: "Image", vision: Vision, tokens: Tokens) -> tuple[list["Image"], str]:
-        raise NotImplementedError
 
 
 class Gemma3(Tiler, frozen=True, kw_only=True):
@@ -70,7 +26,7 @@ class Gemma3(Tiler, frozen=True, kw_only=True):
 
     @staticmethod
     def defaults(vision: Vision) -> dict[str, Any]:
-        return {"size": {"height": vision.image_size, "width": vision.image_size}}
+        return {"size": {"height": vision.width, "width": vision.width}}
 
     @staticmethod
     def control_tokens(tokens: Tokens) -> list[str]:
@@ -81,7 +37,7 @@ class Gemma3(Tiler, frozen=True, kw_only=True):
         ]
 
     def check(self, vision: Vision) -> None:
-        side = vision.image_size
+        side = vision.width
         if not self.do_resize or self.size not in (side, self.defaults(vision)["size"]):
             raise ValueError(
                 f"the tower takes {side} by {side} pixels; leave size and do_resize out"
@@ -89,9 +45,7 @@ class Gemma3(Tiler, frozen=True, kw_only=True):
 
     def cut(self, image: "Image", vision: Vision, tokens: Tokens) -> tuple[list["Image"], str]:
         crops = self._crops(image) if self.do_pan_and_scan else []
-        tiles = [
-            self.resize(part, vision.image_size, vision.image_size) for part in (image, *crops)
-        ]
+        tiles = [self.resize(part, vision.width, vision.width) for part in (image, *crops)]
         begin, soft, end = self.control_tokens(tokens)
         text = f"\n\n{begin}{soft * vision.tokens_per_tile}{end}\n\n"
         if crops:
@@ -124,7 +78,7 @@ class Idefics3(Tiler, frozen=True, kw_only=True):
 
     @staticmethod
     def defaults(vision: Vision) -> dict[str, Any]:
-        side = vision.image_size
+        side = vision.width
         return {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
 
     @staticmethod
@@ -132,15 +86,13 @@ class Idefics3(Tiler, frozen=True, kw_only=True):
         return ["<image>", "<fake_token_around_image>", "<end_of_utterance>"]
 
     def check(self, vision: Vision) -> None:
-        if self.max_image_size != {"longest_edge": vision.image_size}:
-            raise ValueError(
-                f"the tower needs max_image_size: {{longest_edge: {vision.image_size}}}"
-            )
+        if self.max_image_size != {"longest_edge": vision.width}:
+            raise ValueError(f"the tower needs max_image_size: {{longest_edge: {vision.width}}}")
         if set(self.size) not in ({"longest_edge"}, {"height", "width"}):
             raise ValueError("size takes longest_edge, or height and width")
 
     def cut(self, image: "Image", vision: Vision, tokens: Tokens) -> tuple[list["Image"], str]:
-        side, (soft, fake, _) = vision.image_size, self.control_tokens(tokens)
+        side, (soft, fake, _) = vision.width, self.control_tokens(tokens)
         tile = soft * vision.tokens_per_tile
         if self.do_resize:
             image = self.resize(image, *self._first_size(image))
@@ -178,7 +130,77 @@ def _oriented(image: "Image", long: int, short: int) -> tuple[int, int]:
     return (long, short) if image.width >= image.height else (short, long)
 
 
-TILERS: dict[str, type[Tiler]] = {"gemma3": Gemma3, "idefics3": Idefics3}
+class LlavaNext(Clip, frozen=True, kw_only=True):
+    """The whole picture, and then a grid of tiles over a padded copy of it."""
+
+    image_grid_pinpoints: Annotated[list[tuple[Side, Side]], Meta(min_length=1)]
+    do_pad: bool = True  # of a batch, which a prompt is not
+
+    def check(self, vision: Vision) -> None:
+        super().check(vision)
+        side = vision.width
+        if set(self.size.values() if isinstance(self.size, dict) else [self.size]) != {side}:
+            raise ValueError(f"the tower takes {side} by {side} pixels; leave size out")
+        if any(length % side for grid in self.image_grid_pinpoints for length in grid):
+            raise ValueError(f"each of image_grid_pinpoints must be whole tiles of {side} pixels")
+
+    def cut(self, image: "Image", vision: Vision, tokens: Tokens) -> tuple[list["Image"], str]:
+        side, (height, width) = vision.width, self._grid(image)
+        across, down = width / image.width, height / image.height
+        if across < down:
+            size = (width, min(math.ceil(image.height * across), height))
+        else:
+            size = (min(math.ceil(image.width * down), width), height)
+        fitted, left, top = (
+            self.resize(image, *size),
+            (width - size[0]) // 2,
+            (height - size[1]) // 2,
+        )
+        corners = [
+            (x - left, y - top) for y in range(0, height, side) for x in range(0, width, side)
+        ]
+        tiles = [fitted.crop((x, y, x + side, y + side)) for x, y in corners]  # black outside it
+        text = self.control_tokens(tokens)[0] * len(self.order(image, vision))
+        return [self.resize(image, side, side), *tiles], text
+
+    def order(self, image: "Image", vision: Vision) -> NDArray[np.int64]:
+        """The first tile's patches, and then the grid's line by line, without its padding. A
+        tile's last row is the one that ends a line."""
+        patches = vision.tokens_per_tile - 1
+        side, (down, across) = math.isqrt(patches), (n // vision.width for n in self._grid(image))
+        rows = np.arange((1 + down * across) * vision.tokens_per_tile).reshape(-1, patches + 1)
+        cells = rows[1:, :patches].reshape(down, across, side, side).transpose(0, 2, 1, 3)
+        grid = cells.reshape(lines := down * side, columns := across * side)
+        if image.width / image.height > columns / lines:
+            padding = (lines - int(round(image.height * (columns / image.width), 7))) // 2
+            grid = grid[padding : lines - padding]
+        else:
+            padding = (columns - int(round(image.width * (lines / image.height), 7))) // 2
+            grid = grid[:, padding : columns - padding]
+        ended = np.pad(grid, ((0, 0), (0, 1)), constant_values=patches)
+        return np.concatenate([rows[0, :patches], ended.ravel()])
+
+    def _grid(self, image: "Image") -> tuple[int, int]:
+        """The one that keeps most of the picture's pixels, and then wastes fewest."""
+
+        def merit(grid: tuple[int, int]) -> tuple[int, int]:
+            scale = min(grid[1] / image.width, grid[0] / image.height)
+            kept = min(int(image.width * scale) * int(image.height * scale), math.prod(image.size))
+            return kept, kept - math.prod(grid)
+
+        return max(self.image_grid_pinpoints, key=merit)
+
+
+TILERS: dict[str, type[Tiler]] = {
+    "blip2": Blip2,
+    "clip": Clip,
+    "colpali": Siglip,
+    "dpt": Dpt,
+    "gemma3": Gemma3,
+    "idefics3": Idefics3,
+    "llava_next": LlavaNext,
+    "siglip": Siglip,
+}
 
 
 def make_tiler(vision: Vision, options: dict[str, Any]) -> Tiler:
@@ -198,7 +220,8 @@ def resolve_options(
     vision: Vision, stored: dict[str, Any], asked: dict[str, Any]
 ) -> dict[str, Any]:
     """The checkpoint's options under the recipe's, with the defaults written out."""
-    known = TILERS[vision.processor].__struct_fields__
+    kind = TILERS[vision.processor]
+    known, stored = kind.__struct_fields__, kind.fitted(stored, vision)
     for key in asked:
         if key not in known:
             raise ValueError(f"unknown option '{key}'; {suggest(key, known)}")
@@ -206,4 +229,5 @@ def resolve_options(
 
 
 def control_tokens(vision: Vision, tokens: Tokens) -> list[str]:
-    return TILERS[vision.processor].control_tokens(tokens)
+    stands_in = vision.image_token_id is not None
+    return TILERS[vision.processor].control_tokens(tokens) if stands_in else []

@@ -53,11 +53,30 @@ class Tokenizer:
                     span, start = [], end
                 else:
                     span.append(id)
-            if not add_special_tokens:
-                return ids
-            frame = self._tokenizer.encode("x")
-            inner = [i for i, added in enumerate(frame.special_tokens_mask) if not added]
-            return frame.ids[: inner[0]] + ids + frame.ids[inner[-1] + 1 :]
+        before, after = self.frame if add_special_tokens else ([], [])
+        return before + ids + after
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after a text."""
+        with self._lock:
+            framed = self._tokenizer.encode("x")
+        inner = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
+        return framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Nothing is added, and nothing is taken for a control token."""
+        with self._lock:
+            return self._plain(text)
+
+    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
+        """Two plain texts in the model's frame, with each token's type and place."""
+        with self._lock:
+            self._tokenizer.encode_special_tokens = True
+            try:
+                return self._tokenizer.encode(first, second)
+            finally:
+                self._tokenizer.encode_special_tokens = False
 
     def _plain(self, text: str) -> list[int]:
         self._tokenizer.encode_special_tokens = True

@@ -69,6 +69,7 @@ def load_recipe(
                         merged.pop(rival, None)
                 merged = _merge(merged, layer)
         _check(merged)
+        _settle_sizes(merged)
         merged.setdefault("output", str(Path.cwd() / "artifacts" / path.stem))
         return msgspec.convert(merged | {"target": target}, Recipe)
     except ValueError as fault:  # msgspec's errors too
@@ -91,6 +92,7 @@ def _merge(below: Layer, above: Layer) -> Layer:
 def _fold_names(given: Layer) -> Layer:
     """Rewrites the vendor's spellings as ours."""
     layer = {key: value for key, value in given.items() if key not in ("target", "targets")}
+    layer |= layer.pop("vlm", None) or {}
     for section in ("language_model", "text_model"):
         for key, value in (layer.pop(section, None) or {}).items():
             both = isinstance(value, dict) and isinstance(layer.get(key), dict)
@@ -100,6 +102,9 @@ def _fold_names(given: Layer) -> Layer:
             value = layer.pop(other)
             if layer.setdefault(ours, value) != value:
                 raise ValueError(f"{other} is another name for {ours}, and they differ; keep one")
+    for key in ("image_size", "interpolate_pos_encoding"):
+        if key in (layer.get("vision_tower") or {}):
+            layer[key] = layer["vision_tower"].pop(key)
     if layer.get("adapters"):
         layer["adapters"] = {
             name: {"path": entry} if isinstance(entry, str) else entry
@@ -127,6 +132,17 @@ def _anchor_paths(layer: Layer, folder: Path) -> Layer:
         if adapter and adapter.get("path"):
             adapter["path"] = folder_or_hub_id(adapter["path"], folder)
     return layer
+
+
+def _settle_sizes(recipe: Layer) -> None:
+    if isinstance(lengths := recipe.get("max_seq_len"), list):
+        if not lengths or None in lengths:
+            raise ValueError("max_seq_len takes a length, or a list of them")
+        recipe |= {"max_seq_len": max(lengths), "buckets": sorted(set(lengths))}
+    if isinstance(size := recipe.get("image_size"), int):
+        recipe["image_size"] = [size, size]
+    elif size is not None and len(size) != 2:
+        raise ValueError("image_size takes a side, or [height, width]")
 
 
 def _check(recipe: Layer) -> None:

@@ -15,7 +15,8 @@ def json_schema() -> dict[str, Any]:
     for section in (root, *definitions.values()):
         for name, key in section["properties"].items():
             members = key.get("anyOf", [])
-            members += [member["items"] for member in members if member.get("type") == "array"]
+            lists = [member for member in members if member.get("type") == "array"]
+            members += [member["items"] for member in lists if member["items"] not in members]
             members += [{"type": "number"}] if name == "memory_budget" else []
     draft = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": draft, **root, "$defs": definitions}
@@ -24,7 +25,7 @@ def json_schema() -> dict[str, Any]:
 def describe_keys() -> Iterator[tuple[str, str, str]]:
     """Each key's dotted name, type and meaning. A section that appears again is listed once."""
     schema = json_schema()
-    seen = {"Keys", "DecoderKeys"}
+    seen = {"Keys", "DecoderKeys", "Vlm"}
 
     def walk(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, str]]:
         for name, key in section["properties"].items():

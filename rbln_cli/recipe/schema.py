@@ -4,12 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from rbln_cli.sampling import Sampling
+from rbln_cli.sampling import Search
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Natural = Annotated[int, Meta(ge=0, le=1 << 24)]
 Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
+TaskName = Literal[
+    "chat", "embed", "fill-mask", "answer", "classify", "retrieve", "summarize", "depth"
+]
+Side = Annotated[int, Meta(ge=1, le=4096)]
 BASE_NAMES = ("base", "none")  # where an adapter is chosen, these choose none
 
 
@@ -54,7 +58,7 @@ class LoraConfig(Section, frozen=True, kw_only=True):
     max_lora_rank: Annotated[Count | None, _doc("Adapters of a higher rank are refused.")] = None
 
 
-class Generation(Sampling, frozen=True, kw_only=True):
+class Generation(Search, frozen=True, kw_only=True):
     system: Annotated[str | None, _doc("The system prompt.")] = None
 
 
@@ -72,6 +76,8 @@ class VisionTower(Section, frozen=True, kw_only=True):
     quantization: Annotated[
         Quantization | None, _doc("The tower is not quantized unless this asks.")
     ] = None
+    image_size: Annotated[Side | tuple[Side, ...] | None, _doc("As at the top.")] = None
+    interpolate_pos_encoding: Annotated[bool | None, _doc("As at the top.")] = None
     batch_size: Annotated[Count | None, _doc("npu only.")] = None
     num_devices: Annotated[Count | None, _doc("npu only.")] = None
 
@@ -80,8 +86,11 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     """Keys that may stand at the top of a recipe, or under `language_model:`."""
 
     max_seq_len: Annotated[
-        Count | None,
-        _doc("Most tokens in a prompt and its reply. Default: the model's position limit."),
+        Count | tuple[Count, ...] | None,
+        _doc(
+            "Most tokens in a prompt and its reply, or in a text. Default: the model's limit. "
+            "An encoder takes a list of lengths, which an NPU pads to."
+        ),
     ] = None
     batch_size: Annotated[Count | None, _doc("Most requests that run at once. Default: 1.")] = None
     decoder_batch_sizes: Annotated[
@@ -127,6 +136,11 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     ] = None
 
 
+class Vlm(Section, frozen=True, kw_only=True):
+    language_model: Annotated[DecoderKeys | None, _doc("As at the top.")] = None
+    vision_tower: Annotated[VisionTower | None, _doc("As at the top.")] = None
+
+
 class Keys(DecoderKeys, frozen=True, kw_only=True):
     """Keys that may stand at the top of a recipe, or under one of its `targets:`."""
 
@@ -136,7 +150,7 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     cache_dir: Annotated[Name | None, _doc("Where downloads are kept.")] = None
     force_download: Annotated[bool | None, _doc("Download again what is cached.")] = None
     local_files_only: Annotated[bool | None, _doc("Never reach for the network.")] = None
-    task: Annotated[Literal["chat"] | None, _doc("Default: from the architecture.")] = None
+    task: Annotated[TaskName | None, _doc("Default: from the architecture.")] = None
     output: Annotated[
         Name | None, _doc("The artifact's folder. Default: `artifacts/<recipe name>`.")
     ] = None
@@ -151,6 +165,29 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     image: Annotated[
         dict[str, Any] | None, _doc("Options of the checkpoint's own image processor.")
     ] = None
+    image_size: Annotated[
+        Side | tuple[Side, ...] | None,
+        _doc("What pictures are resized to: a side, or height and width. Default: the model's."),
+    ] = None
+    interpolate_pos_encoding: Annotated[
+        bool | None, _doc("Lets CLIP, SigLIP and BLIP-2 take another `image_size`.")
+    ] = None
+    output_attentions: Annotated[
+        bool | None, _doc("Lets the Python API return an encoder's attention weights.")
+    ] = None
+    pooling: Annotated[
+        Literal["mean", "max", "cls", "last"] | None,
+        _doc("How `embed` makes one vector of a text. Default: the checkpoint's; see Models."),
+    ] = None
+    normalize: Annotated[
+        bool | None, _doc("Whether embeddings have length 1. Default: the checkpoint's, or no.")
+    ] = None
+    enc_max_seq_len: Annotated[
+        Count | None, _doc("Most tokens in a text to summarize. Default: `max_seq_len`.")
+    ] = None
+    dec_max_seq_len: Annotated[
+        Count | None, _doc("Most tokens in a summary. Default: the model's limit.")
+    ] = None
     generation: Annotated[Generation | None, _doc("Defaults for `run`.")] = None
     bench: Annotated[Bench | None, _doc("Defaults for `bench`.")] = None
     vision_tower: Annotated[VisionTower | None, _doc("Keys for the vision tower.")] = None
@@ -159,6 +196,7 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
         DecoderKeys | None, _doc("The vendor's place for the decoder's keys.")
     ] = None
     text_model: Annotated[DecoderKeys | None, _doc("Another name for `language_model`.")] = None
+    vlm: Annotated[Vlm | None, _doc("The vendor's place for ColPali's keys.")] = None
     model_input_names: Annotated[tuple[str, ...] | None, _doc("Derived when left out.")] = None
     npu: Annotated[Name | None, _doc("npu only: the device to compile for, such as RBLN-CA22.")] = (
         None
@@ -195,3 +233,13 @@ class Recipe(Keys, frozen=True, kw_only=True):
     model: str
     target: TargetName
     adapters: dict[str, Adapter] = {}  # type: ignore[assignment]
+    max_seq_len: Count | None = None  # the longest of `buckets`
+    buckets: tuple[Count, ...] | None = None
+    image_size: tuple[Side, Side] | None = None
+
+    def batch_sizes(self) -> tuple[int, list[int]]:
+        """The batch size, and each decode graph's from the largest down. It is always among them:
+        an NPU compiles a list without it, and then fails."""
+        sizes = self.decoder_batch_sizes or ()
+        batch_size = self.batch_size or max(sizes, default=1)
+        return batch_size, sorted({batch_size, *sizes}, reverse=True)

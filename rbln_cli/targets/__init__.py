@@ -9,7 +9,7 @@ from rbln_cli.errors import RblnError
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
-    from rbln_cli.engine.job import Runner
+    from rbln_cli.engine.job import Device
 
 RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a recipe may hold these
 
@@ -43,7 +43,7 @@ def _ids(given: Any) -> Any:
 @dataclass(frozen=True)
 class Target:
     build: str  # a subclass of compiler.build.Build
-    open: str  # a function from an Artifact and RuntimeOptions to a Runner
+    open: str  # a function from an Artifact and RuntimeOptions to what runs its task
     summarize: str  # a function that gives `inspect` its record
     options: tuple[str, ...]  # the RuntimeOptions that it honours
     takes_new_adapters: bool  # without a compile
@@ -52,7 +52,7 @@ class Target:
 _TARGETS = {
     "cpu": Target(
         build="compiler.graph_build.GraphBuild",
-        open="targets.cpu.executor.open_engine",
+        open="targets.cpu.executor.open_runner",
         summarize="artifact.summary.summarize",
         options=("threads",),
         takes_new_adapters=True,
@@ -84,7 +84,7 @@ def resolve(dotted: str) -> Any:
     return getattr(import_module(f"rbln_cli.{module}"), name)
 
 
-def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Runner":
+def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Device":
     name = artifact.manifest.target
     for field in fields(options):
         if getattr(options, field.name) is not None and field.name not in find(name).options:

@@ -27,7 +27,10 @@ class Adapters:
     @cached_property
     def _shapes(self) -> lora.Shapes:
         modules = self._artifact.all_graphs().values()
-        return lora.linear_shapes(graph for graphs in modules for graph in graphs.values())
+        return lora.linear_shapes(
+            (graph for graphs in modules for graph in graphs.values()),
+            self._artifact.manifest.modules.values(),
+        )
 
     def find(self, name: object) -> lora.Lora | None:
         if type(name) is int:  # a batch line's 2024

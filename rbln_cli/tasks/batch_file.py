@@ -12,7 +12,7 @@ import msgspec
 from rbln_cli.errors import RequestError
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.request import Request
+from rbln_cli.tasks.reading import Item, Reading
 from rbln_cli.textfile import is_valid, parse_json
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -21,13 +21,13 @@ Line = tuple[int, str | None]  # its number, and its text unless that is past th
 
 
 def run_lines(
-    model: Model, stream: TextIO, folder: Path, defaults: Mapping[str, Any]
+    model: Model | Reading[Any], stream: TextIO, folder: Path, defaults: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """A record for each line that is not blank, in order. A line with no `id` gets its number.
     Relative paths are tried in `folder`, then in the current directory."""
     ids: deque[tuple[Any, int]] = deque()
 
-    def requests() -> Iterator[Request | RequestError | None]:
+    def requests() -> Iterator[Item]:
         lines = _lines(stream)
         for entry in lines if stream.seekable() else _when_ready(lines, wait=lambda: not ids):
             if entry is None:
@@ -38,16 +38,20 @@ def run_lines(
             try:
                 fields = _parse(line)
                 ids[-1] = (fields.pop("id", number), number)
-                yield cast(Request, _anchor_paths(fields, folder, model))
+                yield _anchor_paths(fields, folder, model)
             except RequestError as fault:
                 yield fault
 
-    for result in model.generate_batch(requests(), **defaults):
+    for result in model.run_batch(cast(Any, requests()), **defaults):
         id, number = ids.popleft()
         if isinstance(result, RequestError):
             yield {"id": id, "error": f"line {number}: {result}"}
         else:
-            yield {"id": id, **msgspec.to_builtins(result)}
+            yield {"id": id, **as_json(result)}
+
+
+def as_json(result: Any) -> dict[str, Any]:
+    return msgspec.to_builtins(result, enc_hook=lambda array: array.tolist())
 
 
 def _lines(stream: TextIO) -> Iterator[Line]:
@@ -93,7 +97,9 @@ def _parse(line: str | None) -> dict[str, Any]:
     return parse_json(line, "it", RequestError)
 
 
-def _anchor_paths(fields: dict[str, Any], folder: Path, model: Model) -> dict[str, Any]:
+def _anchor_paths(
+    fields: dict[str, Any], folder: Path, model: Model | Reading[Any]
+) -> dict[str, Any]:
     def anchored(name: Any) -> Any:
         if not isinstance(name, str):
             raise RequestError(f"a picture must be a path or a data: URL, not {name!r:.40}")

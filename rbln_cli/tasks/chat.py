@@ -77,7 +77,7 @@ class Chat:
         reply, forgotten = self._fit(history, question)
         if turns := max(0, forgotten - self._forgotten) // 2:
             self.model.progress.note(
-                f"The chat has outgrown the context of {self.model.manifest.decoder.max_seq_len} "
+                f"The chat has outgrown the context of {self.model.decoder.max_seq_len} "
                 f"tokens; dropped the oldest {f'{turns} turns' if turns > 1 else 'turn'}"
             )
 
@@ -102,7 +102,12 @@ class Chat:
 
     def _fit(self, history: list[Message], question: Message) -> tuple[Reply, int]:
         """Leaves out the oldest whole turns until there is room for a reply."""
-        limit = self.model.manifest.decoder.max_seq_len
+        if self.model.manifest.vision and not self.model.prompts.template:
+            # Such a model cannot read a history, so each turn is about the latest picture alone.
+            pictures = [picture for turn in (*history, question) for picture in turn.pictures]
+            alone = Message("user", (*(question.pictures or pictures[-1:]), question.text))
+            return self.model.prepare(self.settings | {"messages": [alone]}), 0
+        limit = self.model.decoder.max_seq_len
         room = min(self.model.sampling(self.settings).max_new_tokens or REPLY_ROOM, limit // 4)
         for first in range(min(self._forgotten, len(history)), len(history), 2):
             try:

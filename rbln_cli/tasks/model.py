@@ -1,24 +1,20 @@
 """A loaded artifact that generates text."""
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from rbln_cli import machine, targets
-from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats, Job, Probe, Runner
 from rbln_cli.engine.reply import Completion, Reply
-from rbln_cli.errors import RblnError, RequestError
-from rbln_cli.progress import SILENT, Progress
+from rbln_cli.errors import RequestError
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import Sampling
 from rbln_cli.tasks import request
-from rbln_cli.tasks.adapters import Adapters
 from rbln_cli.tasks.request import Inputs, Request, Settings
+from rbln_cli.tasks.task import Task
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.chat import Chat
@@ -61,46 +57,22 @@ class Stream(Iterator[str]):
         return self._completion()
 
 
-class Model:
+class Model(Task[Runner]):
     """Threads may share one. Their requests are then batched, and each gets its own answer."""
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        options: targets.RuntimeOptions = targets.RuntimeOptions(),  # noqa: B008
-        progress: Progress = SILENT,
-    ) -> None:
-        self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
-        self.prompts = PromptBuilder(artifact)
-        machine.release_freed_memory()
-        self.adapters = Adapters(artifact, progress)
+    USAGE = '-p "What is this?" [--image cat.jpg]'
+    METHOD = "generate"
+    FIELDS = tuple(Request.__annotations__)
+
+    def _open(self) -> None:
+        artifact, decoder = self.artifact, self.manifest.decoder
+        assert decoder
+        self.prompts, self.decoder = PromptBuilder(artifact), decoder
         config = artifact.json("generation_config.json")
         self._checkpoint_sampling = request.checkpoint_sampling(config)
         self._samples = bool(config.get("do_sample"))
-        ends = config.get("eos_token_id")
-        self._end_ids = {
-            id for id in (ends if isinstance(ends, list) else [ends]) if isinstance(id, int)
-        }
-        self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
-        self._runner: Runner | None = targets.open_runner(artifact, options)
-        self._lock = threading.RLock()
+        self._end_ids = request.token_ids(config, "eos_token_id")
         self._abandoned: deque[Job] = deque()
-
-    @property
-    def runner(self) -> Runner:
-        if self._runner is None:
-            raise RblnError("this model has been closed; load it again")
-        return self._runner
-
-    def close(self) -> None:
-        """Frees the KV cache and the threads."""
-        self._runner = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def generate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
         return self.stream(prompt, **inputs).result()
@@ -147,6 +119,8 @@ class Model:
         finally:
             self._abandoned.extend(active)
 
+    run_batch = generate_batch
+
     def chat(self, **settings: Unpack[Settings]) -> "Chat":
         from rbln_cli.tasks.chat import Chat
 
@@ -167,7 +141,9 @@ class Model:
             raise RequestError(f"positions must lie within the prompt's {length} tokens")
         rows = {p: row for row, p in enumerate(dict.fromkeys(p % length for p in asked))}
         lora = self.adapters.find(inputs.get("adapter"))
-        outputs = self.probe(Probe(built, lora, list(rows), ("logits", "hidden_states")))
+        outputs = self.probe(
+            Probe(built, lora, list(rows), ("logits", "hidden_states", "last_hidden_state"))
+        )
         if len(rows) < len(asked):
             outputs = {
                 name: out[[rows[p % length] for p in asked]] for name, out in outputs.items()
@@ -192,7 +168,7 @@ class Model:
         with self._lock:
             lora = self.adapters.find(fields.get("adapter"))
         prompt = request.build_prompt(self.prompts, fields, self.defaults.get("system"))
-        limit = self.manifest.decoder.max_seq_len
+        limit = self.decoder.max_seq_len
         return Reply(prompt, lora, sampling, self.prompts.tokenizer, self._end_ids, limit, started)
 
     def _prepare_or_fail(

@@ -8,9 +8,10 @@ import msgspec
 from numpy.typing import ArrayLike
 
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.builder import MAX_PICTURES, PromptBuilder
+from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.messages import Message, read_messages
 from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
+from rbln_cli.prompt.preparer import MAX_PICTURES
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import SAMPLING_KEYS, Sampling, read_sampling
 
@@ -109,8 +110,16 @@ def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str 
             raise RequestError("a raw prompt has no template to put a system prompt in; drop one")
         return builder.from_raw_text(fields.get("prompt", ""), pictures)
     else:
-        messages = [Message("user", (*pictures, fields.get("prompt", DESCRIBE)))]
+        messages = [
+            Message("user", (*pictures, fields.get("prompt", DESCRIBE if builder.template else "")))
+        ]
     system = fields.get("system", system)
     if system and messages[0].role != "system":
         messages.insert(0, Message("system", (system,)))
     return builder.from_messages(messages)
+
+
+def token_ids(config: Mapping[str, Any], key: str) -> list[int]:
+    """A generation_config.json has none, one or several."""
+    given = config.get(key)
+    return [id for id in (given if isinstance(given, list) else [given]) if isinstance(id, int)]

@@ -31,15 +31,19 @@ class Case(Struct, frozen=True):
     # The error's size beside the logits' own spread, where that is worst. KL says little about a
     # model that is unsure of everything, as an untrained one is.
     relative_error: float
-    mean_kl: float
-    top1_agreement: float
+    mean_kl: float | None  # these two are for logits alone
+    top1_agreement: float | None
     fault: str | None
 
 
 def limits_for(manifest: Manifest, stored_dtype: str, reference_dtype: str) -> Limits:
     """Weights kept in the checkpoint's own format lose nothing."""
     formats = {module.format for module in manifest.modules.values()} - {stored_dtype}
-    formats |= {"float32", manifest.decoder.cache_format, reference_dtype}
+    formats |= {
+        "float32",
+        reference_dtype,
+        *([manifest.decoder.cache_format] if manifest.decoder else ()),
+    }
     if manifest.target == "npu":  # which computes in 16 bits, whatever it is given
         formats.add("bfloat16")
     mean_kl, relative_error = np.sum([ALLOWANCES[format] for format in formats], axis=0).tolist()
@@ -60,6 +64,19 @@ def compare(
     if limits.relative_error is not None and relative > limits.relative_error:
         fault = fault or f"relative error {relative:.2g} is above {limits.relative_error:.2g}"
     return Case(name, fault is None, len(rows), largest, relative, mean_kl, agreement, fault)
+
+
+def compare_values(
+    name: str, ours: Floats, theirs: Floats, limits: Limits, fault: str | None
+) -> Case:
+    """For what is not logits. Both are [rows, width], and the error is over all of them."""
+    errors = np.nan_to_num(ours.astype(np.float64) - theirs, nan=1e30, posinf=1e30, neginf=1e30)
+    relative = float(np.sqrt(np.mean(errors**2)) / max(float(theirs.std()), 1e-30))
+    if limits.relative_error is not None and relative > limits.relative_error:
+        fault = fault or f"relative error {relative:.2g} is above {limits.relative_error:.2g}"
+    return Case(
+        name, fault is None, len(ours), float(np.abs(errors).max()), relative, None, None, fault
+    )
 
 
 def _distances(ours: Floats, theirs: Floats) -> tuple[float, float, float, float]:

@@ -70,7 +70,7 @@ def test_a_decoder_s_adapter_fits_under_any_names(prefix, checkpoint, load, tmp_
     oracle.assert_matches(load("gemma3"), theirs, inputs, messages=messages, adapter=adapter)
 
 
-@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava_next", "blip2"])
 def test_an_adapter_that_changes_the_tower_matches(family, checkpoint, load, tmp_path):
     adapter = tiny.save_adapter(checkpoint(family), tmp_path, target_modules="all-linear")
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])

@@ -22,7 +22,8 @@ def test_the_estimate_of_the_cache_is_what_is_reserved(load):
         "gemma3_text", batch_size=3, kvcache_block_size=16, quantization={"kv_caches": "fp8"}
     )
     reserved = sum(
-        cache["keys"].nbytes + cache["values"].nbytes for cache in model.runner.executor.caches
+        cache["keys"].nbytes + cache["values"].nbytes
+        for cache in model.runner.executor.caches["paged_attention"]
     )
     assert plan_memory(model.manifest).parts["kv_cache"] == reserved
 
@@ -52,7 +53,7 @@ def test_the_count_is_fitted_to_the_machine_at_load(artifact, monkeypatch):
         128 <= rbln_cli.load(folder).runner.scheduler.pools[0].num_blocks < full.pools[0].num_blocks
     )
     half = msgspec.structs.replace(manifest.decoder, memory_budget="50%")
-    assert plan_memory(msgspec.structs.replace(manifest, decoder=half)).shortfall(half)
+    assert plan_memory(msgspec.structs.replace(manifest, decoder=half)).shortfall()
     monkeypatch.setattr(machine, "memory_bytes", lambda: 1 << 20)
     with pytest.raises(RblnError, match="the machine allows"):
         rbln_cli.load(folder)

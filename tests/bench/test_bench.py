@@ -30,8 +30,8 @@ def test_every_repeat_does_all_the_work_though_the_model_ends_at_once(
     folder = own_checkpoint("gemma3")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(385))}))
     model, encoded = load(folder), itertools.count()
-    steps, encode = spy(model, monkeypatch), model.runner.executor.encode
-    monkeypatch.setattr(model.runner.executor, "encode", lambda *a: (next(encoded), encode(*a))[1])
+    steps, encode = spy(model, monkeypatch), model.runner.executor.execute
+    monkeypatch.setattr(model.runner.executor, "execute", lambda *a: (next(encoded), encode(*a))[1])
     bench = Bench(model, Case(1, 60, 9), [tiny.picture()])
     for _ in range(3):
         steps.clear()

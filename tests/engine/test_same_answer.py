@@ -77,7 +77,7 @@ def test_a_tight_batch_equals_solo_runs(keys, load, adapters):
         "kvcache_num_blocks": 24,
     }
     model = load("gemma3", adapters=adapters, **tight, **keys)
-    for cache in model.runner.executor.caches:
+    for cache in model.runner.executor.caches["paged_attention"]:
         cache["keys"][:] = cache["values"][:] = 255  # NaN in every format
     requests = list(mixed_requests(40))
     together = list(model.generate_batch(requests))
@@ -179,7 +179,7 @@ def test_a_prefix_whose_window_has_passed_equals_the_cold_run(load):
     assert hits == [0, 12, 28, 0, 0]
 
 
-@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava_next"])
 def test_a_second_turn_neither_encodes_nor_reads_the_first_again(family, load):
     chat = load(family).chat(**EXACT)
     first = chat.send("Tell me about the harbour wall.", [tiny.picture()])

@@ -5,9 +5,12 @@ from hypothesis import strategies as st
 
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.prompt.tokenizer import Tokenizer
-from tests import tiny
+from tests import vocabularies
 
-THEIRS = {"byte fallback": tiny.gemma_tokenizer(), "byte level": tiny.byte_level_tokenizer()}
+THEIRS = {
+    "byte fallback": vocabularies.gemma_tokenizer(),
+    "byte level": vocabularies.byte_level_tokenizer(),
+}
 OURS = {name: Tokenizer(tokenizer.backend_tokenizer.to_str()) for name, tokenizer in THEIRS.items()}
 
 

@@ -1,4 +1,4 @@
-"""The test that every family takes. A new family is a row in tiny.FAMILIES."""
+"""The test that every family takes. A new family is a row in tiny.FAMILIES or tiny.OTHERS."""
 
 import json
 import shutil
@@ -11,9 +11,9 @@ import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
 from rbln_cli.compiler.checkpoint import Checkpoint
 from rbln_cli.compiler.source import find_source
-from rbln_cli.models import build_model
 from rbln_cli.recipe.load import load_recipe
-from tests import oracle, tiny
+from rbln_cli.verify.check import verify
+from tests import oracle, oracle_tasks, tiny
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -33,6 +33,7 @@ def test_compiled_moved_and_reloaded_it_matches(
     ids = json.loads(rbln("run", "moved", *request, "--json", "--show-prompt").stdout)[
         "prompt_token_ids"
     ]
+    assert inputs is None or ids == inputs["input_ids"][0].tolist()
     logits = oracle.their_logits(reference(family), ids + record["token_ids"], inputs)[
         len(ids) - 1 : -1
     ]
@@ -42,14 +43,36 @@ def test_compiled_moved_and_reloaded_it_matches(
         np.testing.assert_allclose(ours, theirs, atol=oracle.TOLERANCE, rtol=0)
 
 
+@pytest.mark.parametrize("family", tiny.OTHERS)
+def test_another_task_compiled_moved_and_reloaded_matches(
+    family, own_checkpoint, recipe, rbln, here
+):
+    source = own_checkpoint(family)
+    outcome = rbln_cli.compile(recipe(source))
+    flags, theirs = oracle_tasks.example(outcome.manifest, source)
+    shutil.move(outcome.path, "moved")
+    shutil.rmtree(source)
+    oracle_tasks.assert_record(json.loads(rbln("run", "moved", *flags, "--json").stdout), theirs)
+
+
+@pytest.mark.parametrize("family", [*tiny.OTHERS, "gemma2", "llava_next", "blip2"])
+def test_verify_passes(family, load):
+    report = verify(load(family, output_hidden_states=True))
+    assert report.ok and 0 < report.max_abs_diff < oracle.TOLERANCE, report
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_run_eagerly_it_matches(family, recipe, reference):
     source = find_source(load_recipe(recipe(family)), weights=True)
-    model = build_model(source.config())
-    tensors = Checkpoint(source, model.prefixes).tensors
-    model.load_state_dict({k: torch.tensor(to_float32(v)) for k, v in tensors.items()}, assign=True)
+    model = source.family.build(source.config())
+    checkpoint = Checkpoint(source, model.prefixes)
+    checkpoint.fit(model, None)
+    state = {
+        name: torch.tensor(to_float32(checkpoint.tensors[name])) for name in model.state_dict()
+    }
+    model.load_state_dict(state, assign=True)
     ids, rows = tiny.token_ids(30), torch.arange(30)[:, None]
-    ours = model.decoder(torch.tensor(ids)[:, None], torch.zeros(30, 40), rows, rows + 1, rows)
+    ours = model.decoder(torch.tensor(ids)[:, None], None, rows, rows + 1, rows)
     theirs = oracle.their_logits(reference(family), ids)
     np.testing.assert_allclose(ours["logits"], theirs, atol=oracle.TOLERANCE, rtol=0)
 
@@ -89,7 +112,7 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
     ],
     ids=["float16", "bfloat16", "int8", "int4", "fp8 cache"],
 )
-@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2"])
 def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)

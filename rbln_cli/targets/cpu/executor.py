@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,18 +10,26 @@ import numpy as np
 
 from rbln_cli import machine
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.artifact.memory import CACHE_TILE, ELEMENT_BYTES, PoolShape, plan_memory
+from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.memory import (
+    CACHE_TILE,
+    ELEMENT_BYTES,
+    PoolShape,
+    plan_memory,
+    source_block_size,
+)
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.signature import checked_graphs
-from rbln_cli.engine.engine import Engine
+from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
-from rbln_cli.engine.job import Floats
+from rbln_cli.engine.job import Device, Outputs
+from rbln_cli.engine.runners import runner_over
 from rbln_cli.errors import RblnError
-from rbln_cli.graph import Op
+from rbln_cli.graph import EXTENTS
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.cpu import _native
 from rbln_cli.targets.cpu.adapters import pack_adapter
-from rbln_cli.targets.cpu.program import Program, reserve
+from rbln_cli.targets.cpu.program import Caches, Program, reserve
 from rbln_cli.units import round_up
 
 SLICE_SECONDS = 0.05  # between chances for Ctrl-C, a progress bar or another request
@@ -37,54 +45,35 @@ def chosen_isa() -> str:
     return name
 
 
-def open_engine(artifact: Artifact, options: RuntimeOptions) -> Engine:
-    decoder, memory = artifact.manifest.decoder, plan_memory(artifact.manifest)
-    if shortfall := memory.shortfall(decoder):
+def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
+    memory = plan_memory(artifact.manifest)
+    if shortfall := memory.shortfall():
         raise RblnError(shortfall)
     threads = machine.default_threads() if options.threads is None else options.threads
     if not 1 <= threads <= MAX_THREADS:
         raise RblnError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
-    return Engine(CpuExecutor(artifact, memory.pools, threads), decoder, memory.pools)
+    return runner_over(CpuExecutor(artifact, memory.pools, threads), artifact, memory.pools)
 
 
 class CpuExecutor:
     def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int) -> None:
-        self.isa, self.threads = chosen_isa(), threads
-        self._artifact, self._pools = artifact, pools
+        self.isa, self.threads, self._artifact = chosen_isa(), threads, artifact
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
-        self.caches = [self._reserve_cache(window) for window in artifact.manifest.decoder.windows]
+        self.caches = _reserve_caches(artifact.manifest, pools)
         self.programs = {role: self._bind(role) for role in artifact.manifest.modules}
         self.events: list[OpEvent] | None = None
         self._machine = _native.Machine(self.isa, threads)
-
-    def _reserve_cache(self, window: int | None) -> dict[str, Any]:
-        decoder = self._artifact.manifest.decoder
-        index = [pool.window for pool in self._pools].index(window)
-        num_blocks = self._pools[index].num_blocks
-        slots = round_up(num_blocks * decoder.kvcache_block_size, CACHE_TILE)
-        column_bytes = slots * decoder.kv_heads * ELEMENT_BYTES[decoder.cache_format]
-        return {
-            "pool": index,
-            "num_blocks": num_blocks,
-            "block_size": decoder.kvcache_block_size,
-            "cache_format": decoder.cache_format,
-            "keys": reserve(column_bytes * decoder.head_dim),
-            "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
-        }
 
     def _bind(self, role: str) -> dict[str, Program]:
         artifact, module = self._artifact, self._artifact.manifest.modules[role]
         graphs, tensors = checked_graphs(artifact, role), artifact.weights(module)
         arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
 
-        def cache(layer: int, op: Op) -> dict[str, Any]:
-            return self.caches[layer]
-
         programs = {}
         for name, graph in graphs.items():
             try:
                 programs[name] = Program(
-                    graph, tensors, arena, cache if role == "decoder" else None
+                    graph, tensors, arena, self.caches if role == "decoder" else {}
                 )
             except ValueError as fault:
                 raise artifact.damaged(module.path(f"{name}.json"), fault) from None
@@ -114,7 +103,7 @@ class CpuExecutor:
             self._adapters[lora] = pack_adapter(lora, linears)
         return self._adapters[lora] if lora else None
 
-    def run(self, step: Step) -> dict[str, Floats]:
+    def run(self, step: Step) -> Outputs:
         program = self.programs["decoder"][step.graph]
         inputs, rows, wanted = program.inputs, len(step.token_ids), len(step.wanted)
         inputs["input_ids"][:rows, 0] = step.token_ids
@@ -123,25 +112,34 @@ class CpuExecutor:
         inputs["query_position"][:wanted, 0] = step.wanted
         for first, embeddings in step.embeddings:
             inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
-        adapters = []
+        for name, values in step.source.items():
+            inputs[name][: len(values)] = values
+        adapters, source = [], len(step.source.get("encoder_hidden_states", ()))
         if any(step.loras):
             packed = [self._packed(lora) for lora in step.loras]
             by_row = [packed[sequence] for sequence in step.sequences]
-            adapters = [by_row, [by_row[row] for row in step.wanted]]
+            adapters = [by_row, [by_row[row] for row in step.wanted], by_row[:1] * source]
         tables = [
             [np.array(table) for table in pool] for pool in zip(*step.block_tables, strict=True)
         ]
-        native = _native.Step((rows, wanted), step.sequences, tables, adapters)
+        native = _native.Step((rows, wanted, source), step.sequences, tables, adapters)
         for _ in self._execute("decoder", program, native):
             pass
         return {name: output[:wanted] for name, output in program.outputs.items()}
 
-    def encode(self, pixels: Floats, lora: Lora | None) -> Generator[float, None, Floats]:
-        program = self.programs["vision"]["compiled_model"]
-        program.inputs["pixel_values"][:] = pixels.reshape(-1, 3)
-        native = _native.Step((), (), (), [[self._packed(lora)]] if lora else [])
-        yield from self._execute("vision", program, native)
-        return program.outputs["image_features"].copy()
+    def execute(
+        self, role: str, inputs: Mapping[str, Array], lora: Lora | None
+    ) -> Generator[float, None, Outputs]:
+        (program,) = self.programs[role].values()
+        graph, counts = program.graph, dict.fromkeys(EXTENTS, 0)
+        for name, values in inputs.items():
+            program.inputs[name][: len(values)] = values
+            if extent := graph.values[graph.inputs[name]].extent:
+                counts[extent] = len(values)
+        adapters = [[self._packed(lora)] * max(1, n) for n in counts.values()] if lora else []
+        yield from self._execute(role, program, _native.Step([*counts.values()], (), (), adapters))
+        extents = {name: graph.values[index].extent for name, index in graph.outputs.items()}
+        return {n: program.outputs[n][: e and counts[e]].copy() for n, e in extents.items()}
 
     def _execute(
         self, role: str, program: Program, step: _native.Step
@@ -161,3 +159,25 @@ class CpuExecutor:
         except ValueError as fault:
             name = self._artifact.manifest.modules[role].path(f"{program.graph.name}.json")
             raise self._artifact.damaged(name, fault) from None
+
+
+def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
+    decoder, text = manifest.decoder, manifest.text
+    if decoder is None:
+        return {}
+
+    def cache(num_blocks: int, block_size: int) -> dict[str, Any]:
+        slots = round_up(num_blocks * block_size, CACHE_TILE)
+        column_bytes = slots * decoder.kv_heads * ELEMENT_BYTES[decoder.cache_format]
+        return {
+            "num_blocks": num_blocks,
+            "block_size": block_size,
+            "cache_format": decoder.cache_format,
+            "keys": reserve(column_bytes * decoder.head_dim),
+            "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
+        }
+
+    numbers = map([pool.window for pool in pools].index, decoder.windows)
+    paged = [cache(pools[n].num_blocks, decoder.kvcache_block_size) | {"pool": n} for n in numbers]
+    crossing = [cache(text.batch_size, source_block_size(text)) for _ in paged] if text else []
+    return {"paged_attention": paged, "cross_attention": crossing}

@@ -1,7 +1,7 @@
 """Binds a graph to memory. The extension checks every operand, and raises ValueError."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbln_cli.artifact.tensors import Array
-from rbln_cli.graph import EXTENTS, Graph, Op, Value
+from rbln_cli.graph import EXTENTS, Graph, Value
 from rbln_cli.targets.cpu import _native
 from rbln_cli.units import round_up
 
+# For each kind of op that has a cache: the operands that tie each such op to its keys and values.
+Caches = Mapping[str, list[dict[str, Any]]]
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -32,12 +34,11 @@ class Program:
         graph: Graph,
         tensors: dict[str, Array],
         arena: NDArray[np.uint8],
-        cache: Callable[[int, Op], dict[str, Any]] | None = None,
+        caches: Caches,
     ) -> None:
-        """`cache` gives the operands that tie the nth paged attention to its keys and values."""
         self.graph, self.tensors, self.native = graph, tensors, _native.Program(arena)
         values = [_native_value(value) for value in graph.values]
-        layer = 0
+        unbound = {kind: iter(each) for kind, each in caches.items()}
         for number, op in enumerate(graph.ops):
             try:
                 operands: dict[str, Any] = {**op.attributes, "out": values[op.out]}
@@ -45,11 +46,10 @@ class Program:
                 operands |= {name: tensors[tensor] for name, tensor in op.tensors.items()}
                 if op.kind == "linear":
                     operands["weight_name"] = op.tensors["weight"]
-                elif op.kind == "paged_attention":
-                    if cache is None:
+                elif op.kind in ("paged_attention", "cross_attention"):
+                    if (cache := next(unbound.get(op.kind, iter(())), None)) is None:
                         raise ValueError("this graph has no cache")
-                    operands |= cache(layer, op)  # last: the kernel writes to these
-                    layer += 1
+                    operands |= cache  # last: the kernel writes to these
                 self.native.add(op.kind, operands)
             except (KeyError, TypeError, ValueError, RuntimeError) as fault:
                 cause = f"{fault} is missing" if isinstance(fault, KeyError) else fault

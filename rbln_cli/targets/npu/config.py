@@ -4,11 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 Config = dict[str, Any]
-# The vendor's classes for the decoder and the tower of a multimodal model.
-SUBMODULE_CLASSES = {
-    "Gemma3ForConditionalGeneration": ("Gemma3ForCausalLM", "SiglipVisionModel"),
-    "Idefics3ForConditionalGeneration": ("LlamaForCausalLM", "Idefics3VisionTransformer"),
-}
 
 
 def modules(config: Config, folder: str = "") -> Iterator[tuple[str, Config]]:

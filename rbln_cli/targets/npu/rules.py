@@ -26,8 +26,7 @@ class Traits:
 
 def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any]:
     """In the vendor's words, with its defaults written out."""
-    sizes = recipe.decoder_batch_sizes or ()
-    batch_size = recipe.batch_size or max(sizes, default=1)
+    batch_size, sizes = recipe.batch_sizes()
     length = recipe.max_seq_len or traits.max_positions
     flash = recipe.attn_impl == "flash_attn" or bool(recipe.kvcache_partition_len)
     partition = (recipe.kvcache_partition_len or chip.partition_len) if flash else None
@@ -35,8 +34,7 @@ def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any
     chunk = recipe.prefill_chunk_size or chunk
     options = {
         "batch_size": batch_size,
-        # A list of one that is not the batch size compiles, and then fails.
-        "decoder_batch_sizes": sorted({batch_size, *sizes}, reverse=True),
+        "decoder_batch_sizes": sizes,
         "max_seq_len": length,
         "attn_impl": "flash_attn" if flash else "eager",
         "kvcache_partition_len": partition,

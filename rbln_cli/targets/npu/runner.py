@@ -10,7 +10,7 @@ from typing import Any
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.engine.job import Job
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.record import Insert, Tile
+from rbln_cli.prompt.record import Insert, Mosaic
 from rbln_cli.targets.npu import sdk
 from rbln_cli.targets.npu.runtime import Outputs, Row, VendorRuntime
 from rbln_cli.units import ceil_div
@@ -157,13 +157,15 @@ class NpuRunner:
         known = {i.digest: rows for i, rows in row.features.items()} if job.use_caches else {}
         row.inserts, row.features = job.prompt.inserts, {}
         for insert in job.prompt.inserts:
-            if not isinstance(insert.content, Tile):
+            if not isinstance(insert.content, Mosaic):
                 row.features[insert] = insert.content
             elif insert.digest in known:
                 row.features[insert] = known[insert.digest]
             elif insert.end > start:
                 started = time.perf_counter()
-                row.features[insert] = self.runtime.encode(insert.content)
+                row.features[insert] = insert.content.arrange(
+                    [self.runtime.encode(t) for t in insert.content.tiles]
+                )
                 job.vision_seconds += time.perf_counter() - started
 
     def _spare_block(self) -> int:

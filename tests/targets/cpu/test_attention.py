@@ -92,6 +92,39 @@ def test_plain_matches_its_twin(isa, rows, count, head_dim):
     np.testing.assert_allclose(ours, twin(ops.attention, q, k, v, head_dim, 0.3), atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "mask", [(False, None, None), (True, None, 1.5), (True, 9, None), (False, 9, 3.0)]
+)
+def test_packed_sequences_match_their_twin_and_their_solo_runs(isa, mask):
+    lengths, options = (
+        (1, 17, 270, 16, 3),
+        dict(zip(("causal", "window", "softcap"), mask, strict=True)),
+    )
+    q, k, v = heads(sum(lengths), 4, 2, 12)
+    numbers = np.repeat(np.arange(5, dtype=np.int32), lengths)[:, None]
+
+    def run(rows):
+        values = {"q": q[rows], "k": k[rows], "v": v[rows], "sequences": numbers[rows]}
+        return run_op(isa, "attention", q[rows].shape, values, head_dim=12, scale=0.3, **options)
+
+    ours = run(slice(None))
+    np.testing.assert_allclose(
+        ours, twin(ops.attention, q, k, v, 12, 0.3, numbers, *mask), atol=2e-5, rtol=0
+    )
+    assert np.array_equal(run(slice(18, 288)), ours[18:288])
+
+
+def test_a_few_queries_over_other_keys_and_their_weights(isa):
+    q, k, v = heads(300, 2, 2, 12)
+    values, options = {"q": q[:5], "k": k}, {"head_dim": 12, "scale": 0.3}
+    ours = run_op(isa, "attention", (5, 24), values | {"v": v}, **options)
+    np.testing.assert_allclose(ours, twin(ops.attention, q[:5], k, v, 12, 0.3), atol=2e-5, rtol=0)
+    ours = run_op(isa, "attention_weights", (5, 620), values, keys=310, **options)
+    np.testing.assert_allclose(
+        ours, twin(ops.attention_weights, q[:5], k, 12, 0.3, 310), atol=1e-6, rtol=0
+    )
+
+
 def test_scores_far_apart_do_not_overflow(isa):
     q, k, v = heads(300, 2, 1, 16)
     ours, theirs = paged(isa, [q * 30, k * 10, v], 16, [299])

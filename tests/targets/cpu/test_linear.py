@@ -183,3 +183,22 @@ def test_embed_reads_rows_back(isa, format):
     np.testing.assert_allclose(ours, twin(ops.embed, ids, given, table, 10.0), atol=ERRORS[format])
     with pytest.raises(ValueError, match="past the embedding table"):
         run_op(isa, "embed", (5, 100), {"ids": ids + 1, "given": given}, **operands)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_matches_its_twin(isa, stride):
+    x, w, bias = noise(0, 37 * 41, 9), noise(1, 35, 9, 3, 3) / 9, noise(2, 35)
+    theirs = twin(ops.convolution, x, w, bias, 41, stride)
+    rows = w.transpose(0, 2, 3, 1).reshape(35, -1)
+    operands = {"weight": packed([rows], "float32"), "bias": packed([bias], "float32")}
+    ours = run_op(
+        isa,
+        "convolution",
+        theirs.shape,
+        {"x": x},
+        format="float32",
+        columns=41,
+        stride=stride,
+        **operands,
+    )
+    np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)

@@ -57,12 +57,31 @@ def test_rotary(isa, head_dim):
 def test_ops_that_move_numbers(isa):
     x, index = noise(0, 49, 5), np.array([[48], [0], [0]], np.int32)
     for kind in ("add", "multiply"):
-        check(isa, kind, {"x": x, "y": noise(1, 49, 5)}, "x", "y")
-    for kind in ("space_to_depth", "average_pool"):
-        check(isa, kind, {"x": x}, "x", "factor", factor=3)
+        for rows in (49, 1):
+            check(isa, kind, {"x": x, "y": noise(1, rows, 5)}, "x", "y")
     check(isa, "select_rows", {"x": x, "index": index}, "x", "index")
-    table, order = noise(2, 9, 5), np.arange(49, dtype=np.int32) % 9
-    check(isa, "add_positions", {"x": x}, "x", "table", "index", table=table, index=order)
+    check(isa, "slice_rows", {"x": x}, "x", "start", "count", start=3, count=46)
+    check(isa, "constant", {}, "table", table=x)
+    for axis in (0, 1):
+        check(isa, "concat", {"x": x, "y": noise(1, 49, 5)}, "x", "y", "axis", axis=axis)
+    values = {"x": x, "index": np.arange(49, dtype=np.int32)[:, None] % 7}
+    check(isa, "add_positions", values, "x", "table", "index", "offset", table=x[:9], offset=2)
+    with pytest.raises(ValueError, match="past its table"):
+        run_op(isa, "add_positions", x.shape, values, table=x[:9], offset=3)
+
+
+@pytest.mark.parametrize("kind", ["space_to_depth", "average_pool", "depth_to_space"])
+def test_ops_on_cells(isa, kind):
+    check(isa, kind, {"x": noise(0, 7 * 10, 18)}, "x", "factor", "columns", factor=3, columns=10)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_resize(isa, mode, align_corners):
+    for height, width in ((1, 1), (3, 11), (5, 4), (12, 9)):
+        options = {"columns": 4, "height": height, "width": width, "mode": mode}
+        options["align_corners"] = align_corners
+        check(isa, "resize", {"x": noise(0, 5 * 4, 3)}, "x", *options, **options)
 
 
 @pytest.mark.parametrize(

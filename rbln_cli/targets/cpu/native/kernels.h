@@ -1,5 +1,5 @@
 // What the executor hands to the kernels. kernels.cpp is built once for each instruction set and
-// fills in a Kernels table; ops.cpp has checked every size and index before a kernel runs.
+// fills in a Kernels table; ops.h has checked every size and index before a kernel runs.
 #pragma once
 
 #include <cstddef>
@@ -20,8 +20,11 @@ constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 constexpr int kKeyTile = 16;
 constexpr int kMaxHeadDim = 256;
 
+// Elements in a task of a rowwise op: a decode step's rows stay on the calling thread.
+constexpr int kRowGrain = 16384;
+
 enum class Format { float32, float16, bfloat16, int8, int4, fp8 };
-enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, tanh };
+enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, sigmoid, tanh };
 
 // `static` here and below: a shared copy could be one that was built for a wider instruction set.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -87,17 +90,17 @@ struct Linear {
 // Consecutive rows of one sequence.
 struct Run {
   int first_row, rows;
-  const int32_t* blocks;
+  const int32_t* blocks = nullptr;
 };
 
 struct Attention {
   Rows q, k, v, out;
   int head_dim;
-  float scale;
-  const Run* runs;
+  float scale, softcap;        // a cap of 0 is none
+  const Run *runs, *key_runs;  // of q's rows, and of k's and v's
   int num_runs;
-  // For each row: the position that it is stored at, and the positions [begin, end) that it sees.
-  const int32_t *positions, *begins, *ends;
+  const int32_t* positions;      // for each row of k: where it is stored
+  const int32_t *begins, *ends;  // for each row of q: the positions that it sees
   void *keys, *values;
   Format format;
   int block_size;

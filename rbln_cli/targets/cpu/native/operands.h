@@ -1,4 +1,4 @@
-// Typed, bounds-checked access to one op's operands, for ops.cpp.
+// Typed, bounds-checked access to one op's operands, for ops.h.
 #pragma once
 
 #include <cmath>
@@ -57,6 +57,13 @@ class OperandReader {
     return value;
   }
 
+  // An input whose rows, like the output's, are the same in every step.
+  Placed fixed(const char* name) const {
+    const Placed value = input(name);
+    check(value.extent == Value::kFixed && out.extent == Value::kFixed, name, "must not vary");
+    return value;
+  }
+
   Placed optional(const char* name) const { return has(name) ? like_output(name) : Placed{}; }
 
   template <class T>
@@ -85,6 +92,8 @@ class OperandReader {
           "is out of range");
     return value;
   }
+
+  bool flag(const char* name) const { return has(name) && size(name, 0); }
 
   const std::string& text(const char* name) const { return get<std::string>(name); }
 

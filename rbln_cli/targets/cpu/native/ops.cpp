@@ -1,25 +1,10 @@
-// One function for each op of the op set. It checks the operands once and returns what runs each
-// step. Indices are data, so those are checked as they are used. The heavy ops call a kernel; the
-// ones that only move numbers are written out here.
-#include <algorithm>
-#include <numeric>
+// The ops on rows: products, lookups, norms and the like.
+#include "ops.h"
 
-#include "operands.h"
+#include <algorithm>
+#include <cstring>
 
 namespace rbln {
-namespace {
-
-using Reader = const OperandReader&;
-
-Activation read_activation(Reader in) {
-  static const std::map<std::string, Activation> kinds = {
-      {"silu", Activation::silu}, {"gelu_tanh", Activation::gelu_tanh},
-      {"gelu", Activation::gelu}, {"quick_gelu", Activation::quick_gelu},
-      {"relu", Activation::relu}, {"tanh", Activation::tanh}};
-  if (!in.has("activation")) return Activation::none;
-  require(kinds.contains(in.text("activation")), "unknown activation");
-  return kinds.at(in.text("activation"));
-}
 
 Matrix read_matrix(Reader in, int columns, int depth) {
   const Format format = parse_format(in.text("format"));
@@ -32,6 +17,23 @@ Matrix read_matrix(Reader in, int columns, int depth) {
     remainder = in.tensor<const uint8_t>("remainder", bytes);
   }
   return {in.tensor<const uint8_t>("weight", bytes), format, columns, remainder};
+}
+
+const float* read_bias(Reader in, int columns) {
+  return in.has("bias") ? in.tensor<const float>("bias", round_up(columns, kPanel)) : nullptr;
+}
+
+namespace {
+
+Activation read_activation(Reader in) {
+  static const std::map<std::string, Activation> kinds = {
+      {"silu", Activation::silu},      {"gelu_tanh", Activation::gelu_tanh},
+      {"gelu", Activation::gelu},      {"quick_gelu", Activation::quick_gelu},
+      {"relu", Activation::relu},      {"tanh", Activation::tanh},
+      {"sigmoid", Activation::sigmoid}};
+  if (!in.has("activation")) return Activation::none;
+  require(kinds.contains(in.text("activation")), "unknown activation");
+  return kinds.at(in.text("activation"));
 }
 
 // Each row's update to a weight; empty if no row has one.
@@ -58,11 +60,10 @@ std::vector<const LowRank*> find_updates(const Step& step, int extent, size_t we
 
 Op linear(Reader in) {
   const Placed x = in.rowwise("x"), residual = in.optional("residual"), out = in.out;
-  const bool gated = in.has("gated") && in.size("gated", 0);
+  const bool gated = in.flag("gated");
   const int columns = gated ? 2 * round_up(out.width, kHalfPanel) : out.width;
   const Matrix weight = read_matrix(in, columns, x.width);
-  const float* bias =
-      in.has("bias") ? in.tensor<const float>("bias", round_up(columns, kPanel)) : nullptr;
+  const float* bias = read_bias(in, columns);
   require(!weight.remainder || !(gated || in.has("activation")),
           "a remainder cannot be added after an activation");
   const float* factors = nullptr;
@@ -82,12 +83,13 @@ Op linear(Reader in) {
 }
 
 Op embed(Reader in) {
-  const Placed ids = in.rowwise("ids"), given = in.like_output("given"), out = in.out;
+  const Placed ids = in.rowwise("ids"), given = in.optional("given"), out = in.out;
   const Matrix table = read_matrix(in, in.size("count"), out.width);
   return [=, scale = in.number("scale")](const Context& c) {
     const Rows rows = out.in(c.step), ready = given.in(c.step);
     for (int row = 0; row < rows.count; ++row) {
       require(ids.integer(row) < table.columns, "a token id is past the embedding table");
+      require(ids.integer(row) >= 0 || ready.data, "a token id is negative");
     }
     c.pool.run(rows.count, [&](int row, void*) {
       if (ids.integer(row) < 0) {
@@ -143,133 +145,69 @@ Op activate(Reader in) {
   };
 }
 
-// The operands that both kinds of attention have.
-struct Heads {
-  Placed q, k, v, out;
-  int head_dim;
-  float scale;
-
-  explicit Heads(Reader in)
-      : q(in.like_output("q")),
-        k(in.rowwise("k")),
-        v(in.rowwise("v")),
-        out(in.out),
-        head_dim(in.size("head_dim")),
-        scale(in.number("scale")) {
-    require(head_dim <= kMaxHeadDim, "heads are wider than 256");
-    require(k.width == v.width && k.width % head_dim == 0 && q.width % k.width == 0,
-            "q, k and v do not divide into heads");
-    require(int64_t{q.rows} * (q.width / head_dim) <= 16 * kMaxSize, "too many queries");
-  }
-
-  size_t key_elements(size_t slots) const { return slots * k.width; }
-  size_t value_elements(size_t slots) const {
-    return slots * (k.width / head_dim) * round_up(head_dim, kKeyTile);
-  }
-
-  Attention in(const Step& step) const {
-    Attention op{};
-    op.q = q.in(step), op.k = k.in(step), op.v = v.in(step), op.out = out.in(step);
-    op.head_dim = head_dim, op.scale = scale;
-    return op;
-  }
-};
-
-// Splits a step's rows by sequence, and checks that every position they touch has a block.
-std::vector<Run> find_runs(const Step& step, size_t pool, int num_blocks, const Attention& op) {
-  require(pool < step.block_tables.size(), "the step lacks a pool's block tables");
-  std::vector<Run> runs;
-  for (int first = 0, end; first < op.q.count; first = end) {
-    const size_t sequence = step.sequences[first];
-    require(sequence < step.block_tables[pool].size(), "a row's sequence has no block table");
-    const auto table = step.block_tables[pool][sequence];
-    int lowest = op.begins[first], highest = 0;
-    for (end = first; end < op.q.count && step.sequences[end] == step.sequences[first]; ++end) {
-      lowest = std::min(lowest, op.begins[end]);
-      highest = std::max(highest, op.ends[end]);
-    }
-    for (size_t i = lowest / op.block_size; i < size_t(ceil_div(highest, op.block_size)); ++i) {
-      require(i < table.size() && table[i] >= 0 && table[i] < num_blocks,
-              "a position has no block");
-    }
-    runs.push_back({first, end - first, table.data()});
-  }
-  return runs;
-}
-
-Op paged_attention(Reader in) {
-  const Heads heads(in);
-  const Placed positions = in.rowwise("positions"), limits = in.rowwise("ends");
-  const int window = in.has("window") ? in.size("window") : kMaxSize, pool = in.size("pool", 0);
-  const int block_size = in.size("block_size"), num_blocks = in.size("num_blocks");
-  const Format format = parse_format(in.text("cache_format"));
-  require(!is_quantized(format) && format != Format::bfloat16, "unknown cache format");
-  const size_t slots = round_up(int64_t{block_size} * num_blocks, kKeyTile);
-  require(slots <= 64 * kMaxSize, "the cache has too many slots");
-  void* keys = in.tensor<uint8_t>("keys", heads.key_elements(slots) * element_bytes(format));
-  void* values = in.tensor<uint8_t>("values", heads.value_elements(slots) * element_bytes(format));
-  return [=](const Context& c) {
-    Attention op = heads.in(c.step);
-    const size_t count = op.q.count;
-    require(c.step.sequences.size() == count, "the step lacks rows");
-    std::vector<int32_t> own(count), begins(count), ends(count);
-    for (size_t row = 0; row < count; ++row) {
-      own[row] = positions.integer(row), ends[row] = limits.integer(row);
-      require(own[row] >= 0 && own[row] < ends[row] && ends[row] <= kMaxSize,
-              "a position is out of range");
-      begins[row] = std::max(0, own[row] - window + 1);
-    }
-    op.positions = own.data(), op.begins = begins.data(), op.ends = ends.data();
-    op.keys = keys, op.values = values, op.format = format;
-    op.block_size = block_size, op.slots = slots;
-    const std::vector<Run> runs = find_runs(c.step, pool, num_blocks, op);
-    op.runs = runs.data(), op.num_runs = runs.size();
-    c.kernels.attention(op, c.pool);
-  };
-}
-
-// Every row sees every row: the paged kernel, over a cache of one block in scratch memory.
-Op attention(Reader in) {
-  const bool quantized = in.has("quantized") && in.size("quantized", 0);
-  return [heads = Heads(in), quantized](const Context& c) {
-    Attention op = heads.in(c.step);
-    const int count = op.q.count;
-    if (count == 0) return;
-    if (quantized) return c.kernels.int16_attention(op, c.pool);
-    std::vector<int32_t> positions(count), zeros(count, 0), ends(count, count);
-    std::iota(positions.begin(), positions.end(), 0);
-    const Run run{0, count, zeros.data()};
-    op.positions = positions.data(), op.begins = zeros.data(), op.ends = ends.data();
-    op.runs = &run, op.num_runs = 1, op.format = Format::float32;
-    op.slots = op.block_size = round_up(count, kKeyTile);
-    const size_t keys = heads.key_elements(op.slots), values = heads.value_elements(op.slots);
-    op.keys = c.pool.operands.reserve((keys + values) * sizeof(float));
-    op.values = static_cast<float*>(op.keys) + keys;
-    c.kernels.attention(op, c.pool);
-  };
-}
-
 template <class Combine>
 Op elementwise(Reader in, Combine combine) {
-  return [=, x = in.like_output("x"), y = in.like_output("y"), out = in.out](const Context& c) {
+  const Placed x = in.like_output("x"), y = in.input("y"), out = in.out;
+  const bool repeated = y.rows == 1 && y.extent == Value::kFixed;
+  require(y.width == out.width && (repeated || y.same_rows(out)), "'y' does not fit the output");
+  return [=](const Context& c) {
     const Rows a = x.in(c.step), b = y.in(c.step), rows = out.in(c.step);
-    for (int row = 0; row < rows.count; ++row) {
-      std::transform(a[row], a[row] + a.width, b[row], rows[row], combine);
-    }
+    for_each_row(rows, c.pool, [&](int row) {
+      std::transform(a[row], a[row] + a.width, b[repeated ? 0 : row], rows[row], combine);
+    });
   };
 }
 
 Op add_positions(Reader in) {
-  const Placed x = in.like_output("x"), out = in.out;
+  const Placed x = in.like_output("x"), index = in.rowwise("index"), out = in.out;
   const auto table = in.tensor<const float>("table");
-  const int32_t* index = in.tensor<const int32_t>("index", out.rows);
-  return [=](const Context& c) {
+  return [=, offset = int64_t{in.size("offset", 0)}](const Context& c) {
     const Rows a = x.in(c.step), rows = out.in(c.step);
     for (int row = 0; row < rows.count; ++row) {
-      require(size_t(index[row]) < table.size() / a.width, "a position is past its table");
-      std::transform(a[row], a[row] + a.width, &table[size_t(index[row]) * a.width], rows[row],
-                     std::plus());
+      require(size_t(index.integer(row) + offset) < table.size() / a.width,
+              "a position is past its table");
     }
+    for_each_row(rows, c.pool, [&](int row) {
+      std::transform(a[row], a[row] + a.width, &table[(index.integer(row) + offset) * a.width],
+                     rows[row], std::plus());
+    });
+  };
+}
+
+Op constant(Reader in) {
+  const Placed out = in.out;
+  const uint32_t* table = in.tensor<const uint32_t>("table", size_t(out.rows) * out.width);
+  return [=](const Context& c) {
+    const Rows rows = out.in(c.step);
+    for_each_row(rows, c.pool, [&](size_t row) {
+      std::memcpy(rows[row], table + row * rows.width, 4 * rows.width);
+    });
+  };
+}
+
+Op slice_rows(Reader in) {
+  const Placed x = in.fixed("x"), out = in.out;
+  const int start = in.size("start", 0);
+  require(x.width == out.width && start + out.rows <= x.rows, "the slice does not fit");
+  return [=](const Context& c) {
+    const Rows from = x.in(c.step), rows = out.in(c.step);
+    for_each_row(rows, c.pool,
+                 [&](int row) { std::copy_n(from[start + row], rows.width, rows[row]); });
+  };
+}
+
+Op concat(Reader in) {
+  const Placed x = in.fixed("x"), y = in.fixed("y"), out = in.out;
+  const bool beside = in.flag("axis");
+  require(beside ? x.same_rows(out) && y.same_rows(out) && x.width + y.width == out.width
+                 : x.width == out.width && y.width == out.width && x.rows + y.rows == out.rows,
+          "the parts do not make the output");
+  return [=](const Context& c) {
+    const Rows a = x.in(c.step), b = y.in(c.step), rows = out.in(c.step);
+    for_each_row(a, c.pool, [&](int row) { std::copy_n(a[row], a.width, rows[row]); });
+    for_each_row(b, c.pool, [&](int row) {
+      std::copy_n(b[row], b.width, beside ? rows[row] + a.width : rows[a.count + row]);
+    });
   };
 }
 
@@ -286,30 +224,6 @@ Op select_rows(Reader in) {
   };
 }
 
-// The rows are a square grid. Each `factor` x `factor` cell becomes one row: its members side by
-// side, or their mean. What is left over at the edges is dropped.
-Op merge_cells(Reader in, bool average) {
-  const Placed x = in.input("x"), out = in.out;
-  const int64_t factor = in.size("factor"), side = std::sqrt(x.rows), cells = side / factor;
-  require(x.extent == Value::kFixed && out.extent == Value::kFixed && side * side == x.rows &&
-              out.rows == cells * cells && out.width == (average ? 1 : factor * factor) * x.width,
-          "the output does not fit the grid");
-  return [=](const Context& c) {
-    const Rows from = x.in(c.step), rows = out.in(c.step);
-    c.pool.run(rows.count, [&](int cell, void*) {
-      float* to = rows[cell];
-      std::fill_n(to, rows.width, 0.f);
-      for (int i = 0; i < factor * factor; ++i) {
-        const float* member =
-            from[(cell / cells * factor + i / factor) * side + cell % cells * factor + i % factor];
-        float* sum = average ? to : to + i * from.width;
-        std::transform(sum, sum + from.width, member, sum, std::plus());
-      }
-      if (average) std::for_each(to, to + rows.width, [&](float& sum) { sum /= factor * factor; });
-    });
-  };
-}
-
 }  // namespace
 
 Op bind_op(const std::string& kind, const Operands& operands, Bytes arena) {
@@ -318,17 +232,25 @@ Op bind_op(const std::string& kind, const Operands& operands, Bytes arena) {
       {"add", [](Reader in) { return elementwise(in, std::plus()); }},
       {"add_positions", add_positions},
       {"attention", attention},
-      {"average_pool", [](Reader in) { return merge_cells(in, true); }},
+      {"attention_weights", attention_weights},
+      {"average_pool", average_pool},
+      {"concat", concat},
+      {"constant", constant},
+      {"convolution", convolution},
+      {"cross_attention", cross_attention},
+      {"depth_to_space", depth_to_space},
       {"embed", embed},
       {"layer_norm", [](Reader in) { return norm(in, true); }},
       {"linear", linear},
       {"multiply", [](Reader in) { return elementwise(in, std::multiplies()); }},
       {"paged_attention", paged_attention},
+      {"resize", resize},
       {"rms_norm", [](Reader in) { return norm(in, false); }},
       {"rotary", rotary},
       {"rotary_angles", rotary_angles},
       {"select_rows", select_rows},
-      {"space_to_depth", [](Reader in) { return merge_cells(in, false); }},
+      {"slice_rows", slice_rows},
+      {"space_to_depth", space_to_depth},
   };
   require(binders.contains(kind), "unknown op");
   return binders.at(kind)(OperandReader(operands, arena));

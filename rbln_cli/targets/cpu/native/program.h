@@ -69,7 +69,7 @@ struct Context {
 
 using Op = std::function<void(const Context&)>;
 
-// Checks an op's operands against each other and against the memory behind them (ops.cpp).
+// Checks an op's operands against each other and against the memory behind them (ops.h).
 Op bind_op(const std::string& kind, const Operands& operands, Bytes arena);
 Format parse_format(const std::string& name);
 

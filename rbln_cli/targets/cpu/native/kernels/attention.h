@@ -168,9 +168,9 @@ class AttentionJob {
 
   void store_rows() const {
     const int grain = 2 * kKeyTile;
-    pool_.run(ceil_div(op_.q.count, grain), [&](int task, void*) {
-      const Run* run = op_.runs;
-      for (int row = task * grain; row < least(op_.q.count, (task + 1) * grain); ++row) {
+    pool_.run(ceil_div(op_.k.count, grain), [&](int task, void*) {
+      const Run* run = op_.key_runs;
+      for (int row = task * grain; row < least(op_.k.count, (task + 1) * grain); ++row) {
         while (row >= run->first_row + run->rows) ++run;
         for (int head = 0; head < kv_heads_; ++head) {
           const size_t slot = slot_of(*run, head, op_.positions[row]);
@@ -220,6 +220,7 @@ class AttentionJob {
         with_rows<kFloatRows>(count, [&]<int R>() { score<R>(work.queries[first], local, work); });
         for (int r = 0; r < count; ++r) {
           const Range own = work.visible[first + r].within(span);
+          if (op_.softcap) cap(work.scores[r], local);
           soften(work.scores[r], local, {own.begin - start, own.end - start}, work.fresh[r]);
         }
         with_rows<kFloatRows>(count, [&]<int R>() {
@@ -272,6 +273,12 @@ class AttentionJob {
       tile.template accumulate<kStride, 1>(
           queries, dim_, values, [&](int k, int c) { return load(keys[c] + k * kKeyTile); });
       tile.write(work.scores[0] + key, kStride);
+    }
+  }
+
+  void cap(float* scores, Range seen) const {
+    for (int i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
+      store(scores + i, op_.softcap * tanh(load(scores + i) / op_.softcap));
     }
   }
 

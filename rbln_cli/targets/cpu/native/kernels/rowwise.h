@@ -7,9 +7,6 @@
 namespace rbln {
 namespace {
 
-// Elements in a task: a decode step's rows stay on the calling thread.
-constexpr int kRowGrain = 16384;
-
 template <class Body>
 void each_row(Rows x, Pool& pool, const Body& body) {
   const int grain = ceil_div(kRowGrain, x.width);

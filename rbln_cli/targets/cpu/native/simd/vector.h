@@ -134,6 +134,8 @@ RBLN_INLINE V activate(V x, Activation kind) {
       return gate(x, x * 1.702f);
     case Activation::relu:
       return max(V{}, x);
+    case Activation::sigmoid:
+      return gate(splat(1.f), x);
     case Activation::tanh:
       return tanh(x);
   }

@@ -1,0 +1,132 @@
+"""Depth Anything: a DINOv2 tower's layers become maps of four sizes, fused from coarse to fine."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rbln_cli.models import dinov2, ops
+from rbln_cli.models.family import ImageEncoder, Model
+from rbln_cli.models.layers import parameter
+from rbln_cli.models.transformer import Outputs
+from rbln_cli.models.vit import Size
+from rbln_cli.units import ceil_div
+
+
+class Map(NamedTuple):
+    rows: Tensor
+    size: Size
+
+    def activated(self, activation: str = "relu") -> "Map":
+        return Map(ops.activate(self.rows, activation), self.size)
+
+    def resized(self, size: Size) -> "Map":
+        return Map(ops.resize(self.rows, self.size[1], *size, "bilinear", align_corners=True), size)
+
+    def plus(self, other: "Map") -> "Map":
+        return Map(ops.add(self.rows, other.rows), self.size)
+
+
+class Conv(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True
+    ) -> None:
+        super().__init__()
+        self.size, self.stride = size, stride
+        self.weight = parameter(outputs, inputs, size, size)
+        self.bias = parameter(outputs) if bias else None
+
+    def forward(self, x: Map) -> Map:
+        if self.size == 1:
+            return Map(ops.linear(x.rows, self.weight, self.bias, axes=(0, 2, 3, 1)), x.size)
+        rows = ops.convolution(x.rows, self.weight, self.bias, x.size[1], self.stride)
+        return Map(rows, (ceil_div(x.size[0], self.stride), ceil_div(x.size[1], self.stride)))
+
+
+class Enlarge(nn.Module):
+    """A transposed convolution whose stride is its size: a linear gives each cell's pixels."""
+
+    def __init__(self, width: int, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+        self.weight, self.bias = parameter(width, width, factor, factor), parameter(width)
+
+    def forward(self, x: Map) -> Map:
+        cells = ops.linear(x.rows, self.weight, axes=(2, 3, 1, 0))
+        rows = ops.add(ops.depth_to_space(cells, self.factor, x.size[1]), ops.constant(self.bias))
+        return Map(rows, (x.size[0] * self.factor, x.size[1] * self.factor))
+
+
+def _reassembly(inputs: int, width: int, factor: float) -> nn.Sequential:
+    steps = nn.Sequential()
+    steps.add_module("projection", Conv(inputs, width, size=1))
+    if factor > 1:
+        steps.add_module("resize", Enlarge(width, int(factor)))
+    elif factor < 1:
+        steps.add_module("resize", Conv(width, width, stride=int(1 / factor)))
+    return steps
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.convolution1, self.convolution2 = Conv(width, width), Conv(width, width)
+
+    def forward(self, x: Map) -> Map:
+        return x.plus(self.convolution2(self.convolution1(x.activated()).activated()))
+
+
+class Fusion(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.residual_layer1, self.residual_layer2 = Residual(width), Residual(width)
+        self.projection = Conv(width, width, size=1)
+
+    def forward(self, coarser: Map | None, own: Map, size: Size) -> Map:
+        x = own if coarser is None else coarser.plus(self.residual_layer1(own))
+        # A projection of each pixel commutes with resizing, and is cheaper before it.
+        return self.projection(self.residual_layer2(x)).resized(size)
+
+
+class Estimator(ImageEncoder):
+    max_depth: Tensor
+
+    def __init__(self, config: Any, size: Size | None) -> None:
+        super().__init__(dinov2.tower(config.backbone_config, size), "dpt")
+        self.config, width, widths = config, config.fusion_hidden_size, config.neck_hidden_sizes
+        shapes = zip(widths, config.reassemble_factors, strict=True)
+        self.reassembly = nn.ModuleList(
+            _reassembly(config.reassemble_hidden_size, *s) for s in shapes
+        )
+        self.convs = nn.ModuleList(Conv(inputs, width, bias=False) for inputs in widths)
+        self.fusion = nn.ModuleList(Fusion(width) for _ in widths)
+        self.conv1, self.conv2 = Conv(width, width // 2), Conv(width // 2, config.head_hidden_size)
+        self.conv3 = Conv(config.head_hidden_size, 1, size=1)
+        self.register_buffer("max_depth", torch.tensor([float(config.max_depth)]), persistent=False)
+
+    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+        config, tower, maps = self.config, self.tower, []
+        taken = config.backbone_config.out_indices
+        for index, reassemble, conv in zip(taken, self.reassembly, self.convs, strict=True):
+            x = (
+                tower["norm"](states[index])
+                if config.backbone_config.apply_layernorm
+                else states[index]
+            )
+            maps.append(conv(reassemble(Map(tower.without_lead(x), tower.grid))))
+        sizes = [(2 * maps[0].size[0], 2 * maps[0].size[1]), *(m.size for m in maps[:-1])]
+        fused: list[Map] = []
+        for fusion in self.fusion:
+            fused.append(fusion(fused[-1] if fused else None, maps.pop(), sizes.pop()))
+        fine = self.conv1(fused[config.head_in_index]).resized(tower.size)
+        last = "sigmoid" if config.depth_estimation_type == "metric" else "relu"
+        depth = self.conv3(self.conv2(fine).activated()).activated(last).rows
+        return {"predicted_depth": ops.multiply(depth, ops.constant(self.max_depth))}
+
+
+def estimator(config: Any, size: Size | None) -> Model:
+    prefixes = {"backbone.": "vision.tower.", "neck.": "vision.", "head.": "vision."}
+    prefixes["neck.reassemble_stage.layers."] = "vision.reassembly."
+    prefixes["neck.fusion_stage.layers."] = "vision.fusion."
+    vision = Estimator(config, size)
+    return Model(prefixes, vision=vision, unused=dinov2.UNUSED, interpolation="always")

@@ -1,0 +1,74 @@
+"""LLaVA-NeXT: chosen layers of a tower, and an MLP. `prompt.tiling` lays the tiles' rows out."""
+
+from functools import reduce
+from typing import Any
+
+from torch import Tensor, nn
+
+from rbln_cli.errors import RecipeError
+from rbln_cli.models import clip, decoders, ops, siglip
+from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.layers import Linear, activation_named, parameter
+from rbln_cli.models.transformer import Outputs
+
+# A tile's rows must be its patches alone, so the strategy has to suit the tower.
+_TOWERS = {
+    ("clip_vision_model", "default"): (clip.tower, "CLIPVisionModel"),
+    ("siglip_vision_model", "full"): (siglip.tower, "SiglipVisionModel"),
+}
+
+
+class Projector(nn.Module):
+    def __init__(self, config: Any, layers: int) -> None:
+        super().__init__()
+        hidden, bias = config.text_config.hidden_size, config.multimodal_projector_bias
+        self.activation = activation_named(config.projector_hidden_act)
+        self.linear_1 = Linear(config.vision_config.hidden_size * layers, hidden, bias)
+        self.linear_2 = Linear(hidden, hidden, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_2(ops.activate(self.linear_1(x), self.activation))
+
+
+class Encoder(ImageEncoder):
+    """Its last row is the one that ends a line of patches."""
+
+    def __init__(self, config: Any) -> None:
+        kind = (config.vision_config.model_type, config.vision_feature_select_strategy)
+        if kind not in _TOWERS:
+            raise RecipeError(
+                f"a {kind[0]} with vision_feature_select_strategy '{kind[1]}' is not supported; "
+                "CLIP with 'default' and SigLIP with 'full' are"
+            )
+        make_tower, self.tower_class = _TOWERS[kind]
+        tower, chosen = make_tower(config.vision_config), config.vision_feature_layer
+        self.chosen = [chosen] if isinstance(chosen, int) else list(chosen)
+        super().__init__(
+            tower,
+            "llava_next",
+            Projector(config, len(self.chosen)),
+            tokens_per_tile=tower.patches + 1,
+            image_token_id=config.image_token_id,
+        )
+        self.image_newline = parameter(config.text_config.hidden_size)
+
+    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+        assert self.projector
+        joined = reduce(lambda x, y: ops.concat(x, y, 1), (states[i] for i in self.chosen))
+        patches = self.projector(self.tower.without_lead(joined))
+        return {"image_features": ops.concat(patches, ops.constant(self.image_newline), 0)}
+
+
+def multimodal(config: Any, _: object) -> Model:
+    decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
+    vision = Encoder(config)
+    prefixes = text_prefixes("decoder") | tower_prefixes("vision_tower", "multi_modal_projector")
+    return Model(
+        prefixes | dict.fromkeys(("image_newline", "model.image_newline"), "vision.image_newline"),
+        decoder=decoder,
+        vision=vision,
+        submodules={
+            "decoder": ("language_model", kind),
+            "vision": ("vision_tower", vision.tower_class),
+        },
+    )

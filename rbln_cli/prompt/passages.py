@@ -1,0 +1,130 @@
+"""Builds the inputs of models that read a whole text or picture at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rbln_cli.artifact.manifest import Text
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import PromptTooLongError, RequestError
+from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.preparer import Preparer, check_vocabulary, whole_numbers
+from rbln_cli.prompt.record import Passage, Tile
+
+QUERY_PADDING = 10  # ColPali was trained to think in so many pad tokens after a query
+
+
+@dataclass(frozen=True)
+class Question:
+    passage: Passage
+    words: dict[int, tuple[int, int]]  # for each row of the context: its word's characters
+
+
+class PassageBuilder(Preparer):
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(artifact)
+        self._processor = (
+            artifact.json(name) if artifact.has(name := "processor_config.json") else {}
+        )
+
+    @property
+    def _text(self) -> Text:
+        manifest = self._artifact.manifest
+        if manifest.text is None:
+            raise RequestError(f"this model ({manifest.architecture}) takes pictures, and no text")
+        return manifest.text
+
+    def tile(self, picture: Picture) -> Tile:
+        self.check_pictures([picture])
+        return self._tiles(picture)[0][0]
+
+    def from_text(self, text: str, truncate: bool) -> Passage:
+        assert self._text
+        tokenizer = self._checked_tokenizer([text], [])
+        return self._framed(tokenizer.encode_plain(text), *tokenizer.frame, truncate)
+
+    def from_ids(self, fields: Mapping[str, Any]) -> Passage:
+        """They are taken as they are."""
+        ids = whole_numbers(fields["prompt_token_ids"], "prompt_token_ids")
+        passage = self._framed(ids, [], [], fields.get("truncate", False))
+        limits = {
+            "token_type_ids": self._text.token_types or 1,
+            "position_ids": self._text.max_positions,
+        }
+        more: dict[str, Any] = {}
+        for name in limits.keys() & fields.keys():
+            numbers = whole_numbers(fields[name], name)
+            if len(numbers) != len(ids) or not all(0 <= n < limits[name] for n in numbers):
+                raise RequestError(
+                    f"{name} needs a number from 0 to {limits[name] - 1} for each token"
+                )
+            more[name] = numbers[: len(passage.token_ids)]
+        return replace(passage, **more)
+
+    def with_masks(self, text: str, truncate: bool) -> Passage:
+        tokenizer, mask = (
+            self._checked_tokenizer([text], []),
+            self._tokens.get("mask_token", "[MASK]"),
+        )
+        first, *rest = map(tokenizer.encode_plain, text.split(mask))
+        if not rest:
+            raise RequestError(
+                f'the text has no {mask} to fill; write it like "Paris is a {mask}."'
+            )
+        (id,) = tokenizer.encode(mask, add_special_tokens=False)
+        ids = first + [token for piece in rest for token in (id, *piece)]
+        passage = self._framed(ids, *tokenizer.frame, truncate)
+        wanted = [row for row, token in enumerate(passage.token_ids) if token == id]
+        if len(wanted) < len(rest):
+            raise PromptTooLongError(f"cutting the text to fit would drop a {mask}; shorten it")
+        return replace(passage, wanted=wanted)
+
+    def question(self, question: str, context: str, truncate: bool) -> Question:
+        """Only the context is ever cut."""
+        pair: Any = self._checked_tokenizer([question, context], []).encode_pair(question, context)
+        ids, types, word_ids = pair.ids, pair.type_ids, pair.word_ids
+        rows = [row for row, part in enumerate(pair.sequence_ids) if part == 1]
+        if not rows:
+            raise RequestError("the context is empty")
+        start, end = rows[0], rows[-1] + 1
+        kept = self._framed(ids[start:end], ids[:start], ids[end:], truncate).token_ids
+        stop = end - (len(ids) - len(kept))
+        words = {row: pair.word_to_chars(word_ids[row], 1) for row in range(start, stop)}
+        return Question(Passage(kept, types[:stop] + types[end:]), words)
+
+    def query(self, text: str, truncate: bool) -> Passage:
+        tokenizer = self._checked_tokenizer([text], [])
+        ids = tokenizer.encode_plain(self._processor.get("query_prefix", "Question: ") + text)
+        frame = (
+            self._tokens.get("bos_token", ""),
+            self._tokens.get("pad_token", "") * QUERY_PADDING + "\n",
+        )
+        before, after = (tokenizer.encode(part, add_special_tokens=False) for part in frame)
+        return self._framed(ids, before, after, truncate)
+
+    def page(self, picture: Picture) -> Passage:
+        assert self._vision
+        prompt = self._processor.get("visual_prompt_prefix", "Describe the image.")
+        text = f"{self._tokens.get('bos_token', '')}{prompt}\n"
+        ids = self._checked_tokenizer([], []).encode(text, add_special_tokens=False)
+        count = self._vision.tokens_per_tile
+        self._framed(ids, [0] * count, [], truncate=False)
+        return Passage([self._vision.image_token_id or 0] * count + ids, page=self.tile(picture))
+
+    def _framed(
+        self, ids: list[int], before: list[int], after: list[int], truncate: bool
+    ) -> Passage:
+        limit = self._text.max_seq_len
+        room, length = limit - len(before) - len(after), len(before) + len(ids) + len(after)
+        if length > limit and (not truncate or room < 1):
+            key = "enc_max_seq_len" if self._artifact.manifest.decoder else "max_seq_len"
+            cut = "pass --truncate to cut its end off, " * (room > 0 and not truncate)
+            raise PromptTooLongError(
+                f"the text has {length} tokens, and {key} is {limit}; shorten it, {cut}or compile "
+                f"with a larger {key}"
+            )
+        if length == 0:
+            raise RequestError("the text is empty")
+        ids = before + ids[:room] + after
+        check_vocabulary(ids, self._text.vocab_size)
+        return Passage(ids)

@@ -1,0 +1,79 @@
+"""An artifact's tokenizer and image settings, and the limits on what they are given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import PromptTooLongError, RequestError
+from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.tiling import make_tiler
+from rbln_cli.prompt.tokenizer import Tokenizer
+from rbln_cli.textfile import is_valid
+
+MAX_PROMPT_CHARACTERS = 4_000_000
+MAX_PICTURES = 128
+
+
+class Preparer:
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact, self._vision = artifact, artifact.manifest.vision
+        self._tokens: dict[str, str] = {}
+        self.tokenizer: Tokenizer | None = None
+        try:
+            if artifact.has(name := "tokenizer_config.json"):
+                named = artifact.json(name).items()
+                self._tokens = {
+                    k: v for k, v in named if k.endswith("_token") and isinstance(v, str)
+                }
+            if artifact.has(name := "tokenizer.json"):
+                self.tokenizer = Tokenizer(artifact.text(name))
+            if self._vision:
+                options = artifact.json(name := "preprocessor_config.json")
+                self._tiler = make_tiler(self._vision, options)
+        except ValueError as fault:
+            raise artifact.damaged(name, fault) from None
+
+    def _checked_tokenizer(self, texts: Sequence[str], pictures: Sequence[Picture]) -> Tokenizer:
+        if (length := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
+            raise PromptTooLongError(
+                f"the prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}"
+            )
+        if not all(map(is_valid, texts)):
+            raise RequestError("the prompt is not valid Unicode; save or pass it as UTF-8")
+        if self.tokenizer is None:
+            raise RequestError("this model was compiled without a tokenizer; give prompt_token_ids")
+        self.check_pictures(pictures)
+        return self.tokenizer
+
+    def check_pictures(self, pictures: Sequence[Picture]) -> None:
+        if pictures and not self._vision:
+            raise RequestError(
+                f"this model ({self._artifact.manifest.architecture}) reads only text and takes no "
+                "image; compile a vision model, such as the recipe smolvlm"
+            )
+        if len(pictures) > MAX_PICTURES:
+            raise PromptTooLongError(
+                f"{len(pictures)} pictures are past the limit of {MAX_PICTURES}"
+            )
+
+    def _tiles(self, picture: Picture) -> tuple[list[Tile], str]:
+        """And the text that stands for them."""
+        assert self._vision
+        images, text = self._tiler.cut(picture.image, self._vision, self._tokens)
+        levels = self._tiler.levels()
+        return [Tile(np.asarray(image), levels) for image in images], text
+
+
+def whole_numbers(given: Any, name: str) -> list[int]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple) or any(type(number) is not int for number in given):
+        raise RequestError(f"{name} must be a list of whole numbers")
+    return list(given)
+
+
+def check_vocabulary(ids: Sequence[int], vocab_size: int) -> None:
+    if (id := next((id for id in ids if not 0 <= id < vocab_size), None)) is not None:
+        raise RequestError(f"token id {id} is outside the model's vocabulary of {vocab_size}")

@@ -1,0 +1,96 @@
+"""The task depth: how near each pixel of a photo is, as an array or a colour picture."""
+
+import io
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
+from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record
+
+# From the smallest value to the largest, each lighter than the last.
+COLOURS = ((0, 0, 8), (70, 15, 110), (170, 45, 100), (240, 115, 35), (252, 250, 170))
+
+
+class DepthEstimator(Encoding):
+    USAGE = "--image photo.jpg -o depth.png"
+    METHOD = "depth"
+    FIELDS = ("images", "output")
+
+    def _open(self) -> None:
+        super()._open()
+        self._named: set[Path] = set()
+
+    def depth(self, image: PictureLike, *, adapter: str | None = None) -> Floats:
+        """[height, width] of the photo. Larger is nearer, or for a metric model farther."""
+        return self._estimate(
+            read_picture(image), self._checked({"adapter": adapter}, {})["adapter"]
+        )
+
+    def _estimate(self, picture: Picture, lora: Lora | None) -> Floats:
+        assert self.manifest.vision
+        found = self.look_at(picture, lora)["predicted_depth"]
+        grid = found.reshape(self.manifest.vision.height, self.manifest.vision.width)
+        return _stretch(_stretch(grid.T, picture.image.width).T, picture.image.height)
+
+    def _plan(self, fields: Fields) -> Plan:
+        self._require(len(fields.get("images", ())) == 1, "one picture (--input takes many)")
+        picture, given = read_picture(fields["images"][0]), fields.get("output")
+        path = self._free_name(picture) if given is None else Path(str(given)).expanduser()
+        if path.suffix.lower() not in (".png", ".npy"):
+            raise RequestError(f"a depth map is written as .png or .npy, and {path} is neither")
+        if path.exists() and Path(picture.name).exists() and path.samefile(picture.name):
+            raise RequestError(
+                f"{path} is the photo, and would be overwritten; choose another output"
+            )
+
+        def finish(_: list[Outputs]) -> Record:
+            depth = self._estimate(picture, fields["adapter"])
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(_as_file(depth, path.suffix.lower()))
+            except OSError as fault:
+                raise RequestError(f"cannot write {path}: {fault.strerror}") from None
+            return {"output": str(path), "width": depth.shape[1], "height": depth.shape[0]}
+
+        return Plan([], finish)
+
+    def _free_name(self, picture: Picture) -> Path:
+        """Photos in different folders may share a name."""
+        stem = Path(picture.name).stem if Path(picture.name).exists() else "picture"
+        names = (Path(f"{stem}-depth{f'-{n}' * (n > 1)}.png") for n in itertools.count(1))
+        self._named.add(path := next(name for name in names if name not in self._named))
+        return path
+
+
+def _stretch(rows: Floats, count: int) -> Floats:
+    """To `count` rows, by torch's bicubic filter, as transformers does it. Pillow's differs."""
+    step, half = np.float32(len(rows) / count), np.float32(0.5)
+    places = step * (np.arange(count, dtype=np.float32) + half) - half
+    found = np.zeros((count, rows.shape[1]), np.float32)
+    for tap in (-1, 0, 1, 2):
+        index = np.floor(places) + tap
+        x = np.abs(places - index)
+        weight = np.where(
+            x <= 1, (1.25 * x - 2.25) * x * x + 1, ((-0.75 * x + 3.75) * x - 6) * x + 3
+        )
+        found += weight[:, None] * rows[index.clip(0, len(rows) - 1).astype(np.intp)]
+    return found
+
+
+def _as_file(depth: Floats, suffix: str) -> bytes:
+    from PIL import Image
+
+    buffer = io.BytesIO()
+    if suffix == ".npy":
+        np.save(buffer, depth)
+        return buffer.getvalue()
+    stops = np.linspace(0, 255, len(COLOURS))
+    palette = np.stack([np.interp(range(256), stops, own) for own in zip(*COLOURS, strict=True)], 1)
+    levels = (depth - depth.min()) * (255 / max(float(np.ptp(depth)), 1e-20))
+    Image.fromarray(palette.astype(np.uint8)[levels.astype(np.uint8)]).save(buffer, "PNG")
+    return buffer.getvalue()

@@ -1,0 +1,110 @@
+"""The tasks embed and classify: one vector for each text or picture."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.artifact.manifest import Embedding
+from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.prompt.picture import PictureLike
+from rbln_cli.prompt.record import Passage
+from rbln_cli.tasks.reading import ID_FIELDS, Encoding, Fields, Plan, Record, softmax, unit
+
+_POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
+_POOLINGS = {
+    "mean": lambda rows: rows.mean(axis=0),
+    "mean_sqrt_len": lambda rows: rows.sum(axis=0) / np.float32(len(rows) ** 0.5),
+    "max": lambda rows: rows.max(axis=0),
+    "cls": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+}
+
+
+class Embedder(Encoding):
+    USAGE = '--text "A cat." [--text ...] [--image cat.jpg ...]'
+    METHOD = "embed"
+    FIELDS: ClassVar[tuple[str, ...]] = ("text", "images", *ID_FIELDS)
+
+    def embed(
+        self,
+        text: str | Sequence[str] = (),
+        images: "PictureLike | Sequence[PictureLike]" = (),
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Floats:
+        """A row for each text, and then for each picture."""
+        fields = self._checked(
+            {"text": text, "images": images, "truncate": truncate}, {"adapter": adapter}
+        )
+        plan = Embedder._plan(self, fields)
+        return plan.finish(self.read(plan.passages, fields["adapter"]))["embeddings"]
+
+    @property
+    def _embedding(self) -> Embedding:
+        return self.manifest.embedding or Embedding()
+
+    def _passage(self, text: str, truncate: bool) -> Passage:
+        text = self._embedding.prefix + text
+        return self.passages.from_text(
+            text.lower() if self._embedding.lower_case else text, truncate
+        )
+
+    def for_head(self, passage: Passage) -> Passage:
+        if self._embedding.pooling != "end":
+            return passage
+        ids, end = passage.token_ids, self._embedding.end_token_id
+        return replace(
+            passage, wanted=[ids.index(max(ids) if end is None else end if end in ids else ids[0])]
+        )
+
+    def _plan(self, fields: Fields) -> Plan:
+        passages = [self._passage(text, fields["truncate"]) for text in fields.get("text", ())]
+        passages += [self.passages.from_ids(fields)] if "prompt_token_ids" in fields else []
+        images = fields.get("images", ())
+        self._require(passages or images, "a text or a picture")
+
+        def finish(found: list[Outputs]) -> Record:
+            vectors = self._vectors(found, images, fields["adapter"])
+            return {"embeddings": unit(vectors) if self._embedding.normalize else vectors}
+
+        return Plan(list(map(self.for_head, passages)), finish)
+
+    def _vectors(
+        self, texts: list[Outputs], images: Sequence[PictureLike], lora: Lora | None
+    ) -> Floats:
+        def pooled(found: Outputs) -> Floats:
+            own = [found[name][0] for name in _POOLED if name in found]
+            return own[0] if own else _POOLINGS[self._embedding.pooling](found["last_hidden_state"])
+
+        return np.stack([*map(pooled, texts), *(pooled(self.look_at(i, lora)) for i in images)])
+
+
+class Classifier(Embedder):
+    USAGE = '--image cat.jpg --text "a photo of a cat" --text "a photo of a dog"'
+    METHOD = "classify"
+    FIELDS = ("text", "images")
+
+    def classify(
+        self,
+        images: "PictureLike | Sequence[PictureLike]",
+        labels: Sequence[str],
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Floats:
+        """A row for each picture, with each label's probability."""
+        return self.run(images=images, text=labels, truncate=truncate, adapter=adapter)["scores"]
+
+    def _plan(self, fields: Fields) -> Plan:
+        self._require(fields.get("text") and fields.get("images"), "a picture and its labels")
+
+        def finish(found: list[Outputs]) -> Record:
+            vectors = unit(self._vectors(found, fields["images"], fields["adapter"]))
+            cosines = vectors[len(found) :] @ vectors[: len(found)].T
+            return {"scores": softmax(cosines * np.float32(self._embedding.logit_scale or 1))}
+
+        return replace(super()._plan(fields), finish=finish)

@@ -1,0 +1,107 @@
+"""The task retrieve: pages are scored for a query by how well they match each of its tokens."""
+
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.picture import SUFFIXES, PictureLike, read_picture
+from rbln_cli.prompt.record import Passage
+from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record, unit
+
+REMEMBERED_PAGES = 512  # at half a megabyte each, so that a batch reads its pages once
+
+
+class Retriever(Encoding):
+    USAGE = '--text "What was the revenue?" --image pages/'
+    METHOD = "retrieve"
+    FIELDS = ("text", "images")
+
+    def _open(self) -> None:
+        super()._open()
+        self._recent: OrderedDict[tuple[bytes, Lora | None], Floats] = OrderedDict()
+
+    def retrieve(
+        self,
+        queries: str | Sequence[str],
+        pages: "PictureLike | Sequence[PictureLike]",
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> Floats:
+        """A row for each query, with each page's score. A folder stands for its pictures."""
+        return self.run(text=queries, images=pages, truncate=truncate, adapter=adapter)["scores"]
+
+    def embed(
+        self,
+        text: str | Sequence[str] = (),
+        images: "PictureLike | Sequence[PictureLike]" = (),
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+    ) -> list[Floats]:
+        """For each query and then each page, a vector of length 1 for each of its tokens."""
+        fields = self._checked({"text": text, "images": images}, {"adapter": adapter})
+        queries = self.read([self._passage(t, truncate) for t in fields["text"]], fields["adapter"])
+        pages = [self._page(page, fields["adapter"]) for page in _expand(fields["images"])]
+        return [unit(found["embeddings"]) for found in queries] + [page.copy() for page in pages]
+
+    def _passage(self, text: str, truncate: bool) -> Passage:
+        return self.passages.query(text, truncate)
+
+    def look_at(self, image: PictureLike, lora: Lora | None) -> Outputs:
+        return self.read([self.passages.page(read_picture(image))], lora)[0]
+
+    def _page(self, image: PictureLike, lora: Lora | None) -> Floats:
+        passage = self.passages.page(read_picture(image))
+        assert passage.page
+        with self._lock:
+            if (key := (passage.page.digest, lora)) not in self._recent:
+                self._recent[key] = unit(self.read([passage], lora)[0]["embeddings"])
+                if len(self._recent) > REMEMBERED_PAGES:
+                    self._recent.popitem(last=False)
+            return self._recent[key]
+
+    def _plan(self, fields: Fields) -> Plan:
+        self._require(fields.get("text") and fields.get("images"), "a query and pages")
+        pages = list(_expand(fields["images"]))
+
+        def finish(found: list[Outputs]) -> Record:
+            queries = [unit(outputs["embeddings"]) for outputs in found]
+            scores = np.empty((len(queries), len(pages)), np.float32)
+            with self.progress.task("Reading the pages", len(pages), "pages") as update:
+                for column, image in enumerate(pages):
+                    page = self._page(image, fields["adapter"])
+                    scores[:, column] = [(query @ page.T).max(axis=1).sum() for query in queries]
+                    update(column + 1)
+            names = [str(p) if _is_path(p) else f"picture {n}" for n, p in enumerate(pages, 1)]
+            return {"scores": scores, "pages": names}
+
+        return Plan([self._passage(text, fields["truncate"]) for text in fields["text"]], finish)
+
+
+def _is_path(image: PictureLike) -> bool:
+    return isinstance(image, str | os.PathLike) and not str(image).startswith("data:")
+
+
+def _expand(images: Sequence[PictureLike]) -> Iterator[PictureLike]:
+    """A folder's pictures come in the order of their names, with page 2 before page 10."""
+
+    def order(path: Path) -> list[str]:
+        return [p.zfill(20) if p.isdecimal() else p for p in re.split(r"(\d+)", path.name)]
+
+    for image in images:
+        if not (_is_path(image) and os.path.isdir(folder := Path(str(image)).expanduser())):  # noqa: PTH112
+            yield image
+        elif found := [p for p in folder.glob("[!.]*") if p.suffix.lower() in SUFFIXES]:
+            yield from sorted(found, key=order)
+        else:
+            raise RequestError(
+                f"{folder} holds no pictures; save each page as one (for a PDF: pdftoppm -png)"
+            )

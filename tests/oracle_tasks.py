@@ -1,0 +1,129 @@
+"""What transformers answers for each task other than chat, with its own processors."""
+
+import numpy as np
+import torch
+import transformers as tf
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from tests import tiny
+from tests.oracle import TOLERANCE
+
+TEXTS = ["The tide was high.", "Fishing boats still shelter behind the wall, in 2 rows!"]
+PICTURES = [tiny.picture(0), tiny.picture(1, 31, 53)]
+
+
+def example(manifest, source):
+    """Flags for `rbln run`, whose pictures it saves in this directory, and the right record."""
+    for number, picture in enumerate(PICTURES):
+        picture.save(f"{number}.png")
+    texts = [word for text in TEXTS for word in ("--text", text)] * bool(manifest.text)
+    images = ["--image", "0.png", "--image", "1.png"] * bool(manifest.vision)
+    model = tiny.load_reference(source)
+    with torch.no_grad():
+        match manifest.task:
+            case "embed":
+                pooling = (
+                    "mean" if model.config.model_type in ("bert", "bart") or images else "last"
+                )
+                found = [
+                    embedding(model, source, own, pooling) for own in (TEXTS if texts else PICTURES)
+                ]
+                return texts + images, {"embeddings": found}
+            case "classify":
+                return texts + images, {"scores": classes(model, source, PICTURES, TEXTS)}
+            case "retrieve":
+                return texts + images, {"scores": retrieval(model, source, TEXTS, PICTURES)}
+            case "fill-mask":
+                text = "The [MASK] was [MASK] at noon."
+                return ["--text", text], {"predictions": predictions(model, source, text)}
+            case "answer":
+                return ["-p", TEXTS[0], "--context", TEXTS[1]], answer(model, source, *TEXTS)
+            case "summarize":
+                return ["-p", TEXTS[1]], summary(model, source, TEXTS[1])
+            case "depth":
+                record = {"output": "d.npy", "width": 37, "height": 29}
+                return [*images[:2], "-o", "d.npy"], record | {
+                    "file": depth(model, source, PICTURES[0])
+                }
+
+
+def assert_record(ours, theirs, tolerance=TOLERANCE):
+    for key, expected in theirs.items():
+        found = np.load(ours["output"]) if key == "file" else ours[key]
+        if key == "predictions":
+            for own, right in zip(found, expected, strict=True):
+                assert_record(own, right, tolerance)
+        elif np.asarray(expected).dtype.kind == "f":
+            assert np.size(expected) == 1 or np.std(expected) > 0.03, "too flat to show a fault"
+            np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
+        else:
+            assert found == expected
+
+
+def tokens(source, *texts):
+    return tf.AutoTokenizer.from_pretrained(source)(*texts, return_tensors="pt")
+
+
+def image_processor(source, **options):
+    return AutoImageProcessor.from_pretrained(source, backend="pil", **options)
+
+
+def embedding(model, source, given, pooling="mean"):
+    text = isinstance(given, str)
+    found = model(
+        **tokens(source, given) if text else image_processor(source)(given, return_tensors="pt")
+    )
+    for name in ("text_embeds", "image_embeds", "pooler_output"):
+        if found.get(name) is not None and model.config.model_type != "bert":
+            return found[name][0].numpy()
+    rows = found.last_hidden_state[0]
+    return (rows[-1] if pooling == "last" else rows.mean(0)).numpy()
+
+
+def classes(model, source, pictures, labels):
+    pixels = image_processor(source)(pictures, return_tensors="pt")
+    logits = [model(**tokens(source, label), **pixels).logits_per_image for label in labels]
+    return torch.cat(logits, 1).softmax(1).numpy()
+
+
+def retrieval(model, source, queries, pages):
+    processor = tf.AutoProcessor.from_pretrained(source, backend="pil")
+
+    def vectors(**given):
+        return model(**{k: v for k, v in processor(**given).items() if k != "labels"}).embeddings[0]
+
+    found = [vectors(text=[query]) for query in queries], [vectors(images=[page]) for page in pages]
+    return processor.score_retrieval(*found).numpy()
+
+
+def predictions(model, source, text):
+    tokenizer, given = tf.AutoTokenizer.from_pretrained(source), tokens(source, text)
+    best = model(**given).logits[given.input_ids == tokenizer.mask_token_id].softmax(1).topk(5)
+    pairs = zip(best.indices.flatten().tolist(), best.values.flatten().tolist(), strict=True)
+    return [{"token": tokenizer.decode([id]), "score": score} for id, score in pairs]
+
+
+def answer(model, source, question, context):
+    given = tokens(source, question, context)
+    found, rows = model(**given), [r for r, part in enumerate(given.sequence_ids()) if part == 1]
+    starts, ends = (
+        dict(zip([0, *rows], logits[0, [0, *rows]].softmax(0).tolist(), strict=True))
+        for logits in (found.start_logits, found.end_logits)
+    )
+    score, *span = max((starts[a] * ends[b], a, b) for a in rows for b in rows if 0 <= b - a < 15)
+    first, last = (given.word_to_chars(given.token_to_word(row), sequence_index=1) for row in span)
+    return {"answer": context[first.start : last.end], "score": score}
+
+
+def summary(model, source, text, **settings):
+    ids = model.generate(**tokens(source, text), **settings)[0, 1:].tolist()
+    decoded = tf.AutoTokenizer.from_pretrained(source).decode(ids, skip_special_tokens=True)
+    return {"token_ids": ids, "text": decoded}
+
+
+def depth(model, source, picture, **options):
+    processor = image_processor(source, **options)
+    found = model(**processor(picture, return_tensors="pt"))
+    return processor.post_process_depth_estimation(found, [picture.size[::-1]])[0][
+        "predicted_depth"
+    ].numpy()
