@@ -1,0 +1,4 @@
+# DINOv2: embeds pictures.
+#   rbln compile dinov2.yaml
+#   rbln run --image cat.jpg -o cat.npy
+model: facebook/dinov2-small

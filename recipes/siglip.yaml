@@ -1,0 +1,4 @@
+# SigLIP's vision model: embeds pictures.
+#   rbln compile siglip.yaml
+#   rbln run --image cat.jpg -o cat.npy
+model: google/siglip-base-patch16-224
