@@ -77,12 +77,14 @@ def _write(size: str, folder: Path) -> None:
     with torch.device("meta"):
         shapes = {name: tuple(tensor.shape) for name, tensor in kind(settings).named_parameters()}
     generator = np.random.default_rng(0)
+    pool = generator.standard_normal(1 << 24, np.float32) * 0.02  # drawing billions takes minutes
+    narrowed = [to_bfloat16(pool + centre) for centre in (0, 1)]
 
     def noise(name: str) -> Iterator[Array]:
-        left, centre = int(np.prod(shapes[name])), float("layer_norm" in name and "weight" in name)
+        left, centre = int(np.prod(shapes[name])), "layer_norm" in name and "weight" in name
         while left:
-            count = min(left, 1 << 20)
-            yield to_bfloat16(generator.standard_normal(count, np.float32) * 0.02 + centre)
+            count, start = min(left, 1 << 20), generator.integers(15 << 20)
+            yield narrowed[centre][start : start + count]
             left -= count
 
     planned = {

@@ -22,6 +22,9 @@ targets:
     quantization: {weights: int8}
     # The tower is most of the wait for a first word, and int8 halves it. `rbln verify` shows the cost.
     vision_tower: {quantization: {weights: int8}}
+  cuda:
+    quantization: {weights: int8}     # decoding is bound by reading the weights here too
+    prefill_chunk_size: 1024          # each step costs the host the same, whatever its size
   npu:
     # npu: RBLN-CA22      # name the device to compile without one
     # num_devices: 8      # the vendor runs this model on eight ATOMs, for speed

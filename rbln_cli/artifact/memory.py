@@ -87,7 +87,9 @@ def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
     return pools
 
 
-def plan_memory(manifest: Manifest, memory_bytes: int | None = None) -> MemoryPlan:
+def plan_memory(
+    manifest: Manifest, memory_bytes: int | None = None, place: str = "the machine"
+) -> MemoryPlan:
     """`memory_bytes` is what the model may draw on; by default, the machine's."""
     decoder, text, modules = manifest.decoder, manifest.text, manifest.modules.values()
     vocab_size = max((part.vocab_size for part in (decoder, text) if part), default=0)
@@ -105,4 +107,4 @@ def plan_memory(manifest: Manifest, memory_bytes: int | None = None) -> MemoryPl
     budget = parse_budget(asked or DEFAULT_BUDGET, memory_bytes or machine.memory_bytes())
     pools = pool_shapes(decoder, budget - sum(parts.values())) if decoder else []
     parts["kv_cache"] += sum(pool.size_bytes for pool in pools)
-    return MemoryPlan(pools, parts, budget, f"memory_budget {asked}" if asked else "the machine")
+    return MemoryPlan(pools, parts, budget, f"memory_budget {asked}" if asked else place)

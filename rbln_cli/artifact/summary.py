@@ -15,7 +15,9 @@ Record = dict[str, Any]
 def summarize(
     path: Path, manifest: Manifest, vendor_config: Record, graphs: dict[str, dict[str, Graph]]
 ) -> Record:
-    decoder, memory = manifest.decoder, plan_memory(manifest)
+    # How much a GPU has free is known only at load, so its cache is shown at its largest.
+    here = manifest.target == "cpu"
+    decoder, memory = manifest.decoder, plan_memory(manifest, None if here else 1 << 60)
     return {
         "path": str(path),
         "model": manifest.source.model,
@@ -50,7 +52,10 @@ def summarize(
         },
         "adapters": describe_adapters(manifest),
         "memory": {f"{part}_bytes": size for part, size in memory.parts.items()}
-        | {"total_bytes": memory.total_bytes, "budget_bytes": memory.budget_bytes},
+        | {
+            "total_bytes": memory.total_bytes,
+            "budget_bytes": memory.budget_bytes if here else None,
+        },
     }
 
 

@@ -119,8 +119,11 @@ def _allowed_percent(text: str | None, baseline: Path | None) -> float:
 
 
 def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
-    for key in ("cpu", "target", "isa", "threads"):
-        if baseline.machine.get(key, report.machine[key]) != report.machine[key]:
+    for key in ("cpu", "target", "isa", "threads", "device"):
+        if (
+            key in report.machine
+            and baseline.machine.get(key, report.machine[key]) != report.machine[key]
+        ):
             aside(f"The baseline's {key} was {baseline.machine[key]}, not {report.machine[key]}")
     changes = baseline.compare(report.results)
     slower = [change for change in changes if change.slower_percent > allowed]
@@ -136,7 +139,8 @@ def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
 
 def _machine(report: "Report") -> str:
     facts = report.machine
-    parts = [facts.get("npu") or facts["cpu"], f"target {facts['target']}", facts["isa"]]
+    parts = [facts.get("npu") or facts.get("device") or facts["cpu"], f"target {facts['target']}"]
+    parts += [facts["isa"], facts.get("kernels") and f"{facts['kernels']} kernels"]
     return ", ".join(filter(None, [*parts, facts["threads"] and f"{facts['threads']} threads"]))
 
 

@@ -145,7 +145,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         if rows:
             print()
             print_table(rows, header, right=numbers)
-    if summary["memory"]["total_bytes"] > (budget := summary["memory"]["budget_bytes"]):
+    if (budget := summary["memory"]["budget_bytes"]) and summary["memory"]["total_bytes"] > budget:
         aside(f"This does not fit the {format_bytes(budget)} that it may use here")
 
 

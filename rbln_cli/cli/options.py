@@ -53,7 +53,10 @@ Threads = Annotated[
     ),
 ]
 Device = Annotated[
-    str | None, typer.Option(metavar="IDS", help="npu: the devices to use, such as 0 or 0,1,2,3.")
+    str | None,
+    typer.Option(
+        metavar="IDS", help="npu: the devices to use, such as 0,1. cuda: one, such as 1 or cpu."
+    ),
 ]
 DeviceMap = Annotated[
     list[str] | None,
@@ -89,7 +92,7 @@ def load_model(
     return api.load(
         refs.find_artifact(ref, _compile_apart, TerminalProgress()),
         threads=threads,
-        device=None if device is None else numbers(device, "--device"),
+        device=numbers(device, "--device") if device and not device[0].isalpha() else device,
         device_map={name: numbers(ids, f"--device-map {name}=") for name, _, ids in pairs} or None,
         activate_profiler=activate_profiler,
         timeout=timeout,

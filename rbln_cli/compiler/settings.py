@@ -50,7 +50,8 @@ def decoder_settings(
     config, (batch_size, sizes) = model.decoder.config, recipe.batch_sizes()
     tile = model.vision.spec.tokens_per_tile if model.vision and model.vision.spec.two_way else None
     cache = recipe.quantization.kv_caches if recipe.quantization else None
-    exact = "float32" if dtype == "float32" and not cache else "float16"
+    narrow = "bfloat16" if recipe.target == "cuda" and not cache else "float16"
+    exact = "float32" if dtype == "float32" and not cache else narrow
     settings = manifest.Decoder(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

@@ -32,7 +32,7 @@ class Quantization(Section, frozen=True, kw_only=True):
     ] = None
     kv_caches: Annotated[
         Literal["fp8", "fp16"] | None,
-        _doc("The KV cache's format. Default: fp16, or float32 when `dtype` is."),
+        _doc("The KV cache's format. Default: 16 bits, or float32 when `dtype` is."),
     ] = None
     activations: Annotated[Literal["int8", "fp8", "fp16"] | None, _doc("npu only.")] = None
     format: Annotated[Literal["rbln"] | None, _doc("npu only.")] = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rbln_cli.errors import RblnError
+from rbln_cli.errors import RblnError, suggest
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
@@ -19,13 +19,15 @@ class RuntimeOptions:
     """Choices made at load."""
 
     threads: int | None = None
-    device: Sequence[int] | None = None
+    device: Sequence[int] | str | None = None
     device_map: Mapping[str, Sequence[int]] | None = None
     activate_profiler: bool | None = None
     timeout: int | None = None
 
     def over_recipe(self, recipe: Mapping[str, Any]) -> "RuntimeOptions":
         """With the recipe's values for those left out, and every device id in a list."""
+        if isinstance(self.device, str):
+            raise RblnError(f"an NPU is named by its id, such as 0 or 0,1; not '{self.device}'")
         stored = {**recipe.get("rbln_config", {}), **recipe}
         own = {key: getattr(self, key) for key in RUNTIME_KEYS}
         found: dict[str, Any] = {
@@ -57,6 +59,13 @@ _TARGETS = {
         options=("threads",),
         takes_new_adapters=True,
     ),
+    "cuda": Target(
+        build="compiler.graph_build.GraphBuild",
+        open="targets.cuda.executor.open_runner",
+        summarize="artifact.summary.summarize",
+        options=("device",),
+        takes_new_adapters=True,
+    ),
     "npu": Target(
         build="compiler.npu_build.NpuBuild",
         open="targets.npu.loader.open_runner",
@@ -69,7 +78,7 @@ _TARGETS = {
 
 def find(name: str) -> Target:
     if name not in _TARGETS:
-        raise RblnError(f"this release has no target {name}; --target cpu runs the same recipe")
+        raise RblnError(f"this release has no target {name}; {suggest(name, _TARGETS)}")
     return _TARGETS[name]
 
 

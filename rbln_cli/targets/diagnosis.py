@@ -1,5 +1,8 @@
 """What each target has on this machine, and what it lacks. Nothing heavy is imported."""
 
+import subprocess
+from contextlib import suppress
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +34,18 @@ def _cpu() -> State:
 
 
 def _cuda() -> State:
-    cards = Path("/proc/driver/nvidia/gpus").glob("*/information")
-    gpus = [card.read_text().partition("\n")[0].removeprefix("Model:").strip() for card in cards]
-    missing = ["This release cannot compile for cuda; --target cpu runs the same recipes."]
-    return {"gpus": gpus, "torch": sdk.installed("torch"), "missing": missing}
+    """Asks the driver's own tool, since importing torch takes seconds."""
+    gpus, missing = [], []
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        gpus = subprocess.check_output(command, text=True, timeout=10).splitlines()
+    if not gpus:
+        missing.append("No GPU is visible. A compile needs none, and --device cpu runs the result.")
+    spec = util.find_spec("torch")
+    if not (spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*"))):
+        missing.append("This torch is built without CUDA; see https://pytorch.org/get-started.")
+    versions = {name: sdk.installed(name) for name in ("torch", "triton")}
+    return {"gpus": gpus, **versions, "missing": missing}
 
 
 def _npu() -> State:

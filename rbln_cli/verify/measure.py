@@ -44,7 +44,8 @@ def limits_for(manifest: Manifest, stored_dtype: str, reference_dtype: str) -> L
         reference_dtype,
         *([manifest.decoder.cache_format] if manifest.decoder else ()),
     }
-    if manifest.target == "npu":  # which computes in 16 bits, whatever it is given
+    exact = all(module.format == "float32" for module in manifest.modules.values())
+    if manifest.target == "npu" or (manifest.target == "cuda" and not exact):  # computed in 16 bits
         formats.add("bfloat16")
     mean_kl, relative_error = np.sum([ALLOWANCES[format] for format in formats], axis=0).tolist()
     return Limits(mean_kl, relative_error)

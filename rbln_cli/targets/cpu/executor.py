@@ -59,25 +59,9 @@ class CpuExecutor:
     def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int) -> None:
         self.isa, self.threads, self._artifact = chosen_isa(), threads, artifact
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
-        self.caches = _reserve_caches(artifact.manifest, pools)
-        self.programs = {role: self._bind(role) for role in artifact.manifest.modules}
+        self.programs, self.caches = bind_graphs(artifact, pools)
         self.events: list[OpEvent] | None = None
         self._machine = _native.Machine(self.isa, threads)
-
-    def _bind(self, role: str) -> dict[str, Program]:
-        artifact, module = self._artifact, self._artifact.manifest.modules[role]
-        graphs, tensors = checked_graphs(artifact, role), artifact.weights(module)
-        arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
-
-        programs = {}
-        for name, graph in graphs.items():
-            try:
-                programs[name] = Program(
-                    graph, tensors, arena, self.caches if role == "decoder" else {}
-                )
-            except ValueError as fault:
-                raise artifact.damaged(module.path(f"{name}.json"), fault) from None
-        return programs
 
     def describe(self) -> dict[str, Any]:
         return {"isa": self.isa, "threads": self.threads}
@@ -161,6 +145,25 @@ class CpuExecutor:
             raise self._artifact.damaged(name, fault) from None
 
 
+def bind_graphs(
+    artifact: Artifact, pools: list[PoolShape]
+) -> tuple[dict[str, dict[str, Program]], Caches]:
+    """By role and name. Binding checks every operand."""
+    caches = _reserve_caches(artifact.manifest, pools)
+    programs: dict[str, dict[str, Program]] = {}
+    for role, module in artifact.manifest.modules.items():
+        graphs, tensors = checked_graphs(artifact, role), artifact.weights(module)
+        arena, programs[role] = reserve(max(graph.arena_bytes for graph in graphs.values())), {}
+        for name, graph in graphs.items():
+            try:
+                programs[role][name] = Program(
+                    graph, tensors, arena, caches if role == "decoder" else {}
+                )
+            except ValueError as fault:
+                raise artifact.damaged(module.path(f"{name}.json"), fault) from None
+    return programs, caches
+
+
 def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
     decoder, text = manifest.decoder, manifest.text
     if decoder is None:
@@ -172,7 +175,8 @@ def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
         return {
             "num_blocks": num_blocks,
             "block_size": block_size,
-            "cache_format": decoder.cache_format,
+            # The kernels have no bfloat16 cache. Only cuda asks for one, and binds just to check.
+            "cache_format": decoder.cache_format.removeprefix("b"),
             "keys": reserve(column_bytes * decoder.head_dim),
             "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
         }

@@ -1,0 +1,1 @@
+"""The cuda target: our graphs, run by torch on any of its devices."""
