@@ -15,7 +15,8 @@ from rbln_cli.errors import ArtifactError, PromptTooLongError, RblnError, Recipe
 from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
-    from rbln_cli.api import compile, load
+    from rbln_cli.api import compile, load, push
+    from rbln_cli.artifact.upload import Pushed
     from rbln_cli.compiler.pipeline import Outcome
     from rbln_cli.engine.reply import Completion
     from rbln_cli.progress import Progress
@@ -32,12 +33,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "compile": "api",
     "load": "api",
+    "push": "api",
     "Chat": "tasks.chat",
     "Completion": "engine.reply",
     "Forward": "tasks.model",
     "Model": "tasks.model",
     "Outcome": "compiler.pipeline",
     "Progress": "progress",
+    "Pushed": "artifact.upload",
     "Request": "tasks.request",
     "Stream": "tasks.model",
     "Answerer": "tasks.spans",
@@ -65,6 +68,7 @@ __all__ = [
     "Outcome",
     "Progress",
     "PromptTooLongError",
+    "Pushed",
     "RblnError",
     "RecipeError",
     "Request",
@@ -75,6 +79,7 @@ __all__ = [
     "__version__",
     "compile",
     "load",
+    "push",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The two ways in from Python. The commands use them too."""
+"""The ways in from Python. The commands use them too."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from rbln_cli.targets import RuntimeOptions
 from rbln_cli.tasks.task import task_class
 
 if TYPE_CHECKING:
+    from rbln_cli.artifact.upload import Pushed
     from rbln_cli.compiler.pipeline import Outcome
 
 
@@ -50,7 +51,8 @@ def load(
     timeout: int | None = None,
     progress: Progress = SILENT,
 ) -> Any:
-    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale.
+    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale, and
+    `hf:org/name[@revision]` is downloaded.
 
     Its class follows the artifact's task: `Model` for chat, `Embedder` for embed, and so on.
     `threads` is for the CPU and the next four for an NPU. A target refuses the other's.
@@ -68,3 +70,17 @@ def load(
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
     return model
+
+
+def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SILENT) -> "Pushed":
+    """Uploads an artifact and a model card to the hub's repository `org/name`, in one commit.
+
+    `ref` is as for `load`. `private` makes a new repository private, and refuses a public one.
+    """
+    from rbln_cli.artifact import upload
+
+    repo = upload.check_destination(repo)  # before a compile that may take minutes
+    path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
+    artifact = Artifact(path)
+    progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
+    return upload.push(artifact, repo, private, progress)

@@ -12,6 +12,9 @@ from rbln_cli.errors import RecipeError
 from rbln_cli.progress import SILENT, Progress
 
 Choose = Callable[[list[str]], list[str]]  # from the names that a repository has, to those wanted
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+TIMEOUT_SECONDS = 20
 
 
 class UnreachableError(RecipeError):
@@ -38,7 +41,7 @@ class Folder:
 def folder_or_hub_id(name: str, folder: Path) -> str:
     """An absolute path if the name exists under `folder` or can only be a path; else the name."""
     path = folder / Path(name).expanduser()
-    if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and not path.exists():
+    if HUB_ID.fullmatch(name) and not path.exists():
         return name
     return str(path.resolve())
 
@@ -60,7 +63,7 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
         try:
             return _download(location, choose, progress)
         except Exception as fault:
-            if not _is_outage(fault) or location.force_download:
+            if not is_outage(fault) or location.force_download:
                 raise
             folder = _cached(location, choose)
             progress.note(f"The hub is out of reach; using the cached copy of {location.name}")
@@ -73,34 +76,43 @@ def _list(path: Path, choose: Choose, commit: str | None = None) -> Folder:
     return Folder(path, choose(names), commit)
 
 
-def _cached(location: Location, choose: Choose) -> Folder:
+def cache_folder(location: Location) -> Path:
     from huggingface_hub import constants
 
-    cache = Path(location.cache_dir or constants.HF_HUB_CACHE)
-    repository = cache / f"models--{location.name.replace('/', '--')}"
-    commit = location.revision or "main"
+    cache = Path(location.cache_dir or constants.HF_HUB_CACHE).expanduser()
+    return cache / f"models--{location.name.replace('/', '--')}"
+
+
+def cached_snapshot(location: Location) -> Path:
+    """Where the revision's files were last put, if anywhere. The folder's name is the commit."""
+    repository, commit = cache_folder(location), location.revision or "main"
     if (reference := repository / "refs" / commit).is_file():
-        commit = reference.read_text().strip()
-    path = repository / "snapshots" / commit / (location.subfolder or "")
+        commit = reference.read_text(errors="replace").strip()
+    return repository / "snapshots" / commit
+
+
+def _cached(location: Location, choose: Choose) -> Folder:
+    snapshot = cached_snapshot(location)
+    path = snapshot / (location.subfolder or "")
     if not path.is_dir():
         raise UnreachableError(
             f"{location.name} is not a folder here, is not in the download cache, and the hub is "
             "out of reach or switched off; check the name, the network, HF_HUB_OFFLINE and "
             "local_files_only"
         )
-    return _list(path, choose, commit)
+    return _list(path, choose, snapshot.name)
 
 
 def _download(location: Location, choose: Choose, progress: Progress) -> Folder:
     from huggingface_hub import HfApi, hf_hub_download
 
-    info = HfApi().model_info(location.name, revision=location.revision, timeout=20)
+    info = HfApi().model_info(location.name, revision=location.revision, timeout=TIMEOUT_SECONDS)
     root = f"{location.subfolder.strip('/')}/" if location.subfolder else ""
     listed = [file.rfilename for file in info.siblings or ()]
     names = choose(sorted(name.removeprefix(root) for name in listed if name.startswith(root)))
     folder = Path()
     for name in names:
-        with _download_bar(progress, name) as bar:
+        with download_bar(progress, name) as bar:
             path = hf_hub_download(
                 location.name,
                 root + name,
@@ -114,7 +126,7 @@ def _download(location: Location, choose: Choose, progress: Progress) -> Folder:
 
 
 @contextmanager
-def _download_bar(progress: Progress, name: str) -> Iterator[Any]:
+def download_bar(progress: Progress, name: str) -> Iterator[Any]:
     """A tqdm class, which is what the hub client reports to, that reports to `progress`."""
     from tqdm import tqdm
 
@@ -135,7 +147,7 @@ def _download_bar(progress: Progress, name: str) -> Iterator[Any]:
         yield Bar
 
 
-def _is_outage(fault: BaseException) -> bool:
+def is_outage(fault: BaseException) -> bool:
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     if isinstance(fault, HfHubHTTPError):
@@ -145,16 +157,34 @@ def _is_outage(fault: BaseException) -> bool:
     )
 
 
-@contextmanager
-def hub_errors(location: Location) -> Iterator[None]:
-    from huggingface_hub import errors
+def describe(fault: BaseException) -> str:
+    """One line, less the token and the signatures in URLs: servers and libraries quote both."""
+    from huggingface_hub import get_token
+
+    text = getattr(fault, "server_message", None) or str(fault) or type(fault).__name__
+    if token := get_token():
+        text = text.replace(token, "<token>")
+    text = re.sub(r"Bearer .*", "<token>", text)  # a header may be quoted with escapes
+    return " ".join(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", text).split()).rstrip(".")
+
+
+def quiet_client() -> None:
     from huggingface_hub.utils import logging
 
     if "HF_HUB_VERBOSITY" not in os.environ:
         logging.set_verbosity_error()
-    name = location.name
-    log_in = "log in with `hf auth login`, or set HF_TOKEN"
-    gated = f"accept its licence at https://huggingface.co/{name}, then {log_in}"
+
+
+def gate_advice(name: str) -> str:
+    return f"accept its licence at https://huggingface.co/{name}, then {LOG_IN}"
+
+
+@contextmanager
+def hub_errors(location: Location) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    quiet_client()
+    name, gated = location.name, gate_advice(location.name)
     try:
         yield
     except errors.GatedRepoError:
@@ -164,9 +194,9 @@ def hub_errors(location: Location) -> Iterator[None]:
     except errors.HFValidationError:
         raise RecipeError(f"{name} is neither a folder here nor a hub id like org/name") from None
     except Exception as fault:
-        if _is_outage(fault):
+        if is_outage(fault):
             raise UnreachableError(
-                f"the download of {name} failed: {fault}; check the network and try again"
+                f"the download of {name} failed: {describe(fault)}; check the network and try again"
             ) from None
         if not isinstance(fault, errors.HfHubHTTPError):
             raise

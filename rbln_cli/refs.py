@@ -1,4 +1,4 @@
-"""Resolves a REF: an artifact folder, a recipe, a shipped recipe's name, or nothing at all."""
+"""Resolves a REF: an artifact folder, a recipe, a shipped recipe's name, `hf:org/name`, or none."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli import targets
-from rbln_cli.artifact import state
+from rbln_cli.artifact import remote, state
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
+from rbln_cli.artifact.reader import Snapshot
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.progress import SILENT, Progress
@@ -29,6 +30,8 @@ def find_artifact(
     ref: Ref | None, compile: Callable[[Ref], object] | None = None, progress: Progress = SILENT
 ) -> Path:
     """`compile` is called with a recipe whose artifact is missing or stale."""
+    if isinstance(ref, Snapshot):
+        return ref
     ref = ref or os.environ.get("RBLN_ARTIFACT")
     if not ref:
         if (last := state.last_artifact()) is None:
@@ -41,6 +44,8 @@ def find_artifact(
     recover(path)
     if path.is_dir():
         return path
+    if os.fspath(ref).startswith(remote.PREFIX) and not path.exists():
+        return remote.fetch(remote.parse(os.fspath(ref)), progress)
     try:
         recipe = read_recipe(ref)
     except RecipeError as fault:
@@ -70,4 +75,6 @@ def vendor_made(path: Path) -> dict[str, Any] | None:
 
 def shown(path: Path) -> str:
     """A path as the user would type it."""
+    if isinstance(path, Snapshot):
+        return remote.spell(path.repo, path.name)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

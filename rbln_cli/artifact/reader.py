@@ -5,7 +5,7 @@ import hashlib
 import mmap
 import os
 import stat
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,15 +17,27 @@ from rbln_cli.errors import ArtifactError
 from rbln_cli.graph import Graph
 
 T = TypeVar("T")
-_LARGE = (".safetensors", ".rbln")  # only `check` hashes these
+LARGE = (".safetensors", ".rbln")  # only `check` hashes these
 
 
 class _Version(msgspec.Struct):
     format_version: int
 
 
+class Snapshot(PosixPath):
+    """One commit's folder in the hub's cache, where each file is a link that the hub client made.
+
+    Only a path of this type has its links followed. The type comes from resolving an `hf:` REF,
+    so nothing that a folder holds or is called can claim it.
+    """
+
+    @property
+    def repo(self) -> str:
+        return self.parents[1].name.removeprefix("models--").replace("--", "/")
+
+
 class Artifact:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, manifest_only: bool = False) -> None:
         self.path = path
         recover(path)
         while True:
@@ -34,7 +46,9 @@ class Artifact:
             except OSError as fault:
                 raise ArtifactError(f"cannot open {path}: {fault.strerror}") from None
             try:
-                self._open(folder)
+                self._open_manifest(folder)
+                if not manifest_only:
+                    self._open_files(folder)
                 return
             except ArtifactError:
                 if not path.exists() or os.path.samestat(os.fstat(folder), path.stat()):
@@ -42,7 +56,7 @@ class Artifact:
             finally:
                 os.close(folder)
 
-    def _open(self, folder: int) -> None:
+    def _open_manifest(self, folder: int) -> None:
         self._files = {MANIFEST: self._map(folder, MANIFEST)}
         version = self.decode(MANIFEST, _Version).format_version
         if version > FORMAT_VERSION:
@@ -51,21 +65,26 @@ class Artifact:
                 f"{FORMAT_VERSION}; upgrade rbln, or compile the recipe again"
             )
         self.manifest = self.decode(MANIFEST, Manifest)
+        for name in (*self.manifest.files, *(a.path for a in self.manifest.adapters.values())):
+            parts = PurePosixPath(name).parts
+            if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:
+                raise self.damaged(MANIFEST, f"it lists {name!r}, which is outside the artifact")
+
+    def _open_files(self, folder: int) -> None:
         for name, expected in self.manifest.files.items():
             self._files[name] = self._map(folder, name)
             if (size := len(self._files[name])) != expected.size_bytes:
                 raise self.damaged(name, f"it has {size:,} bytes, not {expected.size_bytes:,}")
-            if not name.endswith(_LARGE):
+            if not name.endswith(LARGE):
                 self.check(name)
 
     def _map(self, folder: int, name: str) -> Buffer:
-        parts = PurePosixPath(name).parts
-        if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:
-            raise self.damaged(MANIFEST, f"it lists {name!r}, which is outside the artifact")
+        flags = os.O_RDONLY | os.O_NONBLOCK
+        if not isinstance(self.path, Snapshot):
+            flags |= os.O_NOFOLLOW
         opened = [folder]
         try:
-            for part in parts:
-                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            for part in PurePosixPath(name).parts:
                 opened.append(os.open(part, flags, dir_fd=opened[-1]))
             status = os.fstat(opened[-1])
             if not stat.S_ISREG(status.st_mode):
@@ -88,9 +107,13 @@ class Artifact:
                 os.close(descriptor)
 
     def damaged(self, name: str, cause: object) -> ArtifactError:
-        return ArtifactError(
-            f"{self.path / name} is damaged: {cause}; copy the artifact again, or compile it again"
-        )
+        advice = "copy the artifact again, or compile it again"
+        if isinstance(self.path, Snapshot):
+            advice = (
+                f"run `hf cache rm model/{self.path.repo}` to have it downloaded again. If that "
+                "does not help, its owner must push it again"
+            )
+        return ArtifactError(f"{self.path / name} is damaged: {cause}; {advice}")
 
     def check(self, name: str) -> None:
         if hashlib.sha256(self.read(name)).hexdigest() != self.manifest.files[name].sha256:

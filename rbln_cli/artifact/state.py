@@ -20,18 +20,27 @@ _SETTLED_NS = 50_000_000
 
 
 def last_artifact() -> Path | None:
-    found = _read("last.json").get("artifact")
+    found = _read(_FOLDER / "last.json").get("artifact")
     return Path(found) if isinstance(found, str) else None
 
 
 def remember_artifact(path: Path) -> None:
     inside = path.is_relative_to(Path.cwd())
-    _write("last.json", {"artifact": str(path.relative_to(Path.cwd()) if inside else path)})
+    name = str(path.relative_to(Path.cwd()) if inside else path)
+    _write(_FOLDER / "last.json", {"artifact": name})
 
 
-def hash_files(paths: Iterable[Path], progress: Progress = SILENT) -> dict[Path, str]:
-    """Each file's SHA-256. A file is read only if its size, times or inode have changed."""
-    known = _read("hashes.json")
+def settle() -> None:
+    """Waits until `hash_files` can remember files that were just written."""
+    time.sleep(_SETTLED_NS / 1e9)
+
+
+def hash_files(
+    paths: Iterable[Path], progress: Progress = SILENT, folder: Path = _FOLDER
+) -> dict[Path, str]:
+    """Each file's SHA-256. A file is read only if its size, times or inode have changed since
+    they were noted in `folder`."""
+    known = _read(folder / "hashes.json")
     stamps = {path: _stamp(path) for path in paths}
     hashes = {
         path: entry[-1]
@@ -52,7 +61,8 @@ def hash_files(paths: Iterable[Path], progress: Progress = SILENT) -> dict[Path,
             hashes[path] = digest.hexdigest()
             if started - stamps[path][2] > _SETTLED_NS:
                 known[str(path.absolute())] = [*stamps[path], hashes[path]]
-    _write("hashes.json", {name: entry for name, entry in known.items() if Path(name).exists()})
+    present = {name: entry for name, entry in known.items() if Path(name).exists()}
+    _write(folder / "hashes.json", present)
     return hashes
 
 
@@ -61,19 +71,24 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def _read(name: str) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((_FOLDER / name).read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
-def _write(name: str, content: dict[str, Any]) -> None:
+def _write(path: Path, content: dict[str, Any]) -> None:
+    keep(path, json.dumps(content))
+
+
+def keep(path: Path, text: str) -> None:
+    """Replaces a small file in one step, if its folder can be written."""
     with suppress(OSError):
-        _FOLDER.mkdir(parents=True, exist_ok=True)
-        draft = _FOLDER / f"{name}.{os.getpid()}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{os.getpid()}")
         try:
-            draft.write_text(json.dumps(content))
-            draft.replace(_FOLDER / name)
+            draft.write_text(text)
+            draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)

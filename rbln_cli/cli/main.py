@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rbln_cli.cli import bench, compile, doctor, inspect, run, schema, verify
+from rbln_cli.cli import bench, compile, doctor, inspect, push, run, schema, verify
 from rbln_cli.cli.terminal import complain
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
@@ -26,6 +26,7 @@ for command in (
     inspect.inspect,
     bench.bench,
     verify.verify,
+    push.push,
     doctor.doctor,
     schema.schema,
 ):

@@ -1,0 +1,215 @@
+"""Resolves `hf:org/name[@revision]` to a checked snapshot in the hub's cache.
+
+A revision is turned into a commit once, and every file is asked for by that commit. The cache's
+note of where the revision points moves only when all the files match the manifest, so a download
+that stops leaves the last whole artifact in use.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from rbln_cli import hub
+from rbln_cli.artifact import state
+from rbln_cli.artifact.manifest import MANIFEST, Manifest
+from rbln_cli.artifact.reader import Artifact, Snapshot
+from rbln_cli.errors import ArtifactError, listing
+from rbln_cli.progress import SILENT, Progress
+
+PREFIX = "hf:"
+_PATIENCE_SECONDS = 3  # how long to wait for the hub, when the cache can stand in for it
+_SHA1 = re.compile("[0-9a-f]{40}")
+_REVISION = re.compile(r"[^\s/.\0][^\s/\0]*(/[^\s/.\0][^\s/\0]*)*")  # it names a file in the cache
+
+
+class OutageError(ArtifactError):
+    """The hub gave no answer, so the cache may stand in for it."""
+
+
+def spell(repo: str, revision: str | None = None) -> str:
+    return PREFIX + repo + (f"@{revision}" if revision else "")
+
+
+def is_repo(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return "/" in name and bool(hub.HUB_ID.fullmatch(name))
+
+
+def parse(ref: str) -> hub.Location:
+    repo, at, revision = ref.removeprefix(PREFIX).partition("@")
+    if not is_repo(repo) or (at and not _REVISION.fullmatch(revision)):
+        raise ArtifactError(
+            f"'{ref}' is not a path here or a hub REF; write hf:org/name or hf:org/name@revision"
+        )
+    return hub.Location(repo, revision or None)
+
+
+def listed_files(manifest: bytes) -> set[str] | None:
+    """What a manifest of any release lists; None if it is some other program's manifest.json."""
+    with suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        if "rbln_version" in (content := json.loads(manifest)):
+            return set(content["files"].keys())
+    return None
+
+
+def fetch(location: hub.Location, progress: Progress = SILENT) -> Snapshot:
+    from huggingface_hub import constants
+
+    cached, ref = Snapshot(hub.cached_snapshot(location)), spell(location.name, location.revision)
+    present = bool(_SHA1.fullmatch(cached.name)) and (cached / MANIFEST).exists()
+    if constants.HF_HUB_OFFLINE:
+        problem = "HF_HUB_OFFLINE is set; unset it"
+    elif present and cached.name == location.revision and not _unusable(cached, progress):
+        return cached  # a commit cannot change, so the hub has nothing to add
+    else:
+        try:
+            return _download(location, present, progress)
+        except OutageError as fault:
+            problem = str(fault)
+    if not present:
+        raise ArtifactError(f"{ref} is not in the download cache, and {problem}")
+    if names := _unusable(cached, progress):
+        raise ArtifactError(
+            f"the cached copy of {ref} needs {listing(names)} downloaded again (damaged or "
+            f"missing), and {problem}"
+        )
+    if not constants.HF_HUB_OFFLINE:
+        progress.note(f"The hub is out of reach; using the cached copy of {ref}")
+    return cached
+
+
+def _download(location: hub.Location, present: bool, progress: Progress) -> Snapshot:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    repo, ref = location.name, spell(location.name, location.revision)
+    with client_errors(location, "download"):
+        timeout = _PATIENCE_SECONDS if present else hub.TIMEOUT_SECONDS
+        info = HfApi().model_info(repo, revision=location.revision, timeout=timeout)
+    held = {file.rfilename for file in info.siblings or ()}
+    if MANIFEST not in held:
+        raise _not_an_artifact(repo)
+    if not _SHA1.fullmatch(commit := info.sha or ""):
+        raise ArtifactError(f"the hub named no commit for {ref}; check HF_ENDPOINT")
+    snapshot = Snapshot(hub.cache_folder(location), "snapshots", commit)
+
+    def mend(faulty: Callable[[], list[str]]) -> None:
+        # Twice, since the client links a new name to a blob that it has, damaged or not.
+        for again in (False, True):
+            if not (names := faulty()):
+                return
+            # Decided now: a file that appears later is the work of another process, and sound.
+            damaged = {name for name in names if (snapshot / name).exists()}
+            if damaged:
+                progress.note(f"Downloading {listing(damaged)} again: the cached copy is damaged")
+            for name in names:
+                with client_errors(location, "download"), hub.download_bar(progress, name) as bar:
+                    if again:  # the link itself may be at fault, and the client would keep it
+                        (snapshot / name).unlink(missing_ok=True)
+                    hf_hub_download(
+                        repo, name, revision=commit, force_download=name in damaged, tqdm_class=bar
+                    )
+            state.settle()
+        if names := faulty():
+            raise ArtifactError(
+                f"{listing(names)} of {ref} arrived with the wrong hash; try again, and check any "
+                "proxy or HF_ENDPOINT. If it persists, the owner must push the artifact again"
+            )
+
+    mend(lambda: _unusable_manifest(snapshot))
+    if absent := _manifest(snapshot).files.keys() - held:
+        raise ArtifactError(
+            f"{ref} lacks {listing(absent)}, which its manifest lists; its owner must push it again"
+        )
+    mend(lambda: _unusable(snapshot, progress))
+    if hub.cached_snapshot(location).name != commit:
+        state.keep(hub.cache_folder(location) / "refs" / (location.revision or "main"), commit)
+    return snapshot
+
+
+def _not_an_artifact(repo: str) -> ArtifactError:
+    return ArtifactError(
+        f"{spell(repo)} is not an artifact: it has no {MANIFEST} from rbln. If it is a checkpoint, "
+        f"write `model: {repo}` in a recipe, and compile that"
+    )
+
+
+def _manifest(snapshot: Snapshot) -> Manifest:
+    if listed_files((snapshot / MANIFEST).read_bytes()) is None:
+        raise _not_an_artifact(snapshot.repo)
+    return Artifact(snapshot, manifest_only=True).manifest
+
+
+def _unusable_manifest(snapshot: Snapshot) -> list[str]:
+    """No file holds the manifest's hash, but the cache names each blob by git's hash of it."""
+    blob = (snapshot / MANIFEST).resolve()
+    if not blob.is_file():
+        return [MANIFEST]
+    content = blob.read_bytes()
+    digest = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
+    return [MANIFEST] if _SHA1.fullmatch(blob.name) and digest.hexdigest() != blob.name else []
+
+
+def _unusable(snapshot: Snapshot, progress: Progress) -> list[str]:
+    """The files that are missing or do not match their hashes."""
+    from huggingface_hub import constants
+
+    if names := _unusable_manifest(snapshot):
+        return names
+    files = _manifest(snapshot).files
+    # Hashes are noted by blob, which commits share, and outside a cache that may be read-only.
+    blobs = {name: Path(snapshot, name).resolve() for name in files}
+    notes = Path(constants.HF_ASSETS_CACHE, "rbln", snapshot.repo).expanduser()
+    found = state.hash_files(filter(Path.is_file, blobs.values()), progress, notes)
+    return [name for name, file in files.items() if found.get(blobs[name]) != file.sha256]
+
+
+@contextmanager
+def client_errors(location: hub.Location, action: Literal["download", "upload"]) -> Iterator[None]:
+    """Turns whatever the hub client raises into an ArtifactError. Keep our own code outside."""
+    from huggingface_hub import errors
+
+    hub.quiet_client()
+    repo = location.name
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ArtifactError(f"{repo} is gated: {hub.gate_advice(repo)}") from None
+    except errors.RevisionNotFoundError:
+        raise ArtifactError(
+            f"{repo} has no revision '{location.revision or 'main'}'; name one of its branches, "
+            "tags or commits"
+        ) from None
+    except Exception as raised:  # its transports, HTTP and Xet, share no base class
+        fault: BaseException = raised
+        while fault.__cause__ and not isinstance(fault, errors.HfHubHTTPError):
+            if hub.is_outage(fault) and not isinstance(fault, errors.LocalEntryNotFoundError):
+                break
+            fault = fault.__cause__
+        failed = f"the {action} of {repo} failed: {hub.describe(fault)}"
+        if hub.is_outage(fault):
+            raise OutageError(f"{failed}; check the network and try again") from None
+        if isinstance(fault, errors.HfHubHTTPError):
+            status = fault.response.status_code
+            advice = _advice(repo, action, status)
+            raise ArtifactError(f"{failed} (HTTP {status}); {advice}") from None
+        raise ArtifactError(f"{failed}; check the disk and the network, and try again") from None
+
+
+def _advice(repo: str, action: str, status: int) -> str:
+    if action == "download":
+        return f"check the name. If it is private, {hub.LOG_IN}"
+    return {
+        401: f"the token is not valid; {hub.LOG_IN}",
+        403: f"the token may be read-only; use one with write access to {repo}",
+        404: f"check that {repo.partition('/')[0]} is your user or one of your organisations",
+        412: "someone changed the repository meanwhile; push again",
+    }.get(status, "put that right, and push again")
