@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import scan_cache_dir
+from typer.testing import CliRunner
 
 import rbln_cli
 from rbln_cli import ArtifactError, refs
 from rbln_cli.artifact import remote
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.cli.main import app
 from rbln_cli.progress import SILENT
 from rbln_cli.targets.npu.loader import _mirror
 from rbln_cli.verify.check import verify
@@ -48,8 +50,8 @@ def test_commands_take_it_and_the_cache_is_the_hubs_own(hub, files, rbln, here):
     hub.setenv(HF_HUB_CACHE=here / "cache")
     assert "match their hashes" in rbln("inspect", REF, "--check").stderr
     assert hub.downloads() == files.keys()
-    flags = ("--prompt-tokens", 4, "--new-tokens", 2, "--repeats", 1, "--threads", 1, "--json")
-    assert json.loads(rbln("bench", REF, *flags).stdout)["results"]
+    flags = ("--prompt-tokens", "4", "--new-tokens", "2", "--repeats", "1", "--json")
+    assert json.loads(CliRunner().invoke(app, ["bench", REF, *flags]).stdout)["results"]
     assert verify(rbln_cli.load(REF, threads=1)).ok
     cache = scan_cache_dir(here / "cache")
     assert not cache.warnings and [set(repo.refs) for repo in cache.repos] == [{"main"}]

@@ -20,6 +20,7 @@ from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Refusal, contents
 from tests.loopback_hub import hub as hub
 
 REPO = "org/name"
+EARLIER = {"manifest.json": b'{"rbln_version": "0", "files": {}}'}
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=")  # the hub client's, about httpx
 
 
@@ -112,10 +113,10 @@ def test_paths_in_configs_stay_here_too(hub, own_artifact):
 def test_a_later_push_removes_only_what_an_earlier_one_wrote(hub, adapted, artifact, notes):
     rbln_cli.push(adapted, REPO)
     assert b"Adapters" in hub.files(REPO)["README.md"]
-    hub.commit(REPO, {"LICENSE": b"Mine", "model.safetensors": b"Also mine"})
+    hub.commit(REPO, {"LICENSE": b"Mine", "demo.png": b"Also mine"})
     rbln_cli.push(artifact("llama"), REPO)
     others = hub.files(REPO).keys() - contents(artifact("llama")).keys()
-    assert others == {".gitattributes", "README.md", "LICENSE", "model.safetensors"}
+    assert others == {".gitattributes", "README.md", "LICENSE", "demo.png"}
     card = hub.files(REPO)["README.md"]
     assert b"Adapters" not in card
 
@@ -129,11 +130,8 @@ def test_a_later_push_removes_only_what_an_earlier_one_wrote(hub, adapted, artif
     [
         ({"config.json": b"{}", "model.safetensors": b"1"}, False, "is not an artifact"),
         ({"manifest.json": b'{"files": {"app.js": 1}}', "app.js": b""}, False, "not an artifact"),
-        (
-            {"manifest.json": b'{"rbln_version": "0", "files": {}}', "config.json": b"{}"},
-            False,
-            "would replace: config.json",
-        ),
+        (EARLIER | {"config.json": b"{}"}, False, "would replace: config.json"),
+        (EARLIER | {"model.safetensors": b"1"}, False, "holds model.safetensors"),
         ({}, True, "is public"),
     ],
 )

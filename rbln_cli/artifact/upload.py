@@ -22,6 +22,7 @@ from rbln_cli.progress import Progress
 
 # What a repository may hold and still count as empty.
 _FURNITURE = re.compile(r"\.gitattributes|README\.md|(LICEN[CS]E|NOTICE)(\.md|\.txt)?")
+_WEIGHTS = (".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,14 @@ def _earlier_push(repo: str, held: set[str], manifest: bytes | None, new: set[st
     """The files that a push may replace or remove. Refuses to put any other at risk."""
     listed = remote.listed_files(manifest) if manifest else None
     if listed is None:
-        if others := {name for name in held if not _FURNITURE.fullmatch(name)}:
-            raise ArtifactError(
-                f"{repo} holds {listing(others)} and is not an artifact, so it is left alone; "
-                "push to another name"
-            )
-        return set()
+        listed, others = set(), {name for name in held if not _FURNITURE.fullmatch(name)}
+    else:  # a checkpoint saved over an artifact has made the configs and the tokenizer its own
+        others = {name for name in held - listed if name.endswith(_WEIGHTS)}
+    if others:
+        raise ArtifactError(
+            f"{repo} holds {listing(others)} and is not an artifact, so it is left alone; push to "
+            "another name"
+        )
     if others := (held & new) - listed - {MANIFEST}:
         raise ArtifactError(
             f"{repo} holds files that no push wrote and this one would replace: "
