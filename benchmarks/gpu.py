@@ -107,9 +107,8 @@ def main() -> None:
         [statistics.median(own) for own in zip(*runs, strict=True)]
         for runs in zip(*samples, strict=True)
     ]
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}\n"
-    )
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}\n")
     print_table(
         (
             "Tokens/s",

@@ -45,7 +45,7 @@ def load(
     ref: Ref | None = None,
     *,
     threads: int | None = None,
-    device: Sequence[int] | None = None,
+    device: Sequence[int] | str | None = None,
     device_map: Mapping[str, Sequence[int]] | None = None,
     activate_profiler: bool | None = None,
     timeout: int | None = None,
@@ -55,7 +55,8 @@ def load(
     `hf:org/name[@revision]` is downloaded.
 
     Its class follows the artifact's task: `Model` for chat, `Embedder` for embed, and so on.
-    `threads` is for the CPU and the next four for an NPU. A target refuses the other's.
+    `threads` is for cpu, `device` for cuda, and it and the next three for npu. A target refuses
+    the others'.
     """
     path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
     if (config := refs.vendor_made(path)) is None:

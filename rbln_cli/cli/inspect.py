@@ -22,7 +22,7 @@ def inspect(
     from rbln_cli.artifact.manifest import VENDOR_CONFIG
     from rbln_cli.artifact.reader import Artifact
 
-    path, graphs = refs.find_artifact(ref), {}
+    path, graphs = refs.find_artifact(ref, progress=TerminalProgress()), {}
     if (config := refs.vendor_made(path)) is not None:
         from rbln_cli.targets.npu.summary import summarize
 

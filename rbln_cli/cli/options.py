@@ -33,8 +33,8 @@ Ref = Annotated[
     str | None,
     typer.Argument(
         metavar="[REF]",
-        help="An artifact folder, a recipe, or a shipped recipe's name. Default: $RBLN_ARTIFACT, "
-        "else the artifact last compiled from this directory.",
+        help="An artifact folder, a recipe, a shipped recipe's name, or hf:org/name[@revision]. "
+        "Default: $RBLN_ARTIFACT, else the artifact last compiled from this directory.",
         autocompletion=complete_ref,
     ),
 ]
