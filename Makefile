@@ -7,7 +7,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 
 NPU_VENV := $(VENV)-npu
 
-.PHONY: bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
+.PHONY: bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
 
 install: $(VENV)/.built
 
@@ -78,10 +78,22 @@ bench-peers: install cat.jpg
 	$(BIN)/pip install -q sentencepiece protobuf
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.peers
 
+# Against ONNX Runtime and transformers, for the tasks other than chat.
+bench-encoders: install cat.jpg
+	$(BIN)/pip install -q onnx onnxruntime
+	$(BIN)/python -m benchmarks.encoders
+
+# These two need a GPU, and a torch that is built for it.
+test-cuda: install
+	$(BIN)/pytest -q -n 4 -m cuda
+
+bench-cuda: install
+	$(BIN)/python -m benchmarks.gpu
+
 # Installs from a wheel and from the git URL, outside the checkout, and runs the demo with each.
 test-install: install cat.jpg
 	bash tests/install.sh $(abspath $(VENV))
 
-# Compiles and runs Gemma 3 4B's true shape with random weights. Needs 14 GB of disk.
+# Compiles and runs each family's true shape with random weights. Needs 35 GB of disk.
 true-shapes: install cat.jpg
 	$(BIN)/python -m benchmarks.true_shapes

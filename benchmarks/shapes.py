@@ -1,6 +1,7 @@
 """Gemma 3's true shapes with random weights, for where the real ones cannot be had."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from functools import partial
@@ -61,27 +62,34 @@ def config(size: str) -> Any:
 
 
 def _write(size: str, folder: Path) -> None:
-    import torch
-    import transformers as tf
-
     _tokenizer().save_pretrained(folder)
     settings = config(size)
     settings.save_pretrained(folder)
-    kind = getattr(tf, settings.architectures[0])
     if size == "4b":
         images = {
             "image_processor_type": "Gemma3ImageProcessor",
             "size": {"height": 896, "width": 896},
         }
         (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    write_noise(settings, folder)
+
+
+def write_noise(settings: Any, folder: Path) -> None:
+    """Weights for a config, in bfloat16 and without ever being whole in memory."""
+    import torch
+    import transformers as tf
+
+    kind = getattr(tf, settings.architectures[0])
     with torch.device("meta"):
         shapes = {name: tuple(tensor.shape) for name, tensor in kind(settings).named_parameters()}
+    # Gemma adds 1 to its own norms' weights.
+    centred = r"layer_norm.*weight" if "gemma" in str(settings) else r"(?i)norm[^.]*\.weight"
     generator = np.random.default_rng(0)
     pool = generator.standard_normal(1 << 24, np.float32) * 0.02  # drawing billions takes minutes
     narrowed = [to_bfloat16(pool + centre) for centre in (0, 1)]
 
     def noise(name: str) -> Iterator[Array]:
-        left, centre = int(np.prod(shapes[name])), "layer_norm" in name and "weight" in name
+        left, centre = int(np.prod(shapes[name])), bool(re.search(centred, name))
         while left:
             count, start = min(left, 1 << 20), generator.integers(15 << 20)
             yield narrowed[centre][start : start + count]

@@ -86,7 +86,7 @@ def _predictions(result: Any, fields: Fields) -> None:
             _short(fields["text"][p["text"]]) * several["text"],
             str(p["mask"] + 1) * several["mask"],
             p["token"],
-            f"{p['score']:.1%}",
+            f"{p['score']:.2%}",
         )
         for p in found
     ]

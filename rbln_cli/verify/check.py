@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import transformers
 
 from rbln_cli import hub
 from rbln_cli.compiler.source import Source, find_source
@@ -60,6 +61,8 @@ def verify(
     preparer.check_pictures(pictures)
     lora = model.adapters.find(adapter)
     with model.progress.task("Loading the checkpoint into transformers"):
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         reference = Reference(_find_checkpoint(model, source), reference_dtype, model.artifact)
         if lora and adapter:
             entry = manifest.adapters.get(adapter)

@@ -22,8 +22,6 @@ _SIZE_OPTIONS = ("size", "crop_size", "do_center_crop", "keep_aspect_ratio")
 
 class Reference:
     def __init__(self, source: Source, dtype: str, artifact: Artifact) -> None:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         self._source, recipe, config = source, artifact.manifest.recipe, source.config()
         kind = getattr(transformers, source.architecture)
         self.stored_dtype = str(config.dtype).removeprefix("torch.")
