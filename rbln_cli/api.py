@@ -1,6 +1,7 @@
 """The two ways in from Python. The commands use them too."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -67,4 +68,8 @@ def load(
     model = task_class(artifact.manifest.task)(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
+    for caveat in artifact.manifest.caveats:
+        if progress is SILENT:
+            warnings.warn(caveat, stacklevel=2)
+        progress.note(caveat)
     return model

@@ -128,6 +128,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     vision: Vision | None = None
     embedding: Embedding | None = None
     adapters: dict[str, Adapter] = {}
+    caveats: list[str] = []  # how it differs from its checkpoint; each is said at every load
     files: dict[str, File] = {}
 
     def __post_init__(self) -> None:
