@@ -12,3 +12,5 @@ generation:
 targets:
   cpu:
     quantization: {weights: int8}
+  npu:
+    num_devices: 4        # the weights alone nearly fill one ATOM; one REBEL is enough

@@ -8,3 +8,5 @@ max_seq_len: 8192
 targets:
   cpu:
     quantization: {weights: int8}
+  npu:
+    num_devices: 4        # the weights alone nearly fill one ATOM; one REBEL is enough

@@ -1,1 +1,1 @@
-"""Rebellions NPUs, through optimum-rbln. Only `sdk`, `loader` and `runner` need it installed."""
+"""Rebellions NPUs, through optimum-rbln. Its rules and summaries work without the SDK."""

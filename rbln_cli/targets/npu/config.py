@@ -4,6 +4,23 @@ from collections.abc import Iterator
 from typing import Any
 
 Config = dict[str, Any]
+PAIRED = "CLIPModel"  # no class of the vendor's: a root of ours over two folders of theirs
+TOWER_SWITCHES = ("interpolate_pos_encoding", "output_hidden_states", "output_attentions")
+
+
+def header(architecture: str, dtype: str) -> Config:
+    return {"cls_name": f"RBLN{architecture}Config", "dtype": dtype, "_compile_cfgs": []}
+
+
+def nest(by_folder: dict[str, Config]) -> Config:
+    """Puts each folder's entries under its name in its parent's."""
+    root: Config = {}
+    for folder, own in by_folder.items():
+        place = root
+        for name in filter(None, folder.split("/")):
+            place = place.setdefault(name, {})
+        place |= own
+    return root
 
 
 def modules(config: Config, folder: str = "") -> Iterator[tuple[str, Config]]:
@@ -12,6 +29,13 @@ def modules(config: Config, folder: str = "") -> Iterator[tuple[str, Config]]:
     for name, value in config.items():
         if isinstance(value, dict) and "cls_name" in value:
             yield from modules(value, f"{folder}/{name}".lstrip("/"))
+
+
+def loadable(config: Config) -> dict[str, Config]:
+    """The folders that the vendor loads, each with its submodules."""
+    found = dict(modules(config))
+    del found[""]
+    return found if architecture(config) == PAIRED else {"": config}
 
 
 def decoder_of(config: Config) -> tuple[str, Config] | None:
@@ -24,6 +48,13 @@ def architecture(config: Config) -> str:
 
 def graph_names(module: Config) -> list[str]:
     return [graph["compiled_model_name"] for graph in module["_compile_cfgs"]]
+
+
+def inputs(graph: Config) -> dict[str, list[int]]:
+    """Each input's shape; of a graph with buckets, in the longest."""
+    info = graph["input_info"]
+    bucketed = info and isinstance(info[0][0], list)
+    return {name: shape for name, shape, _ in (info[-1] if bucketed else info)}
 
 
 def num_devices(module: Config) -> int:

@@ -8,25 +8,40 @@ from typing import Any
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import VENDOR_CONFIG
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.engine.job import Device
 from rbln_cli.errors import RblnError, suggest
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import sdk
+from rbln_cli.targets.npu.encoder import NpuEncoder
 from rbln_cli.targets.npu.runner import NpuRunner
 from rbln_cli.targets.npu.runtime import VendorRuntime
+from rbln_cli.targets.npu.seq2seq import NpuSeq2Seq
 
 
-def open_runner(artifact: Artifact, options: RuntimeOptions) -> NpuRunner:
-    config = artifact.json(VENDOR_CONFIG)
-    kind = sdk.vendor_class(artifact.manifest.architecture)
-    runtime_options = _runtime_options(config, options.over_recipe(artifact.manifest.recipe))
+def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
+    config, manifest = artifact.json(VENDOR_CONFIG), artifact.manifest
+    loadable = vendor.loadable(config).items()
+    kinds = {folder: sdk.vendor_class(vendor.architecture(own)) for folder, own in loadable}
+    placed = _runtime_options(config, options.over_recipe(manifest.recipe))
     view = TemporaryDirectory(prefix="rbln-")
     _mirror(artifact, Path(view.name))
     try:
-        model = kind.from_pretrained(view.name, export=False, rbln_config=runtime_options)
+        loaded = {
+            folder: kind.from_pretrained(
+                Path(view.name, folder),
+                export=False,
+                rbln_config=placed[folder] if folder else placed,
+            )
+            for folder, kind in kinds.items()
+        }
     except (OSError, RuntimeError, ValueError) as fault:
         raise RblnError(f"optimum-rbln cannot load {artifact.path}: {str(fault).strip()}") from None
-    return NpuRunner(VendorRuntime(model, artifact.manifest, view), artifact.manifest.decoder)
+    if manifest.decoder is None:
+        return NpuEncoder(loaded, manifest, view)
+    if manifest.text:
+        return NpuSeq2Seq(loaded[""], manifest.text.batch_size, view)
+    return NpuRunner(VendorRuntime(loaded[""], manifest, view), manifest.decoder)
 
 
 def _mirror(artifact: Artifact, view: Path) -> None:
@@ -75,6 +90,8 @@ def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str
 
     found: dict[str, Any] = {}
     for folder, module in modules.items():
+        if not vendor.graph_names(module):
+            continue
         width, placed = vendor.num_devices(module), {}
         for graph in vendor.graph_names(module):
             ids = next(
@@ -90,13 +107,13 @@ def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str
         )
         own |= {"activate_profiler": options.activate_profiler, "timeout": options.timeout}
         own = {key: value for key, value in own.items() if value is not None}
-        found |= {folder: own} if folder else own
-    return found
+        found[folder] = own
+    return vendor.nest(found)
 
 
 def _names(folder: str, graph: str) -> list[str]:
     """What `device_map` may call a graph, the most exact first."""
-    return [f"{folder}/{graph}", graph, folder] if folder else [graph]
+    return [f"{folder}/{graph}", graph, folder, folder.rpartition("/")[2]] if folder else [graph]
 
 
 def _check_devices(

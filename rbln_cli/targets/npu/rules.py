@@ -11,17 +11,31 @@ from rbln_cli.targets.npu.chips import ATOM, CHUNK_MULTIPLE, SHORTEST_PARTITION,
 from rbln_cli.units import round_up
 
 GEMMA_CHUNK_SIZE = 256
+_DERIVED_SWITCHES = ("use_inputs_embeds", "use_attention_mask", "use_position_ids")
+LANGUAGE_KEYS = (  # that other models have no use for
+    "attn_impl",
+    "kvcache_partition_len",
+    "kvcache_block_size",
+    "kvcache_num_blocks",
+    "decoder_batch_sizes",
+    "prefill_chunk_size",
+    "logits_to_keep",
+    "phases",
+    *_DERIVED_SWITCHES,
+)
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What the rules need to know about a model."""
+    """What the rules need to know about a language model."""
 
     max_positions: int
     windows: tuple[int | None, ...]
-    gemma: bool
+    gemma: bool  # Gemma 3
     multimodal: bool
     two_way_tokens: int | None  # in one picture
+    head: bool  # without one, it has only a prefill
+    causal: bool
 
 
 def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any]:
@@ -31,8 +45,9 @@ def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any
     flash = recipe.attn_impl == "flash_attn" or bool(recipe.kvcache_partition_len)
     partition = (recipe.kvcache_partition_len or chip.partition_len) if flash else None
     chunk = traits.two_way_tokens or (GEMMA_CHUNK_SIZE if traits.gemma else chip.prefill_chunk_size)
-    chunk = recipe.prefill_chunk_size or chunk
-    options = {
+    chunk = recipe.prefill_chunk_size or (chunk if traits.causal else length)
+    masked = traits.gemma or not traits.causal
+    options: dict[str, Any] = {
         "batch_size": batch_size,
         "decoder_batch_sizes": sizes,
         "max_seq_len": length,
@@ -42,15 +57,20 @@ def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any
         "kvcache_num_blocks": recipe.kvcache_num_blocks or (0 if flash else batch_size),
         "prefill_chunk_size": chunk,
         "use_inputs_embeds": traits.multimodal or traits.gemma or bool(recipe.use_inputs_embeds),
-        "use_attention_mask": traits.gemma or bool(recipe.use_attention_mask),
-        "use_position_ids": traits.gemma,
-        "logits_to_keep": 1 if recipe.logits_to_keep is None else recipe.logits_to_keep,
+        "use_attention_mask": masked or bool(recipe.use_attention_mask),
+        "use_position_ids": masked,
+        "logits_to_keep": 0 if recipe.logits_to_keep == 0 else int(traits.head),
         "output_hidden_states": bool(recipe.output_hidden_states),
         "phases": ["prefill", "decode"],
     }
     if traits.gemma:  # without an image phase, even a text-only Gemma's prefill is two-way
         options["phases"] = ["prefill", "image_prefill", "decode"]
         options["image_prefill_chunk_size"] = chunk
+    if not traits.head:
+        options["phases"] = ["prefill"]
+        del options["decoder_batch_sizes"]
+    if None not in traits.windows:  # no layer is paged, so blocks cost nothing
+        options["kvcache_num_blocks"] = full_blocks(options)
     return options
 
 
@@ -65,12 +85,14 @@ def fewest_blocks(options: dict[str, Any]) -> int:
     return min(full_blocks(options), max(partitions, options["batch_size"]) + 1)
 
 
-def faults(recipe: Recipe, traits: Traits, npu: str | None) -> list[str]:
+def faults(recipe: Recipe, traits: Traits | None, npu: str | None) -> list[str]:
     chip, found = chip_named(npu), []
     if chip is None:
         found.append(
             f"npu '{npu}' is unknown; use a name like RBLN-CA22 (ATOM) or RBLN-CR03 (REBEL)"
         )
+    if traits is None:
+        return found
     chip = chip or ATOM
     options = decoder_options(recipe, traits, chip)
     for rule in (_chunk_faults, _attention_faults, _cache_faults, _derived_key_faults):
@@ -82,7 +104,9 @@ def _chunk_faults(
     recipe: Recipe, traits: Traits, chip: Chip, options: dict[str, Any]
 ) -> Iterator[str]:
     chunk, tile = options["prefill_chunk_size"], traits.two_way_tokens
-    if tile and tile % CHUNK_MULTIPLE:
+    if not traits.causal:
+        yield from _two_way_faults(traits, options)
+    elif tile and tile % CHUNK_MULTIPLE:
         yield (
             f"this model's pictures have {tile} tokens, and the NPU needs a multiple of "
             f"{CHUNK_MULTIPLE}; use --target cpu"
@@ -109,8 +133,23 @@ def _chunk_faults(
             f"the sliding window {window} plus prefill_chunk_size {chunk} is past {chip.name}'s "
             f"{chip.most_window_and_chunk}; lower the chunk, or use --target cpu"
         )
-    if None not in traits.windows:
-        yield "the NPU needs at least one layer with full attention; use --target cpu"
+    if None not in traits.windows and options["use_attention_mask"]:
+        way_out = "use --target cpu" if traits.gemma else "leave use_attention_mask out"
+        yield f"the NPU needs at least one layer with full attention to take a mask; {way_out}"
+
+
+def _two_way_faults(traits: Traits, options: dict[str, Any]) -> Iterator[str]:
+    """Tokens see those after them only within a chunk, so a whole text must be one."""
+    length, chunk = options["max_seq_len"], options["prefill_chunk_size"]
+    if length % CHUNK_MULTIPLE:
+        valid = round_up(length, CHUNK_MULTIPLE)
+        yield f"max_seq_len {length} must be a multiple of {CHUNK_MULTIPLE}, such as {valid}"
+    if chunk != length:
+        yield f"prefill_chunk_size {chunk} must equal max_seq_len for this model; leave it out"
+    if options["attn_impl"] != "eager":
+        yield "this model reads a text as one chunk, which cannot span partitions; use eager"
+    if length > (window := min(filter(None, traits.windows), default=length)):
+        yield f"optimum-rbln ignores this model's sliding window; set max_seq_len to {window}"
 
 
 def _attention_faults(
@@ -149,7 +188,7 @@ def _cache_faults(
     recipe: Recipe, traits: Traits, chip: Chip, options: dict[str, Any]
 ) -> Iterator[str]:
     batch_size, block = options["batch_size"], options["kvcache_block_size"]
-    if (largest := options["decoder_batch_sizes"][0]) > batch_size:
+    if (largest := options.get("decoder_batch_sizes", [1])[0]) > batch_size:
         yield (
             f"decoder_batch_sizes has {largest}, above batch_size {batch_size}; "
             f"set batch_size to {largest}"
@@ -166,18 +205,15 @@ def _cache_faults(
 def _derived_key_faults(
     recipe: Recipe, traits: Traits, chip: Chip, options: dict[str, Any]
 ) -> Iterator[str]:
-    for key in ("use_inputs_embeds", "use_attention_mask", "use_position_ids"):
+    for key in _DERIVED_SWITCHES:
         if getattr(recipe, key) not in (None, options[key]):
             needed = str(options[key]).lower()
             yield f"{key} must be {needed}, or this model fails or answers wrongly; leave it out"
     if recipe.phases is not None and set(recipe.phases) != set(options["phases"]):
         yield f"phases must be [{', '.join(options['phases'])}] for this model; leave it out"
-    if options["logits_to_keep"] > 1:
+    if not traits.head and recipe.logits_to_keep:
+        yield "logits_to_keep must be 0 for a model with no head; leave it out"
+    elif (recipe.logits_to_keep or 0) > 1:
         yield "logits_to_keep must be 1, or 0 for every position"
-    if recipe.model_input_names:
-        yield "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
-    tower = recipe.vision_tower
-    if traits.multimodal and tower and tower.batch_size not in (None, 1):
-        yield f"vision_tower.batch_size {tower.batch_size} must be 1"
-    if traits.multimodal and tower and tower.quantization and tower.quantization.weights:
-        yield "the NPU cannot quantize a vision tower; move that key under targets.cpu"
+    elif recipe.logits_to_keep == 0 and traits.head and any(traits.windows) and not traits.gemma:
+        yield "logits_to_keep must be 1 with a sliding window, whose prefill gives one row"

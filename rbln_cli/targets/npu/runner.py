@@ -5,14 +5,13 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder
-from rbln_cli.engine.job import Job
+from rbln_cli.engine.job import Job, Outputs
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.record import Insert, Mosaic
-from rbln_cli.targets.npu import sdk
-from rbln_cli.targets.npu.runtime import Outputs, Row, VendorRuntime
+from rbln_cli.targets.npu.device import Npu, shared_length
+from rbln_cli.targets.npu.runtime import Row, VendorRuntime
 from rbln_cli.units import ceil_div
 
 
@@ -37,7 +36,7 @@ def prefill_slots(length: int, inserts: Sequence[Insert], decoder: Decoder) -> t
     return reach, skipped
 
 
-class NpuRunner:
+class NpuRunner(Npu):
     def __init__(self, runtime: VendorRuntime, decoder: Decoder) -> None:
         self.runtime, self._decoder, self.batch_size = runtime, decoder, decoder.batch_size
         self._waiting: deque[_Task] = deque()
@@ -75,12 +74,6 @@ class NpuRunner:
                 self._finish(task)
         self._interrupted = False
 
-    def measure_bandwidth(self) -> None:
-        return None
-
-    def describe(self) -> dict[str, Any]:
-        return {"npu": ", ".join(sorted(set(sdk.devices())))}
-
     def _start(self, task: _Task) -> bool:
         """Prefills a task, or returns False if it must wait for blocks."""
         if task.job.speculate:
@@ -94,7 +87,7 @@ class NpuRunner:
             > self._usable
         ):
             return False
-        adapter_id = self.runtime.adapter_ids.get(job.lora.name, 0) if job.lora else 0
+        adapter_id = self.runtime.adapter_id(job.lora)
         start, row = max(
             ((self._shared(row, task, adapter_id, length), row) for row in self._idle),
             key=lambda pair: pair[0],
@@ -143,10 +136,7 @@ class NpuRunner:
         """How many whole chunks' tokens the row already holds for this task."""
         if not (self.runtime.can_resume and task.job.use_caches and row.adapter_id == adapter_id):
             return 0
-        pairs = zip(row.tokens, task.tokens[: length - 1], strict=False)
-        same = next(
-            (i for i, (a, b) in enumerate(pairs) if a != b), min(len(row.tokens), length - 1)
-        )
+        same = shared_length(row.tokens, task.tokens[: length - 1])
         held, given = (
             {(i.start, i.end, i.digest) for i in s} for s in (row.inserts, task.job.prompt.inserts)
         )

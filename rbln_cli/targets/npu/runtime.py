@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Manifest
-from rbln_cli.engine.job import Floats
-from rbln_cli.errors import RblnError, RequestError
+from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.prompt.record import Insert, Tile
-
-Outputs = dict[str, Floats]
+from rbln_cli.targets.npu import towers
+from rbln_cli.targets.npu.device import adapter_id, call, numbered, submodule
 
 
 @dataclass(eq=False)
@@ -37,27 +37,20 @@ class VendorRuntime:
     def __init__(self, model: Any, manifest: Manifest, files: object) -> None:
         """`files` is kept alive for as long as the runtime may read them."""
         self._model, self._files = model, files
-        folder = manifest.modules["decoder"].folder
-        self._decoder = getattr(model, folder) if folder else model
+        self._decoder = submodule(model, manifest.modules["decoder"].folder)
         self._options = options = self._decoder.rbln_config
-        self._tiles_have_a_batch_axis = manifest.architecture.startswith("Idefics3")
-        if options.use_bidirectional_prefill:
-            raise RblnError(
-                "this model was compiled so that a prompt's tokens see those after them, and its "
-                "answers would be wrong; compile it with `rbln compile`"
-            )
-        adapters = options.lora_config.adapters if options.use_lora else ()
-        self.adapter_ids = {adapter.lora_name: adapter.lora_int_id for adapter in adapters}
         # The runtime with an image phase builds its mask from position 0, whatever it is given.
         self.can_resume = not (options.use_image_prefill or options.use_local_attention)
         self.takes_embeddings = options.use_inputs_embeds
+        # These graphs scale whatever rows they are fed. transformers scales only the table's.
+        scales = type(self._decoder).__name__ in ("RBLNGemmaForCausalLM", "RBLNGemma2ForCausalLM")
+        self._graph_scale = self._decoder.config.hidden_size**0.5 if scales else 1.0
 
-    @torch.inference_mode()
+    def adapter_id(self, lora: Lora | None) -> int:
+        return adapter_id(self._options, lora)
+
     def encode(self, tile: Tile) -> Floats:
-        pixels = torch.from_numpy(tile.values()).permute(2, 0, 1)[None].contiguous()
-        if self._tiles_have_a_batch_axis:  # and a tile of exact zeros would be dropped as padding
-            pixels = pixels[None] if pixels.any() else pixels[None] + 1e-4
-        return self._model.get_image_features(pixels)[0].float().numpy()
+        return call(towers.image_features, self._model, tile)
 
     @torch.inference_mode()
     def prefill(self, row: Row, tokens: list[int], start: int, spare: int) -> Outputs:
@@ -65,12 +58,12 @@ class VendorRuntime:
         options, types = self._options, torch.zeros(1, len(tokens), dtype=torch.long)
         for insert in row.inserts:
             types[0, insert.start : insert.end] = int(insert.two_way)
-        found = self._call(
+        found = call(
             self._decoder.prefill_decoder,
             **self._inputs(row, tokens[start:], start),
             cache_position=torch.arange(start, len(tokens), dtype=torch.int32)[None],
             batch_idx=row.index,
-            block_tables=self._tables([row], spare)[0],
+            block_tables=self._tables([row], spare)[0] if options.use_global_attention else None,
             local_block_tables=_shorts([row.index]) if options.use_local_attention else None,
             token_type_ids=types if options.use_image_prefill else None,
             lora_int_ids=_ints([row.adapter_id]) if options.use_lora else None,
@@ -96,7 +89,7 @@ class VendorRuntime:
                 if row.mask is not None:
                     row.mask[slot] = 1
                     line[:] = row.mask
-        found = self._call(
+        found = call(
             self._decoder.decoders[len(rows)],
             **{name: torch.cat([inputs[name] for inputs in each]) for name in each[0]},
             cache_position=_ints(slots)[:, None],
@@ -104,7 +97,7 @@ class VendorRuntime:
             attention_mask=mask
             if mask is None or options.use_position_ids
             else mask[:, None, None],
-            block_tables=self._tables(rows, spare),
+            block_tables=self._tables(rows, spare) if options.use_global_attention else None,
             local_block_tables=_shorts([[r.index] for r in rows])
             if options.use_local_attention
             else None,
@@ -124,19 +117,12 @@ class VendorRuntime:
                 ids[0, given[-1][0]] = 0  # the image token may lie past the table
         embeddings = self._decoder.get_input_embeddings()(ids)
         for place, values in given:
-            embeddings[0, place] = values
+            embeddings[0, place] = values / self._graph_scale
         return {"inputs_embeds": embeddings}
 
     def _tables(self, rows: list[Row], spare: int) -> torch.Tensor:
         width = self._options.max_seq_len // self._options.kvcache_block_size
         return _shorts([row.blocks + [spare] * (width - len(row.blocks)) for row in rows])
-
-    @staticmethod
-    def _call(runtime: Any, **inputs: Any) -> Any:
-        try:
-            return runtime(**inputs)
-        except RuntimeError as fault:  # a timeout, or a device that has gone
-            raise RequestError(f"the NPU failed: {fault}; check it with rbln-smi") from None
 
 
 def _ints(values: Any) -> torch.Tensor:
@@ -148,7 +134,7 @@ def _shorts(values: Any) -> torch.Tensor:
 
 
 def _last(found: Any, row: int) -> Outputs:
-    named = {f"hidden_states.{i}": states for i, states in enumerate(found.hidden_states or ())}
+    named = numbered("hidden_states", found.hidden_states)
     return {
         name: t[row, -1].float().numpy() for name, t in (named | {"logits": found.logits}).items()
     }

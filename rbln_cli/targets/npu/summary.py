@@ -2,10 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import Any
 
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
-from rbln_cli.artifact.summary import Record, describe_adapters, describe_modules
+from rbln_cli.artifact.summary import Record, describe_adapters, describe_input, describe_modules
 from rbln_cli.errors import ArtifactError
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import rules
@@ -21,6 +20,8 @@ _TASKS = {
     "ForRetrieval": "retrieve",
     "ForDepthEstimation": "depth",
 }
+
+_KEEP_TENSORS = ("Idefics3Vision", "LlavaNext", "ColPali", "PaliGemma")  # for use on the host
 
 
 def summarize(
@@ -44,9 +45,10 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
     # Only the decoder is spread over devices; the first holds the rest as well.
     weights = sum(m["size_bytes"] for m in described[:-1]) + described[-1]["size_bytes"] // devices
     budget = (chip_named(npu) or ATOM).usable_bytes
-    if manifest and manifest.decoder.memory_budget:
+    if manifest and manifest.decoder and manifest.decoder.memory_budget:
         budget = parse_budget(manifest.decoder.memory_budget, budget)
-    cache = _cache(decoder, (budget - weights) * devices) if decoder else None
+    cache = _cache(decoder, (budget - weights) * devices) if decoder else _summary_cache(config)
+    task = next((task for end, task in _TASKS.items() if architecture.endswith(end)), "embed")
     cache_bytes = sum(pool["size_bytes"] for pool in cache["pools"]) // devices if cache else 0
     return {
         "path": str(path),
@@ -56,15 +58,16 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
         "target": "npu",
         "npu": npu,
         "num_devices": devices,
-        "task": next((task for end, task in _TASKS.items() if architecture.endswith(end)), "embed"),
+        "task": manifest.task if manifest else task,
         "config": config,
         "modules": described,
         "graphs": [
             {"name": graph["compiled_model_name"], "module": folder or architecture}
-            | {"inputs": _inputs(graph["input_info"]), "outputs": {}, "num_ops": None}
+            | {"inputs": vendor.inputs(graph), "outputs": {}, "num_ops": None}
             for folder, module in modules.items()
             for graph in module["_compile_cfgs"]
         ],
+        "input": describe_input(manifest) if manifest else {},
         "cache": cache,
         "adapters": describe_adapters(manifest) if manifest else _foreign_adapters(decoder),
         "memory": {
@@ -77,9 +80,19 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
     }
 
 
-def _inputs(info: list[Any]) -> dict[str, list[int]]:
-    bucketed = info and isinstance(info[0][0], list)
-    return {name: shape for name, shape, _ in (info[-1] if bucketed else info)}
+def _summary_cache(config: vendor.Config) -> Record | None:
+    """BART's: each row has a block for its summary, and one for its text."""
+    if "dec_max_seq_len" not in config:
+        return None
+    inputs, pools = vendor.inputs(config["_compile_cfgs"][-1]), []
+    for kind in ("self", "cross"):
+        shapes = [shape for name, shape in inputs.items() if name.startswith(f"{kind}_key_value")]
+        pool = {"window": None, "layers": len(shapes) // 2}
+        pool |= {"num_blocks": shapes[0][0], "block_size": shapes[0][2]}
+        size = sum(map(math.prod, shapes)) * _element_bytes(config["dtype"])
+        pools.append(pool | {"size_bytes": size})
+    sizes = {"max_seq_len": config["dec_max_seq_len"], "batch_size": config["batch_size"]}
+    return sizes | {"format": config["dtype"], "pools": pools}
 
 
 def _cache(decoder: vendor.Config, spare_bytes: int) -> Record:
@@ -146,8 +159,10 @@ def missing_files(path: Path, config: vendor.Config) -> list[str]:
             "config.json",
             *(f"{name}.rbln" for name in vendor.graph_names(module)),
         ]
-        if module.get("use_inputs_embeds") or "Idefics3Vision" in module["cls_name"]:
+        name = vendor.architecture(module)
+        if module.get("use_inputs_embeds") or name.startswith(_KEEP_TENSORS):
             names.append("torch_artifacts.pth")
+        names += ["query_tokens.pth"] * (name == "Blip2ForConditionalGeneration")
         needed += [Path(folder, name).as_posix() for name in names]
     if vendor.decoder_of(config):
         needed.append("tokenizer.json")

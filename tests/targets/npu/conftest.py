@@ -45,16 +45,17 @@ def without_sdk(monkeypatch):
 
 @pytest.fixture(scope="session")
 def npu_checkpoint(tmp_path_factory):
-    """The NPU needs pictures of 64 tokens, and contexts of 2048 for flash attention."""
+    """The NPU needs pictures of 64 tokens, and contexts of 2048 for flash attention. It has no
+    cap on attention scores, which test_faults.py deals with."""
     known = {}
 
-    def saved(family):
-        if family not in known:
-            changes = {"max_position_embeddings": 4096} | (
-                {"side": 8} if family == "gemma3" else {}
-            )
-            known[family] = tiny.save(family, tmp_path_factory.mktemp(family), **changes)
-        return known[family]
+    def saved(family, **changes):
+        if (key := repr((family, changes))) not in known:
+            usual = {"max_position_embeddings": 4096} if family in tiny.FAMILIES else {}
+            usual |= {"side": 8} if family == "gemma3" else {}
+            usual |= {"attn_logit_softcapping": None} if family.startswith("gemma2") else {}
+            known[key] = tiny.save(family, tmp_path_factory.mktemp(family), **usual | changes)
+        return known[key]
 
     return saved
 
@@ -62,7 +63,8 @@ def npu_checkpoint(tmp_path_factory):
 @pytest.fixture
 def npu_recipe(recipe, npu_checkpoint):
     def write(model, **keys):
-        keys = {"target": "npu", "kvcache_block_size": None, "prefill_chunk_size": 64} | keys
+        chunk = None if "colpali" in Path(model).name else 64  # it reads a text as one
+        keys = {"target": "npu", "kvcache_block_size": None, "prefill_chunk_size": chunk} | keys
         return recipe(npu_checkpoint(model) if isinstance(model, str) else model, **keys)
 
     return write

@@ -1,6 +1,7 @@
 """All that works on target npu without the SDK."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import transformers as tf
@@ -9,9 +10,12 @@ import rbln_cli
 from rbln_cli import RblnError, RecipeError
 from rbln_cli.recipe.load import shipped_recipes
 from tests import tiny
+from tests.targets.npu import true_shapes
+from tests.targets.npu.checks import REFUSED
 
 pytestmark = pytest.mark.usefixtures("without_sdk")
 FLASH = {"max_seq_len": 4096, "kvcache_partition_len": 1024}
+TEXT_INPUTS = ["input_ids", "attention_mask"]
 
 
 @pytest.fixture
@@ -85,20 +89,59 @@ def test_a_dry_run_estimates_memory_per_device(npu_recipe, long_llama):
 
 
 @pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        *((family, {}, f"{cause}.*--target cpu") for family, cause in REFUSED.items()),
+        ("blip2", {"image_size": [32, 24], "interpolate_pos_encoding": True}, "only square"),
+        ("mistral", {"use_attention_mask": True}, "leave use_attention_mask out"),
+        ("qwen2", {"logits_to_keep": 0}, "must be 1 with a sliding window"),
+        ("llama_bare", {"logits_to_keep": 1}, "must be 0 for a model with no head"),
+        ("llama_bare", {"max_seq_len": 100}, "such as 64"),
+        ("llama_bare", {"quantization": {"weights": "fp8"}}, "only text models that chat"),
+        ("colpali", {"max_seq_len": 100}, "such as 128"),
+        ("colpali", {"prefill_chunk_size": 64}, "must equal max_seq_len"),
+        ("colpali", {"attn_impl": "flash_attn"}, "cannot span partitions"),
+        ("bert", {"npu": "RBLN-X"}, "'RBLN-X' is unknown"),
+        ("bert", {"num_devices": 2}, "on one device"),
+        ("bert", {"output_hidden_states": True}, "no output_hidden_states for BertModel"),
+        ("clip_text", {"output_attentions": True}, "no output_attentions for CLIPTextModel"),
+        ("bert", {"model_input_names": ["input_ids"]}, "needs attention_mask"),
+        ("bert", {"model_input_names": [*TEXT_INPUTS, "position_ids"]}, "needs token_type_ids"),
+        ("bert_answering", {"model_input_names": TEXT_INPUTS}, "needs token_type_ids"),
+        ("bart_bare", {"model_input_names": [*TEXT_INPUTS, "position_ids"]}, "takes no position"),
+        ("clip", {"model_input_names": TEXT_INPUTS}, "inputs are fixed"),
+    ],
+)
+def test_what_the_vendor_lacks_is_refused_in_the_plan(family, keys, message, npu_recipe):
+    with pytest.raises(RecipeError, match=message):
+        rbln_cli.compile(npu_recipe(family, **keys), dry_run=True)
+
+
+def test_keys_that_reach_nothing_are_named(npu_recipe, notes):
+    keys = {"max_seq_len": [16, 32], "attn_impl": "eager", "output_attentions": True}
+    rbln_cli.compile(npu_recipe("clip", **keys), dry_run=True, progress=notes)
+    assert [note.partition(" has no effect")[0] for note in notes] == [
+        "attn_impl",
+        "prefill_chunk_size",
+        "a list for max_seq_len",
+        "output_attentions for texts",
+    ]
+
+
+@pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.real] * ("smol" in n)) for n in shipped_recipes()]
 )
 def test_every_shipped_recipe_passes_a_dry_run(name, here):
     overrides = {}
-    if name.startswith("gemma3"):  # gated, so its true shape stands in
-        from benchmarks import shapes
-
-        shapes.config("1b" if "1b" in name else "4b").save_pretrained(here / "shape")
+    if "smol" not in name:
+        true_shapes.config(name).save_pretrained(here / "shape")
         overrides["model"] = "./shape"
     for npu in ("RBLN-CA22", "RBLN-CR03"):
-        summary = rbln_cli.compile(
-            name, target="npu", dry_run=True, overrides=overrides | {"npu": npu}
-        ).summary()
-        assert summary["memory"]["total_bytes"] < summary["memory"]["budget_bytes"]
+        with pytest.raises(RecipeError, match=REFUSED[name]) if name in REFUSED else nullcontext():
+            summary = rbln_cli.compile(
+                name, target="npu", dry_run=True, overrides=overrides | {"npu": npu}
+            ).summary()
+            assert summary["memory"]["total_bytes"] < summary["memory"]["budget_bytes"]
 
 
 def test_inspect_needs_only_rbln_config_json(rbln, here):

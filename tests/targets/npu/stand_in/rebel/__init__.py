@@ -5,8 +5,10 @@ what optimum-rbln expects of the real package, not what that package does.
 REBEL_STAND_IN_DEVICES lists the pretend devices by name.
 """
 
+import copyreg
 import math
 import os
+import pkgutil
 from pathlib import Path
 
 import cloudpickle
@@ -16,6 +18,12 @@ from rebel import ops  # noqa: F401
 
 RUNTIMES = []  # each one made, for tests to look at
 _STATE = {}  # the static tensors of each compile context
+
+# Depth Anything's backbone has hooks that refer to this, which can be pickled only by its name.
+_COLLECTOR = "transformers.utils.output_capturing:_active_collector"
+copyreg.pickle(
+    type(pkgutil.resolve_name(_COLLECTOR)), lambda _: (pkgutil.resolve_name, (_COLLECTOR,))
+)
 
 
 def _devices():
@@ -44,7 +52,9 @@ def compile_from_torch(
     marked = compile_context.marked if compile_context else []
     compiled = RBLNCompiledModel()
     compiled.module, compiled.phase = module, getattr(module, "phase", None)
-    compiled.inputs = {name: (list(shape), dtype) for name, shape, dtype in input_info}
+    buckets = [input_info] if isinstance(input_info[0][0], str) else input_info
+    compiled.buckets = [{name: (list(shape), dtype) for name, shape, dtype in b} for b in buckets]
+    compiled.inputs = compiled.buckets[0]
     examples = zip(compiled.inputs, example_inputs, strict=False)
     compiled.static = [
         name for name, given in examples if any(given is tensor for tensor in marked)
@@ -84,7 +94,7 @@ class Runtime:
         ids = device if isinstance(device, list) else [device or 0]
         if len(ids) != compiled.num_devices or not all(map(npu_is_available, ids)):
             raise RuntimeError(f"no such devices: {device}")
-        self.compiled, self.calls = compiled, 0
+        self.compiled, self.calls = compiled, []  # the shape of each call's first input
         self.options = {
             "device": device,
             "activate_profiler": activate_profiler,
@@ -101,14 +111,14 @@ class Runtime:
         compiled = self.compiled
         open_names = [name for name in compiled.inputs if name not in (*compiled.static, *named)]
         given = dict(zip(open_names, positional, strict=True)) | named | self.state
-        for name, (shape, dtype) in compiled.inputs.items():
-            found = list(given[name].shape), given[name].dtype
-            assert found == (shape, getattr(torch, dtype)), (
-                f"{name} is {found}, not {shape} {dtype}"
-            )
+        found = {
+            name: (list(given[name].shape), str(given[name].dtype).removeprefix("torch."))
+            for name in compiled.inputs
+        }
+        assert found in compiled.buckets, f"{found} is none of {compiled.buckets}"
         if compiled.phase:
             compiled.module.phase = compiled.phase
-        self.calls += 1
+        self.calls.append(next(iter(found.values()))[0])
         results = _flatten(compiled.module(*(given[name] for name in compiled.inputs)))
         for buffer, result in zip(
             [out] if torch.is_tensor(out) else out or (), results, strict=False

@@ -79,8 +79,19 @@ def sliding(
     return torch.stack(results)
 
 
+def masked(q, k, v, mask, *rest, **named):
+    """Where the mask is required, it comes fourth."""
+    return paged(q, k, v, *rest, mask=mask, **named)
+
+
+def cache_update(cache, value, index, axis):
+    cache.narrow(int(axis), int(index), value.shape[int(axis)]).copy_(value)
+    return cache
+
+
+torch.ops.rbln_custom_ops.rbln_cache_update = cache_update
 torch.ops.rbln_custom_ops.linear = torch.nn.functional.linear
 for phase in ("prefill", "decode"):
     for kind in ("causal_attn", "flash_causal_attn", "attn", "flash_attn", "sliding_window_attn"):
-        op = sliding if "sliding" in kind else paged
+        op = sliding if "sliding" in kind else paged if "causal" in kind else masked
         setattr(torch.ops.rbln_custom_ops, f"paged_{kind}_{phase}", op)

@@ -15,12 +15,24 @@ import torch
 from rbln_cli.artifact.lora import CONFIG, WEIGHTS, Lora
 from rbln_cli.artifact.manifest import our_name
 from rbln_cli.artifact.tensors import Planned, serialize, to_float32
+from rbln_cli.compiler.npu import limits
+from rbln_cli.models.family import Model
 from rbln_cli.targets.npu import config as vendor
 
+# Its layers for these take an adapter's id and then fail, or pass it to a linear that cannot.
+_UNSWITCHABLE = {"Gemma3": "Gemma 3", "Qwen3": "Qwen3", "OPT": "OPT"}
 
-def why_not_switchable(loras: dict[str, Lora], gemma: bool) -> str | None:
-    if loras and gemma:
-        return "optimum-rbln cannot switch adapters on Gemma 3"
+
+def why_not_switchable(loras: dict[str, Lora], model: Model, architecture: str) -> str | None:
+    if not loras:
+        return None
+    role = limits.language_role(model, architecture)
+    name = limits.class_of(model, role, architecture) if role else architecture
+    for start, shown in _UNSWITCHABLE.items():
+        if name.startswith(start):
+            return f"optimum-rbln cannot switch adapters on {shown}"
+    if not role or (model.text and model.vision):
+        return f"optimum-rbln has no adapters for {architecture}"
     if any(lora.changes("vision") for lora in loras.values()):
         return "optimum-rbln cannot switch an adapter that changes the vision tower"
     return None
@@ -42,10 +54,8 @@ def lora_config(loras: dict[str, Lora], scratch: Path) -> dict[str, Any]:
     for number, (name, lora) in enumerate(loras.items(), 1):
         tensors = {}
         for layer, update in lora.updates.items():
-            key, spare = (
-                layer.replace("decoder.", "base_model.model.model.", 1),
-                lora.rank - len(update.down),
-            )
+            key = f"base_model.model.model.{layer.partition('.')[2]}"
+            spare = lora.rank - len(update.down)
             down, up = to_float32(update.down), to_float32(update.up) * np.float32(update.scale)
             tensors[f"{key}.lora_A.weight"] = Planned.of(np.pad(down, ((0, spare), (0, 0))))
             tensors[f"{key}.lora_B.weight"] = Planned.of(np.pad(up, ((0, 0), (0, spare))))

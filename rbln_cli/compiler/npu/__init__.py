@@ -1,0 +1,1 @@
+"""Compiles for Rebellions NPUs. Only `export` needs optimum-rbln installed."""

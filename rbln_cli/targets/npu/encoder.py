@@ -1,0 +1,49 @@
+"""Runs the tasks that read whole texts and pictures on an NPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.engine.job import Outputs
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.record import Passage, Tile
+from rbln_cli.targets.npu import readers, towers
+from rbln_cli.targets.npu.device import Npu, call, submodule
+
+
+class NpuEncoder(Npu):
+    def __init__(self, loaded: dict[str, Any], manifest: Manifest, files: object) -> None:
+        """`loaded` has the vendor's models by folder. `files` is kept alive for their sake."""
+        self._files = files
+        modules = {role: _find(loaded, module.folder) for role, module in manifest.modules.items()}
+        self._tower = modules.get("vision")
+        if text := modules.get("text"):
+            self._reader = readers.reader_for(text, loaded.get(""), manifest)
+
+    def look(self, tile: Tile, lora: Lora | None) -> Outputs:
+        return call(towers.look, self._tower, tile)
+
+    def read(self, passages: Sequence[Passage], lora: Lora | None) -> list[Outputs]:
+        for passage in passages:
+            self._check(passage)
+        size, found = self._reader.batch_size, dict[int, Outputs]()
+        # Texts of like length share a batch, so that it can take a short bucket.
+        order = sorted(range(len(passages)), key=lambda index: len(passages[index].token_ids))
+        for batch in (order[start : start + size] for start in range(0, len(order), size)):
+            results = call(self._reader.read, [passages[index] for index in batch], lora)
+            for index, tensors in zip(batch, results, strict=True):
+                found[index] = {name: rows.float().numpy().copy() for name, rows in tensors.items()}
+        return [found[index] for index in range(len(passages))]
+
+    def _check(self, passage: Passage) -> None:
+        for name, default in readers.defaults(passage).items():
+            if getattr(passage, name) not in (None, default) and name not in self._reader.inputs:
+                way_out = "use --target cpu"
+                if self._reader.chooses_inputs:
+                    way_out = "list it in the recipe's model_input_names, and compile again"
+                raise RequestError(f"this artifact has no input {name}; {way_out}")
+
+
+def _find(loaded: dict[str, Any], folder: str) -> Any:
+    return loaded[folder] if folder in loaded else submodule(loaded[""], folder)

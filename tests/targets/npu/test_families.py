@@ -1,0 +1,42 @@
+"""The test that every family takes on an NPU, through the unmodified optimum-rbln."""
+
+import json
+import shutil
+
+import pytest
+
+import rbln_cli
+from rbln_cli.verify.check import verify
+from tests import oracle, oracle_tasks, tiny
+from tests.targets.npu.checks import PICTURES, REFUSED, assert_matches, in_process
+
+
+@pytest.mark.parametrize("family", [f for f in tiny.FAMILIES | tiny.OTHERS if f not in REFUSED])
+def test_compiled_moved_and_reloaded_it_matches(
+    family, npu, npu_recipe, npu_checkpoint, here, capsys
+):
+    source = npu_checkpoint(family)
+    path = npu_recipe(family, batch_size=2)
+    planned, outcome = rbln_cli.compile(path, dry_run=True).summary(), rbln_cli.compile(path)
+    model = rbln_cli.load(shutil.move(outcome.path, "moved"))
+
+    if family in tiny.OTHERS:
+        flags, theirs = oracle_tasks.example(outcome.manifest, source)
+        oracle_tasks.assert_record(in_process(capsys, "run", "moved", *flags), theirs, npu)
+    else:
+        reference = tiny.load_reference(source)
+        for length in (1, 63, 64, 65, 129):
+            assert_matches(model, reference, npu, prompt_token_ids=tiny.token_ids(length, length))
+    if family in tiny.VISION_FAMILIES:
+        messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"])
+        assert_matches(model, reference, npu, inputs, messages=messages)
+
+    report = verify(model)
+    assert report.ok and report.max_abs_diff < npu, report
+    shown = in_process(capsys, "inspect", "moved")
+    for key in ("task", "input", "modules", "cache", "memory"):
+        assert json.dumps(planned[key]) == json.dumps(shown[key]), key
+    short = ["--prompt-tokens", 9] * bool(model.manifest.text or model.manifest.decoder)
+    short += ["--new-tokens", 2] * bool(model.manifest.decoder)
+    (result,) = in_process(capsys, "bench", "moved", "--repeats", 1, *short)["results"]
+    assert result["prefill_tokens_per_s"] > 0
