@@ -60,7 +60,7 @@ def load(
     if (config := refs.vendor_made(path)) is None:
         artifact = Artifact(path)
     else:
-        from rbln_cli.compiler.npu_manifest import VendorArtifact
+        from rbln_cli.compiler.npu.foreign import VendorArtifact
 
         artifact = VendorArtifact(path, config)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")

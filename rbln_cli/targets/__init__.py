@@ -58,7 +58,7 @@ _TARGETS = {
         takes_new_adapters=True,
     ),
     "npu": Target(
-        build="compiler.npu_build.NpuBuild",
+        build="compiler.npu.build.NpuBuild",
         open="targets.npu.loader.open_runner",
         summarize="targets.npu.summary.summarize",
         options=RUNTIME_KEYS,
