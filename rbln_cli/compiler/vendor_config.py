@@ -44,6 +44,8 @@ def _options(manifest: Manifest, recipe: Recipe, role: str) -> Config:
         key: bool(getattr(recipe, key)) for key in ("output_hidden_states", "output_attentions")
     }
     if role == "vision" and vision:
+        if vision.processor in ("idefics3", "blip2"):  # the vendor has no other keys for these
+            return {"batch_size": 1}
         size = {"batch_size": 1, "image_size": [vision.height, vision.width]}
         interpolates = {"interpolate_pos_encoding": bool(recipe.interpolate_pos_encoding)}
         return size | interpolates | (outputs if vision.image_token_id is None else {})
