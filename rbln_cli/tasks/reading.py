@@ -173,8 +173,8 @@ class Encoding(Reading[Encoder]):
                     self.read, [p for plan in plans for p in plan.passages], found.lora
                 )
             for plan in plans:
-                if isinstance(found, RequestError):
-                    yield found
+                if isinstance(found, RequestError):  # one text's fault must not fail the others
+                    yield from self._carry_out([plan]) if len(plans) > 1 else [found]
                 else:
                     own, found = found[: len(plan.passages)], found[len(plan.passages) :]
                     yield _attempt(plan.finish, own)
