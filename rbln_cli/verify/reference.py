@@ -69,7 +69,7 @@ class Reference:
         with self._preparing(transformers.AutoProcessor, backend="pil") as processor:
             if not processor.chat_template or self._source.family.task != "chat":
                 lead = processor.image_token if self.model.config.model_type == "llava_next" else ""
-                text = question and lead + question
+                text = [lead + question] if question else None  # ColPali's would split a string
                 return dict(processor(images=images, text=text, return_tensors="pt", **options))
             content = [{"type": "image", "image": image} for image in images or ()]
             found = processor.apply_chat_template(
