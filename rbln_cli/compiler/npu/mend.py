@@ -32,7 +32,7 @@ def with_input_shape(kind: Any, shape: list[int]) -> Any:
     """The vendor's class, with another shape for its own graph's input. It has no option for that,
     and finds its way by class names, so the subclass keeps the name."""
 
-    def update(_: Any, **given: Any) -> Any:
+    def update(_: Any, /, **given: Any) -> Any:
         config = kind._update_rbln_config(**given)
         (graph,) = config.compile_cfgs
         ((name, _, dtype),) = graph.input_info

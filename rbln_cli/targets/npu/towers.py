@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import Tile
 from rbln_cli.targets.npu.device import Tensors, numbered, submodule
 
@@ -34,7 +35,15 @@ def _look(tower: Any, tile: Tile) -> Tensors:
     if type(tower).__name__.startswith("RBLNDepthAnything"):
         return {"predicted_depth": tower.model[0](pixels)[0].reshape(-1, 1)}
     resized = options.interpolate_pos_encoding
-    found = dict(tower(pixels, return_dict=True, interpolate_pos_encoding=resized))
+    try:
+        found = dict(tower(pixels, return_dict=True, interpolate_pos_encoding=resized))
+    except IndexError:
+        if not options.output_attentions:
+            raise
+        raise RequestError(
+            "this tower was compiled for output_attentions, but over an attention that gives no "
+            "attention weights; compile it with `rbln compile`"
+        ) from None
     states = numbered("hidden_states", found.pop("hidden_states", None))
     weights = numbered("attentions", found.pop("attentions", None))
     # From [heads, rows, keys] to a row for each query, with its heads side by side.

@@ -1,5 +1,6 @@
 """What the tests of target npu share."""
 
+import copy
 import json
 
 import numpy as np
@@ -37,7 +38,7 @@ def assert_replies_match(replies, prompts, references, tolerance):
 
 
 def made_by_the_vendor(source, architecture, folder, **options):
-    options |= {"npu": "RBLN-CA22", "create_runtimes": False}
+    options = copy.deepcopy(options) | {"npu": "RBLN-CA22", "create_runtimes": False}
     sdk.vendor_class(architecture).from_pretrained(
         source, export=True, rbln_config=options
     ).save_pretrained(folder)

@@ -22,7 +22,6 @@ from tests.targets.npu.checks import (
 def test_adapters_that_the_vendor_misreads_match_peft_row_by_row(
     npu, npu_recipe, npu_checkpoint, here, monkeypatch
 ):
-    """Faults 1 and 3 to 6."""
     source = npu_checkpoint("llama")
     options = {
         "rslora": {"use_rslora": True},
@@ -70,7 +69,6 @@ def test_adapters_that_the_vendor_misreads_match_peft_row_by_row(
 def test_a_multimodal_adapter_is_switched_or_merged(
     family, modules, merged, npu, npu_recipe, npu_checkpoint, here
 ):
-    """Fault 2."""
     adapter = tiny.save_adapter(npu_checkpoint(family), here / "a", target_modules=modules)
     model = rbln_cli.load(npu_recipe(family, adapters={"a": adapter}))
     messages, inputs = oracle.their_inputs(npu_checkpoint(family), [PICTURES[0], "What?"])

@@ -1,7 +1,5 @@
 """Language models through the unmodified optimum-rbln: edges, batches and caches."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -15,6 +13,7 @@ from tests.targets.npu.checks import (
     PICTURES,
     assert_matches,
     assert_replies_match,
+    in_process,
 )
 
 
@@ -51,9 +50,9 @@ def test_plain_optimum_rbln_loads_it(family, npu, npu_recipe, npu_checkpoint):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        ("llama", {"decoder_batch_sizes": [2]}),  # fault 12
+        ("llama", {"decoder_batch_sizes": [2]}),
         ("llama", {"use_attention_mask": True, "decoder_batch_sizes": [1, 1, 3]}),
-        ("llama", FLASH | {"kvcache_num_blocks": 4}),  # fault 14
+        ("llama", FLASH | {"kvcache_num_blocks": 4}),
         ("gemma3_text", {"decoder_batch_sizes": [1, 3]}),
         ("mistral", {}),  # every layer slides
         ("qwen2", {"use_attention_mask": True}),
@@ -84,7 +83,6 @@ def test_rows_are_sorted_where_the_device_needs_it(
 
 @pytest.mark.parametrize("family", ["llama", "idefics3"])
 def test_a_chat_reuses_whole_chunks(family, npu, npu_recipe):
-    """Fault 11."""
     path, options = (
         npu_recipe(family, max_seq_len=512, batch_size=2),
         {"max_new_tokens": 4, "logprobs": 0},
@@ -121,7 +119,7 @@ def test_the_context_s_end_is_a_length_not_a_crash(npu, npu_recipe):
     assert model.generate("Hi", max_new_tokens=1).token_ids
 
 
-def test_bench_runs(npu, npu_recipe, rbln, here):
+def test_bench_sweeps_batches_with_a_picture(npu, npu_recipe, here, capsys):
     PICTURES[0].save("a.png")
     path = rbln_cli.compile(npu_recipe("idefics3", batch_size=2)).path
     flags = (
@@ -133,8 +131,7 @@ def test_bench_runs(npu, npu_recipe, rbln, here):
         4,
         "--image",
         "a.png",
-        "--json",
     )
-    report = json.loads(rbln("bench", path, *flags).stdout)
+    report = in_process(capsys, "bench", path, *flags)
     assert report["machine"]["target"] == "npu" and report["machine"]["npu"].startswith("RBLN-")
     assert all(r["decode_tokens_per_s"] > 0 and r["vision_ms"] > 0 for r in report["results"])

@@ -1,6 +1,5 @@
 """Folders that optimum-rbln itself made."""
 
-import copy
 import json
 import shutil
 
@@ -20,26 +19,28 @@ from tests.targets.npu.checks import (
 )
 
 
-def test_a_folder_that_the_vendor_made_runs(stand_in, npu_checkpoint, rbln, here):
+def theirs_of(source, folder, **options):
+    name = json.loads((source / "config.json").read_text())["architectures"][0]
+    made_by_the_vendor(source, name, folder, **options)
+    for file in (*source.glob("*processor_config.json"), *source.glob("*.jinja")):
+        shutil.copy(file, folder)  # it may drop these silently
+    return folder
+
+
+def test_a_folder_that_the_vendor_made_runs(stand_in, npu_checkpoint, here, capsys):
     source, options = (
         npu_checkpoint("gemma3"),
         {"max_seq_len": 256, "prefill_chunk_size": 64, "use_inputs_embeds": True},
     )
-    folder = made_by_the_vendor(
-        source, "Gemma3ForConditionalGeneration", here / "theirs", language_model=options
-    )
-    for name in ("processor_config.json", "chat_template.jinja"):  # it may drop these silently
-        shutil.copy(source / name, folder)
-    assert json.loads(rbln("inspect", folder, "--json").stdout)["missing"] == []
+    folder = theirs_of(source, here / "theirs", language_model=options)
+    assert in_process(capsys, "inspect", folder)["missing"] == []
     messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"])
     assert_matches(
         rbln_cli.load(folder), tiny.load_reference(source), 1e-4, inputs, messages=messages
     )
-    assert json.loads(rbln("run", folder, "-p", "Hi", "--max-new-tokens", 3, "--json").stdout)[
-        "token_ids"
-    ]
+    assert in_process(capsys, "run", folder, "-p", "Hi", "--max-new-tokens", 3)["token_ids"]
 
-    class Payload:  # fault 10
+    class Payload:
         def __reduce__(self):
             return open, (str(here / "ran"), "w")
 
@@ -65,7 +66,7 @@ def test_a_folder_that_the_vendor_made_wrongly_is_refused(stand_in, npu_checkpoi
 
 
 def test_a_resized_cache_is_believed_and_checked(stand_in, npu_checkpoint, here):
-    """Faults 14 and 18: the count in the file wins over the shapes beside it."""
+    """The count in the file wins over the shapes beside it."""
     folder = made_by_the_vendor(
         npu_checkpoint("llama"), "LlamaForCausalLM", here / "a", batch_size=2, **FLASH
     )
@@ -77,14 +78,6 @@ def test_a_resized_cache_is_believed_and_checked(stand_in, npu_checkpoint, here)
     assert (
         len(model.generate(prompt_token_ids=tiny.token_ids(1020), ignore_eos=True).token_ids) == 5
     )
-
-
-def theirs_of(source, folder, **options):
-    name = json.loads((source / "config.json").read_text())["architectures"][0]
-    made_by_the_vendor(source, name, folder, **options)
-    for file in (*source.glob("*processor_config.json"), *source.glob("*.jinja")):
-        shutil.copy(file, folder)  # it may drop these silently
-    return folder
 
 
 LANGUAGE = {"max_seq_len": 256, "use_inputs_embeds": True}
@@ -107,11 +100,11 @@ MADE = {
 @pytest.mark.parametrize("family", MADE)
 def test_each_kind_verifies_and_is_timed(family, stand_in, npu_checkpoint, here, capsys):
     source = npu_checkpoint(family)
-    folder = theirs_of(source, here / "theirs", **copy.deepcopy(MADE[family]))
+    folder = theirs_of(source, here / "theirs", **MADE[family])
     assert in_process(capsys, "inspect", folder)["missing"] == []
     report = in_process(capsys, "verify", folder, "--source", source)
     assert report["ok"] and report["max_abs_diff"] < oracle.TOLERANCE
-    short = ["--new-tokens", 2] * (family in tiny.FAMILIES)
+    short = ["--new-tokens", 2, "--prompt-tokens", 9] * (family in tiny.FAMILIES)
     assert in_process(capsys, "bench", folder, "--repeats", 1, *short)["results"][0]["ttft_ms"] > 0
 
 
@@ -152,6 +145,6 @@ def test_the_class_that_was_compiled_decides_the_task(stand_in, npu_checkpoint, 
 def test_options_that_would_go_wrong_are_refused(
     family, options, message, stand_in, npu_checkpoint, here
 ):
-    folder = theirs_of(npu_checkpoint(family), here / "theirs", **copy.deepcopy(options))
+    folder = theirs_of(npu_checkpoint(family), here / "theirs", **options)
     with pytest.raises(RblnError, match=message):
         rbln_cli.load(folder).encode(image=PICTURES[0])

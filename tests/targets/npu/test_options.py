@@ -21,7 +21,6 @@ from tests.targets.npu.checks import (
 def test_it_compiles_with_no_device_and_keeps_what_the_vendor_forgets(
     stand_in, npu_recipe, rbln, here, monkeypatch
 ):
-    """Faults 15 and 16."""
     monkeypatch.delenv("REBEL_STAND_IN_DEVICES")
     path = npu_recipe(
         "gemma3",
@@ -100,7 +99,6 @@ def test_a_quantized_checkpoint_reaches_the_vendor_as_such(
 
 
 def test_remote_code_and_absent_tokenizers_stay_out(stand_in, npu_recipe, npu_checkpoint, here):
-    """Faults 9 and 17."""
     source = Path(
         shutil.copytree(
             npu_checkpoint("llama"), here / "bare", ignore=shutil.ignore_patterns("tok*", "chat*")

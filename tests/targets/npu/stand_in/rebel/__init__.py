@@ -13,6 +13,7 @@ from pathlib import Path
 
 import cloudpickle
 import torch
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from rebel import ops  # noqa: F401
 
@@ -70,6 +71,10 @@ class RBLNCompiledModel:
             vars(self).update(torch.load(path, weights_only=False))
             # Graphs that are loaded together share their state, and no others do.
             self.context, self.name = (self.context, Path(path).parent), Path(path).stem
+            # transformers notes what a class can output as a model is built, which pickle skips.
+            for part in self.module.modules():
+                if outputs := getattr(part, "_can_record_outputs", None):
+                    _CAN_RECORD_REGISTRY[str(type(part))] = outputs
 
     def save(self, path):
         torch.save(vars(self), path, pickle_module=cloudpickle)
