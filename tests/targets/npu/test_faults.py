@@ -1,5 +1,8 @@
 """Models that optimum-rbln, left alone, computes otherwise than transformers does."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +62,19 @@ def test_blip_2_s_positions_are_interpolated(npu, npu_recipe, npu_checkpoint):
     messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"], size=size)
     inputs["interpolate_pos_encoding"] = True
     assert_matches(model, tiny.load_reference(source), npu, inputs, messages=messages)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"), [("blip2", "num_channels"), ("colpali", "num_image_tokens")]
+)
+def test_a_key_that_only_the_vendor_needs_may_be_absent(
+    family, key, npu, npu_recipe, npu_checkpoint, here
+):
+    source = shutil.copytree(npu_checkpoint(family), here / family)
+    config = json.loads((source / "config.json").read_text())
+    del config.get("vlm_config", config)["vision_config"][key]
+    (source / "config.json").write_text(json.dumps(config))
+    assert verify(rbln_cli.load(npu_recipe(source))).max_abs_diff < npu
 
 
 def test_bart_s_halves_may_differ_in_heads(npu, npu_recipe, npu_checkpoint):
