@@ -1,6 +1,7 @@
 """The ways in from Python. The commands use them too."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +63,7 @@ def load(
     if (config := refs.vendor_made(path)) is None:
         artifact = Artifact(path)
     else:
-        from rbln_cli.compiler.npu_manifest import VendorArtifact
+        from rbln_cli.compiler.npu.foreign import VendorArtifact
 
         artifact = VendorArtifact(path, config)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
@@ -70,6 +71,10 @@ def load(
     model = task_class(artifact.manifest.task)(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
+    for caveat in artifact.manifest.caveats:
+        if progress is SILENT:
+            warnings.warn(caveat, stacklevel=2)
+        progress.note(caveat)
     return model
 
 
