@@ -15,7 +15,8 @@ from rbln_cli.prompt.tiler import final_size
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.sampling import SEARCH_KEYS
 
-STEP_ROWS = 2048  # past this, a step's activations fall out of the caches and nothing is gained
+# On a CPU, more would push a step's activations out of the caches. A GPU wants all that it can get.
+STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
 MAX_STEP_ROWS = 1 << 17
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # sentence-transformers' names for each way to pool: in its older configs, and in its newer.
@@ -121,7 +122,9 @@ def text_settings(recipe: Recipe, source: Source, model: Model) -> Text | None:
             "tokens and its prompt; raise it"
         )
     batch_size = recipe.batch_size or 1
-    rows = min(batch_size * length, recipe.prefill_chunk_size or STEP_ROWS, MAX_STEP_ROWS)
+    rows = min(
+        batch_size * length, recipe.prefill_chunk_size or STEP_ROWS[recipe.target], MAX_STEP_ROWS
+    )
     return Text(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

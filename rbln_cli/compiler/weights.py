@@ -138,7 +138,7 @@ class WeightPlan:
 
 
 def _is_unmasked(node: Node) -> bool:
-    if node.kind != "attention" or "sequences" in node.inputs:
+    if node.kind != "attention" or any(map(node.attributes.get, ("causal", "window", "softcap"))):
         return False
     return node.inputs["q"].node.rows == node.inputs["k"].node.rows
 

@@ -98,7 +98,7 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
         _doc("A decode graph is compiled for each, and always for `batch_size`."),
     ] = None
     prefill_chunk_size: Annotated[
-        Count | None, _doc("Prompt tokens read in one step. Default: 256.")
+        Count | None, _doc("Tokens read in one step. Default: 256; for an encoder on cpu, 512.")
     ] = None
     image_prefill_chunk_size: Annotated[
         Count | None,

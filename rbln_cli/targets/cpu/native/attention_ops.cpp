@@ -194,14 +194,23 @@ Op attention(Reader in) {
   const Heads heads(in);
   const Visibility visibility(in, heads);
   const bool quantized = in.flag("quantized");
-  require(
-      !quantized || (!visibility.sequences.data && !heads.softcap && heads.k.same_rows(heads.q)),
-      "quantized attention takes no mask");
+  require(!quantized || !(visibility.causal || in.has("window") || heads.softcap ||
+                          !heads.k.same_rows(heads.q)),
+          "quantized attention takes no mask");
   return [=](const Context& c) {
     Attention op = heads.in(c.step);
     if (op.q.count == 0) return;
-    if (quantized) return c.kernels.int16_attention(op, c.pool);
     Visibility::Layout layout = visibility.in(op.q.count, op.k.count);
+    if (quantized) {
+      for (const Run& run : layout.runs) {
+        Attention own = op;
+        for (Rows* rows : {&own.q, &own.k, &own.v, &own.out}) {
+          rows->data = (*rows)[run.first_row], rows->count = run.rows;
+        }
+        c.kernels.int16_attention(own, c.pool);
+      }
+      return;
+    }
     const Integers blocks = counting(op.k.count / kKeyTile + layout.runs.size());
     for (size_t i = 0; i < layout.runs.size(); ++i) {
       layout.runs[i].blocks = layout.key_runs[i].blocks = &blocks[op.slots / kKeyTile];

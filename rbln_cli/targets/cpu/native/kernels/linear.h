@@ -22,6 +22,19 @@ constexpr int kPrepareGrain = 8192;
 // Tasks for each thread: enough to even out the finish, few enough to keep streams long.
 constexpr int kTasksPerThread = 8, kLongTasksPerThread = 2;
 
+// In place. A gate leaves its result in a panel's first half.
+[[gnu::noinline]] void activate_panels(float* sums, int rows, Activation kind, bool gated) {
+  with_activation(kind, [&]<Activation Kind>() {
+    for (float* row = sums; row < sums + rows * kPanel; row += kPanel) {
+      RBLN_UNROLL for (int i = 0; i < kHalfPanel; i += kLanes) {
+        const V first = activate(load(row + i), Kind), second = load(row + kHalfPanel + i);
+        store(row + i, gated ? first * second : first);
+        if (!gated) store(row + kHalfPanel + i, activate(second, Kind));
+      }
+    }
+  });
+}
+
 template <class Panels>
 class LinearJob {
   using Inputs = typename Panels::Inputs;
@@ -84,11 +97,12 @@ class LinearJob {
         size_t(ceil_div(panel_bytes_, steps))};
     for (int tile = first_tile; tile < end_tile; ++tile) {
       alignas(64) float sums[kRows][kPanel];
+      if (tiles_ > 2) fetch_ends(tile, panel);
       with_rows<kRows>(tile_rows(tile), [&]<int R>() {
         Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, 0, ahead,
                                              sums[0], kPanel);
       });
-      for (int r = 0; r < tile_rows(tile); ++r) finish(tile * kRows + r, panel, sums[r]);
+      finish(tile * kRows, tile_rows(tile), panel, sums[0]);
     }
   }
 
@@ -100,25 +114,45 @@ class LinearJob {
       Panels::template multiply<1, kPanel, kStreams>(inputs_, 0, groups_,
                                                      op_.weight.panels + panel * panel_bytes_,
                                                      length * panel_bytes_, none, sums[0], 0);
-      for (int i = 0; i < kStreams; ++i) finish(0, panel + i * length, sums[i]);
+      for (int i = 0; i < kStreams; ++i) finish(0, 1, panel + i * length, sums[i]);
     }
     return kStreams * length;
   }
 
-  RBLN_INLINE void finish(int row, int panel, const float* sums) const {
-    const float* update =
-        op_.adapters && op_.adapters[row] ? updates(row) + panel * kPanel : nullptr;
-    const auto biased = [&](int i) {
-      const V sum = update ? load(sums + i) + load(update + i) : load(sums + i);
-      return op_.bias ? sum + load(op_.bias + panel * kPanel + i) : sum;
+  int panel_width() const { return op_.gated ? kHalfPanel : kPanel; }
+
+  // A panel goes down the rows, a stride apart, where no hardware prefetcher follows.
+  RBLN_INLINE void fetch_ends(int tile, int panel) const {
+    for (int row = tile * kRows; row < tile * kRows + tile_rows(tile); ++row) {
+      for (int column = panel * panel_width(); column < (panel + 1) * panel_width(); column += 16) {
+        __builtin_prefetch(op_.out[row] + column, 1);
+        if (op_.residual.data) __builtin_prefetch(op_.residual[row] + column);
+      }
+    }
+  }
+
+  // Each step is a loop of its own over the tile's sums, so that none tests anything as it goes.
+  RBLN_INLINE void finish(int first_row, int rows, int panel, float* sums) const {
+    const int width = panel_width(), left = op_.out.width - panel * width;
+    const auto add = [](float* to, const float* terms) {
+      RBLN_UNROLL for (int i = 0; i < kPanel; i += kLanes)
+          store(to + i, load(to + i) + load(terms + i));
     };
-    const int width = op_.gated ? kHalfPanel : kPanel;
-    for (int i = 0; i < width; i += kLanes) {
-      const int column = panel * width + i, left = op_.out.width - column;
-      V y = activate(biased(i), op_.activation);
-      if (op_.gated) y *= biased(i + kHalfPanel);
-      if (op_.residual.data) y += load(op_.residual[row] + column, left);
-      store(op_.out[row] + column, y, left);
+    for (int r = 0; r < rows; ++r) {
+      if (op_.adapters && op_.adapters[first_row + r])
+        add(sums + r * kPanel, updates(first_row + r) + panel * kPanel);
+      if (op_.bias) add(sums + r * kPanel, op_.bias + panel * kPanel);
+    }
+    if (op_.activation != Activation::none || op_.gated)
+      activate_panels(sums, rows, op_.activation, op_.gated);
+    for (int r = 0; r < rows; ++r) {
+      float* out = op_.out[first_row + r] + panel * width;
+      const float* residual =
+          op_.residual.data ? op_.residual[first_row + r] + panel * width : nullptr;
+      for (int i = 0; i < width; i += kLanes) {
+        const V y = load(sums + r * kPanel + i);
+        store(out + i, residual ? y + load(residual + i, left - i) : y, left - i);
+      }
     }
   }
 

@@ -142,5 +142,14 @@ RBLN_INLINE V activate(V x, Activation kind) {
   return x;
 }
 
+// Calls body.operator()<kind>(), so that a loop need not ask which it is at every step.
+template <Activation Last = Activation::tanh, class Body>
+RBLN_INLINE void with_activation(Activation kind, const Body& body) {
+  if constexpr (Last != Activation::none) {
+    if (kind != Last) return with_activation<Activation{static_cast<int>(Last) - 1}>(kind, body);
+  }
+  body.template operator()<Last>();
+}
+
 }  // namespace
 }  // namespace rbln
