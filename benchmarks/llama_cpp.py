@@ -20,6 +20,7 @@ TOOLS = (
     "llama-mtmd-cli",
     "llama-perplexity",
     "llama-quantize",
+    "llama-server",
 )
 
 
@@ -46,7 +47,10 @@ def tool(name: str) -> Path:
             )
             with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(CACHE, filter="data")
-        off = (f"-DLLAMA_{part}=OFF" for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_SERVER"))
+        off = (
+            f"-DLLAMA_{part}=OFF"
+            for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_UI", "USE_PREBUILT_UI")
+        )
         run(
             "cmake",
             "-S",

@@ -4,11 +4,13 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import rbln_cli
@@ -16,6 +18,11 @@ import rbln_cli
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 os.environ.pop("RBLN_ARTIFACT", None)
+os.environ.pop("RBLN_API_KEY", None)
+# A shell's background job ignores Ctrl-C, and so would the commands that these tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # its kernels then run in numpy; read on its first import
 
 if extension := os.environ.get("RBLN_TEST_EXTENSION"):  # another build: emulated, or sanitized
     spec = importlib.util.spec_from_file_location("rbln_cli.targets.cpu._native", extension)
@@ -28,7 +35,6 @@ RECIPE = {"max_seq_len": 256, "prefill_chunk_size": 16, "kvcache_block_size": 4,
 @pytest.fixture(scope="session", autouse=True)
 def quiet_and_elsewhere(tmp_path_factory):
     """Commands remember things under the current directory, which must not be the checkout."""
-    import torch
     import transformers
 
     torch.set_num_threads(1)

@@ -13,6 +13,7 @@ from PIL import Image
 import rbln_cli
 from examples.train_adapter import STYLES, train
 from rbln_cli.verify.check import verify
+from tests import oracle_tasks, tiny
 
 pytestmark = pytest.mark.real
 
@@ -78,3 +79,26 @@ def test_the_manual_s_python_example_runs(cat, here, capsys):
     page = (Path(__file__).parents[1] / "docs/python.md").read_text()
     exec(page.split("```python")[1].split("```")[0])
     assert "cat" in capsys.readouterr().out.lower()
+
+
+def test_minilm_is_pooled_and_normalised_as_its_card_says(here):
+    texts = ["A cat sleeps.", "A kitten is napping on the sofa in the sun.", "Tax law"]
+    model = rbln_cli.load(rbln_cli.compile("minilm", overrides={"quantization": None}))
+    name = model.manifest.source.model
+    given = tf.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    states = tf.AutoModel.from_pretrained(name)(**given).last_hidden_state.detach()
+    sums = (states * given.attention_mask[..., None]).sum(1)
+    np.testing.assert_allclose(model.embed(texts), sums / sums.norm(dim=1, keepdim=True), atol=1e-5)
+
+
+def test_depth_anything_matches_over_the_real_backbone(cat, recipe, here):
+    model = tf.DepthAnythingForDepthEstimation(tf.DepthAnythingConfig())
+    tiny.randomize([*model.neck.named_parameters(), *model.head.named_parameters()])
+    model.backbone.load_state_dict(
+        tf.AutoModel.from_pretrained("facebook/dinov2-small").state_dict()
+    )
+    model.save_pretrained("depth")
+    tf.DPTImageProcessorPil(size={"height": 140, "width": 210}).save_pretrained("depth")
+    theirs = oracle_tasks.depth(model.eval().requires_grad_(False), "depth", Image.open(cat))
+    ours = rbln_cli.load(recipe(here / "depth")).depth(cat)
+    assert theirs.std() > 0.1 and np.abs(ours - theirs).max() < 1e-4 * theirs.max()

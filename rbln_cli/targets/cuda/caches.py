@@ -76,11 +76,11 @@ class Controls:
         self.views = views(self._device)
         self._arrays: Mapping[str, Array] = {n: t.numpy() for n, t in views(self._host).items()}
 
-    def fill(self, step: Step, padded: bool, tile_rows: int, bank: Bank) -> int:
+    def fill(self, step: Step, padded: bool, tile_rows: int, bank: Bank | None) -> int:
         """Rows past the step's become sequences of one token, if `padded`. Returns the tiles."""
         arrays, size, count = self._arrays, self._decoder.kvcache_block_size, len(step.token_ids)
         spare = range(count, self.capacity if padded else count)
-        numbers = [bank.number(step.loras[sequence]) for sequence in step.sequences]
+        numbers = [bank.number(step.loras[s]) if bank else NO_ADAPTER for s in step.sequences]
         columns = {
             "input_ids": (step.token_ids, 0),
             "cache_position": (step.positions, 0),

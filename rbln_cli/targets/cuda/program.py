@@ -1,14 +1,16 @@
 """Binds a graph to a device's memory. Light ops run as their twins, and heavy ones on a backend."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import Extent, Graph, Op, Value
 from rbln_cli.models import ops
 from rbln_cli.targets.cuda.adapters import Bank
@@ -43,7 +45,7 @@ class Program:
         caches: Mapping[str, list[Cache]],
     ) -> None:
         """The graph has been checked. `dtype` is that of attention's products."""
-        self.graph, self.weights, self._backend, self._dtype = graph, weights, backend, dtype
+        self.graph, self.weights, self.backend, self._dtype = graph, weights, backend, dtype
         self.views = [_view(arena, value) for value in graph.values]
         self._caches = {kind: iter(each) for kind, each in caches.items()}
         self._runs = [getattr(self, f"_bind_{op.kind}", self._bind_twin)(op) for op in graph.ops]
@@ -52,15 +54,19 @@ class Program:
         extent = self.graph.values[index].extent
         return self.views[index][: counts[extent]] if extent else self.views[index]
 
-    def run(self, context: Context) -> Iterator[Op]:
-        """Yields each op once it is queued."""
+    def upload(self, name: str, rows: Array, first: int = 0) -> None:
+        view = self.views[self.graph.inputs[name]]
+        view[first : first + len(rows)] = torch.from_numpy(np.require(rows, requirements="W"))
+
+    def run(self, context: Context, after_each_op: Callable[[Op], None] | None = None) -> None:
         for op, run in zip(self.graph.ops, self._runs, strict=True):
             if len(out := self.rows(op.out, context.counts)):
                 inputs = {
                     name: self.rows(index, context.counts) for name, index in op.inputs.items()
                 }
                 run(context, out, **inputs)
-            yield op
+            if after_each_op:
+                after_each_op(op)
 
     def _bind_twin(self, op: Op) -> Run:
         twin = getattr(ops, op.kind)
@@ -86,7 +92,7 @@ class Program:
         def run(context: Context, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
             stack = context.bank.stack(op, outputs) if context.bank else None
             update = stack.update(x, context.adapters[extent]) if stack else None
-            self._backend.linear(x, linear, update, residual, out)
+            self.backend.linear(x, linear, update, residual, out)
 
         return run
 
@@ -123,14 +129,14 @@ class Program:
         eps, offset = float(op.attributes["eps"]), float(op.attributes.get("offset", 0))
 
         def run(_: Context, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
-            self._backend.norm(x, weight, bias, eps, offset, residual, out)
+            self.backend.norm(x, weight, bias, eps, offset, residual, out)
 
         return run
 
     _bind_layer_norm = _bind_rms_norm
 
     def _bind_rotary(self, op: Op) -> Run:
-        return lambda _, out, x, angles: self._backend.rotary(x, angles, out)
+        return lambda _, out, x, angles: self.backend.rotary(x, angles, out)
 
     def _heads(self, op: Op) -> Heads:
         own: Any = op.attributes
@@ -144,8 +150,8 @@ class Program:
         ) -> None:
             slots, sight = context.pools[cache.pool]
             if len(k):
-                self._backend.store(k, v, slots[: len(k)], cache.keys, cache.values)
-            self._backend.attend(q, cache.keys, cache.values, sight, heads, out)
+                self.backend.store(k, v, slots[: len(k)], cache.keys, cache.values)
+            self.backend.attend(q, cache.keys, cache.values, sight, heads, out)
 
         return run
 
@@ -170,14 +176,14 @@ class Program:
                 found = F.scaled_dot_product_attention(q, k, v, scale=heads.scale)
                 out.unflatten(1, (-1, heads.head_dim)).copy_(found[0].transpose(0, 1))
                 return
-            most = self._backend.most_tile_rows(q.shape[1] // k.shape[1], heads.head_dim)
+            most = self.backend.most_tile_rows(q.shape[1] // k.shape[1], heads.head_dim)
             sight = _within(
                 sequences[:, 0].contiguous(),
                 bool(op.attributes.get("causal")),
                 window,
                 min(most, len(q)),
             )
-            self._backend.attend(q, k, v, sight, heads, out)
+            self.backend.attend(q, k, v, sight, heads, out)
 
         return run
 

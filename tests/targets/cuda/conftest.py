@@ -1,7 +1,5 @@
 """Tests that take `device` run on torch's CPU device, and on a GPU if there is one."""
 
-import os
-
 import pytest
 import torch
 
@@ -9,8 +7,6 @@ import rbln_cli
 
 HAS_GPU = torch.cuda.is_available()
 GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")]
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # the kernels then run in numpy
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])

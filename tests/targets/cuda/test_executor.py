@@ -149,10 +149,13 @@ def test_each_batch_size_is_captured_once_and_waits_once(gpu, artifact):
     )
     requests = [{"prompt_token_ids": tiny.token_ids(n), "max_new_tokens": n} for n in (5, 9, 30)]
     list(model.generate_batch(requests, ignore_eos=True))
-    assert sorted(model.runner.executor.captured) == [
-        ("decoder_batch_1", False),
-        ("decoder_batch_4", False),
-    ]
+    captured = {name: len(own.captured) for name, own in model.runner.executor.steppers.items()}
+    assert captured == {
+        "prefill": 0,
+        "image_prefill": 0,
+        "decoder_batch_4": 1,
+        "decoder_batch_1": 1,
+    }
     with torch.profiler.profile() as profile:
         model.generate(prompt_token_ids=tiny.token_ids(12, 1), max_new_tokens=7, ignore_eos=True)
     calls = {event.key: event.count for event in profile.key_averages()}
