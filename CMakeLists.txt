@@ -8,6 +8,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rbln_cli/targets/cpu/native)
 
+if(RBLN_SANITIZE)  # for `make fuzz` and `make test-threads`
+  add_compile_options(-O1 -g1 -fsanitize=${RBLN_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${RBLN_SANITIZE})
+endif()
+
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)

@@ -5,9 +5,10 @@ CPP := $(wildcard $(addprefix rbln_cli/targets/cpu/native/,*.cpp *.h */*.h))
 MAKEFLAGS += --no-print-directory
 export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 
+COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
+.PHONY: fuzz test-threads test-isolated bench-serve bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
 
 install: $(VENV)/.built
 
@@ -15,7 +16,7 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev,serve,schema,ray]'
 	touch $@
 
 $(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CPP)
@@ -32,6 +33,11 @@ demo: install cat.jpg
 
 test: install
 	$(BIN)/pytest -q -n 2
+
+# Ray probes outside addresses, so its tests get a network that has loopback only. Others mount small
+# disks there. Needs iproute2.
+test-isolated: install
+	unshare --map-root-user --net --mount sh -c 'ip link set lo up && $(BIN)/pytest -q -m isolated'
 
 # optimum-rbln pins other versions of transformers and tokenizers. This environment has those, and
 # borrows the rest. Over a stand-in for the NPU, it needs none of the vendor's other dependencies.
@@ -62,12 +68,34 @@ format: install
 docs: install
 	$(BIN)/python -m tests.reference_pages
 
+# Builds the extension again in build/$(1), with the CMake options $(2).
+define build_variant
+	$(BIN)/cmake -S . -B build/$(1) --log-level=WARNING $(2) \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(BIN)/cmake --build build/$(1)
+endef
+with_variant = RBLN_TEST_EXTENSION=$$(echo $(abspath build/$(1))/_native*.so)
+preload = LD_PRELOAD="$$($(CXX) -print-file-name=$(1).so) $$($(CXX) -print-file-name=libstdc++.so)"
+
 # The AVX-512 kernels on a machine that lacks them. Needs SIMDe (Debian: libsimde-dev).
 test-avx512: install
-	$(BIN)/cmake -S . -B build/avx512 -DCMAKE_BUILD_TYPE=Release -DRBLN_EMULATE_AVX512=ON \
-		-DPython_EXECUTABLE=$(abspath $(BIN))/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
-	$(BIN)/cmake --build build/avx512
-	RBLN_TEST_EXTENSION=$$(echo $(abspath build/avx512)/_native*.so) $(BIN)/pytest -q -n 2 tests/targets/cpu
+	$(call build_variant,avx512,-DCMAKE_BUILD_TYPE=Release -DRBLN_EMULATE_AVX512=ON)
+	$(call with_variant,avx512) $(BIN)/pytest -q -n 2 tests/targets/cpu
+
+# `make test` fuzzes a little. This goes on for long, under AddressSanitizer and UBSan.
+ROUNDS ?= 1000
+fuzz: install
+	$(call build_variant,address,-DCMAKE_BUILD_TYPE=Sanitized '-DRBLN_SANITIZE=address$(COMMA)undefined')
+	$(call with_variant,address) $(call preload,libasan) RBLN_FUZZ_ROUNDS=$(ROUNDS) \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz tests/targets/cpu
+
+# The thread pool and the kernels under ThreadSanitizer, which needs fixed addresses.
+test-threads: install
+	$(call build_variant,thread,-DCMAKE_BUILD_TYPE=Sanitized -DRBLN_SANITIZE=thread)
+	$(call with_variant,thread) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+		setarch -R env $(call preload,libtsan) $(BIN)/python -m pytest -q --capture=sys tests/targets/cpu \
+		tests/engine/test_same_answer.py -k "not thousand and not interrupt"
 
 # The NEON kernels under qemu-user. On Debian 12, needs qemu-user and g++-aarch64-linux-gnu.
 test-neon: install
@@ -82,6 +110,10 @@ bench-peers: install cat.jpg
 bench-encoders: install cat.jpg
 	$(BIN)/pip install -q onnx onnxruntime
 	$(BIN)/python -m benchmarks.encoders
+
+# Against llama-server, and then under a long mixed load.
+bench-serve: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.serving
 
 # These two need a GPU, and a torch that is built for it.
 test-cuda: install

@@ -96,7 +96,10 @@ def row(
     given: dict[str, Any],
     exact: Any,
 ) -> list[str]:
-    sides = [ours, *(partial(session.run, None, given) for session in theirs)]
+    sides: list[Callable[[], Any]] = [
+        ours,
+        *(partial(session.run, None, given) for session in theirs),
+    ]
     errors = [
         np.sqrt(np.mean((np.reshape(side(), exact.shape) - exact) ** 2)) / exact.std()
         for side in sides

@@ -60,13 +60,7 @@ def load(
     the others'.
     """
     path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
-    if (config := refs.vendor_made(path)) is None:
-        artifact = Artifact(path)
-    else:
-        from rbln_cli.compiler.npu.foreign import VendorArtifact
-
-        artifact = VendorArtifact(path, config)
-    progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
+    artifact = refs.open_artifact(path, progress)
     options = RuntimeOptions(threads, device, device_map, activate_profiler, timeout)
     model = task_class(artifact.manifest.task)(artifact, options, progress)
     if model.adapters.merged:

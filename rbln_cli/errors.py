@@ -37,3 +37,13 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     found = sorted(names)
     rest = f" and {len(found) - most} more" if len(found) > most else ""
     return ", ".join(found[:most]) + rest
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    from importlib.util import find_spec
+
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise RequestError(
+            f"{purpose} needs the extra '{extra}', and {listing(missing)} is not installed; in "
+            f"rbln's folder, run: pip install '.[{extra}]'"
+        )

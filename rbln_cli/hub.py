@@ -91,6 +91,16 @@ def cached_snapshot(location: Location) -> Path:
     return repository / "snapshots" / commit
 
 
+def check_download(path: Path, sha256: str) -> None:
+    """The hub's client checks only a file's size, but it names a large one by its hash."""
+    blob = path.resolve()
+    if blob.parent.name == "blobs" and len(blob.name) == len(sha256) and blob.name != sha256:
+        raise RecipeError(
+            f"the download of {path.name} is damaged: {blob} does not have the hub's hash; delete "
+            "it, and compile again"
+        )
+
+
 def _cached(location: Location, choose: Choose) -> Folder:
     snapshot = cached_snapshot(location)
     path = snapshot / (location.subfolder or "")

@@ -30,8 +30,10 @@ def processor_name() -> str:
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or the cgroup's limit where that is lower."""
+    """The machine's memory, or the limit of the cgroup or of `ulimit` where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
     for group in _cgroups("memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rbln_cli import targets
 from rbln_cli.artifact import remote, state
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
-from rbln_cli.artifact.reader import Snapshot
+from rbln_cli.artifact.reader import Artifact, Snapshot
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.progress import SILENT, Progress
@@ -63,6 +63,17 @@ def find_artifact(
             "it would make"
         )
     return Path(recipe.output or "")
+
+
+def open_artifact(path: Path, progress: Progress) -> Artifact:
+    if (config := vendor_made(path)) is None:
+        artifact = Artifact(path)
+    else:
+        from rbln_cli.compiler.npu.foreign import VendorArtifact
+
+        artifact = VendorArtifact(path, config)
+    progress.note(f"Using {shown(path)} (target {artifact.manifest.target})")
+    return artifact
 
 
 def vendor_made(path: Path) -> dict[str, Any] | None:

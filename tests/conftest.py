@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,15 @@ if extension := os.environ.get("RBLN_TEST_EXTENSION"):  # another build: emulate
     spec.loader.exec_module(sys.modules[spec.name])
 
 RECIPE = {"max_seq_len": 256, "prefill_chunk_size": 16, "kvcache_block_size": 4, "target": "cpu"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and not is_isolated():
+        pytest.skip("make test-isolated runs it")
+
+
+def is_isolated():
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,11 @@
 """The shipped recipes, on their real weights."""
 
 import json
+import os
+import re
 import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -102,3 +106,20 @@ def test_depth_anything_matches_over_the_real_backbone(cat, recipe, here):
     theirs = oracle_tasks.depth(model.eval().requires_grad_(False), "depth", Image.open(cat))
     ours = rbln_cli.load(recipe(here / "depth")).depth(cat)
     assert theirs.std() > 0.1 and np.abs(ours - theirs).max() < 1e-4 * theirs.max()
+
+
+def test_the_manual_s_ci_scripts_run(here):
+    page = (Path(__file__).parents[1] / "docs/ci.md").read_text()
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.S)
+    Path("model.yaml").write_text(dict(blocks)["yaml"])
+    script = "".join(text for language, text in blocks if language == "sh")
+    # No test judges speed, so the gate lets any pass.
+    env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "MOST_SLOWER": "100"}
+    done = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", script],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.endswith("France: Paris\nJapan: Tokyo\n") and '"ok": true' in done.stdout

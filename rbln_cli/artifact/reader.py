@@ -56,6 +56,22 @@ class Artifact:
             finally:
                 os.close(folder)
 
+    @property
+    def name(self) -> str:
+        return self.path.repo if isinstance(self.path, Snapshot) else self.path.resolve().name
+
+    @property
+    def ref(self) -> str:
+        """Names this very artifact to another process."""
+        if isinstance(self.path, Snapshot):
+            return f"hf:{self.path.repo}@{self.path.name}"
+        return str(self.path.absolute())
+
+    @property
+    def digest(self) -> str:
+        """Stands for the contents of all its files."""
+        return hashlib.sha256(msgspec.json.encode(self.manifest.files, order="sorted")).hexdigest()
+
     def _open_manifest(self, folder: int) -> None:
         self._files = {MANIFEST: self._map(folder, MANIFEST)}
         version = self.decode(MANIFEST, _Version).format_version
@@ -96,6 +112,10 @@ class Artifact:
                     f"{self.path / name} is a symbolic link; an artifact must hold its own files "
                     "(copy it with cp -rL)"
                 ) from None
+            if fault.errno == errno.ENOMEM:
+                raise MemoryError from None
+            if fault.errno in (errno.EACCES, errno.EMFILE):
+                raise ArtifactError(f"cannot read {self.path / name}: {fault.strerror}") from None
             if name == MANIFEST and fault.errno == errno.ENOENT:
                 raise ArtifactError(
                     f"{self.path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes "

@@ -1,20 +1,23 @@
 """`rbln run --input`."""
 
+import hashlib
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
 import typer
 
-from rbln_cli.cli.destination import array_file, destination, is_array_file
-from rbln_cli.cli.terminal import TerminalProgress, aside, print_json
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.cli import batch_output
+from rbln_cli.cli.batch_output import Kept, Marker
+from rbln_cli.cli.destination import check_not_input, is_array_file
+from rbln_cli.cli.terminal import TerminalProgress, aside
 from rbln_cli.errors import RblnError
-from rbln_cli.tasks.batch_file import run_lines
+from rbln_cli.tasks.batch_file import Answered, read_lines, run_lines
 from rbln_cli.tasks.model import Model
 from rbln_cli.tasks.reading import Reading
 from rbln_cli.textfile import as_text
@@ -22,57 +25,83 @@ from rbln_cli.textfile import as_text
 SHOWN_ERRORS = 5
 
 
-def run_batch(
-    model: Model | Reading[Any], name: str, output: Path | None, defaults: dict[str, Any]
-) -> None:
-    path = Path("/dev/stdin" if name == "-" else name).expanduser()
-    try:
+class Batch:
+    """One job: its input, and whatever of its output is already there."""
+
+    def __init__(
+        self,
+        name: str,
+        output: Path | None,
+        flags: dict[str, Any],
+        resume: bool,
+        artifact: Artifact,
+    ) -> None:
+        self.flags = flags
+        self._name, self.path = name, Path("/dev/stdin" if name == "-" else name).expanduser()
+        self.folder = Path() if name == "-" else self.path.parent
+        self.is_file = name != "-" and self.path.is_file()
+        self._output = output = None if str(output) == "-" else output and output.expanduser()
+        self._as_array = is_array_file(output, artifact.manifest.task, ["embed"])
         # Never closed: a thread may still be waiting on it when the command ends.
-        stream = as_text(os.fdopen(os.dup(0), "rb") if name == "-" else path.open("rb"))
-    except OSError as fault:
-        raise RblnError(f"cannot read {path}: {fault.strerror}") from None
-    # Records on the screen are progress enough, and a bar would cut through them.
-    progress = TerminalProgress(bars=output is not None or not sys.stdout.isatty())
-    total = None
-    if name != "-" and path.is_file():
-        with as_text(path.open("rb")) as counted:
-            total = sum(piece.count("\n") for piece in iter(lambda: counted.read(1 << 20), ""))
+        self.kept = Kept(lines := read_lines(as_text(self._open())))
+        self._total, digest = self._survey()
+        self._marker = None
+        if output and (output.is_file() or not output.exists()):
+            check_not_input(output, [self.path])
+            self._marker = Marker(output, artifact.digest, digest, flags)
+        if resume and not (output and self._marker):
+            raise RblnError("--resume continues a file; name it with -o FILE")
+        if resume and output and self._marker and output.exists() and output.stat().st_size:
+            self._marker.check()
+            self.kept = (
+                batch_output.kept_rows(output, lines, flags)
+                if self._as_array
+                else batch_output.kept_records(output, lines)
+            )
+            aside(f"Resuming {output} after {self.kept.lines:,} lines")
 
-    started, done, failed, tokens = time.monotonic(), 0, 0, 0
-    as_array = is_array_file(output, model.manifest.task, ["embed"])
-    writer = _rows_of(output, path) if output and as_array else _records_of(output, path)
-    with writer as write, progress.task("Answering", total, "lines") as update:
-        for record in run_lines(model, stream, path.parent if name != "-" else Path(), defaults):
-            write(record)
-            update(done := done + 1)
-            tokens += record.get("usage", {}).get("completion_tokens", 0)
-            if "error" in record and (failed := failed + 1) <= SHOWN_ERRORS:
-                aside(f"{name}: {record['error']}")
-    seconds = time.monotonic() - started
-    rate = f"{tokens / seconds:,.0f} tokens/s" if tokens else f"{done / seconds:,.1f} lines/s"
-    aside(f"Answered {done - failed:,} of {done:,} lines in {seconds:.1f} s ({rate})")
-    if failed:
-        raise typer.Exit(1)
+    def _open(self) -> BinaryIO:
+        try:
+            return os.fdopen(os.dup(0), "rb") if self._name == "-" else self.path.open("rb")
+        except OSError as fault:
+            raise RblnError(f"cannot read {self.path}: {fault.strerror}") from None
 
+    def _survey(self) -> tuple[int | None, str | None]:
+        """How many lines there are, and their hash. A pipe can be read only once."""
+        if not self.is_file:
+            return None, None
+        count, digest = 0, hashlib.sha256()
+        with as_text(self._open()) as stream:
+            for count, line in enumerate(read_lines(stream), 1):  # noqa: B007
+                digest.update(ascii(line).encode())
+        return count, digest.hexdigest()
 
-@contextmanager
-def _records_of(output: Path | None, source: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
-    with destination(output, [source]) as out:
-        yield lambda record: print_json(record, out)
+    def run_here(self, model: Model | Reading[Any], defaults: dict[str, Any]) -> None:
+        self.write(run_lines(model, self.kept.rest, self.folder, defaults, not self.is_file))
 
-
-@contextmanager
-def _rows_of(output: Path, source: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A line that fails gets a row of NaN, so that the rows after it keep their places."""
-    missed, width = 0, 0
-
-    def write(record: dict[str, Any]) -> None:
-        nonlocal missed, width
-        rows = np.array(record.get("embeddings", ()), np.float32)
-        missed, width = missed + (not len(rows)), rows.shape[-1] or width
-        if width:
-            add(np.vstack([np.full((missed, width), np.nan), rows.reshape(-1, width)]))
-            missed = 0
-
-    with array_file(output, [source]) as add:
-        yield write
+    def write(self, answers: Iterator[Answered]) -> None:
+        kept, output = self.kept, self._output
+        # Records on the screen are progress enough, and a bar would cut through them.
+        progress = TerminalProgress(bars=output is not None or not sys.stdout.isatty())
+        writer: Callable[..., Any] = batch_output.array if self._as_array else batch_output.records
+        started, done, failed, tokens, cut = time.monotonic(), kept.lines, kept.failed, 0, 0
+        with (
+            writer(output, self.path, kept) as write,
+            self._marker.set() if self._marker else nullcontext(),
+            progress.task("Answering", self._total, "lines") as update,
+        ):
+            for answered in answers:
+                write(answered)
+                update(done := done + 1)
+                record = answered.record
+                tokens += record.get("usage", {}).get("completion_tokens", 0)
+                cut += record.get("finish_reason") == "length"
+                if "error" in record and (failed := failed + 1) <= kept.failed + SHOWN_ERRORS:
+                    aside(f"{self._name}: {record['error']}")
+        seconds = time.monotonic() - started
+        rate = f"{(done - kept.lines) / seconds:,.1f} lines/s"
+        rate = f"{tokens / seconds:,.0f} tokens/s" if tokens else rate
+        short = f"; the token limit cut off {cut:,}" if cut else ""
+        aside(f"Answered {done - failed:,} of {done:,} lines in {seconds:.1f} s ({rate}){short}")
+        if failed:
+            raise typer.Exit(1)

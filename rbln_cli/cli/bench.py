@@ -81,7 +81,8 @@ def bench(
     if plot:
         plotting.check_plottable(plot)
 
-    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
+    runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
+    with options.load_model(ref, runtime) as model:
         if profile:
             profiling.check_profilable(model)
         cases = plan_cases(model, asked)

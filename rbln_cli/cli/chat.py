@@ -14,6 +14,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.output import create_output
 
+from rbln_cli.cli import interrupt
 from rbln_cli.cli.terminal import aside, complain, harmless
 from rbln_cli.engine import reply
 from rbln_cli.errors import RblnError, RequestError, suggest
@@ -45,6 +46,7 @@ class ChatSession:
         self.last: reply.Completion | None = None
 
     def run(self) -> None:
+        interrupt.unwatch()
         output = create_output(sys.stderr)
         with suppress(AttributeError):
             output.enable_cpr = False  # type: ignore[attr-defined]  # not every terminal answers

@@ -12,18 +12,25 @@ from rbln_cli.errors import RblnError
 
 
 @contextmanager
-def destination(path: Path | None, inputs: Sequence[Path] = ()) -> Iterator[TextIO]:
+def destination(
+    path: Path | None, inputs: Sequence[Path] = (), kept_bytes: int = 0
+) -> Iterator[TextIO]:
     if path is None or str(path) == "-":
         yield sys.stdout
         return
-    with _opened(path, inputs, "w", encoding="utf-8") as file:
+    with _opened(path, inputs, "a" if kept_bytes else "w", encoding="utf-8") as file:
+        if kept_bytes:
+            file.truncate(kept_bytes)
         yield file
 
 
-def _opened(path: Path, inputs: Sequence[Path], mode: str, **options: Any) -> Any:
-    path = path.expanduser()
+def check_not_input(path: Path, inputs: Sequence[Path]) -> None:
     if path.is_file() and any(other.exists() and path.samefile(other) for other in inputs):
         raise RblnError(f"{path} is an input, and would be overwritten; choose another output")
+
+
+def _opened(path: Path, inputs: Sequence[Path], mode: str, **options: Any) -> Any:
+    check_not_input(path := path.expanduser(), inputs)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open(mode, **options)
@@ -44,22 +51,35 @@ def is_array_file(
 
 
 @contextmanager
-def array_file(path: Path, inputs: Sequence[Path] = ()) -> Iterator[Callable[[Any], None]]:
-    """Gives a function that adds rows to a .npy file, which is whole after each."""
+def array_file(
+    path: Path, inputs: Sequence[Path] = (), kept: tuple[int, int] = (0, 0)
+) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that adds rows to a .npy file, which is whole at every moment.
+
+    `kept` is the shape of what stays of the file that is there.
+    """
     from numpy.lib import format
 
-    with _opened(path, inputs, "wb") as file:
-        shape = (0, 0)
+    with _opened(path, inputs, "r+b" if kept[0] else "wb") as file:
+        shape = kept
 
-        def add(rows: Any) -> None:
-            nonlocal shape
-            shape = (shape[0] + len(rows), rows.shape[1])
-            file.seek(0)  # the header is padded, and keeps its length as the count grows
+        def write_header(shape: tuple[int, int]) -> None:
+            file.seek(0)  # it is padded, and keeps its length as the count grows
             format.write_array_header_1_0(
                 file, {"descr": "<f4", "fortran_order": False, "shape": shape}
             )
+            file.flush()
+
+        def add(rows: Any) -> None:
+            nonlocal shape
+            if not shape[0]:
+                write_header((0, rows.shape[1]))
             file.seek(0, os.SEEK_END)
             file.write(rows.astype("<f4").tobytes())
+            write_header(shape := (shape[0] + len(rows), rows.shape[1]))
 
+        if kept[0]:
+            write_header(kept)
+            file.truncate(file.tell() + 4 * kept[0] * kept[1])
         yield add
     aside(f"Wrote {shape[0]:,} rows of {shape[1]:,} numbers to {path}")

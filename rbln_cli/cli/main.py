@@ -1,17 +1,30 @@
 """The `rbln` command, and the one place where an error becomes an exit status."""
 
+import errno
 import os
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
-from rbln_cli.cli import bench, compile, doctor, inspect, push, run, schema, verify
+from rbln_cli.cli import (
+    bench,
+    compile,
+    doctor,
+    inspect,
+    interrupt,
+    push,
+    run,
+    schema,
+    serve,
+    verify,
+)
 from rbln_cli.cli.terminal import complain
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
 
-FIXABLE, INTERRUPTED, READER_GONE = 2, 130, 141
+FIXABLE, READER_GONE = 2, 141
+OUT_OF_MEMORY = "out of memory; lower max_seq_len or batch_size, quantize, or close other programs"
 
 app = typer.Typer(
     name="rbln",
@@ -26,6 +39,7 @@ for command in (
     inspect.inspect,
     bench.bench,
     verify.verify,
+    serve.serve,
     push.push,
     doctor.doctor,
     schema.schema,
@@ -57,6 +71,7 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    interrupt.watch()
     try:
         try:
             app(prog_name="rbln")
@@ -70,15 +85,14 @@ def main() -> NoReturn:
     except BrokenPipeError:
         _leave_quietly()
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(interrupt.INTERRUPTED)
     except RblnError as fault:
         complain(str(fault))
     except MemoryError:
-        complain(
-            "out of memory; lower max_seq_len or batch_size, quantize, or close other programs"
-        )
+        complain(OUT_OF_MEMORY)
     except OSError as fault:
-        complain(f"{fault.filename}: {fault.strerror}" if fault.filename else str(fault))
+        cause = OUT_OF_MEMORY if fault.errno == errno.ENOMEM else fault.strerror or str(fault)
+        complain(f"{fault.filename}: {cause}" if fault.filename else cause)
     sys.exit(FIXABLE)
 
 

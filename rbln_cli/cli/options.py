@@ -11,6 +11,7 @@ from rbln_cli.errors import RblnError
 
 if TYPE_CHECKING:
     from rbln_cli import refs
+    from rbln_cli.targets import RuntimeOptions
 
 
 def option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -78,26 +79,35 @@ def numbers(text: str, flag: str, least: int = 0) -> list[int]:
     return [int(word) for word in words]
 
 
-def load_model(
-    ref: str | None,
+def runtime_options(
     threads: int | None,
     device: str | None,
     device_map: list[str] | None,
     activate_profiler: bool | None,
     timeout: int | None,
-) -> Any:
-    from rbln_cli import api, refs
+) -> "RuntimeOptions":
+    from rbln_cli.targets import RuntimeOptions
 
     pairs = (entry.partition("=") for entry in device_map or ())
-    return api.load(
-        refs.find_artifact(ref, _compile_apart, TerminalProgress()),
-        threads=threads,
-        device=numbers(device, "--device") if device and not device[0].isalpha() else device,
-        device_map={name: numbers(ids, f"--device-map {name}=") for name, _, ids in pairs} or None,
-        activate_profiler=activate_profiler,
-        timeout=timeout,
-        progress=TerminalProgress(),
+    return RuntimeOptions(
+        threads,
+        numbers(device, "--device") if device and not device[0].isalpha() else device,
+        {name: numbers(ids, f"--device-map {name}=") for name, _, ids in pairs} or None,
+        activate_profiler,
+        timeout,
     )
+
+
+def find_artifact(ref: str | None) -> Path:
+    from rbln_cli import refs
+
+    return refs.find_artifact(ref, _compile_apart, TerminalProgress())
+
+
+def load_model(ref: str | None, runtime: "RuntimeOptions") -> Any:
+    from rbln_cli import api
+
+    return api.load(find_artifact(ref), **vars(runtime), progress=TerminalProgress())
 
 
 def _compile_apart(recipe: "refs.Ref") -> None:

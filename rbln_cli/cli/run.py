@@ -1,16 +1,21 @@
 import shlex
 import sys
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rbln_cli.cli import options
 from rbln_cli.cli.options import option
-from rbln_cli.cli.terminal import harmless, print_json
-from rbln_cli.errors import RequestError
+from rbln_cli.cli.terminal import TerminalProgress, harmless, harmless_json, print_json
+from rbln_cli.errors import RequestError, require_extra
 
 if TYPE_CHECKING:
+    from rbln_cli.artifact.reader import Artifact
+    from rbln_cli.cli.batch import Batch
+    from rbln_cli.targets import RuntimeOptions
     from rbln_cli.tasks.model import Model
-    from rbln_cli.tasks.task import Task
 
 _PIPED = {"summarize": "prompt", "answer": "context"}  # what standard input stands for
 
@@ -45,6 +50,9 @@ def run(
     logprobs: Annotated[
         int | None, option("With --json: log-probabilities, and N rivals of each.", metavar="N")
     ] = None,
+    json_schema: Annotated[
+        str | None, option("Reply with JSON that fits this JSON Schema.", metavar="FILE")
+    ] = None,
     speculate: Annotated[
         bool | None,
         option("The same reply, sooner where it quotes the prompt.", "--speculate/--no-speculate"),
@@ -73,6 +81,17 @@ def run(
     output: Annotated[
         Path | None, option("Write the result to this file.", "--output", "-o", metavar="FILE")
     ] = None,
+    resume: Annotated[
+        bool,
+        option("With --input and -o: keep the lines that are answered, and go on.", "--resume"),
+    ] = False,
+    ray: Annotated[
+        str | None,
+        option("With --input: run on Ray, at HOST:PORT, auto or local.", metavar="ADDRESS"),
+    ] = None,
+    workers: Annotated[
+        int | None, option("With --ray: most engines. Default: all that fit.", metavar="N")
+    ] = None,
     threads: options.Threads = None,
     device: options.Device = None,
     device_map: options.DeviceMap = None,
@@ -86,8 +105,11 @@ def run(
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
     than chat takes --text, --image or both.
     """
+    from rbln_cli.cli.batch import Batch
     from rbln_cli.sampling import Search, read_settings
+    from rbln_cli.tasks.batch_file import ready_defaults
     from rbln_cli.tasks.model import Model
+    from rbln_cli.tasks.request import read_schema
 
     sampling = {
         "max_new_tokens": max_new_tokens,
@@ -107,6 +129,7 @@ def run(
     read_settings(sampling, Search)
     flags = {"prompt": prompt, "text": text, "images": image, "context": context, "raw": raw}
     flags |= {"system": system, "adapter": adapter, "truncate": truncate}
+    flags["json_schema"] = json_schema
     fields: dict[str, Any] = {key: value for key, value in sampling.items() if value is not None}
     fields |= {key: value for key, value in flags.items() if value or value == ""}
     if input is not None and (prompt is not None or show_prompt):
@@ -116,19 +139,24 @@ def run(
     if logprobs is not None and not json and input is None:
         raise RequestError("--logprobs adds to the JSON record; pass --json as well")
 
-    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
-        _check_flags(model, [*fields, *["show_prompt"] * show_prompt], ref)
-        model.adapters.find(adapter)
-        if isinstance(model, Model):
-            from rbln_cli.prompt.picture import read_picture
+    if input is None and (resume or ray is not None):
+        raise RequestError(f"{'--resume' if resume else '--ray'} is for a batch; pass --input FILE")
+    if workers is not None and (ray is None or workers < 1):
+        raise RequestError("--workers takes a number from 1, and goes with --ray")
+    if json_schema is not None:
+        fields["json_schema"] = read_schema(json_schema)
+    runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
+    if input is not None and ray is not None:
+        _run_on_ray(ref, runtime, ray, workers, partial(Batch, input, output, fields, resume))
+        return
 
-            fields["images"] = [read_picture(name) for name in image or ()]
+    with options.load_model(ref, runtime) as model:
+        _check_flags(model.manifest.task, [*fields, *["show_prompt"] * show_prompt], ref)
+        defaults = ready_defaults(model, fields)
         if input is not None:
-            from rbln_cli.cli.batch import run_batch
-
-            run_batch(model, input, output, fields)
+            Batch(input, output, fields, resume, model.artifact).run_here(model, defaults)
         elif isinstance(model, Model):
-            _talk(model, fields, show_prompt, json, output)
+            _talk(model, defaults, show_prompt, json, output)
         else:
             from rbln_cli.cli.results import run_once
 
@@ -137,12 +165,36 @@ def run(
             run_once(model, fields, json, output)
 
 
+def _run_on_ray(
+    ref: str | None,
+    runtime: "RuntimeOptions",
+    address: str,
+    workers: int | None,
+    open_batch: Callable[["Artifact"], "Batch"],
+) -> None:
+    """This process never loads the model: its machine may lack the device."""
+    require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
+    from rbln_cli import cluster, refs
+
+    progress = TerminalProgress()
+    artifact = refs.open_artifact(options.find_artifact(ref), progress)
+    batch = open_batch(artifact)
+    _check_flags(artifact.manifest.task, [*batch.flags], ref)
+    job = cluster.Job(artifact.ref, artifact.digest, runtime, Path.cwd(), batch.folder, batch.flags)
+    source = (batch.path, batch.kept.last_line) if batch.is_file else batch.kept.rest
+    answers = cluster.run_on_cluster(address, artifact, job, source, workers, progress)
+    with closing(answers):
+        batch.write(answers)
+
+
 def _on_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def _check_flags(model: "Task[Any]", given: list[str], ref: str | None) -> None:
-    task = model.manifest.task
+def _check_flags(task: str, given: list[str], ref: str | None) -> None:
+    from rbln_cli.tasks.task import task_class
+
+    model = task_class(task)
     known = {*model.FIELDS, "adapter", "show_prompt" if task == "chat" else "truncate"}
     if wrong := [key for key in given if key not in known]:
         flag = {"prompt": "-p", "images": "--image"}.get(
@@ -205,10 +257,21 @@ def _answer_once(
         elif reply and json:
             print_json(msgspec.to_builtins(reply.result()), out)
         else:
-            last = ""
+            last, shown = "", harmless_json if reply and "json_schema" in inputs else harmless
             for last in reply or [built.text if built else ""]:
-                print(last if output else harmless(last), end="", file=out, flush=True)
+                print(
+                    last if output and not out.isatty() else shown(last),
+                    end="",
+                    file=out,
+                    flush=True,
+                )
             if not last.endswith("\n"):
                 print(file=out)
-    if reply and not json and reply.result().finish_reason == "length":
-        model.progress.note("The reply was cut off at the token limit")
+    if reply and reply.result().finish_reason == "length":
+        if "json_schema" in inputs:
+            model.progress.note(
+                "The reply was cut off at the token limit, so its JSON is not whole; raise "
+                "--max-new-tokens, or bound the schema with maxLength and maxItems"
+            )
+        elif not json:
+            model.progress.note("The reply was cut off at the token limit")

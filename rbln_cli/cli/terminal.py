@@ -22,6 +22,11 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
+def harmless_json(text: str) -> str:
+    """The same for JSON, whose control characters all lie inside strings."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
 def is_screen(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 

@@ -41,7 +41,8 @@ def verify(
     from rbln_cli.verify import check
 
     text = read_text(text_file, 1 << 26) if text_file else None
-    with options.load_model(ref, threads, device, device_map, activate_profiler, timeout) as model:
+    runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
+    with options.load_model(ref, runtime) as model:
         report = check.verify(model, image or (), adapter, text, source, reference_dtype, max_kl)
     if json:
         print_json(msgspec.json.decode(msgspec.json.encode(report)))

@@ -2,22 +2,23 @@
 
 import errno
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from rbln_cli import targets
+from rbln_cli import hub, targets
 from rbln_cli.artifact import lora, manifest, state
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, locked
 from rbln_cli.compiler.source import Source, find_adapters, find_source
 from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
-from rbln_cli.hub import UnreachableError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
+from rbln_cli.units import format_bytes
 from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ def compile_recipe(
                 and old.manifest.target == recipe.target
                 and _weight_inputs(old.manifest.source) == _weight_inputs(origin)
             )
+            if build.declared_dtype and not same_weights:
+                _check_room(output, build.manifest)
             staging = Staging(output)
             build.write(source, staging, old.manifest if old and same_weights else None, progress)
             build.amend(recipe=_record(recipe), source=origin)
@@ -101,7 +104,7 @@ def is_usable(recipe: Recipe, progress: Progress = SILENT) -> bool:
     try:
         source, adapters = find_source(offline, weights=False), find_adapters(offline)
         return _current(offline, output, source, adapters, progress) is not None
-    except UnreachableError:
+    except hub.UnreachableError:
         old = _intact(output, progress)
         if usable := old is not None and old.manifest.recipe == _record(recipe):
             progress.note(f"The sources of {output} are not here; using it as it was compiled")
@@ -127,6 +130,15 @@ def _plan(recipe: Recipe, source: Source, adapters: dict[str, Path], progress: P
     return build
 
 
+def _check_room(output: Path, planned: manifest.Manifest) -> None:
+    needed = sum(module.weights_bytes for module in planned.modules.values())
+    if needed > (free := shutil.disk_usage(output.parent).free):
+        raise ArtifactError(
+            f"{output} needs {format_bytes(needed)}, and its disk has {format_bytes(free)}; free "
+            "some space, or choose another output"
+        )
+
+
 def _record(recipe: Recipe) -> dict[str, Any]:
     record = msgspec.json.decode(msgspec.json.encode(recipe))
     return {key: value for key, value in record.items() if key not in _UNRECORDED}
@@ -139,6 +151,8 @@ def _origin(
 
     def hashes(paths: list[Path]) -> dict[str, str]:
         found = state.hash_files(paths, progress) if progress else {}
+        for path, digest in found.items():
+            hub.check_download(path, digest)
         return {path.name: found[path] for path in sorted(found)}
 
     return manifest.Source(

@@ -11,7 +11,7 @@ from rbln_cli.artifact.memory import PoolShape
 from rbln_cli.engine.blocks import BlockPool
 from rbln_cli.engine.drafts import Drafter
 from rbln_cli.engine.executor import GIVEN, Executor, Step
-from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.job import Floats, Job, Load
 from rbln_cli.engine.pictures import PictureEncoder
 from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
 from rbln_cli.engine.sequence import Sequence, Span
@@ -92,6 +92,12 @@ class Engine:
             self._deliver(plan, outputs)
             self._books_open = False
         self._encode_pictures()
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        blocks = sum(pool.num_blocks for pool in scheduler.pools)
+        free = sum(pool.num_free_blocks for pool in scheduler.pools)
+        return Load(len(scheduler.running), len(scheduler.waiting), blocks - free, blocks)
 
     def describe(self) -> dict[str, Any]:
         return self.executor.describe()

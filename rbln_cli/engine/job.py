@@ -1,7 +1,7 @@
 """What an engine runs: a prompt, and whatever decides each token after it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,13 @@ class Probe(Job):
         return next(self._forced, None)
 
 
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    num_blocks: int = 0
+
+
 class Device(Protocol):
     def describe(self) -> dict[str, Any]:
         """What it runs on, for a benchmark."""
@@ -92,6 +99,8 @@ class Runner(Device, Protocol):
 
     def step(self) -> None:
         """Does a little of the work in hand, and returns soon."""
+
+    def load(self) -> Load: ...
 
 
 class Encoder(Device, Protocol):

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.sampler import Sampler, likeliest, log_normaliser
 from rbln_cli.engine.text_stream import TextStream
@@ -76,38 +77,40 @@ class Reply(Job):
         end_ids: Collection[int],
         max_seq_len: int,
         started: float,
+        constraint: Constraint | None = None,
     ) -> None:
         """`started` is when the request came, by `time.perf_counter`."""
         room = max(1, max_seq_len - len(prompt.token_ids))
         super().__init__(
             prompt, lora, len(prompt.token_ids) + min(room, sampling.max_new_tokens or room)
         )
-        self._sampling, self._tokenizer = sampling, tokenizer
+        self._sampling, self._tokenizer, self._constraint = sampling, tokenizer, constraint
         self.speculate = bool(sampling.speculate)
-        self._end_ids = () if sampling.ignore_eos else end_ids
+        self.end_ids = () if sampling.ignore_eos else end_ids
         has_ids = all(isinstance(insert.content, Mosaic) for insert in prompt.inserts)
         self._sampler = Sampler(sampling, prompt.token_ids if has_ids else ())
         self._stream = TextStream(tokenizer, sampling.stop or ())
-        self._logprobs: list[TokenLogprobs] = []
-        self._stopped = False
+        self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
+        self.finish_reason: Literal["stop", "length"] = "length"
         self.started = self.first_token_at = self.last_token_at = started
         self.token_ids: list[int] = []
         self.pieces: list[str] = []
 
     def _advance(self, logits: Floats) -> int | None:
         position = len(self.prompt.token_ids) + len(self.token_ids)
-        token = self._sampler.choose(logits, position)
+        constraint = self._constraint
+        token = self._sampler.choose(constraint.masked(logits) if constraint else logits, position)
         self.token_ids.append(token)
-        if self._sampling.logprobs is not None:
-            self._logprobs.append(
-                describe_token(self._tokenizer, logits, token, self._sampling.logprobs)
-            )
-        ended = token in self._end_ids
+        if self.logprobs is not None:
+            rivals = self._sampling.logprobs or 0
+            self.logprobs.append(describe_token(self._tokenizer, logits, token, rivals))
+        ended = token in self.end_ids
         text = "" if ended else self._stream.push(token)
+        ended = ended or bool(constraint and constraint.advance(token))
         done = ended or self._stream.stopped or position + 1 >= self.max_length
         if text := text + self._stream.flush() if done else text:
             self.pieces.append(text)
-        self._stopped = ended or self._stream.stopped
+        self.finish_reason = "stop" if ended or self._stream.stopped else "length"
         self.last_token_at = time.perf_counter()
         if len(self.token_ids) == 1:
             self.first_token_at = self.last_token_at
@@ -120,7 +123,7 @@ class Reply(Job):
         return Completion(
             text="".join(self.pieces),
             token_ids=self.token_ids,
-            finish_reason="stop" if self._stopped else "length",
+            finish_reason=self.finish_reason,
             usage=Usage(
                 prompt_tokens=len(self.prompt.token_ids),
                 image_tokens=self.prompt.image_tokens,
@@ -134,5 +137,5 @@ class Reply(Job):
                 if decoding
                 else 0.0,
             ),
-            logprobs=None if self._sampling.logprobs is None else self._logprobs,
+            logprobs=self.logprobs,
         )

@@ -1,11 +1,8 @@
 """Turns tokens into text as they come. Joined, the pieces equal the decoding of the whole."""
 
-import re
 from collections.abc import Sequence
 
-from rbln_cli.prompt.tokenizer import Tokenizer
-
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+from rbln_cli.prompt.tokenizer import BYTE_TOKEN, Tokenizer
 
 
 class TextStream:
@@ -24,7 +21,7 @@ class TextStream:
         self._fresh.append(token)
         text = self._decode_fresh()
         # A character may be incomplete; and one bad byte token spoils the whole run before it.
-        unsettled = text.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(piece)
+        unsettled = text.endswith("\ufffd") or BYTE_TOKEN.fullmatch(piece)
         if unsettled and not any(
             stop in self._held + text.rstrip("\ufffd") for stop in self._stops
         ):

@@ -1,11 +1,11 @@
 """A conversation, read from the shapes that transformers and OpenAI's clients use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.picture import Album, Picture
 
 ROLES = ("system", "user", "assistant")
 
@@ -24,13 +24,20 @@ class Message:
         return [part for part in self.parts if isinstance(part, Picture)]
 
 
-def read_messages(
-    given: Any, pictures: Sequence[Picture], read_picture: Callable[[Any], Picture]
-) -> list[Message]:
+def parts_of(given: Any) -> Iterator[Any]:
+    """The parts of messages that have yet to be checked."""
+    for message in given if isinstance(given, list | tuple) else ():
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(content, list | tuple):
+            yield from (part for part in content if isinstance(part, Mapping))
+
+
+def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list[Message]:
     """`pictures` fill the image parts that name none. With no such parts, they open the first
     user message, so that a longer conversation still starts the same way."""
     if not isinstance(given, list | tuple) or not given:
         raise RequestError('messages must be a list like [{"role": "user", "content": "Hello"}]')
+    album.check_count(sum(part.get("type") != "text" for part in parts_of(given)))
     spare = list(pictures)
 
     def read_part(part: Any) -> str | Picture:
@@ -47,7 +54,7 @@ def read_messages(
             part[key] for key in ("image", "path", "url", "image_url") if part.get(key) is not None
         ]
         if named:
-            return read_picture(named[0].get("url") if isinstance(named[0], Mapping) else named[0])
+            return album.read(named[0].get("url", "") if isinstance(named[0], Mapping) else named[0])
         if not spare:
             raise RequestError(
                 f"the messages have more image parts than the {len(pictures)} images"

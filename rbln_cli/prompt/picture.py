@@ -17,22 +17,18 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 170_000_000
 MAX_FILE_BYTES = 1 << 30
+MAX_PICTURES, MAX_ALBUM_PIXELS = 128, 2_000_000_000  # in a request
 # Pillow knows more, some of which it reads by running another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO")
-SUFFIXES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".gif",
-    ".bmp",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".webp",
-)
-SUFFIXES += (".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif")  # how a folder's pictures are told
+# How a folder's pictures are told from its other files.
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
+SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+
+
+class _TooManyPixelsError(RequestError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,28 +47,61 @@ class Picture:
 PictureLike: TypeAlias = "str | os.PathLike[str] | bytes | Image | NDArray[Any] | Picture"
 
 
-def read_picture(given: PictureLike) -> Picture:
+def read_picture(given: PictureLike, most_pixels: int = MAX_PIXELS) -> Picture:
     """Takes a path, a data: URL, a file's bytes, a PIL image or an array."""
     from PIL import Image
 
     if isinstance(given, Picture):
         return given
     if isinstance(given, str) and given.startswith("data:"):
-        return _decode(_data_url(given), "the data: URL")
+        return _decode(_data_url(given), "the data: URL", most_pixels)
     if isinstance(given, str | os.PathLike):
-        return _decode(_read_file(given), str(given))
+        return _decode(_read_file(given), str(given), most_pixels)
     if isinstance(given, bytes):
-        return _decode(given, "the picture")
+        return _decode(given, "the picture", most_pixels)
     if not isinstance(given, Image.Image):
         given = Image.fromarray(_as_pixels(np.asarray(given)))
-    return Picture(_as_viewed(given, "the picture"), "picture")
+    return Picture(_as_viewed(given, "the picture", most_pixels), "picture")
+
+
+class Album:
+    """Reads one request's pictures, within its limits."""
+
+    def __init__(self, most: int = MAX_PICTURES, most_pixels: int = MAX_ALBUM_PIXELS) -> None:
+        self._most, self._most_pixels, self._pixels = most, most_pixels, 0
+
+    def check_count(self, count: int) -> None:
+        """Call it first, so that nothing is decoded in vain."""
+        if count > self._most:
+            raise RequestError(f"{count:,} pictures are past the limit of {self._most}")
+
+    def read(self, given: PictureLike) -> Picture:
+        left = self._most_pixels - self._pixels
+        try:
+            picture = read_picture(given, min(left, MAX_PIXELS))
+        except _TooManyPixelsError:
+            if left >= MAX_PIXELS:
+                raise
+            raise RequestError(
+                f"the pictures are past the limit of {self._most_pixels:,} pixels in a request; "
+                "scale them down"
+            ) from None
+        self._pixels += picture.image.width * picture.image.height
+        return picture
+
+    def read_all(self, given: Any) -> list[Picture]:
+        given = given if isinstance(given, list | tuple) else [given]
+        self.check_count(len(given))
+        return list(map(self.read, given))
 
 
 def _data_url(url: str) -> bytes:
     import base64
 
     try:
-        return base64.b64decode(url.partition(";base64,")[2])
+        return base64.b64decode(url.split(";base64,", 1)[1])
+    except IndexError:
+        raise RequestError("a picture's data: URL must start like data:image/png;base64,") from None
     except ValueError as fault:
         raise RequestError(f"a picture's data: URL is not base64: {fault}") from None
 
@@ -92,7 +121,7 @@ def _read_file(name: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def _decode(content: bytes, name: str) -> Picture:
+def _decode(content: bytes, name: str, most_pixels: int) -> Picture:
     from PIL import Image, UnidentifiedImageError
 
     if not content:
@@ -109,13 +138,12 @@ def _decode(content: bytes, name: str) -> Picture:
         formats = ("HEIF",)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return Picture(
-                _as_viewed(Image.open(io.BytesIO(content), formats=formats), name), name, content
-            )
+            image = Image.open(io.BytesIO(content), formats=formats)
+            return Picture(_as_viewed(image, name, most_pixels), name, content)
     except RequestError:
         raise
     except Image.DecompressionBombError:
-        raise _too_large(name) from None
+        raise _TooManyPixelsError(name) from None
     except UnidentifiedImageError:
         raise RequestError(
             f"{name} is not a picture; use JPEG, PNG, WebP, GIF, TIFF or AVIF"
@@ -124,15 +152,11 @@ def _decode(content: bytes, name: str) -> Picture:
         raise RequestError(f"{name} is damaged or cut short: {fault}") from None
 
 
-def _too_large(name: str) -> RequestError:
-    return RequestError(f"{name} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
-
-
-def _as_viewed(image: "Image", name: str) -> "Image":
+def _as_viewed(image: "Image", name: str, most_pixels: int) -> "Image":
     from PIL import Image, ImageOps
 
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_large(name)
+    if image.width * image.height > most_pixels:
+        raise _TooManyPixelsError(name)
     if not image.width or not image.height:
         raise RequestError(f"{name} has no pixels")
     image = ImageOps.exif_transpose(image)  # a copy, so the caller's is never shared

@@ -7,14 +7,13 @@ import numpy as np
 
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.picture import MAX_PICTURES, Picture
 from rbln_cli.prompt.record import Tile
 from rbln_cli.prompt.tiling import make_tiler
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.textfile import is_valid
 
 MAX_PROMPT_CHARACTERS = 4_000_000
-MAX_PICTURES = 128
 
 
 class Preparer:

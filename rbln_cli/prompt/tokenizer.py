@@ -7,7 +7,11 @@ from functools import cached_property
 
 import tokenizers
 
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+LONG_CHARACTERS = 20_000
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
+# A byte-level vocabulary spells a visible byte as itself, and the others in order from U+0100.
+_HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 
 
 class Tokenizer:
@@ -17,14 +21,20 @@ class Tokenizer:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as fault:  # the library raises the base class
             raise ValueError(fault) from None
-        added = self._tokenizer.get_added_tokens_decoder()
+        self._added = added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}
         self._lock = threading.Lock()  # encoding plain text flips a switch on the tokenizer
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Control tokens that the text spells are taken as such."""
         with self._lock:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            return self._encode(text, add_special_tokens).ids
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        if len(text) < LONG_CHARACTERS:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        # Only a batch lets go of the GIL, which other requests and Ctrl-C need.
+        return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special)
@@ -33,12 +43,32 @@ class Tokenizer:
         """A token's spelling in the vocabulary; None for an id that the tokenizer lacks."""
         return self._tokenizer.id_to_token(id)
 
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds to a text. It may be part of a character."""
+        piece = self.piece(id) or ""
+        if byte := BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if id in self._added:
+            return piece.encode()
+        if self._is_byte_level:
+            return piece.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
+        return piece.replace("\u2581", " ").encode()
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        decoder = self._tokenizer.decoder
+        return decoder is not None and decoder.decode(["a\u0120b"]) == "a b"
+
+    @property
+    def size(self) -> int:
+        return max([self._tokenizer.get_vocab_size(), *(id + 1 for id in self._added)])
+
     def encode_guarded(self, text: str, guard: "Guard", add_special_tokens: bool) -> list[int]:
         """Like `encode`, but what `guard` has escaped stays plain text."""
         if not guard.is_used_in(text):
             return self.encode(text, add_special_tokens)
         with self._lock:
-            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+            encoding = self._encode(text, add_special_tokens=False)
             ids: list[int] = []
             span: list[int] = []  # the ids since the last control token, which ended at `start`
             start = 0
@@ -82,7 +112,7 @@ class Tokenizer:
         self._tokenizer.encode_special_tokens = True
         try:
             ids = []
-            for id in self._tokenizer.encode(text, add_special_tokens=False).ids:
+            for id in self._encode(text, add_special_tokens=False).ids:
                 spelling = self.special.get(id, "")
                 if len(spelling) > 1 and spelling in text:  # the vocabulary has it as a word too
                     ids += [

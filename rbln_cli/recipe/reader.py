@@ -18,11 +18,14 @@ MAX_DEPTH = 32
 MAX_NODES = 100_000  # after aliases are expanded
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# Text pasted from a page has no-break spaces. In an indent, or after a key, they are spaces.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w.]+:[ \xa0]*)?", re.MULTILINE)
+_PLAIN = {0xA0: " "}
 _MERGE = "tag:yaml.org,2002:merge"
 
 
 def read_yaml(text: str, name: str, schema: Any) -> dict[str, Any]:
-    root = _compose(text, name)
+    root = _compose(_PASTED_SPACES.sub(lambda run: run[0].translate(_PLAIN), text), name)
     if root is None:
         raise RecipeError(f"{name} is empty; a recipe needs at least 'model: <hub id or folder>'")
     return _Reader(name).read_all(root, schema)

@@ -49,6 +49,7 @@ class Target:
     summarize: str  # a function that gives `inspect` its record
     options: tuple[str, ...]  # the RuntimeOptions that it honours
     takes_new_adapters: bool  # without a compile
+    resource: str  # what Ray calls the thing that it runs on
 
 
 _TARGETS = {
@@ -58,6 +59,7 @@ _TARGETS = {
         summarize="artifact.summary.summarize",
         options=("threads",),
         takes_new_adapters=True,
+        resource="CPU",
     ),
     "cuda": Target(
         build="compiler.graph_build.GraphBuild",
@@ -65,6 +67,7 @@ _TARGETS = {
         summarize="artifact.summary.summarize",
         options=("device",),
         takes_new_adapters=True,
+        resource="GPU",
     ),
     "npu": Target(
         build="compiler.npu.build.NpuBuild",
@@ -72,6 +75,7 @@ _TARGETS = {
         summarize="targets.npu.summary.summarize",
         options=RUNTIME_KEYS,
         takes_new_adapters=False,
+        resource="RBLN",
     ),
 }
 

@@ -1,6 +1,7 @@
 """Finds the adapter that a request names: one in the artifact, or one brought along."""
 
 import os
+import threading
 from collections import OrderedDict
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ class Adapters:
         self._own: dict[str, lora.Lora] = {}
         self._outside: OrderedDict[object, lora.Lora] = OrderedDict()
         self._downloaded: dict[str, Path] = {}
+        self._lock = threading.Lock()  # its own, so that a new request never waits for a step
 
     @cached_property
     def _shapes(self) -> lora.Shapes:
@@ -33,6 +35,10 @@ class Adapters:
         )
 
     def find(self, name: object) -> lora.Lora | None:
+        with self._lock:
+            return self._find(name)
+
+    def _find(self, name: object) -> lora.Lora | None:
         if type(name) is int:  # a batch line's 2024
             name = str(name)
         if self.merged and name not in (None, self.merged):

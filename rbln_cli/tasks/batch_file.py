@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from queue import Queue
 from threading import Thread
-from typing import Any, TextIO, cast
+from typing import Any, NamedTuple, TextIO, cast
 
 import msgspec
 
 from rbln_cli.errors import RequestError
+from rbln_cli.prompt.messages import parts_of
+from rbln_cli.prompt.picture import Album
 from rbln_cli.recipe.schema import BASE_NAMES
+from rbln_cli.tasks.depth import depth_name
 from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.reading import Item, Reading
+from rbln_cli.tasks.reading import Item, Reading, Record
 from rbln_cli.textfile import is_valid, parse_json
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -20,41 +23,29 @@ MAX_LINE_CHARACTERS = 64_000_000
 Line = tuple[int, str | None]  # its number, and its text unless that is past the limit
 
 
-def run_lines(
-    model: Model | Reading[Any], stream: TextIO, folder: Path, defaults: Mapping[str, Any]
-) -> Iterator[dict[str, Any]]:
-    """A record for each line that is not blank, in order. A line with no `id` gets its number.
-    Relative paths are tried in `folder`, then in the current directory."""
-    ids: deque[tuple[Any, int]] = deque()
+class Entry(NamedTuple):
+    """A line, parsed."""
 
-    def requests() -> Iterator[Item]:
-        lines = _lines(stream)
-        for entry in lines if stream.seekable() else _when_ready(lines, wait=lambda: not ids):
-            if entry is None:
-                yield None
-                continue
-            number, line = entry
-            ids.append((number, number))
-            try:
-                fields = _parse(line)
-                ids[-1] = (fields.pop("id", number), number)
-                yield _anchor_paths(fields, folder, model)
-            except RequestError as fault:
-                yield fault
+    number: int
+    id: Any  # its number, if it has none
+    fields: dict[str, Any] | RequestError
 
-    for result in model.run_batch(cast(Any, requests()), **defaults):
-        id, number = ids.popleft()
-        if isinstance(result, RequestError):
-            yield {"id": id, "error": f"line {number}: {result}"}
-        else:
-            yield {"id": id, **as_json(result)}
+    def rows(self, defaults: Mapping[str, Any]) -> int:
+        """How many embeddings it asks for. One that fails takes as many rows of an array."""
+        fields = {} if isinstance(self.fields, RequestError) else self.fields
+        asked = {**defaults, **{key: value for key, value in fields.items() if value is not None}}
+        lists = [asked[key] for key in ("text", "images") if key in asked]
+        count = sum(len(one) if isinstance(one, list) else 1 for one in lists)
+        return max(1, count + ("prompt_token_ids" in asked))
 
 
-def as_json(result: Any) -> dict[str, Any]:
-    return msgspec.to_builtins(result, enc_hook=lambda array: array.tolist())
+class Answered(NamedTuple):
+    record: Record
+    rows: int
 
 
-def _lines(stream: TextIO) -> Iterator[Line]:
+def read_lines(stream: TextIO) -> Iterator[Line]:
+    """Those that are not blank."""
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
             while line and not line.endswith("\n"):
@@ -62,6 +53,59 @@ def _lines(stream: TextIO) -> Iterator[Line]:
             yield number, None
         elif line := line.removeprefix("\ufeff").strip():  # cat leaves BOMs in the middle
             yield number, line
+
+
+def parse_line(line: Line) -> Entry:
+    number, text = line
+    try:
+        if text is None:
+            raise RequestError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        if not is_valid(text):
+            raise RequestError("it is not UTF-8 text; save the file as UTF-8")
+        fields = parse_json(text, "it", RequestError)
+    except RequestError as fault:
+        return Entry(number, number, fault.with_traceback(None))
+    return Entry(number, fields.pop("id", number), fields)
+
+
+def ready_defaults(model: Model | Reading[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A fault in the command's flags is found here, once, and not again on every line."""
+    model.adapters.find(flags.get("adapter"))
+    if not isinstance(model, Model):
+        return dict(flags)
+    model.sampling(flags)
+    model.constraint(flags)
+    return {**flags, "images": Album().read_all(flags.get("images", ()))}
+
+
+def run_lines(
+    model: Model | Reading[Any],
+    lines: Iterator[Line],
+    folder: Path,
+    defaults: Mapping[str, Any],
+    piped: bool = False,
+) -> Iterator[Answered]:
+    """In order. Relative paths are tried in `folder`, then in the current directory."""
+    in_hand: deque[tuple[int, Any, int]] = deque()
+
+    def requests() -> Iterator[Item]:
+        for line in _when_ready(lines, wait=lambda: not in_hand) if piped else lines:
+            if line is None:
+                yield None
+                continue
+            entry = parse_line(line)
+            in_hand.append((entry.number, entry.id, entry.rows(defaults)))
+            yield _request(entry, folder, model)
+
+    for result in model.run_batch(cast(Any, requests()), **defaults):
+        number, id, rows = in_hand.popleft()
+        failed = isinstance(result, RequestError)
+        record = {"error": f"line {number}: {result}"} if failed else as_json(result)
+        yield Answered({"id": id, **record}, rows)
+
+
+def as_json(result: Any) -> Record:
+    return msgspec.to_builtins(result, enc_hook=lambda array: array.tolist())
 
 
 def _when_ready(lines: Iterator[Line], wait: Callable[[], bool]) -> Iterator[Line | None]:
@@ -89,17 +133,20 @@ def _when_ready(lines: Iterator[Line], wait: Callable[[], bool]) -> Iterator[Lin
             yield line
 
 
-def _parse(line: str | None) -> dict[str, Any]:
-    if line is None:
-        raise RequestError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-    if not is_valid(line):
-        raise RequestError("it is not UTF-8 text; save the file as UTF-8")
-    return parse_json(line, "it", RequestError)
+def _request(entry: Entry, folder: Path, model: Model | Reading[Any]) -> Item:
+    if isinstance(fields := entry.fields, RequestError):
+        return fields
+    try:
+        _anchor_paths(fields, folder, model)
+    except RequestError as fault:
+        return fault
+    if model.manifest.task == "depth" and fields.get("output") is None:
+        # Photos may share a name, and the line's number tells them apart on any worker.
+        fields["output"] = depth_name(next(iter(fields.get("images") or ()), ""), entry.number)
+    return fields
 
 
-def _anchor_paths(
-    fields: dict[str, Any], folder: Path, model: Model | Reading[Any]
-) -> dict[str, Any]:
+def _anchor_paths(fields: dict[str, Any], folder: Path, model: Model | Reading[Any]) -> None:
     def anchored(name: Any) -> Any:
         if not isinstance(name, str):
             raise RequestError(f"a picture must be a path or a data: URL, not {name!r:.40}")
@@ -112,12 +159,8 @@ def _anchor_paths(
         fields["images"] = list(map(anchored, images if isinstance(images, list) else [images]))
     if isinstance(name := fields.get("adapter"), str) and name not in model.manifest.adapters:
         fields["adapter"] = name if name in BASE_NAMES else anchored(name)
-    messages = fields.get("messages")
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") == "image":
-                part |= {
-                    key: anchored(part[key]) for key in ("image", "path", "url") if part.get(key)
-                }
-    return fields
+    if isinstance(name := fields.get("json_schema"), str):
+        fields["json_schema"] = anchored(name)
+    for part in parts_of(fields.get("messages")):
+        if part.get("type") == "image":
+            part |= {key: anchored(part[key]) for key in ("image", "path", "url") if part.get(key)}

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.picture import PictureLike
+from rbln_cli.prompt.picture import Album, PictureLike
 from rbln_cli.tasks import saved_chat
 from rbln_cli.tasks.model import Stream
-from rbln_cli.tasks.request import Settings, given_fields, read_pictures
+from rbln_cli.tasks.request import Settings, given_fields
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
@@ -40,6 +40,7 @@ class Chat:
                 )
         merged = given_fields({**self.settings, **settings})
         self.model.sampling(merged)
+        self.model.constraint(merged)
         self.model.adapters.find(merged.get("adapter"))
         self.settings = merged
 
@@ -48,7 +49,7 @@ class Chat:
 
     def stream(self, text: str, images: Sequence[PictureLike] = ()) -> Stream:
         given_fields({"prompt": text})
-        pictures = read_pictures(images)
+        pictures = Album().read_all(images)
         return self._answer(self.messages, Message("user", (*pictures, text)))
 
     def retry(self) -> Stream:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +62,14 @@ class DepthEstimator(Encoding):
 
     def _free_name(self, picture: Picture) -> Path:
         """Photos in different folders may share a name."""
-        stem = Path(picture.name).stem if Path(picture.name).exists() else "picture"
-        names = (Path(f"{stem}-depth{f'-{n}' * (n > 1)}.png") for n in itertools.count(1))
+        names = (Path(depth_name(picture.name, n)) for n in itertools.count(1))
         self._named.add(path := next(name for name in names if name not in self._named))
         return path
+
+
+def depth_name(photo: str, number: int) -> str:
+    stem = Path(photo).stem if os.path.exists(photo) else "picture"  # noqa: PTH110
+    return f"{stem}-depth{f'-{number}' * (number > 1)}.png"
 
 
 def _stretch(rows: Floats, count: int) -> Floats:

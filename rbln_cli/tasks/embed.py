@@ -43,6 +43,10 @@ class Embedder(Encoding):
         plan = Embedder._plan(self, fields)
         return plan.finish(self.read(plan.passages, fields["adapter"]))["embeddings"]
 
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that a text is embedded as."""
+        return list(self._passage(text, truncate=False).token_ids)
+
     @property
     def _embedding(self) -> Embedding:
         return self.manifest.embedding or Embedding()

@@ -4,8 +4,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from msgspec.structs import replace
+
+from rbln_cli.engine.grammar import Constraint, Grammars
 from rbln_cli.engine.job import Floats, Job, Probe, Runner
 from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.errors import RequestError
@@ -157,19 +161,40 @@ class Model(Task[Runner]):
 
     def sampling(self, fields: Mapping[str, Any]) -> Sampling:
         """The settings that a request with these fields would run with."""
-        return request.resolve_sampling(
+        found = request.resolve_sampling(
             self._checkpoint_sampling, self._samples, self.defaults, fields
         )
+        if fields.get("json_schema") is None:
+            return found
+        if early := next((key for key in ("stop", "ignore_eos") if fields.get(key)), None):
+            raise RequestError(f"a reply to a JSON Schema ends where its value does; drop {early}")
+        return replace(found, stop=None, ignore_eos=None)
+
+    def constraint(self, fields: Mapping[str, Any]) -> Constraint | None:
+        schema = fields.get("json_schema")
+        return None if schema is None else self._grammars.constraint(schema)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        if (tokenizer := self.prompts.tokenizer) is None:
+            raise RequestError("this model was compiled without a tokenizer, which a schema needs")
+        size = max(tokenizer.size, self.decoder.vocab_size)
+        return Grammars(self.artifact.text("tokenizer.json"), size, self._end_ids)
 
     def prepare(self, given: Mapping[str, Any]) -> Reply:
-        started = time.perf_counter()
+        return self.prepare_choices(given, 1, time.perf_counter())[0]
+
+    def prepare_choices(self, given: Mapping[str, Any], count: int, started: float) -> list[Reply]:
+        """Replies to one prompt. Each has the seed after that of the one before."""
         fields = request.given_fields(given)
-        sampling = self.sampling(fields)
-        with self._lock:
-            lora = self.adapters.find(fields.get("adapter"))
+        sampling, lora = self.sampling(fields), self.adapters.find(fields.get("adapter"))
         prompt = request.build_prompt(self.prompts, fields, self.defaults.get("system"))
-        limit = self.decoder.max_seq_len
-        return Reply(prompt, lora, sampling, self.prompts.tokenizer, self._end_ids, limit, started)
+        common = (self.prompts.tokenizer, self._end_ids, self.decoder.max_seq_len, started)
+        seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
+        return [
+            Reply(prompt, lora, replace(sampling, seed=seed), *common, self.constraint(fields))
+            for seed in seeds
+        ]
 
     def _prepare_or_fail(
         self, item: Request | str | RequestError, defaults: Mapping[str, Any]

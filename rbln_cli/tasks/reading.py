@@ -56,8 +56,7 @@ class Reading(Task[Runs]):
             raise RequestError("truncate must be true or false")
         if fields.keys() & set(ID_FIELDS[1:]) and "prompt_token_ids" not in fields:
             raise RequestError("token_type_ids and position_ids go with prompt_token_ids")
-        with self._lock:
-            fields["adapter"] = self.adapters.find(fields.get("adapter"))
+        fields["adapter"] = self.adapters.find(fields.get("adapter"))
         return fields
 
     def _require(self, given: object, what: str) -> None:

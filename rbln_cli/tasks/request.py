@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypedDict
 
 import msgspec
 from numpy.typing import ArrayLike
 
+from rbln_cli.engine.grammar import MAX_SCHEMA_CHARACTERS
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.messages import Message, read_messages
-from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
-from rbln_cli.prompt.preparer import MAX_PICTURES
+from rbln_cli.prompt.picture import Album, PictureLike
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import SAMPLING_KEYS, Sampling, read_sampling
+from rbln_cli.textfile import parse_json, read_json
 
 DESCRIBE = "Describe this image."
 _SOURCES = ("prompt", "messages", "prompt_token_ids", "inputs_embeds")
@@ -35,6 +37,7 @@ class Settings(TypedDict, total=False):
     ignore_eos: bool | None
     speculate: bool | None
     logprobs: int | None
+    json_schema: Mapping[str, Any] | str | PathLike[str] | None  # or the file that holds it
 
 
 class Inputs(Settings, total=False):
@@ -61,7 +64,19 @@ def given_fields(request: Mapping[str, Any]) -> dict[str, Any]:
             raise RequestError(f"{key} must be text, not {type(fields[key]).__name__}")
     if not isinstance(fields.get("raw", False), bool):
         raise RequestError("raw must be true or false")
+    if "json_schema" in fields:
+        fields["json_schema"] = read_schema(fields["json_schema"])
     return fields
+
+
+def read_schema(given: Any) -> dict[str, Any]:
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        return parse_json(given, "json_schema", RequestError)
+    if isinstance(given, str | PathLike):
+        return read_json(Path(given).expanduser(), MAX_SCHEMA_CHARACTERS, RequestError)
+    if not isinstance(given, Mapping):
+        raise RequestError("json_schema must be a JSON Schema in braces, or a file that holds one")
+    return dict(given)
 
 
 def checkpoint_sampling(config: Mapping[str, Any]) -> Sampling:
@@ -82,16 +97,9 @@ def resolve_sampling(checkpoint: Sampling, samples: bool, *layers: Mapping[str, 
     return msgspec.structs.replace(checkpoint, **{key: getattr(checked, key) for key in asked})
 
 
-def read_pictures(images: Any) -> list[Picture]:
-    images = images if isinstance(images, list | tuple) else [images]
-    if len(images) > MAX_PICTURES:
-        raise RequestError(f"{len(images)} pictures are past the limit of {MAX_PICTURES}")
-    return [read_picture(image) for image in images]
-
-
 def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str | None) -> Prompt:
     """`system` is the artifact's own, for a request that has none."""
-    pictures = read_pictures(fields.get("images", ()))
+    pictures = (album := Album()).read_all(fields.get("images", ()))
     sources = [key for key in _SOURCES if key in fields]
     if len(sources) > 1 or not (sources or pictures):
         found = f"not {' and '.join(sources)}" if sources else "and this one has none"
@@ -104,7 +112,7 @@ def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str 
             raise RequestError("inputs_embeds is the whole prompt, and takes no images")
         return builder.from_embeddings(fields["inputs_embeds"])
     if "messages" in fields:
-        messages = read_messages(fields["messages"], pictures, read_picture)
+        messages = read_messages(fields["messages"], pictures, album)
     elif fields.get("raw"):
         if fields.get("system"):
             raise RequestError("a raw prompt has no template to put a system prompt in; drop one")

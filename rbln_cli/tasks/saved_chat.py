@@ -3,12 +3,13 @@
 import base64
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.messages import Message, read_messages
-from rbln_cli.prompt.picture import Picture, read_picture
+from rbln_cli.prompt.picture import Album, Picture, read_picture
 from rbln_cli.textfile import read_json
 
 FORMAT = "rbln-chat"
@@ -60,6 +61,13 @@ def _is_replaceable(path: Path) -> bool:
         return False
 
 
+class _Embedded(Album):
+    def read(self, given: Any) -> Picture:
+        if not isinstance(given, str) or not given.startswith("data:"):
+            raise RequestError("a saved chat holds its pictures itself, as data: URLs")
+        return read_picture(given)  # a long chat may hold more than a request may
+
+
 def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
     record = read_json(path, MAX_CHARACTERS, RequestError)
     version, settings = record.get("format_version"), record.get("settings", {})
@@ -75,17 +83,9 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
             f"{FORMAT_VERSION}; upgrade rbln"
         )
 
-    def embedded(url: Any) -> Picture:
-        if not isinstance(url, str) or not url.startswith("data:"):
-            raise RequestError("a saved chat holds its pictures itself, as data: URLs")
-        return read_picture(url)
-
+    given = record.get("messages")
     try:
-        messages = (
-            []
-            if record.get("messages") == []
-            else read_messages(record.get("messages"), (), embedded)
-        )
+        messages = [] if given == [] else read_messages(given, (), _Embedded(most=sys.maxsize))
     except RequestError as fault:
         raise RequestError(f"{path} is damaged: {fault}") from None
     if [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):

@@ -8,7 +8,9 @@ import msgspec
 import numpy as np
 import transformers
 
-from rbln_cli import hub
+from rbln_cli import hub, machine
+from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.compiler.source import Source, find_source
 from rbln_cli.errors import RblnError, suggest
 from rbln_cli.prompt.picture import PictureLike, read_picture
@@ -16,11 +18,13 @@ from rbln_cli.recipe.schema import Recipe
 from rbln_cli.tasks.model import Model
 from rbln_cli.tasks.reading import Reading
 from rbln_cli.tasks.task import Task
+from rbln_cli.units import format_bytes
 from rbln_cli.verify import chat_cases, reading_cases
 from rbln_cli.verify.measure import Case, Limits, limits_for
 from rbln_cli.verify.reference import Reference
 
 DTYPES = ("float32", "bfloat16", "float16")
+TORCH_BYTES = 400 << 20  # with transformers, once imported
 _GIVE_LOGITS = ("chat", "fill-mask", "summarize")
 
 
@@ -60,6 +64,7 @@ def verify(
     pictures = [read_picture(image) for image in images]
     preparer.check_pictures(pictures)
     lora = model.adapters.find(adapter)
+    _check_memory(manifest, reference_dtype)
     with model.progress.task("Loading the checkpoint into transformers"):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -94,6 +99,16 @@ def verify(
         reference=f"transformers{' with PEFT' if lora else ''} in {reference_dtype}",
         cases=cases,
     )
+
+
+def _check_memory(manifest: Manifest, dtype: str) -> None:
+    needed = ELEMENT_BYTES[dtype] * sum(module.parameters for module in manifest.modules.values())
+    if (needed := needed + TORCH_BYTES) > (allowed := machine.memory_bytes()):
+        way = "pass --reference-dtype bfloat16, or " * (dtype == "float32")
+        raise RblnError(
+            f"transformers needs {format_bytes(needed)} for this model in {dtype}, and the machine "
+            f"allows {format_bytes(allowed)}; {way}verify on a larger one"
+        )
 
 
 def _find_checkpoint(model: Task[Any], name: str | None) -> Source:

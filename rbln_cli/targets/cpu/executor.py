@@ -61,7 +61,10 @@ class CpuExecutor:
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
         self.programs, self.caches = bind_graphs(artifact, pools)
         self.events: list[OpEvent] | None = None
-        self._machine = _native.Machine(self.isa, threads)
+        try:
+            self._machine = _native.Machine(self.isa, threads)
+        except RuntimeError as fault:
+            raise RblnError(f"cannot start {threads} threads: {fault}; lower --threads") from None
 
     def describe(self) -> dict[str, Any]:
         return {"isa": self.isa, "threads": self.threads}

@@ -80,7 +80,7 @@ def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str
     if not present:
         raise RblnError("no NPU is visible here; check `rbln doctor`, or compile with --target cpu")
     widest = max(map(vendor.num_devices, modules.values()))
-    default = list(options.device or range(widest))
+    default = [int(id) for id in options.device or range(widest)]
     if len(set(default)) != widest or len(default) != widest:
         raise RblnError(f"this artifact was compiled for {widest} devices, and device is {default}")
     asked = options.device_map or {}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rbln_cli.artifact.manifest import Decoder
-from rbln_cli.engine.job import Job, Outputs
+from rbln_cli.engine.job import Job, Load, Outputs
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.record import Insert, Mosaic
 from rbln_cli.targets.npu.device import Npu, shared_length
@@ -74,6 +74,10 @@ class NpuRunner(Npu):
                 self._finish(task)
         self._interrupted = False
 
+    def load(self) -> Load:
+        used = sum(len(task.row.blocks) for task in self._running if task.row)
+        return Load(len(self._running), len(self._waiting), used, self._usable)
+
     def _start(self, task: _Task) -> bool:
         """Prefills a task, or returns False if it must wait for blocks."""
         if task.job.speculate:
@@ -82,10 +86,7 @@ class NpuRunner(Npu):
             )
         job, length = task.job, self._prefill_length(task)
         blocks = self._blocks_needed(job, length)
-        if (
-            blocks + sum(len(other.row.blocks) for other in self._running if other.row)
-            > self._usable
-        ):
+        if blocks + self.load().used_blocks > self._usable:
             return False
         adapter_id = self.runtime.adapter_id(job.lora)
         start, row = max(

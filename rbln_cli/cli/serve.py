@@ -1,0 +1,84 @@
+import ipaddress
+from typing import Annotated
+
+import typer
+
+from rbln_cli.cli import options
+from rbln_cli.cli.options import option
+from rbln_cli.cli.terminal import aside
+from rbln_cli.errors import RblnError, require_extra
+from rbln_cli.server.limits import MAX_QUEUE
+
+
+def serve(
+    ref: options.Ref = None,
+    host: Annotated[
+        str, option("The address to listen on. Default: 127.0.0.1.", "--host", metavar="HOST")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=0, max=65535, show_default=False, help="0 is any. Default: 8000."
+        ),
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="RBLN_API_KEY",
+            show_envvar=False,
+            help="Require this key for all of /v1. Default: $RBLN_API_KEY.",
+        ),
+    ] = None,
+    model_name: Annotated[
+        str | None, option("What clients call it. Default: the artifact's name.", metavar="NAME")
+    ] = None,
+    max_queue: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            min=1,
+            show_default=False,
+            help=f"Requests in hand, past which the answer is 429. Default: {MAX_QUEUE}.",
+        ),
+    ] = MAX_QUEUE,
+    threads: options.Threads = None,
+    device: options.Device = None,
+    device_map: options.DeviceMap = None,
+    activate_profiler: options.ActivateProfiler = None,
+    timeout: options.Timeout = None,
+) -> None:
+    """Serve a chat or embedding artifact to clients of OpenAI's protocol.
+
+    SIGTERM lets running requests finish. Ctrl-C stops at once.
+    """
+    require_extra("serve", "rbln serve", "fastapi", "uvicorn", "prometheus_client")
+    from rbln_cli.server import app
+    from rbln_cli.server.service import Service
+    from rbln_cli.tasks.embed import Embedder
+    from rbln_cli.tasks.model import Model
+
+    if api_key is not None and not (api_key := api_key.strip()):
+        raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
+    runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
+    with app.bind(host, port) as listener, options.load_model(ref, runtime) as model:
+        if not isinstance(model, Model | Embedder):
+            raise RblnError(
+                f"OpenAI's protocol has no route for the task {model.manifest.task}; use `rbln run "
+                "--input -`, which answers each line as it comes"
+            )
+        name = model_name or model.artifact.name
+        if name in model.manifest.adapters:
+            raise RblnError(f"an adapter is called '{name}' too; choose another --model-name")
+        for adapter in model.manifest.adapters:
+            model.adapters.find(adapter)
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            aside(f"warning: anyone who can reach {address} may use this server; set --api-key")
+        if isinstance(model, Model) and model.runner.batch_size == 1:
+            aside("It writes one reply at a time; compile with --set batch_size=8 for more")
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        routes = app.make_app(
+            Service(model, name), api_key, max_queue, lambda: aside(f"Serving {name} at {url}")
+        )
+        app.run(routes, listener)

@@ -1,0 +1,124 @@
+"""The routes, and uvicorn around them."""
+
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from rbln_cli.errors import RblnError
+from rbln_cli.server import limits
+from rbln_cli.server.answers import ChatAnswer, TextAnswer
+from rbln_cli.server.gate import Gate, json_response
+from rbln_cli.server.limits import ApiError
+from rbln_cli.server.questions import ChatQuestion, TextQuestion
+from rbln_cli.server.service import Service
+
+# Above the idle time of clients' pools, so that it is never we who close a connection in use.
+KEEP_ALIVE_SECONDS = 120
+
+
+def make_app(
+    service: Service, api_key: str | None, max_queue: int, when_ready: Callable[[], None]
+) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        service.start()
+        when_ready()
+        yield
+        service.stop()
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
+    app.add_middleware(
+        Gate,
+        api_key=api_key,
+        max_queue=max_queue,
+        places=service.places,
+        count=lambda status: service.metrics.requests.labels(status).inc(),
+    )
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await service.generate(request.state.visit, ChatQuestion, ChatAnswer)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await service.generate(request.state.visit, TextQuestion, TextAnswer)
+
+    @app.post("/v1/embeddings")
+    async def embed(request: Request) -> Response:
+        return await service.embed(request.state.visit)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [*map(service.describe, service.adapters)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(service.describe(name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, fault: HTTPException) -> Response:
+        message = (
+            f"there is no {request.method} {request.url.path[:100]}; POST to /v1/chat/completions, "
+            "/v1/completions or /v1/embeddings, or GET /v1/models, /health or /metrics"
+        )
+        return json_response(ApiError(message).body(), fault.status_code)
+
+    return app
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is found at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except (OSError, UnicodeError) as fault:
+        cause = getattr(fault, "strerror", fault)
+        raise RblnError(
+            f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a client that has stopped reading
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.PATIENCE_SECONDS
+        )
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM lets requests finish. Ctrl-C does not wait, and there is nothing to save."""
+        if sig == signal.SIGINT:
+            os._exit(128 + sig)
+        self.should_exit = True
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        use_colors=False,
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    _Server(config).run([listener])

@@ -1,0 +1,67 @@
+"""Seeded damage to JSON trees and to text. `make fuzz` sets more rounds."""
+
+import copy
+import os
+import random
+
+import pytest
+
+ROUNDS = int(os.environ.get("RBLN_FUZZ_ROUNDS", 60))
+FIRST_SEED = int(os.environ.get("RBLN_FUZZ_SEED", 0))
+ODD = [None, True, "", "é\0", "../x", [], [0], {}, -1, 0, 1, 0.5, 1e300, 1 << 24, 1 << 31, 1 << 70]
+SPLICES = [
+    *"{}[]:,-#&*!|>%@`'\"\\\n\t\0 ~?",
+    "\u00a0",
+    "\ufeff",
+    "<<: ",
+    "&a ",
+    "*a",
+    "!!set ",
+    "---\n",
+]
+
+
+def each_seed(attempt):
+    for seed in range(FIRST_SEED, FIRST_SEED + ROUNDS):
+        print("seed", seed, flush=True)  # a crash leaves no traceback
+        try:
+            attempt(random.Random(seed))
+        except Exception as fault:
+            pytest.fail(f"RBLN_FUZZ_SEED={seed} gives {fault!r:.300}")
+
+
+def places(node):
+    for key in list(node) if isinstance(node, dict) else range(len(node)):
+        yield node, key
+        if isinstance(node[key], dict | list):
+            yield from places(node[key])
+
+
+def mutated(tree, chance):
+    """Most changes are small, or borrow from a like place, so that they get past the checks."""
+    tree = copy.deepcopy(tree)
+    for _ in range(chance.choice((1, 1, 2, 3))):
+        if not (everywhere := list(places(tree))):
+            break
+        parent, key = chance.choice(everywhere)
+        value, roll = parent[key], chance.random()
+        if roll < 0.1:
+            del parent[key]
+        elif roll < 0.25:
+            parent[key] = copy.deepcopy(chance.choice(ODD))
+        elif roll < 0.7 and type(value) is int:
+            step = chance.choice((1, 2, 4, 16, 64))
+            parent[key] = chance.choice((value + step, value - step, value * 2, value // 2))
+        else:
+            alike = [p[k] for p, k in everywhere if type(p[k]) is type(value)]
+            same = [p[k] for p, k in everywhere if k == key]
+            parent[key] = copy.deepcopy(chance.choice(chance.choice((alike, same))))
+    return tree
+
+
+def garbled(text, chance):
+    for _ in range(chance.randint(1, 4)):
+        at, other = chance.randrange(len(text) + 1), chance.randrange(len(text) + 1)
+        put = chance.choice((chance.choice(SPLICES), text[other : other + 30], ""))
+        text = text[:at] + put + text[at + chance.choice((0, 0, 1, 8)) :]
+    return text

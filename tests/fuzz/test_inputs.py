@@ -1,0 +1,99 @@
+"""Damaged recipes, batch lines, saved chats and requests give a result or a clean error."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import yaml
+
+import rbln_cli
+from rbln_cli.recipe.load import load_recipe, shipped_recipes
+from rbln_cli.tasks.batch_file import run_lines
+from tests import tiny
+from tests.fuzz.mutations import each_seed, garbled, mutated
+
+RECIPE = {
+    "max_seq_len": 64,
+    "batch_size": 2,
+    "decoder_batch_sizes": [1, 2],
+    "image": {"do_pan_and_scan": True, "image_mean": [0.5, 0.5, 0.5], "size": {"height": 24}},
+    "generation": {"stop": ["a"], "temperature": 0.5, "system": "Hi"},
+    "bench": {"prompt_tokens": [4, 8]},
+    "language_model": {"prefill_chunk_size": 16, "kvcache_block_size": 4},
+    "vision_model": {"image_size": [24, 24], "quantization": {"weights": "int8"}},
+    "lora_config": {"adapters": [{"lora_int_id": 1, "lora_name": "a", "lora_path": "./a"}]},
+    "adapters": {"b": {"path": "./a", "scaling_factor": 2}, "c": "./a"},
+    "targets": {"cpu": {"memory_budget": "1GB"}, "npu": {"rbln_config": {"a": [1]}}},
+}
+PARTS = [{"type": "image", "path": "a.png"}, {"type": "text", "text": "Hi"}]
+LINES = [
+    {"id": 1, "prompt": "Hi", "images": ["a.png"], "stop": ["a"], "top_p": 0.5, "logprobs": 1},
+    {"messages": [{"role": "user", "content": PARTS}], "system": "A", "seed": 1, "adapter": None},
+    {"prompt_token_ids": [20, 30], "raw": False, "json_schema": {"enum": [1]}, "top_k": 2},
+    {"text": ["a [MASK]"], "truncate": True, "top_k": 2},
+    {"prompt_token_ids": [20, 30], "token_type_ids": [0, 1], "position_ids": [0, 1]},
+]
+
+
+def spoilt(tree, chance):
+    text = json.dumps(tree if (garble := chance.random() < 0.2) else mutated(tree, chance))
+    return garbled(text, chance) if garble else text
+
+
+def test_recipes_as_text(here):
+    texts = [path.read_text() for path in shipped_recipes().values()]
+
+    def attempt(chance):
+        for _ in range(10):
+            whole = yaml.safe_dump(mutated({"model": "a"} | RECIPE, chance))
+            text = chance.choice(
+                (whole, garbled(whole, chance), garbled(chance.choice(texts), chance))
+            )
+            (here / "a.yaml").write_text(text)
+            sets = [garbled("generation.stop=[a, b]", chance)] * (chance.random() < 0.2)
+            with suppress(rbln_cli.RecipeError):
+                assert load_recipe(here / "a.yaml", sets).model
+
+    each_seed(attempt)
+
+
+def test_recipes_that_reach_the_compiler(checkpoint, here):
+    tiny.save_adapter(checkpoint("gemma3"), here / "a")
+    fixed = {"model": str(checkpoint("gemma3")), "local_files_only": True, "target": "cpu"}
+    sound, planned = RECIPE | {"image": {"do_pan_and_scan": True, "image_std": [1, 1, 1]}}, []
+
+    def attempt(chance):
+        (here / "a.yaml").write_text(json.dumps(mutated(sound, chance) | fixed))
+        with suppress(rbln_cli.RblnError):
+            planned.append(rbln_cli.compile("a.yaml", dry_run=True).summary())
+
+    each_seed(attempt)
+    assert planned
+
+
+@pytest.mark.parametrize("family", ["gemma3", "bert", "bert_masked"])
+def test_batch_lines(family, load, here):
+    tiny.picture().save("a.png")
+    model = load(family)
+
+    def attempt(chance):
+        lines = [(n, spoilt(line, chance)) for n, line in enumerate(LINES)]
+        defaults = {"max_new_tokens": 2} if family == "gemma3" else {}
+        assert len(list(run_lines(model, iter(lines), here, defaults))) == len(lines)
+
+    each_seed(attempt)
+
+
+def test_saved_chats(load, here):
+    chat = load("gemma3").chat(max_new_tokens=2, system="A", stop=["b"], seed=1)
+    chat.send("Hi", images=[tiny.picture(0, 4, 4)])
+    chat.save("a.json")
+    whole = json.loads((here / "a.json").read_text())
+
+    def attempt(chance):
+        (here / "a.json").write_text(spoilt(whole, chance))
+        with suppress(rbln_cli.RequestError):
+            chat.load("a.json")
+            assert chat.send("Again").token_ids
+
+    each_seed(attempt)
