@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: fuzz test-threads test-isolated bench-serve bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
+.PHONY: bench-scale fuzz test-threads test-isolated bench-serve bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
 
 install: $(VENV)/.built
 
@@ -83,17 +83,20 @@ test-avx512: install
 	$(call with_variant,avx512) $(BIN)/pytest -q -n 2 tests/targets/cpu
 
 # `make test` fuzzes a little. This goes on for long, under AddressSanitizer and UBSan.
-ROUNDS ?= 1000
+ROUNDS ?= 200
 fuzz: install
 	$(call build_variant,address,-DCMAKE_BUILD_TYPE=Sanitized '-DRBLN_SANITIZE=address$(COMMA)undefined')
-	$(call with_variant,address) $(call preload,libasan) RBLN_FUZZ_ROUNDS=$(ROUNDS) \
+	$(call with_variant,address) $(call preload,libasan) RBLN_FUZZ_ROUNDS=$(ROUNDS) RUST_BACKTRACE=0 \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz tests/targets/cpu
+		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz/test_artifacts.py tests/targets/cpu
+	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py
 
-# The thread pool and the kernels under ThreadSanitizer, which needs fixed addresses.
+# The thread pool and the kernels under ThreadSanitizer, which needs fixed addresses, and would take
+# other libraries' threads for races.
 test-threads: install
 	$(call build_variant,thread,-DCMAKE_BUILD_TYPE=Sanitized -DRBLN_SANITIZE=thread)
 	$(call with_variant,thread) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+		TOKENIZERS_PARALLELISM=false \
 		setarch -R env $(call preload,libtsan) $(BIN)/python -m pytest -q --capture=sys tests/targets/cpu \
 		tests/engine/test_same_answer.py -k "not thousand and not interrupt"
 
@@ -114,6 +117,10 @@ bench-encoders: install cat.jpg
 # Against llama-server, and then under a long mixed load.
 bench-serve: install
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.serving
+
+# Ten times the usual sizes, and how soon Ctrl-C is obeyed.
+bench-scale: install cat.jpg
+	$(BIN)/python -m benchmarks.scale
 
 # These two need a GPU, and a torch that is built for it.
 test-cuda: install

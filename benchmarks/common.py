@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from rbln_cli.refs import read_recipe
 
 CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()
 RBLN = [sys.executable, "-m", "rbln_cli"]
+Rows = Callable[[], Iterable[Sequence[object]]]
 
 
 @dataclass(frozen=True)
@@ -72,3 +73,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def print_sections(sections: Mapping[str, tuple[Sequence[str], Rows]]) -> None:
+    """Those that the command line names, or all of them."""
+    for name in sys.argv[1:] or sections:
+        header, rows = sections[name]
+        print_table(header, rows())

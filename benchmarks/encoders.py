@@ -6,7 +6,6 @@ root mean square of the difference from transformers in float32, over the spread
 Name sections to run only those: onnx, bart.
 """
 
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
 import rbln_cli
-from benchmarks.common import CACHE, alternate, compiled, downloaded, print_table
+from benchmarks.common import CACHE, alternate, compiled, downloaded, print_sections
 from rbln_cli import machine
 from rbln_cli.engine.executor import look
 from rbln_cli.prompt.record import Passage
@@ -198,5 +197,4 @@ if __name__ == "__main__":
     print(
         f"{machine.processor_name()}, {THREADS} threads, ONNX Runtime {onnxruntime.__version__}\n"
     )
-    for section in sys.argv[1:] or sections:
-        print_table(sections[section][0], sections[section][1]())
+    print_sections(sections)

@@ -8,7 +8,6 @@ costs.
 import re
 import shutil
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import rbln_cli
 from benchmarks import llama_cpp, shapes
-from benchmarks.common import CACHE, RBLN, compiled, downloaded, print_table, run
+from benchmarks.common import CACHE, RBLN, compiled, downloaded, print_sections, run
 from benchmarks.other_peers import (
     best_torch_dtype,
     openvino_model,
@@ -234,5 +233,4 @@ if __name__ == "__main__":
         "costs": (("Cost", "rbln", "llama.cpp"), cost_rows),
     }
     print(f"{machine.processor_name()}, {THREADS} threads; torch is best in {best_torch_dtype()}\n")
-    for section in sys.argv[1:] or sections:
-        print_table(sections[section][0], sections[section][1]())
+    print_sections(sections)

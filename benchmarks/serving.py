@@ -9,7 +9,6 @@ import random
 import socket
 import statistics
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ import numpy as np
 
 import rbln_cli
 from benchmarks import llama_cpp
-from benchmarks.common import RBLN, compiled, downloaded, print_table
+from benchmarks.common import RBLN, compiled, downloaded, print_sections
 from rbln_cli import machine
 from rbln_cli.units import format_bytes
 from rbln_cli.verify.inputs import TEXT
@@ -203,5 +202,4 @@ if __name__ == "__main__":
         "soak": (("Requests", "Right answers", "Blocks held after", "Memory"), soak_rows),
     }
     print(f"{machine.processor_name()}, {THREADS} threads\n")
-    for section in sys.argv[1:] or sections:
-        print_table(sections[section][0], sections[section][1]())
+    print_sections(sections)

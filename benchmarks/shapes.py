@@ -14,6 +14,9 @@ from benchmarks.common import CACHE
 from rbln_cli.artifact.tensors import BFLOAT16, Array, Planned, serialize, to_bfloat16
 
 _TEXT: dict[str, dict[str, Any]] = {
+    "270m": {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
+    | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
+    | {"vocab_size": 262_144, "max_position_embeddings": 32_768},
     "1b": {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26}
     | {"num_attention_heads": 4, "num_key_value_heads": 1, "sliding_window": 512}
     | {"vocab_size": 262_144, "max_position_embeddings": 32_768},
@@ -39,7 +42,7 @@ _TEMPLATE = (
 
 
 def gemma3(size: str) -> Path:
-    """`size` is 1b or 4b. The checkpoint is written once, in bfloat16, with a made-up tokenizer."""
+    """`size` is 270m, 1b or 4b. It is written once, in bfloat16, with a made-up tokenizer."""
     folder = CACHE / f"gemma3-{size}"
     if not folder.exists():
         draft = folder.with_suffix(".draft")

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import tempfile
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -189,6 +190,7 @@ def _configure(workers: int) -> None:
     from ray.data import DataContext, ExecutionResources
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "`ray_remote_args_fn` is deprecated")
     context = DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = context.target_min_block_size = 1

@@ -10,6 +10,7 @@ from typing import Any
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.progress import SILENT, Progress
+from rbln_cli.textfile import user_path
 
 Choose = Callable[[list[str]], list[str]]  # from the names that a repository has, to those wanted
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -40,7 +41,7 @@ class Folder:
 
 def folder_or_hub_id(name: str, folder: Path) -> str:
     """An absolute path if the name exists under `folder` or can only be a path; else the name."""
-    path = folder / Path(name).expanduser()
+    path = folder / user_path(name, RecipeError)
     if HUB_ID.fullmatch(name) and not path.exists():
         return name
     return str(path.resolve())
@@ -55,19 +56,22 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
             )
             raise UnreachableError(f"{path} {state}")
         return _list(path, choose)
-    from huggingface_hub import constants
+    from huggingface_hub import HfApi, constants
 
     with hub_errors(location):
         if location.local_files_only or constants.HF_HUB_OFFLINE:
             return _cached(location, choose)
         try:
-            return _download(location, choose, progress)
+            info = HfApi().model_info(
+                location.name, revision=location.revision, timeout=TIMEOUT_SECONDS
+            )
         except Exception as fault:
             if not is_outage(fault) or location.force_download:
                 raise
             folder = _cached(location, choose)
             progress.note(f"The hub is out of reach; using the cached copy of {location.name}")
             return folder
+        return _download(location, info, choose, progress)
 
 
 def _list(path: Path, choose: Choose, commit: str | None = None) -> Folder:
@@ -113,10 +117,9 @@ def _cached(location: Location, choose: Choose) -> Folder:
     return _list(path, choose, snapshot.name)
 
 
-def _download(location: Location, choose: Choose, progress: Progress) -> Folder:
-    from huggingface_hub import HfApi, hf_hub_download
+def _download(location: Location, info: Any, choose: Choose, progress: Progress) -> Folder:
+    from huggingface_hub import hf_hub_download
 
-    info = HfApi().model_info(location.name, revision=location.revision, timeout=TIMEOUT_SECONDS)
     root = f"{location.subfolder.strip('/')}/" if location.subfolder else ""
     listed = [file.rfilename for file in info.siblings or ()]
     names = choose(sorted(name.removeprefix(root) for name in listed if name.startswith(root)))

@@ -12,7 +12,7 @@ from rbln_cli.artifact.reader import Artifact, Snapshot
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.progress import SILENT, Progress
-from rbln_cli.textfile import read_json
+from rbln_cli.textfile import read_json, user_path
 
 if TYPE_CHECKING:
     from rbln_cli.recipe.schema import Recipe
@@ -40,7 +40,7 @@ def find_artifact(
                 "RBLN_ARTIFACT, or start with `rbln compile smolvlm.yaml`"
             )
         return last
-    path = Path(ref).expanduser()
+    path = user_path(ref, ArtifactError)
     recover(path)
     if path.is_dir():
         return path

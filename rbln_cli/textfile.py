@@ -3,17 +3,27 @@
 import codecs
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from rbln_cli.errors import RblnError
+from rbln_cli.errors import RblnError, RequestError
 
+PATH_BYTES, NAME_BYTES = 4000, 255
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestError) -> Path:
+    """`~` is the home folder. A `~name` that is nobody's stays as it is, as in a shell."""
+    spelt = (text := os.fspath(name)).encode(errors="replace")
+    if b"\0" in spelt or len(spelt) > PATH_BYTES or max(map(len, spelt.split(b"/"))) > NAME_BYTES:
+        raise error(f"{text[:60]!r} cannot be a path: it is too long, or holds a NUL")
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def as_text(stream: BinaryIO) -> TextIO:

@@ -57,7 +57,7 @@ def test_a_local_cluster_gives_the_single_process_s_answers(artifact, rbln, here
     piped = {"input": Path("in.jsonl").read_bytes(), "status": 1}
     done = rbln(*flags, "-", "--ray", "local", **piped)
     assert answers(done.stdout) == answers(rbln(*flags, "-", **piped).stdout)
-    assert "150 of 151" in done.stderr and len(done.stderr.splitlines()) == 4, done.stderr
+    assert "150 of 151" in done.stderr and "Warning" not in done.stderr
 
 
 def test_a_killed_worker_or_command_loses_and_repeats_no_line(address, artifact, rbln, here):

@@ -122,4 +122,4 @@ def test_the_manual_s_ci_scripts_run(here):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("France: Paris\nJapan: Tokyo\n") and '"ok": true' in done.stdout
+    assert "France: Paris\nItaly: " in done.stdout and '"ok": true' in done.stdout

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rbln_cli.graph import Count, Index, Offset
+from rbln_cli.units import parse_budget
 from rbln_cli.version import __version__
 
 FORMAT_VERSION = 1
@@ -67,6 +68,10 @@ class Decoder(Struct, frozen=True, kw_only=True):
     kvcache_num_blocks: Count | None  # None: fitted to memory at load
     memory_budget: str | None
     cache_format: Literal["float32", "float16", "bfloat16", "fp8"]
+
+    def __post_init__(self) -> None:
+        if self.memory_budget:
+            parse_budget(self.memory_budget, 1)
 
 
 class Text(Struct, frozen=True, kw_only=True):

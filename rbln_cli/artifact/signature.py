@@ -10,6 +10,7 @@ from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Text, Vision
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.graph import Extent, Graph, decoder_graph
 
+POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
 # What a text's or a picture's graph must give, by task.
 _RESULTS = {
     "text": {
@@ -92,7 +93,22 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
     for name, graph in graphs.items():
         if not (_has_ends(graph, expected, role == "text") and _suits(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
+    if manifest.task in ("embed", "classify") and not _pools_alike(artifact):
+        raise artifact.damaged(MANIFEST, "its graphs do not give the embeddings that it describes")
     return graphs
+
+
+def _pools_alike(artifact: Artifact) -> bool:
+    """Texts and pictures give vectors of one width, and a text that pools is told at which row."""
+    widths, embedding = set(), artifact.manifest.embedding
+    for role, graphs in artifact.all_graphs().items():
+        for graph in graphs.values():
+            name = next((name for name in POOLED if name in graph.outputs), "last_hidden_state")
+            at_end = bool(embedding and embedding.pooling == "end")
+            if name not in graph.outputs or (role == "text" and at_end != (name in POOLED)):
+                return False
+            widths.add(graph.values[graph.outputs[name]].width)
+    return len(widths) == 1
 
 
 def _has_ends(graph: Graph, expected: Signature, may_omit: bool) -> bool:

@@ -34,6 +34,13 @@ def recover(path: Path) -> None:
             pass
 
 
+def clear_leftovers(path: Path, progress: Progress) -> None:
+    """A compile that was killed just after its swap leaves an artifact that is up to date."""
+    if any(_beside(path, suffix).exists() for suffix in ("new", "old", "lock")):
+        with suppress(OSError), locked(path, progress):
+            pass
+
+
 @contextmanager
 def locked(path: Path, progress: Progress = SILENT) -> Iterator[None]:
     """Keeps other compiles away from `path`, and clears up after any that was killed."""

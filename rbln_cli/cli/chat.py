@@ -4,7 +4,6 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +22,7 @@ from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.tasks.chat import Chat
 from rbln_cli.tasks.model import Stream
+from rbln_cli.textfile import user_path
 
 COMMANDS = {
     "/image": ("FILE...", "attach pictures to the next message"),
@@ -191,8 +191,8 @@ def dragged_paths(text: str) -> list[str]:
 
     def exists(name: str) -> bool:
         try:
-            return Path(name).expanduser().exists()
-        except (OSError, RuntimeError):
+            return user_path(name).exists()
+        except (OSError, RequestError):
             return False
 
     try:

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 
 from rbln_cli.cli.terminal import aside
 from rbln_cli.errors import RblnError
+from rbln_cli.textfile import user_path
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def check_not_input(path: Path, inputs: Sequence[Path]) -> None:
 
 
 def _opened(path: Path, inputs: Sequence[Path], mode: str, **options: Any) -> Any:
-    check_not_input(path := path.expanduser(), inputs)
+    check_not_input(path := user_path(path), inputs)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open(mode, **options)

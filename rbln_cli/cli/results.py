@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from rbln_cli.cli import stdin
 from rbln_cli.cli.destination import array_file, destination, is_array_file
 from rbln_cli.cli.terminal import aside, harmless, print_json, print_table
 from rbln_cli.tasks.batch_file import as_json
 from rbln_cli.tasks.reading import Fields, Reading
 
 SHOWN_CHARACTERS, SHOWN_NUMBERS = 48, 4
+_PIPED = {"summarize": "prompt", "answer": "context"}  # what standard input stands for
 
 
 def run_once(model: Reading[Any], fields: dict[str, Any], json: bool, output: Path | None) -> None:
     task, inputs = model.manifest.task, [Path(name) for name in fields.get("images", ())]
+    if (key := _PIPED.get(task)) and not fields.keys() & {key, "text"}:
+        fields[key] = stdin.read()
     if task == "depth":
         fields["output"], output = output, None
     as_array = is_array_file(output, task)

@@ -12,7 +12,7 @@ import msgspec
 from rbln_cli import hub, targets
 from rbln_cli.artifact import lora, manifest, state
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.artifact.writer import Staging, check_replaceable, locked
+from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
 from rbln_cli.compiler.source import Source, find_adapters, find_source
 from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
@@ -62,6 +62,7 @@ def compile_recipe(
         return Outcome("dry_run", output, build.manifest, build.vendor_config, build.graphs)
 
     try:
+        clear_leftovers(output, progress)
         if not force and (current := _current(recipe, output, settings_only, adapters, progress)):
             state.remember_artifact(output)
             return _outcome("up_to_date", current)

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Offset = Annotated[int, Meta(ge=0, le=1 << 46)]
-Index = Annotated[int, Meta(ge=0)]
+Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Attribute = bool | int | float | str
 
 # The row counts that change from step to step: the rows fed, those that a head is wanted for, and

@@ -54,7 +54,9 @@ def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list
             part[key] for key in ("image", "path", "url", "image_url") if part.get(key) is not None
         ]
         if named:
-            return album.read(named[0].get("url", "") if isinstance(named[0], Mapping) else named[0])
+            return album.read(
+                named[0].get("url", "") if isinstance(named[0], Mapping) else named[0]
+            )
         if not spare:
             raise RequestError(
                 f"the messages have more image parts than the {len(pictures)} images"

@@ -23,9 +23,8 @@ class Question:
 class PassageBuilder(Preparer):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
-        self._processor = (
-            artifact.json(name) if artifact.has(name := "processor_config.json") else {}
-        )
+        stored = artifact.json(name) if artifact.has(name := "processor_config.json") else {}
+        self._processor = {key: value for key, value in stored.items() if isinstance(value, str)}
 
     @property
     def _text(self) -> Text:

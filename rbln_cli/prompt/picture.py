@@ -4,13 +4,13 @@ import io
 import os
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rbln_cli.errors import RequestError
+from rbln_cli.textfile import user_path
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -110,10 +110,10 @@ def _read_file(name: str | os.PathLike[str]) -> bytes:
     if str(name).startswith(("http://", "https://")):
         raise RequestError(f"{name} is a URL, and pictures are not fetched; download it first")
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with user_path(name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # of a pipe, zero
             content = file.read(size or MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else None
-    except (OSError, ValueError, RuntimeError) as fault:
+    except (OSError, ValueError) as fault:
         cause = getattr(fault, "strerror", fault)
         raise RequestError(f"cannot read the picture {name}: {cause}") from None
     if content is None or len(content) > MAX_FILE_BYTES:

@@ -23,8 +23,12 @@ class _Generation(Extension):
         return jinja2.nodes.Scope(body, lineno=line)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+def _to_json(value: Any, *ordered: Any, **named: Any) -> str:
+    """Jinja's own escapes HTML, and sorts keys."""
+    options = dict(
+        zip(("ensure_ascii", "indent", "separators", "sort_keys"), ordered, strict=False)
+    )
+    return json.dumps(value, **{"ensure_ascii": False, **options, **named})
 
 
 def _refuse(message: str) -> NoReturn:

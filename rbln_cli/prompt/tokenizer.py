@@ -19,7 +19,9 @@ class Tokenizer:
         """Raises ValueError if `definition` is not a tokenizer.json."""
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
-        except Exception as fault:  # the library raises the base class
+        except KeyboardInterrupt:
+            raise
+        except BaseException as fault:  # the library raises Exception itself, or panics
             raise ValueError(fault) from None
         self._added = added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}

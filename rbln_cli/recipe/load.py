@@ -16,7 +16,7 @@ from rbln_cli.errors import RecipeError, suggest
 from rbln_cli.hub import folder_or_hub_id
 from rbln_cli.recipe.reader import read_assignment, read_yaml
 from rbln_cli.recipe.schema import BASE_NAMES, Recipe, RecipeFile, TargetName
-from rbln_cli.textfile import read_text
+from rbln_cli.textfile import read_text, user_path
 from rbln_cli.units import parse_budget
 
 MAX_RECIPE_CHARACTERS = 256_000
@@ -34,7 +34,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 def find_recipe(name: str | os.PathLike[str]) -> Path:
     """A recipe file, or else the shipped recipe of that name."""
-    path, shipped = Path(name).expanduser(), shipped_recipes()
+    path, shipped = user_path(name, RecipeError), shipped_recipes()
     stem = str(name).removesuffix(".yaml")
     if path.exists() and not path.is_dir():
         return path
@@ -125,7 +125,7 @@ def _fold_names(given: Layer) -> Layer:
 def _anchor_paths(layer: Layer, folder: Path) -> Layer:
     for key in ("output", "cache_dir"):
         if layer.get(key):
-            layer[key] = os.path.normpath(folder / Path(layer[key]).expanduser())
+            layer[key] = os.path.normpath(folder / user_path(layer[key], RecipeError))
     if layer.get("model"):
         layer["model"] = folder_or_hub_id(layer["model"], folder)
     for adapter in (layer.get("adapters") or {}).values():

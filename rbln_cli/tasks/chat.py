@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from rbln_cli.engine.reply import Completion, Reply
@@ -12,6 +11,7 @@ from rbln_cli.prompt.picture import Album, PictureLike
 from rbln_cli.tasks import saved_chat
 from rbln_cli.tasks.model import Stream
 from rbln_cli.tasks.request import Settings, given_fields
+from rbln_cli.textfile import user_path
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
@@ -64,11 +64,11 @@ class Chat:
         self.messages, self._forgotten, self._unanswered = [], 0, None
 
     def save(self, path: str | PathLike[str]) -> None:
-        saved_chat.write(Path(path).expanduser(), self.settings, self.messages)
+        saved_chat.write(user_path(path), self.settings, self.messages)
 
     def load(self, path: str | PathLike[str]) -> None:
         """Replaces the history and the settings, or nothing if the file does not suit the model."""
-        settings, messages = saved_chat.read(Path(path).expanduser())
+        settings, messages = saved_chat.read(user_path(path))
         self.model.prompts.check_pictures([p for message in messages for p in message.pictures][:1])
         self.settings = Chat(self.model, **settings).settings
         self.clear()

@@ -12,6 +12,7 @@ from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
 from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record
+from rbln_cli.textfile import user_path
 
 # From the smallest value to the largest, each lighter than the last.
 COLOURS = ((0, 0, 8), (70, 15, 110), (170, 45, 100), (240, 115, 35), (252, 250, 170))
@@ -41,7 +42,7 @@ class DepthEstimator(Encoding):
     def _plan(self, fields: Fields) -> Plan:
         self._require(len(fields.get("images", ())) == 1, "one picture (--input takes many)")
         picture, given = read_picture(fields["images"][0]), fields.get("output")
-        path = self._free_name(picture) if given is None else Path(str(given)).expanduser()
+        path = self._free_name(picture) if given is None else user_path(str(given))
         if path.suffix.lower() not in (".png", ".npy"):
             raise RequestError(f"a depth map is written as .png or .npy, and {path} is neither")
         if path.exists() and Path(picture.name).exists() and path.samefile(picture.name):

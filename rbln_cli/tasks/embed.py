@@ -8,12 +8,12 @@ import numpy as np
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Embedding
+from rbln_cli.artifact.signature import POOLED
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.prompt.picture import PictureLike
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import ID_FIELDS, Encoding, Fields, Plan, Record, softmax, unit
 
-_POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
 _POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),
     "mean_sqrt_len": lambda rows: rows.sum(axis=0) / np.float32(len(rows) ** 0.5),
@@ -81,7 +81,7 @@ class Embedder(Encoding):
         self, texts: list[Outputs], images: Sequence[PictureLike], lora: Lora | None
     ) -> Floats:
         def pooled(found: Outputs) -> Floats:
-            own = [found[name][0] for name in _POOLED if name in found]
+            own = [found[name][0] for name in POOLED if name in found]
             return own[0] if own else _POOLINGS[self._embedding.pooling](found["last_hidden_state"])
 
         return np.stack([*map(pooled, texts), *(pooled(self.look_at(i, lora)) for i in images)])

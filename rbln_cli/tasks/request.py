@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypedDict
 
 import msgspec
@@ -15,7 +14,7 @@ from rbln_cli.prompt.messages import Message, read_messages
 from rbln_cli.prompt.picture import Album, PictureLike
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import SAMPLING_KEYS, Sampling, read_sampling
-from rbln_cli.textfile import parse_json, read_json
+from rbln_cli.textfile import parse_json, read_json, user_path
 
 DESCRIBE = "Describe this image."
 _SOURCES = ("prompt", "messages", "prompt_token_ids", "inputs_embeds")
@@ -73,7 +72,7 @@ def read_schema(given: Any) -> dict[str, Any]:
     if isinstance(given, str) and given.lstrip().startswith("{"):
         return parse_json(given, "json_schema", RequestError)
     if isinstance(given, str | PathLike):
-        return read_json(Path(given).expanduser(), MAX_SCHEMA_CHARACTERS, RequestError)
+        return read_json(user_path(given), MAX_SCHEMA_CHARACTERS, RequestError)
     if not isinstance(given, Mapping):
         raise RequestError("json_schema must be a JSON Schema in braces, or a file that holds one")
     return dict(given)

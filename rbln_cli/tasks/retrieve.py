@@ -14,6 +14,7 @@ from rbln_cli.errors import RequestError
 from rbln_cli.prompt.picture import SUFFIXES, PictureLike, read_picture
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record, unit
+from rbln_cli.textfile import user_path
 
 REMEMBERED_PAGES = 512  # at half a megabyte each, so that a batch reads its pages once
 
@@ -97,7 +98,7 @@ def _expand(images: Sequence[PictureLike]) -> Iterator[PictureLike]:
         return [p.zfill(20) if p.isdecimal() else p for p in re.split(r"(\d+)", path.name)]
 
     for image in images:
-        if not (_is_path(image) and os.path.isdir(folder := Path(str(image)).expanduser())):  # noqa: PTH112
+        if not (_is_path(image) and os.path.isdir(folder := user_path(str(image)))):  # noqa: PTH112
             yield image
         elif found := [p for p in folder.glob("[!.]*") if p.suffix.lower() in SUFFIXES]:
             yield from sorted(found, key=order)

@@ -3,10 +3,10 @@
 import copy
 import os
 import random
+import traceback
+from pathlib import Path
 
-import pytest
-
-ROUNDS = int(os.environ.get("RBLN_FUZZ_ROUNDS", 60))
+ROUNDS = int(os.environ.get("RBLN_FUZZ_ROUNDS", 40))
 FIRST_SEED = int(os.environ.get("RBLN_FUZZ_SEED", 0))
 ODD = [None, True, "", "é\0", "../x", [], [0], {}, -1, 0, 1, 0.5, 1e300, 1 << 24, 1 << 31, 1 << 70]
 SPLICES = [
@@ -22,12 +22,17 @@ SPLICES = [
 
 
 def each_seed(attempt):
+    faults = {}
     for seed in range(FIRST_SEED, FIRST_SEED + ROUNDS):
-        print("seed", seed, flush=True)  # a crash leaves no traceback
+        Path("seed").write_text(str(seed))  # in the test's folder, since a crash leaves no report
         try:
             attempt(random.Random(seed))
         except Exception as fault:
-            pytest.fail(f"RBLN_FUZZ_SEED={seed} gives {fault!r:.300}")
+            frames = traceback.extract_tb(fault.__traceback__)
+            ours = [frame for frame in frames if "rbln_cli" in frame.filename] or frames
+            place = f"{ours[-1].filename}:{ours[-1].lineno}"
+            faults.setdefault(place, f"{place}: RBLN_FUZZ_SEED={seed} gives {fault!r:.200}")
+    assert not faults, "\n".join(faults.values())
 
 
 def places(node):

@@ -73,7 +73,8 @@ def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, h
     folder = shutil.copytree(artifact(family, **KINDS[family] | sizes), here / "copy")
     whole, manifest = (folder / "manifest.json").read_bytes(), Artifact(folder).manifest
     graphs = [m.path(f"{name}.json") for m in manifest.modules.values() for name in m.graphs]
-    others = [n for n in manifest.files if n not in graphs and not n.endswith("rbln_config.json")]
+    unread = ("config.json", "rbln_config.json")
+    others = [n for n in manifest.files if n not in graphs and n.rpartition("/")[2] not in unread]
     names = {"manifest": ["manifest.json"], "graphs": graphs, "others": others}[subject]
     request, results = REQUESTS.get(manifest.task, {"text": "A cat", "images": [PICTURE]}), []
 
@@ -89,13 +90,15 @@ def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, h
             record, digest = json.loads(whole), hashlib.sha256(content).hexdigest()
             record["files"][name] = {"size_bytes": len(content), "sha256": digest}
             replace("manifest.json", json.dumps(record).encode())
-        with suppress(rbln_cli.RblnError):
-            opened = Artifact(folder)
-            summary.summarize(folder, opened.manifest, {}, opened.all_graphs())
-        with suppress(rbln_cli.RblnError, MemoryError):
-            results.extend(rbln_cli.load(folder, threads=2).run_batch([request]))
-        replace(name, before)
-        replace("manifest.json", whole)
+        try:
+            with suppress(rbln_cli.RblnError):
+                opened = Artifact(folder)
+                summary.summarize(folder, opened.manifest, {}, opened.all_graphs())
+            with suppress(rbln_cli.RblnError, MemoryError):
+                results.extend(rbln_cli.load(folder, threads=2).run_batch([request]))
+        finally:
+            replace(name, before)
+            replace("manifest.json", whole)
 
     each_seed(attempt)
     assert any(not isinstance(result, Exception) for result in results), "none got to run"

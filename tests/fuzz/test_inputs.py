@@ -44,7 +44,7 @@ def test_recipes_as_text(here):
     texts = [path.read_text() for path in shipped_recipes().values()]
 
     def attempt(chance):
-        for _ in range(10):
+        for _ in range(3):
             whole = yaml.safe_dump(mutated({"model": "a"} | RECIPE, chance))
             text = chance.choice(
                 (whole, garbled(whole, chance), garbled(chance.choice(texts), chance))

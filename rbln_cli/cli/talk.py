@@ -1,0 +1,82 @@
+"""`rbln run` on a chat artifact: one reply, its prompt, or the chat."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+import msgspec
+
+from rbln_cli.cli import stdin
+from rbln_cli.cli.destination import destination
+from rbln_cli.cli.terminal import harmless, harmless_json, print_json
+from rbln_cli.errors import RequestError
+from rbln_cli.tasks.model import Model
+
+_CUT = "The reply was cut off at the token limit"
+
+
+def talk(
+    model: Model, fields: dict[str, Any], show_prompt: bool, json: bool, output: Path | None
+) -> None:
+    prompt, pictures = fields.pop("prompt", None), fields["images"]
+    if prompt is None and not stdin.is_terminal():
+        prompt = stdin.read()
+        if prompt is None and not pictures:
+            raise RequestError(
+                "there is no prompt: pass -p TEXT, pipe text in, or run on a terminal"
+            )
+    elif prompt is None and not (json or show_prompt or output or fields.get("raw")):
+        from rbln_cli.cli.chat import ChatSession
+
+        del fields["images"]
+        ChatSession(model.chat(**fields), pictures).run()
+        return
+    elif prompt is None and not pictures:
+        raise RequestError("--json, --raw, --show-prompt and -o take one prompt; give it with -p")
+    (_show_prompt if show_prompt else _answer)(model, prompt, fields, json, output)
+
+
+def _show_prompt(
+    model: Model, prompt: str | None, fields: dict[str, Any], json: bool, output: Path | None
+) -> None:
+    built = model.build_prompt(prompt, **fields)
+    with destination(output, _files(fields)) as out:
+        if json:
+            print_json({"prompt": built.text, "prompt_token_ids": built.token_ids}, out)
+        else:
+            _print([built.text], out, output, harmless)
+
+
+def _answer(
+    model: Model, prompt: str | None, fields: dict[str, Any], json: bool, output: Path | None
+) -> None:
+    reply, has_schema = model.stream(prompt, **fields), "json_schema" in fields
+    with destination(output, _files(fields)) as out:
+        if json:
+            print_json(msgspec.to_builtins(reply.result()), out)
+        else:
+            _print(reply, out, output, harmless_json if has_schema else harmless)
+    if reply.result().finish_reason == "stop":
+        return
+    if has_schema:
+        model.progress.note(
+            f"{_CUT}, so its JSON is not whole; raise --max-new-tokens, or bound the schema with "
+            "maxLength and maxItems"
+        )
+    elif not json:
+        model.progress.note(_CUT)
+
+
+def _files(fields: dict[str, Any]) -> list[Path]:
+    return [Path(picture.name) for picture in fields["images"]]
+
+
+def _print(
+    pieces: Iterable[str], out: TextIO, output: Path | None, tame: Callable[[str], str]
+) -> None:
+    """Only a file gets the exact text: what goes to stdout may end on a terminal."""
+    last, exact = "", output is not None and not out.isatty()
+    for last in pieces:
+        print(last if exact else tame(last), end="", file=out, flush=True)
+    if not last.endswith("\n"):
+        print(file=out)
