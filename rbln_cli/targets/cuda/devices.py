@@ -63,4 +63,4 @@ def backend_for(device: torch.device, fp8_cache: bool) -> Backend:
         return Plain()
     from rbln_cli.targets.cuda.fused import Fused
 
-    return Fused(early=torch.cuda.get_device_capability(device) >= (9, 0))
+    return Fused()

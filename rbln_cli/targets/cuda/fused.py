@@ -1,6 +1,5 @@
 """Launches the Triton kernels, and leaves to cuBLAS what it does better."""
 
-import math
 from typing import Any
 
 import torch
@@ -31,10 +30,6 @@ class Fused(Plain):
     name = "triton"
     product_dtype = torch.bfloat16  # of a quantized matrix's tiles
 
-    def __init__(self, early: bool = False) -> None:
-        """`early` lets a kernel start before the last has ended."""
-        self._launch = {"EARLY": early} | ({"launch_pdl": True} if early else {})
-
     def linear(
         self, x: Tensor, op: Linear, update: Tensor | None, residual: Tensor | None, out: Tensor
     ) -> None:
@@ -42,41 +37,49 @@ class Fused(Plain):
         streamed, groups = count <= STREAMED_ROWS, ceil_div(x.shape[1], GROUP)
         if matrix.scales is None and not streamed:
             return super().linear(x, op, update, residual, out)
-        ends = (op.bias, update, *_rows(residual), *_rows(out))
-        result = (ends, outputs, op.activation or "", op.gated)
-        shape = (
-            self.stream_shape(outputs, groups)
-            if streamed
-            else self.tile_shape(outputs, groups, count)
-        )
-        grid = (ceil_div(count, shape.get("ROWS", 1)) * ceil_div(outputs, shape["COLUMNS"]),)
-        options = shape | self._launch
-        if matrix.scales is None:
-            return linear.stream_floats[grid](
-                *_rows(x), count, matrix.values, *result, x.shape[1], groups, **options
+        if matrix.scales is not None:
+            turned = x.new_empty(
+                count, groups * GROUP, dtype=x.dtype if streamed else self.product_dtype
             )
-        turned = x.new_empty(
-            count, groups * GROUP, dtype=torch.int8 if streamed else self.product_dtype
+            linear.turn[count, groups](
+                *_rows(x), matrix.input_factors, matrix.turn, *_rows(turned), x.shape[1]
+            )
+            x = turned
+        arguments = (
+            *(
+                *_rows(x),
+                count,
+                matrix.values,
+                matrix.scales,
+                op.bias,
+                update,
+                *_rows(residual),
+                *_rows(out),
+            ),
+            *(
+                x.shape[1],
+                groups,
+                outputs,
+                matrix.planes,
+                matrix.zero,
+                op.activation or "",
+                op.gated,
+            ),
         )
-        steps = x.new_empty(count, groups) if streamed else None
-        linear.turn[count, groups](
-            *_rows(x), matrix.input_factors, matrix.turn, turned, steps, x.shape[1], **self._launch
-        )
-        coded = (matrix.scales, *result, groups, matrix.planes, matrix.zero)
         if streamed:
-            words = turned.view(torch.int32), matrix.values.view(torch.int32)
-            return linear.stream_codes[grid](words[0], steps, count, words[1], *coded, **options)
-        return linear.tile_codes[grid](turned, count, matrix.values, *coded, **options)
+            shape = self.stream_shape(outputs, groups, matrix.values.element_size() / matrix.planes)
+            linear.each_row[(count * ceil_div(outputs, shape["COLUMNS"]),)](*arguments, **shape)
+        else:
+            shape = self.tile_shape(outputs, count)
+            grid = (ceil_div(count, shape["ROWS"]) * ceil_div(outputs, shape["COLUMNS"]),)
+            linear.tiled[grid](*arguments, **shape)
+        return None
 
-    def stream_shape(self, outputs: int, groups: int) -> dict[str, int]:
-        """With few outputs, programs are narrower and read further ahead."""
-        few = outputs < 4096
-        return {"COLUMNS": 2 if few else 4, "STEP": 16 if few else 8, "num_warps": 2}
+    def stream_shape(self, outputs: int, groups: int, weight_bytes: float) -> dict[str, int]:
+        return {"COLUMNS": 8, "STEP": 8, "num_warps": 4}
 
-    def tile_shape(self, outputs: int, groups: int, rows: int) -> dict[str, int]:
-        if rows > 32:
-            return {"COLUMNS": 64, "ROWS": 128, "STEP": 1, "num_stages": 4}
-        return {"COLUMNS": 32, "ROWS": 16, "STEP": math.gcd(groups, 4), "num_warps": 2}
+    def tile_shape(self, outputs: int, rows: int) -> dict[str, int]:
+        return {"COLUMNS": 64, "ROWS": min(128, max(16, _power_of_two(rows))), "num_stages": 4}
 
     def norm(
         self,
@@ -102,26 +105,19 @@ class Fused(Plain):
             size,
             block,
             num_warps=min(16, max(1, block // 256)),
-            **self._launch,
         )
         return None
 
     def rotary(self, x: Tensor, angles: Tensor, out: Tensor) -> None:
         half = angles.shape[1] // 2
         rowwise.rotary[len(x), x.shape[1] // (2 * half)](
-            *_rows(x),
-            *_rows(angles),
-            *_rows(out),
-            half,
-            _power_of_two(half),
-            num_warps=1,
-            **self._launch,
+            *_rows(x), *_rows(angles), *_rows(out), half, _power_of_two(half), num_warps=1
         )
 
     def store(self, k: Tensor, v: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         width, most = k.shape[1], min(torch.finfo(keys.dtype).max, 1e38)
         rowwise.store[len(k), ceil_div(width, 512)](
-            *_rows(k), *_rows(v), slots, keys, values, most, width, 512, **self._launch
+            *_rows(k), *_rows(v), slots, keys, values, most, width, 512
         )
 
     def attend(
@@ -148,12 +144,9 @@ class Fused(Plain):
             KEYS=min(64, max(16, (1 << 14) // (dims * max(2, keys.element_size())))),
             DIMS=dims,
             num_stages=2,
-            **self._launch,
         )
         if splits > 1:
-            attention.merge[len(q), kv_heads * sharing](
-                partials, *_rows(out), dim, dims, splits, **self._launch
-            )
+            attention.merge[len(q), kv_heads * sharing](partials, *_rows(out), dim, dims, splits)
 
     def most_tile_rows(self, sharing: int, head_dim: int) -> int:
         return max(1, (32 if head_dim > 128 else 64) // sharing)

@@ -16,19 +16,10 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pytestmark = [pytest.mark.cuda] * (DEVICE.type == "cuda")
 
 
-def dot4(codes, inputs, start):
-    """The interpreter runs no assembly."""
-    for shift in (0, 8, 16, 24):
-        start += (codes >> shift & 255) * (inputs << 24 - shift >> 24)
-    return start
-
-
 @pytest.fixture
-def fused(monkeypatch):
-    from rbln_cli.targets.cuda.fused import Fused, linear
+def fused():
+    from rbln_cli.targets.cuda.fused import Fused
 
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(linear, "dot4", dot4)
     backend = Fused()
     backend.product_dtype = torch.float16  # the interpreter has no bfloat16 product
     return backend
@@ -56,14 +47,15 @@ def test_linear(fused, format, gated, rows):
     matrix = Weights({"w": packing.pack(weight, format)}, DEVICE).matrix(op, 42, 600)
     x, bias, update = noise(1, rows, 600), noise(2, 1, 42)[0], noise(3, rows, 42).contiguous()
     residual = noise(4, rows, 21 if gated else 42)
-    inputs = turned(x, matrix)
-    if format != "float32" and rows <= 2:
-        groups = inputs.unflatten(1, (-1, 64))
-        steps = groups.abs().amax(2, keepdim=True) / 127
-        inputs = ((groups / steps).round() * steps).flatten(1)
-    y = inputs @ widen(matrix, slice(None), torch.float32)[:, : inputs.shape[1]].T + bias + update
-    theirs = ops.activate(y[:, ::2], "silu") * y[:, 1::2] if gated else ops.activate(y, "silu")
-    theirs += residual
+    y = (
+        turned(x, matrix)
+        @ widen(matrix, slice(None), torch.float32)[:, : 600 if format == "float32" else None].T
+        + bias
+        + update
+    )
+    theirs = (
+        ops.activate(y[:, ::2], "silu") * y[:, 1::2] if gated else ops.activate(y, "silu")
+    ) + residual
     linear = Linear(matrix, bias, "silu", gated)
     ours = result(lambda out: fused.linear(x, linear, update, residual, out), *residual.shape)
     rounded = rows > 2 and format != "float32"  # to float16, on both sides of each product

@@ -7,7 +7,7 @@ float32. Where those are too few to fill the GPU, it takes a share of the keys, 
 import triton
 import triton.language as tl
 
-from rbln_cli.targets.cuda.kernels.rowwise import take_turn, tanh
+from rbln_cli.targets.cuda.kernels.rowwise import tanh
 
 NOTHING = tl.constexpr(-1e30)  # the maximum of no scores; finite, so that differences are
 
@@ -37,9 +37,7 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
     tile, kv_head, split = tiles + 3 * tl.program_id(0), tl.program_id(1), tl.program_id(2)
     index, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)
     live, rows = (
@@ -97,9 +95,7 @@ def merge(
     DIM: tl.constexpr,
     DIMS: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
     row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, DIMS)
     own = partials + ((row * tl.num_programs(1) + head) * SPLITS + tl.arange(0, SPLITS)) * (
         DIMS + 4

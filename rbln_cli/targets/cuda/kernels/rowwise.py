@@ -2,16 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
-
-
-@triton.jit
-def take_turn(EARLY: tl.constexpr) -> None:
-    """From Hopper on, a kernel may start while the one before it runs, which hides its launch. It
-    must come here before it touches anything that another kernel reads or writes."""
-    if EARLY:
-        cuda.gdc_launch_dependents()
-        cuda.gdc_wait()
 
 
 @triton.jit
@@ -55,10 +45,8 @@ def norm(
     offset: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A program for each row and each piece of it that is normalised."""
-    take_turn(EARLY)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     columns, inside = tl.program_id(1) * SIZE + lanes, lanes < SIZE
     y = tl.load(x + row * x_stride + columns, inside, 0.0)
@@ -83,10 +71,8 @@ def rotary(
     out_stride: tl.tensor,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """A program for each row and head."""
-    take_turn(EARLY)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     columns, inside = tl.program_id(1) * 2 * HALF + lanes, lanes < HALF
     x, angles, out = (
@@ -112,9 +98,7 @@ def store(
     most: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, place = columns < WIDTH, tl.load(slots + row).to(tl.int64) * WIDTH + columns
     key, value = (
