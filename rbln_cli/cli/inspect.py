@@ -17,7 +17,7 @@ def inspect(
     check: Annotated[bool, typer.Option("--check", help="Check every file's hash.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Show what an artifact is: its model, graphs, cache, adapters and memory."""
+    """Show an artifact's model, graphs, cache, adapters and memory."""
     from rbln_cli import refs, targets
     from rbln_cli.artifact.manifest import VENDOR_CONFIG
     from rbln_cli.artifact.reader import Artifact

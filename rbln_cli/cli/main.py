@@ -70,7 +70,8 @@ def main() -> NoReturn:
     # Our kernels have their own threads. OpenBLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        encoding = "utf-8" if stream.encoding == "ascii" else None  # a locale that nobody chose
+        stream.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]
     interrupt.watch()
     try:
         try:

@@ -24,7 +24,7 @@ def push(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Upload an artifact and a model card to the Hugging Face hub, and print its hf: REF."""
+    """Upload an artifact to the hub, and print its hf: REF."""
     from dataclasses import asdict
 
     from rbln_cli import api

@@ -87,7 +87,7 @@ def run(
     timeout: options.Timeout = None,
     json: options.Json = False,
 ) -> None:
-    """Chat with an artifact, give it one input, or work through a file of them.
+    """Chat with an artifact, or give it one input or a file of them.
 
     On a terminal and without -p, this is a chat. Off a terminal, the prompt is standard input.
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task

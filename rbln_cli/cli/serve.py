@@ -48,9 +48,9 @@ def serve(
     activate_profiler: options.ActivateProfiler = None,
     timeout: options.Timeout = None,
 ) -> None:
-    """Serve a chat or embedding artifact to clients of OpenAI's protocol.
+    """Serve an artifact to clients of OpenAI's protocol.
 
-    SIGTERM lets running requests finish. Ctrl-C stops at once.
+    Its task must be chat or embed. SIGTERM lets running requests finish; Ctrl-C stops at once.
     """
     require_extra("serve", "rbln serve", "fastapi", "uvicorn", "prometheus_client")
     from rbln_cli.server import app

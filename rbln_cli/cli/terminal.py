@@ -24,7 +24,8 @@ def harmless(text: str) -> str:
 
 def harmless_json(text: str) -> str:
     """The same for JSON, whose control characters all lie inside strings."""
-    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    unsafe = _CONTROLS if sys.stdout.encoding == "utf-8" else re.compile(r"[^ -~]")
+    return unsafe.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\u007f"), text)
 
 
 def is_screen(stream: TextIO) -> bool:

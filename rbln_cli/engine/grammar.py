@@ -1,6 +1,7 @@
 """Holds a reply to a JSON Schema. llguidance says which tokens may come next."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,12 @@ _LAYOUT: Any = {
 }
 # A schema can ask for these itself, and would then get replies that break it.
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
+_BOUNDS = {
+    end + kind for end in ("min", "max") for kind in ("imum", "Length", "Items", "Properties")
+}
+_BOUNDS |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_DATA = ("const", "enum")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 class Constraint:
@@ -66,7 +73,7 @@ class Grammars:
 
     def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         try:
-            text = json.dumps(schema, allow_nan=False)
+            text = json.dumps(_unquoted(schema), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as fault:
             raise RequestError(f"json_schema is not JSON: {fault}") from None
         if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -89,6 +96,16 @@ class Grammars:
         if warnings := matcher.get_grammar_warnings():
             raise _unsupported(warnings[0])
         return matcher
+
+
+def _unquoted(node: Any, key: str = "") -> Any:
+    """A bound that is written "3" can only mean 3."""
+    if key in _BOUNDS and isinstance(node, str) and _NUMBER.fullmatch(node):
+        return json.loads(node)
+    if isinstance(node, Mapping) and key not in _DATA:
+        named = key in ("properties", "$defs", "definitions")  # its keys are not keywords
+        return {name: _unquoted(item, "" if named else name) for name, item in node.items()}
+    return list(map(_unquoted, node)) if isinstance(node, list) and key not in _DATA else node
 
 
 def _cause(matcher: "llguidance.LLMatcher") -> str:

@@ -71,6 +71,7 @@ class _Embedded(Album):
 def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
     record = read_json(path, MAX_CHARACTERS, RequestError)
     version, settings = record.get("format_version"), record.get("settings", {})
+    version = int(version[:9]) if isinstance(version, str) and version.isdecimal() else version
     if (
         record.get("format") != FORMAT
         or not isinstance(version, int)

@@ -1,6 +1,7 @@
 """Random weights say anything, so whatever validates does so by the constraint alone."""
 
 import json
+import os
 
 import jsonschema
 import pytest
@@ -69,8 +70,25 @@ def test_the_flag_and_a_batch_line_take_a_file(artifact, rbln, here):
     (schema := here / "my set/schéma.json").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     flags = ("run", artifact("llama"), "-p", "Hi", "--json-schema", schema)
     assert rbln(*flags).stdout == '{"é": "\\u009b31m"}\n'
+    latin = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    assert rbln(*flags, env=latin).stdout == '{"\\u00e9": "\\u009b31m"}\n'
     assert "JSON is not whole" in rbln(*flags, "--max-new-tokens", 2).stderr
     lines = [{"prompt": "Hi", "json_schema": one} for one in (schema.name, {"const": 7})]
     (batch := here / "my set/in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     records = map(json.loads, rbln(*flags[:2], "--input", batch).stdout.splitlines())
     assert [json.loads(record["text"]) for record in records] == [{"é": "\x9b31m"}, 7]
+
+
+def test_a_quoted_bound_is_a_number_and_quoted_data_stays_text(load):
+    parts = {
+        "const": {"type": "integer", "minimum": "7", "maximum": "7"},
+        "b": {"const": {"minimum": "1"}},
+    }
+    schema = {
+        "type": "object",
+        "properties": parts,
+        "required": [*parts],
+        "additionalProperties": False,
+    }
+    reply = load("llama").generate("Hi", json_schema=schema)
+    assert json.loads(reply.text) == {"const": 7, "b": {"minimum": "1"}}
