@@ -8,7 +8,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: bench-scale fuzz test-threads test-isolated bench-serve bench-encoders bench-cuda test-cuda bench-peers test-neon test-npu install demo test lint format docs test-avx512 test-install true-shapes
+.PHONY: test test-real test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
+.PHONY: install demo lint format docs fuzz bench-peers bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built
 
@@ -32,7 +33,11 @@ demo: install cat.jpg
 	$(BIN)/rbln run --image cat.jpg $(if $(MAKE_TERMOUT),,</dev/null)
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not real"
+
+# These download small checkpoints.
+test-real: install
+	$(BIN)/pytest -q -n 2 -m real
 
 # Ray probes outside addresses, so its tests get a network that has loopback only. Others mount small
 # disks there. Needs iproute2.
@@ -49,9 +54,10 @@ $(NPU_VENV)/.installed: $(VENV)/.installed
 	$(NPU_VENV)/bin/pip install -q --no-warn-conflicts transformers==5.15.1 tokenizers==0.22.1 accelerate cloudpickle
 	touch $@
 
-# The real optimum-rbln over that stand-in, and our own tests on its version of transformers.
+# The real optimum-rbln over that stand-in, and what reads transformers on its version of that.
 test-npu: install $(NPU_VENV)/.installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(NPU_VENV)/bin/python -m pytest -q -p xdist -n 2 -m "not real" --ignore tests/targets/cpu
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(NPU_VENV)/bin/python -m pytest -q -p xdist -n 2 \
+		tests/targets/npu tests/models tests/prompt tests/compiler/test_checkpoint.py tests/verify
 
 lint: install
 	$(BIN)/ruff check .

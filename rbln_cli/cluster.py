@@ -7,6 +7,7 @@ it to one actor, runs it again if that actor dies, and gives the results back in
 import logging
 import os
 import pickle
+import socket
 import tempfile
 import warnings
 from collections.abc import Generator, Iterator, Mapping
@@ -33,6 +34,7 @@ LOCAL = "local"
 # A chunk is long enough that the rows left idle at its end cost little.
 CHUNK_BATCHES, MOST_CHUNK_LINES, CHUNK_CHARACTERS = 16, 256, 4 << 20
 MOST_THREADS = 8  # in an actor, by default: more actors scale better than more threads
+CONNECT_SECONDS = 10
 RETRIES = 5  # of a chunk whose actor has died
 QUEUED_BYTES_PER_ACTOR = 8 << 20
 LOCAL_STORE_BYTES = 512 << 20
@@ -94,11 +96,15 @@ def _connected(address: str) -> Iterator[None]:
     elif "://" in address:
         raise RblnError("Ray Data cannot run over a client link; give HOST:PORT, auto or local")
     try:
+        if address not in (LOCAL, "auto"):  # Ray itself would try for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    except (ConnectionError, ValueError) as fault:
+    except (OSError, ValueError, OverflowError) as fault:
+        cause = str(fault).partition("\n")[0].rstrip(".")
         raise RblnError(
-            f"cannot reach Ray at '{address}': {str(fault).partition(chr(10))[0]} Run this on a "
-            "node of the cluster, or pass --ray local"
+            f"cannot reach Ray at '{address}': {cause}; give the HOST:PORT of a cluster that this "
+            "machine is a node of, or local"
         ) from None
     try:
         yield

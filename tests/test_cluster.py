@@ -110,3 +110,11 @@ def test_embeddings_make_an_array_and_a_worker_s_fault_is_named(address, artifac
     assert np.array_equal(np.load("here.npy"), np.load("there.npy"))
     assert "'absent'" in rbln(*flags, "--ray", address, "--adapter", "absent", status=2).stderr
     assert "--threads" in rbln(*flags, "--ray", address, "--threads", 64, status=2).stderr
+
+
+def test_a_cluster_that_is_not_there_costs_no_output(artifact, rbln, here):
+    write_lines([{"prompt": "Hi"}])
+    Path("out.jsonl").write_text("earlier work")
+    flags = ("--input", "in.jsonl", "-o", "out.jsonl", "--ray", "127.0.0.1:1")
+    assert "cannot reach Ray" in rbln("run", artifact("llama"), *flags, status=2).stderr
+    assert Path("out.jsonl").read_text() == "earlier work"

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -90,7 +91,8 @@ class Batch:
         source = (self._path, self._kept.last_line) if self._is_file else self._kept.rest
         answers = cluster.run_on_cluster(address, artifact, job, source, workers, progress)
         with closing(answers):
-            self._write(answers)
+            first = list(islice(answers, 1))  # a cluster that fails leaves the output alone
+            self._write(chain(first, answers))
 
     def _write(self, answers: Iterator[Answered]) -> None:
         kept, output = self._kept, self._output

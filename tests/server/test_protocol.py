@@ -189,6 +189,12 @@ def test_other_mistakes_have_their_statuses(server):
             assert link.recv(12).endswith(status)
 
 
+def test_the_client_hears_that_its_body_is_too_large(server):
+    with pytest.raises(openai.APIStatusError, match="64 MB") as caught:
+        server.chat("a" * (65 << 20))
+    assert caught.value.status_code == 413
+
+
 def test_embeddings(serve, artifact, load):
     texts = [f"text number {number}" for number in range(40)]
     expected = (model := load("bert")).embed(texts)
