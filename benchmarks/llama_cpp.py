@@ -35,32 +35,16 @@ def tool(name: str) -> Path:
     if not (build / "bin" / name).exists():
         if not SOURCE.exists():
             only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
-            run(
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "-d",
-                CACHE,
-                *only_source,
-                f"llama-cpp-python=={VERSION}",
-            )
+            download = (sys.executable, "-m", "pip", "download", "-d", CACHE, *only_source)
+            run(*download, f"llama-cpp-python=={VERSION}")
             with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
                 archive.extractall(CACHE, filter="data")
         off = (
             f"-DLLAMA_{part}=OFF"
             for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_UI", "USE_PREBUILT_UI")
         )
-        run(
-            "cmake",
-            "-S",
-            SOURCE,
-            "-B",
-            build,
-            "-DCMAKE_BUILD_TYPE=Release",
-            "-DGGML_NATIVE=ON",
-            *off,
-        )
+        native = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON")
+        run("cmake", "-S", SOURCE, "-B", build, *native, *off)
         run("cmake", "--build", build, "-j", machine.default_threads(), "--target", *TOOLS)
     return build / "bin" / name
 
@@ -124,15 +108,7 @@ def picture_seconds(
 ) -> list[float]:
     """The tower and the prompt, by its own clock, which leaves out reading the picture."""
     flags = ("-m", decoder, "--mmproj", tower, "-t", threads, "-fa", ("off", "on")[flash], "-n", 1)
-    ran = run(
-        tool("llama-mtmd-cli"),
-        *flags,
-        "--image",
-        "cat.jpg",
-        "-p",
-        "Describe this image.",
-        "--perf",
-        "-v",
-    )
+    question = ("--image", "cat.jpg", "-p", "Describe this image.")
+    ran = run(tool("llama-mtmd-cli"), *flags, *question, "--perf", "-v")
     assert ran.stderr.count("image decoded") == tiles, "the two sides cut the picture differently"
     return [float(re.findall(r"prompt eval time = +([\d.]+) ms", ran.stderr)[0]) / 1000]

@@ -5,7 +5,7 @@ and gets the better of the two. Name sections to run only those: text, bandwidth
 costs.
 """
 
-import re
+import json
 import shutil
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -178,41 +178,16 @@ def picture_rows() -> Iterator[list[object]]:
 def cost_rows() -> Iterator[list[object]]:
     for work in WORK[:3]:
         flags = ("--prompt-tokens", 512, "--new-tokens", 32, "--repeats", 1, "--json")
-        ours = int(
-            re.findall(
-                r'"peak_rss_bytes": (\d+)', run(*RBLN, "bench", artifact(work), *flags).stdout
-            )[0]
-        )
+        report = json.loads(run(*RBLN, "bench", artifact(work), *flags).stdout)
+        ours = report["results"][0]["peak_rss_bytes"]
         file = llama_cpp.gguf(work.model, checkpoint(work.model), work.theirs)
-        theirs = run(
-            llama_cpp.tool("llama-bench"),
-            "-m",
-            file,
-            "-p",
-            0,
-            "-n",
-            0,
-            "-pg",
-            "512,32",
-            "-fa",
-            1,
-            "-r",
-            1,
-            "-t",
-            THREADS,
-        )
+        same = ("-p", 0, "-n", 0, "-pg", "512,32", "-fa", 1, "-r", 1, "-t", THREADS)
+        theirs = run(llama_cpp.tool("llama-bench"), "-m", file, *same)
         yield [f"Peak memory: {work.label}", format_bytes(ours), format_bytes(theirs.peak_bytes)]
     scratch, source = CACHE / "scratch", f"model={shapes.gemma3('1b')}"
     for work in WORK[1:3]:
-        flags = (
-            "--set",
-            source,
-            "--set",
-            f"quantization.weights={work.ours}",
-            "-o",
-            scratch / "ours",
-        )  # type: ignore[assignment]
-        seconds = run(*RBLN, "compile", "gemma3-1b", *flags).seconds
+        keys = ("--set", source, "--set", f"quantization.weights={work.ours}")
+        seconds = run(*RBLN, "compile", "gemma3-1b", *keys, "-o", scratch / "ours").seconds
         converting = llama_cpp.convert(checkpoint(work.model), scratch / "a.gguf", "bf16").seconds
         quantizing = llama_cpp.quantize(scratch / "a.gguf", scratch / "b.gguf", work.theirs).seconds
         shutil.rmtree(scratch)
