@@ -3,7 +3,7 @@
 Every text of a batch has the same length, so neither side gains from skipping padding. ONNX Runtime
 gets the faster of a plain export and one that its transformer optimizer has fused. Errors are the
 root mean square of the difference from transformers in float32, over the spread of its values.
-Name sections to run only those: onnx, bart.
+Name sections to run only those: texts, tower, bart.
 """
 
 import time
@@ -32,12 +32,26 @@ FORMATS = {"float32": None, "int8": "int8"}
 
 
 class Hidden(torch.nn.Module):
-    def __init__(self, model: Any, tail: Any = None) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.tail = model, tail or torch.nn.Identity()
+        self.model = model
 
     def forward(self, *given: torch.Tensor) -> torch.Tensor:
-        return self.tail(self.model(*given).last_hidden_state)
+        return self.model(*given).last_hidden_state
+
+
+class Tower(Hidden):
+    """For a whole tile. transformers works out which patches are padding, and ONNX cannot."""
+
+    def __init__(self, whole: Any) -> None:
+        super().__init__(whole.vision_model)
+        self.connector = whole.connector
+
+    def forward(self, *given: torch.Tensor) -> torch.Tensor:
+        model, embeddings = self.model, self.model.embeddings
+        rows = embeddings.patch_embedding(*given).flatten(2).transpose(1, 2)
+        rows = model.encoder(rows + embeddings.position_embedding.weight).last_hidden_state
+        return self.connector(model.post_layernorm(rows))
 
 
 def sessions(name: str, module: Hidden, example: dict[str, Any], format: str) -> list[Any]:
@@ -127,7 +141,7 @@ def see(model: Any, tile: Any) -> Any:
     return list(work())[-1]["image_features"]
 
 
-def onnx_rows() -> Iterator[list[str]]:
+def text_rows() -> Iterator[list[str]]:
     for name, label in (("minilm", "MiniLM"), ("bert", "BERT-base")):
         source = downloaded(name)
         module = Hidden(
@@ -149,10 +163,12 @@ def onnx_rows() -> Iterator[list[str]]:
                 )
                 yield row(f"{label}, batch {batch}", format, ours, theirs, given, exact[:batch])
 
+
+def tower_rows() -> Iterator[list[str]]:
     whole = transformers.AutoModel.from_pretrained(
         downloaded("smolvlm"), dtype=torch.float32, attn_implementation="eager"
     )
-    module = Hidden(whole.vision_model, whole.connector).eval()
+    module = Tower(whole).eval()
     for format, weights in FORMATS.items():
         keys = {"dtype": "float32", "vision_tower__quantization__weights": weights}
         model = rbln_cli.load(compiled(f"smolvlm-tower-{format}", "smolvlm", **keys))
@@ -190,8 +206,10 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(THREADS)
     torch.set_grad_enabled(False)
+    header = ("", "", "rbln", "ONNX Runtime", "Ratio", "Our error", "Its error")
     sections = {
-        "onnx": (("", "", "rbln", "ONNX Runtime", "Ratio", "Our error", "Its error"), onnx_rows),
+        "texts": (header, text_rows),
+        "tower": (header, tower_rows),
         "bart": (("BART", "rbln", "transformers", "Ratio", "The same summary"), bart_rows),
     }
     print(

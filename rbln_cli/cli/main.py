@@ -79,6 +79,8 @@ def main() -> NoReturn:
         finally:
             sys.stdout.flush()
     except SystemExit as exit:
+        if exit.code == interrupt.INTERRUPTED:
+            os._exit(interrupt.INTERRUPTED)  # or Python may die of the signal as it shuts down
         # typer turns a closed pipe into status 1.
         if not isinstance(exit.__context__, BrokenPipeError):
             raise
@@ -86,7 +88,7 @@ def main() -> NoReturn:
     except BrokenPipeError:
         _leave_quietly()
     except KeyboardInterrupt:
-        sys.exit(interrupt.INTERRUPTED)
+        os._exit(interrupt.INTERRUPTED)
     except RblnError as fault:
         complain(str(fault))
     except MemoryError:

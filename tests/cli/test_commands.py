@@ -174,8 +174,8 @@ def test_a_batch_on_a_pipe_answers_each_line_as_it_comes_and_ctrl_c_exits_130(ar
 
 
 def test_ctrl_c_ends_a_command_that_is_stuck_in_native_code():
-    stuck = "lambda **_: print(flush=True) or hashlib.pbkdf2_hmac('sha1', b'', b'', 2**31 - 1)"
-    script = f"import hashlib; from rbln_cli.cli import main; main.app = {stuck}; main.main()"
+    stuck = "lambda **_: print(flush=True) or sum(itertools.repeat(0))"  # and holds the GIL
+    script = f"import itertools; from rbln_cli.cli import main; main.app = {stuck}; main.main()"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         time.sleep(0.2)

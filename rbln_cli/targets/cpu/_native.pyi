@@ -4,6 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+def exit_after_interrupt(signals: int, seconds: float, farewell: str, /) -> None: ...
 def supported_isas() -> list[str]: ...
 
 class Value:

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "interrupt.h"
 #include "isa.h"
 #include "program.h"
 
@@ -112,6 +113,8 @@ NB_MODULE(_native, m) {
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
     return names;
   });
+
+  m.def("exit_after_interrupt", &exit_after_interrupt);
 
   nb::class_<Value>(m, "Value").def(nb::init<int64_t, int64_t, int64_t, int64_t, int>());
 
