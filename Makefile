@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test test-real test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
+.PHONY: test test-faults test-real test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
 .PHONY: install demo lint format docs fuzz bench-peers bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built
@@ -96,6 +96,10 @@ fuzz: install
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz/test_artifacts.py tests/targets/cpu
 	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py
+
+# Fails a compile at each of its calls to the file system. `make test` takes every seventh.
+test-faults: install
+	RBLN_FAULT_STRIDE=1 $(BIN)/pytest -q -n 2 tests/compiler/test_faults.py
 
 # The thread pool and the kernels under ThreadSanitizer, which needs fixed addresses, and would take
 # other libraries' threads for races.

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import itertools
 import json
@@ -20,6 +21,8 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 os.environ.pop("RBLN_ARTIFACT", None)
 os.environ.pop("RBLN_API_KEY", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would parse the package again
+gc.set_threshold(50_000)  # torch and transformers make a full collection slow
 # A shell's background job ignores Ctrl-C, and so would the commands that these tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if not torch.cuda.is_available():

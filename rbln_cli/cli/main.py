@@ -1,6 +1,7 @@
 """The `rbln` command, and the one place where an error becomes an exit status."""
 
 import errno
+import gc
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -69,6 +70,7 @@ def rbln(
 def main() -> NoReturn:
     # Our kernels have their own threads. OpenBLAS's would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # at the default, collecting is a fifth of the time to import torch
     for stream in (sys.stdout, sys.stderr):
         encoding = "utf-8" if stream.encoding == "ascii" else None  # a locale that nobody chose
         stream.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]

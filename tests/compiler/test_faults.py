@@ -21,6 +21,7 @@ from tests.loopback_hub import contents
 from tests.loopback_hub import hub as hub
 
 HARMLESS = {"fspath", "_path_normpath", "_path_splitroot_ex", "getpid", "close", "fileno", "tell"}
+STRIDE = int(os.environ.get("RBLN_FAULT_STRIDE", 7))  # `make test-faults` fails every call
 NEW = {"overrides": {"batch_size": 2}}
 
 
@@ -79,7 +80,7 @@ def test_killed_at_any_call(rebuild, here):
 
 def test_failing_at_any_call(rebuild, here):
     path, old, new = rebuild
-    for allowed in range(100_000):
+    for allowed in range(0, 100_000, STRIDE):
         calls = iter(range(allowed))
 
         def fail(calls=calls):

@@ -16,7 +16,7 @@ IDS = tiny.token_ids(21)
 
 def test_every_public_name_resolves_and_every_setting_is_typed():
     assert all(getattr(rbln_cli, name) for name in rbln_cli.__all__)
-    assert set(Settings.__annotations__) == {"system", "adapter", *SAMPLING_KEYS}
+    assert set(Settings.__annotations__) == {"system", "adapter", "json_schema", *SAMPLING_KEYS}
 
 
 def test_a_stream_joins_to_the_reply(load):
