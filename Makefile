@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test test-faults test-real test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
+.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
 .PHONY: install demo lint format docs fuzz bench-peers bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built
@@ -33,11 +33,11 @@ demo: install cat.jpg
 	$(BIN)/rbln run --image cat.jpg $(if $(MAKE_TERMOUT),,</dev/null)
 
 test: install
-	$(BIN)/pytest -q -n 2 -m "not real"
+	$(BIN)/pytest -q -n 2 -m "not real and not slow"
 
-# These download small checkpoints.
-test-real: install
-	$(BIN)/pytest -q -n 2 -m real
+# Some of these download small checkpoints.
+test-slow: install
+	$(BIN)/pytest -q -n 2 -m "real or slow"
 
 # Ray probes outside addresses, so its tests get a network that has loopback only. Others mount small
 # disks there. Needs iproute2.
@@ -54,10 +54,9 @@ $(NPU_VENV)/.installed: $(VENV)/.installed
 	$(NPU_VENV)/bin/pip install -q --no-warn-conflicts transformers==5.15.1 tokenizers==0.22.1 accelerate cloudpickle
 	touch $@
 
-# The real optimum-rbln over that stand-in, and what reads transformers on its version of that.
+# The real optimum-rbln over that stand-in, and our prompts on its version of that.
 test-npu: install $(NPU_VENV)/.installed
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(NPU_VENV)/bin/python -m pytest -q -p xdist -n 2 \
-		tests/targets/npu tests/models tests/prompt tests/compiler/test_checkpoint.py tests/verify
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(NPU_VENV)/bin/python -m pytest -q -p xdist -n 2 tests/targets/npu tests/prompt
 
 lint: install
 	$(BIN)/ruff check .
@@ -88,7 +87,7 @@ test-avx512: install
 	$(call build_variant,avx512,-DCMAKE_BUILD_TYPE=Release -DRBLN_EMULATE_AVX512=ON)
 	$(call with_variant,avx512) $(BIN)/pytest -q -n 2 tests/targets/cpu
 
-# `make test` fuzzes a little. This goes on for long, under AddressSanitizer and UBSan.
+# `make test-slow` fuzzes a little. This goes on for long, under AddressSanitizer and UBSan.
 ROUNDS ?= 200
 fuzz: install
 	$(call build_variant,address,-DCMAKE_BUILD_TYPE=Sanitized '-DRBLN_SANITIZE=address$(COMMA)undefined')
@@ -97,7 +96,7 @@ fuzz: install
 		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz/test_artifacts.py tests/targets/cpu
 	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py
 
-# Fails a compile at each of its calls to the file system. `make test` takes every seventh.
+# Fails a compile at each of its calls to the file system. `make test-slow` takes every seventh.
 test-faults: install
 	RBLN_FAULT_STRIDE=1 $(BIN)/pytest -q -n 2 tests/compiler/test_faults.py
 

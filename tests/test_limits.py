@@ -6,6 +6,7 @@ import zlib
 
 import pytest
 
+pytestmark = pytest.mark.slow
 CPU_SECONDS, MEMORY_BYTES = 10, 1 << 30
 
 

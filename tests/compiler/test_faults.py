@@ -20,6 +20,7 @@ from rbln_cli.verify.check import verify
 from tests.loopback_hub import contents
 from tests.loopback_hub import hub as hub
 
+pytestmark = pytest.mark.slow
 HARMLESS = {"fspath", "_path_normpath", "_path_splitroot_ex", "getpid", "close", "fileno", "tell"}
 STRIDE = int(os.environ.get("RBLN_FAULT_STRIDE", 7))  # `make test-faults` fails every call
 NEW = {"overrides": {"batch_size": 2}}

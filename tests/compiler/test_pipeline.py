@@ -120,6 +120,7 @@ def test_a_stop_between_two_renames_is_recovered(own_artifact, here):
     assert not list(here.glob(".a.*"))
 
 
+@pytest.mark.slow
 def test_compiles_at_once_give_one_whole_artifact_and_an_open_chat_goes_on(recipe, rbln, here):
     path = recipe("llama", output=here / "out/a")
     model = rbln_cli.load(path)

@@ -226,6 +226,7 @@ def test_an_interrupt_at_any_line_of_the_engine_leaves_it_sound(load):
     assert stop > 300
 
 
+@pytest.mark.slow
 def test_a_thousand_requests_through_a_tight_pool_keep_memory_flat(load, adapters):
     model = load("gemma3", adapters=adapters, batch_size=4, max_seq_len=96, kvcache_num_blocks=24)
     requests = ({**r, "max_new_tokens": r["max_new_tokens"] // 4 + 1} for r in mixed_requests(1000))

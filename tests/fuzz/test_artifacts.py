@@ -15,6 +15,7 @@ from rbln_cli.targets.cpu import _native, executor
 from tests import tiny
 from tests.fuzz.mutations import each_seed, garbled, mutated
 
+pytestmark = pytest.mark.slow
 INT8 = {"quantization": {"weights": "int8"}}
 KINDS = {
     "gemma3": {"quantization": {"weights": "int4", "kv_caches": "fp8"}, "vision_tower": INT8},

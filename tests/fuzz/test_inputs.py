@@ -12,6 +12,7 @@ from rbln_cli.tasks.batch_file import run_lines
 from tests import tiny
 from tests.fuzz.mutations import each_seed, garbled, mutated
 
+pytestmark = pytest.mark.slow
 RECIPE = {
     "max_seq_len": 64,
     "batch_size": 2,

@@ -115,6 +115,7 @@ def test_the_pool_is_fitted_to_free_memory(on_device, monkeypatch):
         blocks(10 << 20)
 
 
+@pytest.mark.slow
 def test_the_commands_work(device, artifact, rbln, here):
     path, flags = artifact("llama", target="cuda"), ["--device", device, "--json"]
     record = json.loads(

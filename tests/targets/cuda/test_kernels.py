@@ -13,7 +13,7 @@ from rbln_cli.targets.cuda.weights import Weights
 
 pytest.importorskip("triton")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-pytestmark = [pytest.mark.cuda] * (DEVICE.type == "cuda")
+pytestmark = pytest.mark.cuda if DEVICE.type == "cuda" else pytest.mark.slow
 
 
 @pytest.fixture
