@@ -294,6 +294,7 @@ def randomize(parameters, seed=0, gain=1.0):
 
 
 def save(family, folder, shard_size="1GB", **changes):
+    torch.manual_seed(0)  # some vectors start out random, and `randomize` only adds to them
     model, processor = (FAMILIES | OTHERS)[family](**changes)
     randomize(model.named_parameters())
     if family.startswith("gemma3"):
