@@ -186,7 +186,9 @@ def test_a_second_turn_neither_encodes_nor_reads_the_first_again(family, load):
     second = chat.send("And then?")
     assert second.usage.cached_tokens > first.usage.prompt_tokens - 4 > tiny.WINDOW
     assert second.timings.vision_ms == 0
-    assert answer(second) == cold(load(family, max_seq_len=512), EXACT | {"messages": chat.messages[:-1]})
+    assert answer(second) == cold(
+        load(family, max_seq_len=512), EXACT | {"messages": chat.messages[:-1]}
+    )
 
 
 def test_threads_that_share_a_model_get_their_own_answers(load, adapters):
