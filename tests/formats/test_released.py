@@ -9,6 +9,7 @@ import pytest
 
 import rbln_cli
 from rbln_cli.artifact.manifest import FORMAT_VERSION
+from rbln_cli.targets.cpu import _native
 from tests.formats import samples
 
 
@@ -19,14 +20,21 @@ def frozen(request, tmp_path_factory):
     return folder
 
 
+def tolerance(family, isa):
+    """The samples were made on avx2. Elsewhere, narrow activations round to other neighbours."""
+    narrow = (family == "idefics3" and isa != "avx2") or (family, isa) == ("blip2", "avx512bf16")
+    return 0.05 if narrow else 1e-4
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas())
 @pytest.mark.parametrize("family", samples.RECIPES)
-def test_an_artifact_gives_what_it_gave(family, frozen):
-    """Narrow formats round differently on each instruction set; a misread layout is off by 100%."""
+def test_an_artifact_gives_what_it_gave(family, isa, frozen, monkeypatch):
+    monkeypatch.setenv("RBLN_CPU_ISA", isa)
     model, expected = rbln_cli.load(frozen / family), np.load(frozen / f"{family}.npy")
     for name in model.manifest.files:
         model.artifact.check(name)
     error = samples.outputs(model, frozen / "picture.png") - expected
-    assert np.sqrt(np.mean(error**2)) < (1e-4 if family == "gemma3" else 0.05) * expected.std()
+    assert np.sqrt(np.mean(error**2)) < tolerance(family, isa) * expected.std()
 
 
 def test_a_saved_chat_goes_on_as_it_did(frozen):

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
@@ -28,6 +29,14 @@ class Server:
     def chat(self, content="Hi", **fields):
         known = {"model": self.name, "messages": [{"role": "user", "content": content}]}
         return self.client.chat.completions.create(**known | fields)
+
+    def get(self, path):
+        """The status, and the JSON."""
+        try:
+            with urllib.request.urlopen(self.url + path) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as refusal:
+            return refusal.code, json.load(refusal)
 
     def metrics(self):
         with urllib.request.urlopen(f"{self.url}/metrics") as response:
@@ -56,16 +65,17 @@ class Server:
         return link
 
 
+@contextmanager
+def serving(artifact, *flags, **options):
+    command = [sys.executable, "-m", "rbln_cli", "serve", artifact, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield Server(process)
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()
+
+
 @pytest.fixture(scope="session")
 def serve():
-    @contextmanager
-    def start(artifact, *flags, **options):
-        command = [sys.executable, "-m", "rbln_cli", "serve", artifact, "--port", "0", *flags]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
-            try:
-                yield Server(process)
-            finally:
-                process.kill()
-            assert "Traceback" not in process.stderr.read()
-
-    return start
+    return serving

@@ -1,0 +1,206 @@
+"""Lists what a program can rely on, as one fact a line.
+
+Run `python -m tests.surface.facts` at a release, and never again for that release. Later code may
+add facts, and must keep every one that a release had.
+"""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import typing
+from pathlib import Path
+
+import msgspec
+import typer.main
+
+import rbln_cli
+from rbln_cli.cli.chat import COMMANDS
+from rbln_cli.cli.main import app
+from tests import tiny
+from tests.server.conftest import serving
+
+# The methods that the manual names, for each class that has them.
+METHODS = {"generate", "stream", "generate_batch", "chat", "forward", "build_prompt", "close"}
+METHODS |= {"send", "retry", "set", "clear", "save", "load", "result", "summary", "note", "task"}
+METHODS |= {"embed", "classify", "retrieve", "fill_mask", "answer", "summarize", "depth"}
+METHODS |= {"run", "run_batch", "encode", "__enter__", "__fspath__", "__next__", "__getitem__"}
+# The keys of these objects are names of files, tensors and the like, which a checkpoint chooses.
+OPEN_ENDED = {"files", "prefixes", "ops"}
+_NOT_OUR_METRICS = "^process_|^python_|_created|_bucket"  # prometheus_client adds these
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"rbln {name}"
+        for parameter in command.params:
+            takes = "nothing" if getattr(parameter, "is_flag", False) else "a value"
+            takes += ", again and again" if parameter.multiple else ""
+            for spelling in (*parameter.opts, *parameter.secondary_opts):
+                spelling = spelling if spelling.startswith("-") else "ARGUMENT"
+                yield f"rbln {name} {spelling} takes {takes}"
+                if not parameter.required:
+                    yield f"rbln {name} {spelling} is optional"
+                if parameter.default not in (None, False):
+                    yield f"rbln {name} {spelling} defaults to {parameter.default}"
+                if parameter.envvar:
+                    yield f"rbln {name} {spelling} reads ${parameter.envvar}"
+    yield from (f"the chat has {name}" for name in COMMANDS)
+
+
+def recipe_keys():
+    schema = json.loads(command("schema"))
+
+    def walk(section, path):
+        if "$ref" in section:
+            section = schema["$defs"][section["$ref"].rpartition("/")[2]]
+        for member in section.get("anyOf", ()):
+            yield from walk(member, path)
+        for value in section.get("enum") or [section.get("type")]:
+            if path and value not in (None, "null"):
+                yield f"{path} takes {value}"
+        if section.get("items"):
+            yield from walk(section["items"], f"{path}[]")
+        for name, key in section.get("properties", {}).items():
+            if path.count(".") < 1 or path.startswith("lora_config"):
+                yield from walk(key, f"{path}.{name}".removeprefix("."))
+        if path == "adapters" and "additionalProperties" in section:
+            yield from walk(section["additionalProperties"], "adapters[]")
+
+    return walk(schema, "")
+
+
+def _arguments(name, function):
+    yield f"{name}()"
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.VAR_KEYWORD:
+            yield f"{name} takes keywords"
+        elif parameter.kind is not parameter.VAR_POSITIONAL and parameter.name != "self":
+            yield f"{name} takes {parameter.name}"
+            if parameter.kind is not parameter.KEYWORD_ONLY:
+                yield f"{name} takes {parameter.name} at {place}"
+            if parameter.default is not parameter.empty:
+                yield f"{name} does without {parameter.name}"
+
+
+def python_names():
+    for name in rbln_cli.__all__:
+        yield name
+        thing = getattr(rbln_cli, name)
+        if inspect.isfunction(thing):
+            yield from _arguments(name, thing)
+        elif inspect.isclass(thing):
+            bases = (base.__name__ for base in thing.__mro__[1:])
+            yield from (f"{name} is a {base}" for base in bases if base in rbln_cli.__all__)
+            for method in METHODS:
+                if inspect.isfunction(function := getattr(thing, method, None)):
+                    yield from _arguments(f"{name}.{method}", function)
+            records = issubclass(thing, msgspec.Struct) or dataclasses.is_dataclass(thing)
+            if records or typing.is_typeddict(thing):
+                yield from (f"{name}.{field}" for field in thing.__annotations__)
+
+
+def command(*arguments, input=""):
+    call = [sys.executable, "-m", "rbln_cli", *map(str, arguments)]
+    done = subprocess.run(call, input=input, capture_output=True, text=True)
+    assert done.returncode in (0, 1) and done.stdout, done.stderr
+    return done.stdout
+
+
+def fields(path, value):
+    """Where each value stands in a JSON document, and its kind."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{path}.{key}"
+            if key not in OPEN_ENDED and not (key == "top_logprobs" and "completions" in path):
+                yield from fields(f"{path}.{key}", inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from fields(f"{path}[]", inner)
+    elif value is not None:
+        kind = "text" if isinstance(value, str) else "true or false" if value is bool(value) else ""
+        yield f"{path} is {kind or 'a number'}"
+
+
+def json_fields(artifact):
+    """`artifact` compiles a tiny family. Writes in the current directory."""
+    tiny.picture().save("a.png")
+    chat, seen, brief = artifact("gemma3"), ("--image", "a.png"), ("--max-new-tokens", 2)
+    calls = {
+        "run": ("run", chat, "-p", "Hi", *seen, *brief, "--logprobs", 1),
+        "show-prompt": ("run", chat, "-p", "Hi", "--show-prompt"),
+        "inspect": ("inspect", chat),
+        "bench": ("bench", chat, "--prompt-tokens", 8, "--new-tokens", 2, "--repeats", 1),
+        "verify": ("verify", chat),
+        "classify": ("run", artifact("clip"), "--text", "a", *seen),
+        "embed": ("run", artifact("bert"), "--text", "a"),
+        "retrieve": ("run", artifact("colpali"), "--text", "a", *seen),
+        "fill-mask": ("run", artifact("bert_masked"), "--text", "a [MASK]"),
+        "answer": ("run", artifact("bert_answering"), "-p", "a", "--context", "b c"),
+        "summarize": ("run", artifact("bart"), "-p", "a", *brief),
+        "depth": ("run", artifact("depth_anything"), *seen),
+    }
+    Path("a.yaml").write_text(f"model: {tiny.save('llama', Path('model'))}\ntarget: cpu")
+    calls["compile"] = ("compile", "a.yaml")
+    for name, call in calls.items():
+        yield from fields(name, json.loads(command(*call, "--json")))
+    machine = fields("doctor", json.loads(command("doctor", "--json")))
+    yield from (fact for fact in machine if " is " not in fact)  # the values are this machine's
+    lines = '{"prompt": "a"}\n{}\n'
+    for line in command("run", chat, "--input", "-", *brief, input=lines).splitlines():
+        yield from fields("batch", json.loads(line))
+
+
+def routes(artifact):
+    settings = {"max_tokens": 2, "temperature": 1, "top_p": 0.9, "seed": 1, "stop": ["zz"], "n": 2}
+    ours = {"top_k": 5, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True, "speculate": False}
+    settings |= {"user": "a", "frequency_penalty": 0, "extra_body": ours}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    with serving(artifact("llama")) as server:
+        client, asked = server.client, settings | {"logprobs": True, "top_logprobs": 1}
+        text = settings | {"model": server.name, "prompt": "a", "logprobs": 1}
+        answers = {
+            "chat": [server.chat(**asked)],
+            "chat stream": server.chat(**asked, **streamed),
+            "completions": [client.completions.create(**text)],
+            "completions stream": client.completions.create(**text, **streamed),
+            "models": [client.models.list()],
+            "model": [client.models.retrieve(server.name)],
+        }
+        for name, records in answers.items():
+            for record in records:
+                yield from fields(name, record.to_dict())
+        yield from fields("health", server.get("/health")[1])
+        yield from fields("error", server.get("/v1/models/absent")[1])
+        own = (name for name in server.metrics() if not re.search(_NOT_OUR_METRICS, name))
+        yield from (f"metric {name}" for name in own)
+    with serving(artifact("bert")) as server:
+        record = server.client.embeddings.create(model=server.name, input="a")
+        yield from fields("embeddings", record.to_dict())
+
+
+KINDS = {
+    "flags": lambda artifact: flags(),
+    "recipe keys": lambda artifact: recipe_keys(),
+    "Python names": lambda artifact: python_names(),
+    "JSON fields": json_fields,
+    "routes": routes,
+}
+
+
+def _compiled(family):
+    Path(f"{family}.yaml").write_text(f"model: {tiny.save(family, Path(family))}\ntarget: cpu")
+    return rbln_cli.compile(f"{family}.yaml").path
+
+
+if __name__ == "__main__":
+    path = Path(__file__).resolve().with_name(f"{rbln_cli.__version__}.json")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        found = {kind: sorted(set(facts(_compiled))) for kind, facts in KINDS.items()}
+    with path.open("x") as file:
+        print(json.dumps(found, indent=0), file=file)

@@ -1,0 +1,16 @@
+"""A program that was written against an earlier release must keep working."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.surface.facts import KINDS
+
+RELEASES = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_all_that_was_released_is_still_there(kind, artifact, here):
+    released = {fact for release in RELEASES for fact in release[kind]}
+    assert released and sorted(released - set(KINDS[kind](artifact))) == []
