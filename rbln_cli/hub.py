@@ -1,21 +1,23 @@
 """Turns a hub id into a local folder, with errors that say what to do."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.progress import SILENT, Progress
-from rbln_cli.textfile import user_path
+from rbln_cli.textfile import keep, user_path
 
 Choose = Callable[[list[str]], list[str]]  # from the names that a repository has, to those wanted
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 TIMEOUT_SECONDS = 20
+_LISTINGS = "rbln-listings"  # in a repository's cache: the names of each commit's files
 
 
 class UnreachableError(RecipeError):
@@ -37,6 +39,20 @@ class Folder:
     path: Path
     names: list[str]  # the chosen files
     commit: str | None = None
+    cached: Location | None = None  # set if the download cache stands in for the hub
+
+    def cannot_tell(self, name: str) -> bool:
+        """True if the cache lacks this file, and the repository has it or may have it."""
+        if self.cached is None or (self.path / name).exists():
+            return False
+        repository, name = cache_folder(self.cached), _root(self.cached) + name
+        if (repository / ".no_exist" / str(self.commit) / name).exists():
+            return False
+        for listings in (_LISTINGS, "trees"):  # ours, and that of the client's snapshot_download
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                listing = json.loads((repository / listings / f"{self.commit}.json").read_bytes())
+                return name in listing["files"]
+        return True
 
 
 def folder_or_hub_id(name: str, folder: Path) -> str:
@@ -55,7 +71,7 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
                 "is a file; name the folder that holds it" if path.exists() else "does not exist"
             )
             raise UnreachableError(f"{path} {state}")
-        return _list(path, choose)
+        return Folder(path, choose(_list(path)))
     from huggingface_hub import HfApi, constants
 
     with hub_errors(location):
@@ -74,10 +90,13 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
         return _download(location, info, choose, progress)
 
 
-def _list(path: Path, choose: Choose, commit: str | None = None) -> Folder:
-    files = [*path.glob("*"), *path.glob("additional_chat_templates/*"), *path.glob("*_Pooling/*")]
-    names = sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
-    return Folder(path, choose(names), commit)
+def _list(path: Path) -> list[str]:
+    files = [*path.glob("*"), *path.glob("*/*")]
+    return sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
+
+
+def _root(location: Location) -> str:
+    return f"{location.subfolder.strip('/')}/" if location.subfolder else ""
 
 
 def cache_folder(location: Location) -> Path:
@@ -93,6 +112,12 @@ def cached_snapshot(location: Location) -> Path:
     if (reference := repository / "refs" / commit).is_file():
         commit = reference.read_text(errors="replace").strip()
     return repository / "snapshots" / commit
+
+
+def record_commit(location: Location, commit: str) -> None:
+    """Leads the revision to this commit offline. The client does not, when asked by commit."""
+    if cached_snapshot(location).name != commit:
+        keep(cache_folder(location) / "refs" / (location.revision or "main"), commit)
 
 
 def check_download(path: Path, sha256: str) -> None:
@@ -114,13 +139,13 @@ def _cached(location: Location, choose: Choose) -> Folder:
             "out of reach or switched off; check the name, the network, HF_HUB_OFFLINE and "
             "local_files_only"
         )
-    return _list(path, choose, snapshot.name)
+    return Folder(path, choose(_list(path)), snapshot.name, location)
 
 
 def _download(location: Location, info: Any, choose: Choose, progress: Progress) -> Folder:
     from huggingface_hub import hf_hub_download
 
-    root = f"{location.subfolder.strip('/')}/" if location.subfolder else ""
+    root = _root(location)
     listed = [file.rfilename for file in info.siblings or ()]
     names = choose(sorted(name.removeprefix(root) for name in listed if name.startswith(root)))
     folder = Path()
@@ -129,12 +154,16 @@ def _download(location: Location, info: Any, choose: Choose, progress: Progress)
             path = hf_hub_download(
                 location.name,
                 root + name,
-                revision=location.revision,
+                revision=info.sha or location.revision,  # a branch may move between two files
                 cache_dir=location.cache_dir,
                 force_download=location.force_download,
                 tqdm_class=bar,
             )
         folder = Path(path).parents[name.count("/")]
+    if names and info.sha:
+        listing = cache_folder(location) / _LISTINGS / f"{info.sha}.json"
+        keep(listing, json.dumps({"files": listed}))
+        record_commit(location, info.sha)
     return Folder(folder, names, info.sha)
 
 

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -75,3 +76,15 @@ def parse_json(text: str, name: str, error: type[RblnError] = RblnError) -> dict
     if not isinstance(found, dict):
         raise error(f"{name} must be a JSON object, in braces")
     return found
+
+
+def keep(path: Path, text: str) -> None:
+    """Replaces a small file in one step, if its folder can be written."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{os.getpid()}")
+        try:
+            draft.write_text(text)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -123,14 +123,23 @@ class Handler(BaseHTTPRequestHandler):
         listed = [{"rfilename": file} for file in files]
         self.send({"id": name, "sha": commit, "private": repository.private, "siblings": listed})
 
+    def tree(self, name, revision):
+        files = self.find(name, revision)[2].items()
+        self.send(
+            [{"type": "file", "path": k, "size": len(v), "oid": object_id(k, v)} for k, v in files]
+        )
+
     def resolve(self, name, revision, file):
         repository, commit, files = self.find(name, revision)
         if repository.gated:
             raise Refusal(401, "GatedRepo", "Access is restricted")
+        if file not in files:
+            headers = {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+            return self.send({"error": "Entry not found"}, 404, headers)
         content = files[file]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{object_id(file, content)}"'}
         sent = self.server.garble.get(file, bytes)(content)
-        self.send(sent, 200, headers | {"Content-Length": len(content)})
+        return self.send(sent, 200, headers | {"Content-Length": len(content)})
 
     def create(self):
         self.need_writer()
@@ -194,6 +203,7 @@ ROUTES = {
     "/api/repos/create": Handler.create,
     "/api/(?:validate-yaml|agent-harnesses)": lambda handler: handler.send({}),
     "/api/models/REPO(?:/revision/([^/]+))?": Handler.info,
+    "/api/models/REPO/tree/([^/]+)": Handler.tree,
     "/api/models/REPO/preupload/main": Handler.preupload,
     "/api/models/REPO/commit/main": Handler.commit,
     r"/REPO\.git/info/lfs/objects/batch": Handler.batch,

@@ -1,8 +1,11 @@
 """Checkpoints and adapters from the hub."""
 
 import pytest
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 import rbln_cli
+from rbln_cli.hub import Location, fetch
 from tests import tiny
 from tests.loopback_hub import contents
 from tests.loopback_hub import hub as hub
@@ -40,3 +43,53 @@ def test_a_refusal_says_what_to_do(name, words, hub, checkpoint, here):
     with pytest.raises(rbln_cli.RecipeError) as caught:
         rbln_cli.compile("a.yaml")
     assert all(word in str(caught.value) for word in words)
+
+
+FILES = {"config.json": b"{}", "modules.json": b"[]", "2_Dense/config.json": b"{ }"}
+ONLINE, OFFLINE = Location("org/name"), Location("org/name", local_files_only=True)
+
+
+def unknown(folder):
+    return [name for name in (*FILES, "absent.json") if folder.cannot_tell(name)]
+
+
+def test_a_folder_is_listed_one_level_deep(here):
+    for name in ("config.json", "2_Dense/config.json", "a/b/config.json"):
+        (here / "m" / name).parent.mkdir(parents=True, exist_ok=True)
+        (here / "m" / name).touch()
+    folder = fetch(Location(str(here / "m")), list)
+    assert (folder.names, unknown(folder)) == (["2_Dense/config.json", "config.json"], [])
+
+
+def test_a_cache_that_another_client_filled_in_part_says_what_it_cannot_tell(hub):
+    hub.commit("org/name", FILES)
+    hf_hub_download("org/name", "config.json")
+    assert unknown(fetch(OFFLINE, list)) == ["modules.json", "2_Dense/config.json", "absent.json"]
+    with pytest.raises(EntryNotFoundError):
+        hf_hub_download("org/name", "absent.json")
+    assert unknown(fetch(OFFLINE, list)) == ["modules.json", "2_Dense/config.json"]
+
+
+@pytest.mark.parametrize("client", ["ours", "snapshot_download"])
+def test_a_listing_tells_what_the_repository_lacks(client, hub):
+    hub.commit("org/name", FILES)
+    if client == "ours":
+        assert unknown(fetch(ONLINE, lambda names: ["config.json"])) == []
+    else:
+        snapshot_download("org/name", allow_patterns=["config.json"])
+    assert unknown(fetch(OFFLINE, list)) == ["modules.json", "2_Dense/config.json"]
+
+
+def test_files_come_from_the_recorded_commit_though_the_branch_moves(hub):
+    commit = hub.commit("org/name", FILES)
+
+    def push(path):
+        if path.endswith("/config.json"):
+            hub.commit("org/name", {"modules.json": b"[1]"})
+
+    hub.before = push
+    for location in (ONLINE, OFFLINE):
+        folder = fetch(location, list)
+        assert (folder.commit, contents(folder.path)) == (commit, FILES)
+    cached = hf_hub_download("org/name", "modules.json", local_files_only=True)
+    assert cached == str(folder.path / "modules.json")

@@ -130,8 +130,7 @@ def _download(location: hub.Location, present: bool, progress: Progress) -> Snap
             f"{ref} lacks {listing(absent)}, which its manifest lists; its owner must push it again"
         )
     mend(lambda: _unusable(snapshot, progress))
-    if hub.cached_snapshot(location).name != commit:
-        state.keep(hub.cache_folder(location) / "refs" / (location.revision or "main"), commit)
+    hub.record_commit(location, commit)
     return snapshot
 
 
