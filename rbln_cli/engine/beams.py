@@ -1,26 +1,16 @@
 """Beam search and a summary's constraints. The steps and their order are transformers'."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rbln_cli.engine.job import Beam, Floats
 from rbln_cli.engine.reply import TokenLogprobs
+from rbln_cli.engine.rules import Rules
 from rbln_cli.engine.sampler import Sampler, check_finite, likeliest, log_normaliser, penalised
 from rbln_cli.sampling import Search
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What a checkpoint says of how a summary begins and ends."""
-
-    start_id: int
-    end_ids: Collection[int]
-    forced_first: int | None
-    forced_last: Collection[int]  # at the length limit
-    hopeful: bool  # early_stopping: "never"
 
 
 class Hypothesis(NamedTuple):
@@ -39,7 +29,12 @@ class BeamSearch:
         describe: Callable[[Floats, int], TokenLogprobs] | None,
     ) -> None:
         """`settings` has `num_beams` and `max_new_tokens`. `describe` gives a token's logprobs."""
-        self._settings, self._rules, self._describe = settings, rules, describe
+        self._settings, self._describe = settings, describe
+        self._rules = replace(
+            rules,
+            min_new_tokens=settings.min_new_tokens or 0,
+            no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
+        )
         self._width, self._limit = settings.num_beams or 1, settings.max_new_tokens or 1
         self._sampler = Sampler(settings, [rules.start_id])
         self._ended: list[Hypothesis] = []
@@ -77,41 +72,28 @@ class BeamSearch:
         if self._settings.early_stopping:
             return False
         hoped = self._per_token(self.running[0].score, count)
-        if self._rules.hopeful:
+        if self._rules.never_stop_early:
             hoped = max(hoped, self._per_token(self.running[0].score, self._limit))
         return hoped > self._ended[-1].score
 
     def _sole_candidate(self, logits: Floats) -> list[tuple[float, int, int]]:
         tokens = self.running[0].tokens
-        return [
-            (0.0, 0, self._sampler.choose(self._constrain(logits[0].copy(), tokens), len(tokens)))
-        ]
+        return [(0.0, 0, self._sampler.choose(self._scores(logits[0], tokens), len(tokens)))]
 
     def _candidates(self, logits: Floats) -> list[tuple[float, int, int]]:
         """The best continuations' scores, beams and tokens: enough that a full set goes on."""
         rows = []
         for own, beam in zip(logits, self.running, strict=True):
             check_finite(normaliser := log_normaliser(own))
-            scores = own - np.float32(normaliser)
+            scores = self._scores(own - np.float32(normaliser), beam.tokens)
             if (penalty := self._settings.repetition_penalty or 1) != 1:
                 scores = penalised(scores, set(beam.tokens), penalty)
-            rows.append(self._constrain(scores, beam.tokens) + np.float32(beam.score))
+            rows.append(scores + np.float32(beam.score))
         joined, kept = np.concatenate(rows), max(2, 1 + len(self._rules.end_ids)) * self._width
         possible = np.flatnonzero(joined > -np.inf)
         check_finite(joined.max())
         best = possible[likeliest(joined[possible], kept)].tolist()
         return [(float(joined[i]), i // logits.shape[1], i % logits.shape[1]) for i in best]
 
-    def _constrain(self, scores: Floats, tokens: Beam) -> Floats:
-        rules, size = self._rules, self._settings.no_repeat_ngram_size or 0
-        if 0 < size <= len(tokens):
-            lead = tokens[len(tokens) - size + 1 :]
-            runs = (tokens[start : start + size] for start in range(len(tokens) - size + 1))
-            scores[[run[-1] for run in runs if run[:-1] == lead]] = -np.inf
-        if len(tokens) <= (self._settings.min_new_tokens or 0):
-            scores[list(rules.end_ids)] = -np.inf
-        forced = [rules.forced_first] if len(tokens) == 1 and rules.forced_first is not None else []
-        if forced := list(rules.forced_last if len(tokens) == self._limit else ()) or forced:
-            scores[:] = -np.inf
-            scores[forced] = 0
-        return scores
+    def _scores(self, logits: Floats, tokens: Beam) -> Floats:
+        return self._rules.apply(logits, tokens, len(tokens) - 1, len(tokens) == self._limit)

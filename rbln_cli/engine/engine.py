@@ -44,7 +44,13 @@ class Engine:
         are started afresh, and every job recomputes what it had."""
         pools = [BlockPool(shape.num_blocks, shape.window) for shape in self._shapes]
         self.scheduler = Scheduler(self._limits, pools)
-        for sequence in self._entries:
+        for sequence, entry in list(self._entries.items()):
+            tokens = None if entry.job.finished else entry.job.resume()
+            if tokens is None:
+                entry.job.finished = True
+                del self._entries[sequence]
+                continue
+            sequence.tokens, sequence.draft = tokens, []
             sequence.tables, sequence.computed = [], 0
             self.scheduler.add(sequence)
         self._encoding: tuple[Sequence, Iterator[None]] | None = None
@@ -56,9 +62,14 @@ class Engine:
         self._books_open = True
 
     def submit(self, job: Job) -> None:
+        """A job that was cancelled goes on from the tokens that it has."""
+        tokens = job.resume()
+        job.finished = tokens is None
+        if tokens is None:
+            return
         salt = job.lora.digests["decoder"] if job.lora else bytes(32)
         sequence = Sequence(
-            tokens=list(job.prompt.token_ids),
+            tokens=tokens,
             salt=salt if job.use_caches else os.urandom(32),
             most_reused=min(job.watched, default=None),
         )
@@ -159,7 +170,8 @@ class Engine:
             sequence.draft = entry.drafter.propose(tokens, job.max_length - len(tokens) - 1)
 
     def _finish(self, sequence: Sequence) -> None:
-        self._entries.pop(sequence).job.finished = True
+        self._entries[sequence].job.finished = True
+        del self._entries[sequence]
         self.scheduler.remove(sequence)
 
     def _encode_pictures(self) -> None:

@@ -22,6 +22,7 @@ class Job:
         )
         self.watched: Collection[int] = ()  # positions whose outputs go to `record`
         self.use_caches, self.speculate = True, False
+        self.token_ids: list[int] = []  # those chosen so far
         # The engine keeps these up to date.
         self.finished = False
         self.error: RequestError | None = None
@@ -41,6 +42,13 @@ class Job:
             self.error = fault
             return None
 
+    def resume(self) -> list[int] | None:
+        """All its tokens so far, for an engine to compute again; None if it wants no more.
+
+        Ctrl-C may have cut `next_token` short at any line, and the job is made whole here.
+        """
+        return None if self.error else [*self.prompt.token_ids, *self.token_ids]
+
     def _advance(self, logits: Floats) -> int | None:
         raise NotImplementedError
 
@@ -58,7 +66,7 @@ class Probe(Job):
     ) -> None:
         super().__init__(prompt, lora, len(prompt.token_ids) + len(forced) + 1)
         self.watched = self._rows = {position: row for row, position in enumerate(positions)}
-        self._names, self._forced = names, iter(forced)
+        self._names, self._forced = names, forced
         self.outputs: dict[str, Floats] = {}
 
     def record(self, position: int, outputs: dict[str, Floats]) -> None:
@@ -69,7 +77,10 @@ class Probe(Job):
                 self.outputs[name][self._rows[position]] = values
 
     def _advance(self, logits: Floats) -> int | None:
-        return next(self._forced, None)
+        if len(self.token_ids) == len(self._forced):
+            return None
+        self.token_ids.append(self._forced[len(self.token_ids)])
+        return self.token_ids[-1]
 
 
 class Load(NamedTuple):

@@ -1,16 +1,19 @@
 """A reply in the making, and its record once it is made."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.rules import Rules
 from rbln_cli.engine.sampler import Sampler, likeliest, log_normaliser
 from rbln_cli.engine.text_stream import TextStream
+from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import Mosaic, Prompt
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
@@ -74,47 +77,100 @@ class Reply(Job):
         lora: Lora | None,
         sampling: Sampling,
         tokenizer: Tokenizer | None,
-        end_ids: Collection[int],
+        rules: Rules,
         max_seq_len: int,
         started: float,
-        constraint: Constraint | None = None,
+        make_constraint: Callable[[], Constraint | None] = lambda: None,
     ) -> None:
         """`started` is when the request came, by `time.perf_counter`."""
-        room = max(1, max_seq_len - len(prompt.token_ids))
-        super().__init__(
-            prompt, lora, len(prompt.token_ids) + min(room, sampling.max_new_tokens or room)
-        )
-        self._sampling, self._tokenizer, self._constraint = sampling, tokenizer, constraint
-        self.speculate = bool(sampling.speculate)
-        self.end_ids = () if sampling.ignore_eos else end_ids
-        has_ids = all(isinstance(insert.content, Mosaic) for insert in prompt.inserts)
-        self._sampler = Sampler(sampling, prompt.token_ids if has_ids else ())
-        self._stream = TextStream(tokenizer, sampling.stop or ())
+        rules = rules.endless() if sampling.ignore_eos else rules
+        given = len(prompt.token_ids)
+        room = max(1, max_seq_len - given)
+        if sampling.max_new_tokens:
+            room = min(room, sampling.max_new_tokens)
+        elif rules.max_length and rules.max_length > given:
+            room = min(room, rules.max_length - given)
+        super().__init__(prompt, lora, given + room)
+        self._sampling, self._tokenizer, self._rules = sampling, tokenizer, rules
+        self._make_constraint = make_constraint
+        self.speculate, self.end_ids = bool(sampling.speculate), rules.end_ids
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
         self.finish_reason: Literal["stop", "length"] = "length"
         self.started = self.first_token_at = self.last_token_at = started
-        self.token_ids: list[int] = []
         self.pieces: list[str] = []
+        self._replay()
+
+    def resume(self) -> list[int] | None:
+        if self._is_advancing and not self.error:
+            try:
+                self._replay()
+            except RequestError as fault:
+                self.error = fault
+        return None if self._is_done else super().resume()
+
+    def _replay(self) -> None:
+        """Works out everything that follows from `token_ids`."""
+        prompt, tokenizer = self.prompt, self._tokenizer
+        has_ids = all(isinstance(insert.content, Mosaic) for insert in prompt.inserts)
+        self._history = list(prompt.token_ids) if has_ids else []
+        self._sampler = Sampler(self._sampling, [*self._history, *self.token_ids])
+        self._constraint = self._make_constraint()
+        stops = () if self._constraint else (*(self._sampling.stop or ()), *self._rules.stops)
+        continues = not prompt.is_chat and any(
+            id not in tokenizer.special for id in prompt.token_ids if tokenizer
+        )
+        self._stream = TextStream(tokenizer, stops, continues)
+        self._written, self._is_done = 0, False
+        pieces: list[str] = []  # another thread may be reading the ones that we have
+        for token in self.token_ids:
+            self._take(token, pieces)
+        self.pieces = pieces
+        if self.logprobs:
+            del self.logprobs[len(self.token_ids) :]
+        self._is_advancing = False
 
     def _advance(self, logits: Floats) -> int | None:
-        position = len(self.prompt.token_ids) + len(self.token_ids)
-        constraint = self._constraint
-        token = self._sampler.choose(constraint.masked(logits) if constraint else logits, position)
-        self.token_ids.append(token)
+        self._is_advancing = True
+        position = len(self.prompt.token_ids) + self._written
+        token = self._sampler.choose(self._scores(logits, position), position)
         if self.logprobs is not None:
             rivals = self._sampling.logprobs or 0
             self.logprobs.append(describe_token(self._tokenizer, logits, token, rivals))
+        self.last_token_at = time.perf_counter()
+        if not self.token_ids:
+            self.first_token_at = self.last_token_at
+        self.token_ids.append(token)
+        self._take(token, self.pieces)
+        self._is_advancing = False
+        return None if self._is_done else token
+
+    def _scores(self, logits: Floats, position: int) -> Floats:
+        is_last = position + 1 >= self.max_length
+        scores = self._rules.apply(logits, self._history, self._written, is_last)
+        if not self._constraint:
+            return scores
+        allowed = self._constraint.masked(scores)
+        if scores is not logits and allowed.max() == -np.inf:  # a schema outranks the rules
+            return self._constraint.masked(logits)
+        return allowed
+
+    def _take(self, token: int, pieces: list[str]) -> None:
+        self._history.append(token)
+        self._written += 1
+        is_last = len(self.prompt.token_ids) + self._written >= self.max_length
         ended = token in self.end_ids
         text = "" if ended else self._stream.push(token)
-        ended = ended or bool(constraint and constraint.advance(token))
-        done = ended or self._stream.stopped or position + 1 >= self.max_length
-        if text := text + self._stream.flush() if done else text:
-            self.pieces.append(text)
-        self.finish_reason = "stop" if ended or self._stream.stopped else "length"
-        self.last_token_at = time.perf_counter()
-        if len(self.token_ids) == 1:
-            self.first_token_at = self.last_token_at
-        return None if done else token
+        ended = ended or bool(self._constraint and self._constraint.advance(token))
+        self._is_done = ended or self._stream.stopped or is_last
+        if self._is_done:
+            text += self._stream.flush()
+        if self.prompt.is_chat and not pieces:  # a model writes the space after "Assistant:"
+            text = text.lstrip(" ")
+        if text:
+            pieces.append(text)
+        was_forced = is_last and token in self._rules.forced_last
+        has_ended = (ended and not was_forced) or self._stream.stopped
+        self.finish_reason = "stop" if has_ended else "length"
 
     def completion(self) -> Completion:
         if self.error:

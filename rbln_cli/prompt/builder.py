@@ -1,6 +1,7 @@
 """Builds an artifact's prompts: from messages, from raw text, from ids or from embeddings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -48,9 +49,8 @@ class PromptBuilder(Preparer):
             )
         # A template writes its own BOS. transformers' processors add one if it did not.
         starts = text.startswith(self._tokens.get("bos_token", "\0"))
-        return self._encode(
-            text, guard, pictures, not starts and (not self.template or bool(self._vision))
-        )
+        add_bos = not starts and (not self.template or bool(self._vision))
+        return replace(self._encode(text, guard, pictures, add_bos), is_chat=bool(self.template))
 
     def from_raw_text(self, text: str, pictures: Sequence[Picture]) -> Prompt:
         guard = self._checked_tokenizer([text], pictures).guard([])

@@ -35,6 +35,11 @@ class Preparer:
         except ValueError as fault:
             raise artifact.damaged(name, fault) from None
 
+    @property
+    def end_id(self) -> int | None:
+        """That of the tokenizer's own `eos_token`."""
+        return self.tokenizer.id_of(self._tokens.get("eos_token")) if self.tokenizer else None
+
     def _checked_tokenizer(self, texts: Sequence[str], pictures: Sequence[Picture]) -> Tokenizer:
         if (length := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
             raise PromptTooLongError(

@@ -63,6 +63,7 @@ class Prompt:
     token_ids: list[int]
     text: str = ""
     inserts: tuple[Insert, ...] = ()
+    is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
 
     @property
     def tiles(self) -> list[Tile]:

@@ -45,6 +45,9 @@ class Tokenizer:
         """A token's spelling in the vocabulary; None for an id that the tokenizer lacks."""
         return self._tokenizer.id_to_token(id)
 
+    def id_of(self, piece: str | None) -> int | None:
+        return self._tokenizer.token_to_id(piece) if piece else None
+
     def token_bytes(self, id: int) -> bytes:
         """What a token adds to a text. It may be part of a character."""
         piece = self.piece(id) or ""

@@ -43,9 +43,21 @@ class Embedder(Encoding):
         plan = Embedder._plan(self, fields)
         return plan.finish(self.read(plan.passages, fields["adapter"]))["embeddings"]
 
-    def tokenize(self, text: str) -> list[int]:
+    def tokenize(self, text: str, truncate: bool = False) -> list[int]:
         """The ids that a text is embedded as."""
-        return list(self._passage(text, truncate=False).token_ids)
+        return list(self._passage(text, truncate).token_ids)
+
+    def embed_ids(self, inputs: Sequence[Sequence[int]], adapter: str | None = None) -> Floats:
+        """A row for each list of ids, which is taken as it is."""
+        lora = self.adapters.find(adapter)
+        passages = [self.passages.from_ids({"prompt_token_ids": ids}) for ids in inputs]
+        vectors = self._vectors(self.read(list(map(self.for_head, passages)), lora), (), lora)
+        return unit(vectors) if self._embedding.normalize else vectors
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after every text."""
+        return self.passages.tokenizer.frame if self.passages.tokenizer else ([], [])
 
     @property
     def _embedding(self) -> Embedding:

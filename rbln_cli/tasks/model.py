@@ -4,14 +4,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
+from rbln_cli.engine import generation_config
 from rbln_cli.engine.grammar import Constraint, Grammars
 from rbln_cli.engine.job import Floats, Job, Probe, Runner
 from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.record import Prompt
@@ -72,10 +74,12 @@ class Model(Task[Runner]):
         artifact, decoder = self.artifact, self.manifest.decoder
         assert decoder
         self.prompts, self.decoder = PromptBuilder(artifact), decoder
-        config = artifact.json("generation_config.json")
-        self._checkpoint_sampling = request.checkpoint_sampling(config)
+        stored = generation_config.load(artifact, self.progress)
+        config = generation_config.honoured(stored)
+        self._checkpoint_sampling = generation_config.sampling(config)
         self._samples = bool(config.get("do_sample"))
-        self._end_ids = request.token_ids(config, "eos_token_id")
+        # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
+        self.rules = Rules.read(stored).ending_at(self.prompts.end_id)
         self._abandoned: deque[Job] = deque()
 
     def generate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
@@ -179,7 +183,7 @@ class Model(Task[Runner]):
         if (tokenizer := self.prompts.tokenizer) is None:
             raise RequestError("this model was compiled without a tokenizer, which a schema needs")
         size = max(tokenizer.size, self.decoder.vocab_size)
-        return Grammars(self.artifact.text("tokenizer.json"), size, self._end_ids)
+        return Grammars(self.artifact.text("tokenizer.json"), size, self.rules.end_ids)
 
     def prepare(self, given: Mapping[str, Any]) -> Reply:
         return self.prepare_choices(given, 1, time.perf_counter())[0]
@@ -189,11 +193,11 @@ class Model(Task[Runner]):
         fields = request.given_fields(given)
         sampling, lora = self.sampling(fields), self.adapters.find(fields.get("adapter"))
         prompt = request.build_prompt(self.prompts, fields, self.defaults.get("system"))
-        common = (self.prompts.tokenizer, self._end_ids, self.decoder.max_seq_len, started)
+        common = (self.prompts.tokenizer, self.rules, self.decoder.max_seq_len, started)
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
+        constraint = partial(self.constraint, fields)
         return [
-            Reply(prompt, lora, replace(sampling, seed=seed), *common, self.constraint(fields))
-            for seed in seeds
+            Reply(prompt, lora, replace(sampling, seed=seed), *common, constraint) for seed in seeds
         ]
 
     def _prepare_or_fail(

@@ -78,13 +78,6 @@ def read_schema(given: Any) -> dict[str, Any]:
     return dict(given)
 
 
-def checkpoint_sampling(config: Mapping[str, Any]) -> Sampling:
-    """A generation_config.json, under transformers' defaults."""
-    names = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    stored = {name: config[name] for name in names if config.get(name) is not None}
-    return read_sampling({"temperature": 1.0, "top_k": 50} | stored)
-
-
 def resolve_sampling(checkpoint: Sampling, samples: bool, *layers: Mapping[str, Any]) -> Sampling:
     """Later layers win. A checkpoint that does not sample is greedy, unless a layer asks to."""
     asked = {
@@ -124,9 +117,3 @@ def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str 
     if system and messages[0].role != "system":
         messages.insert(0, Message("system", (system,)))
     return builder.from_messages(messages)
-
-
-def token_ids(config: Mapping[str, Any], key: str) -> list[int]:
-    """A generation_config.json has none, one or several."""
-    given = config.get(key)
-    return [id for id in (given if isinstance(given, list) else [given]) if isinstance(id, int)]

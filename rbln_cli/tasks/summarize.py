@@ -10,9 +10,11 @@ from typing import Any
 import msgspec
 
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.engine.beams import BeamSearch, Rules
+from rbln_cli.engine import generation_config
+from rbln_cli.engine.beams import BeamSearch
 from rbln_cli.engine.job import Floats, Seq2Seq
 from rbln_cli.engine.reply import Completion, Timings, Usage, describe_token
+from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import Passage
 from rbln_cli.sampling import SAMPLING_KEYS, SEARCH_KEYS, Search, read_settings
@@ -41,7 +43,8 @@ class Summarizer(Reading[Seq2Seq]):
 
     def _open(self) -> None:
         super()._open()
-        self._config = self.artifact.json("generation_config.json")
+        stored = generation_config.load(self.artifact, self.progress)
+        self._config, self._rules = generation_config.honoured(stored), Rules.read(stored)
         self._waiting: deque[_Summary] = deque()
         self._running: dict[int, _Summary] = {}  # by slot
 
@@ -112,7 +115,7 @@ class Summarizer(Reading[Seq2Seq]):
         config, decoder = self._config, self.manifest.decoder
         assert decoder
         sampling = request.resolve_sampling(
-            request.checkpoint_sampling(config),
+            generation_config.sampling(config),
             bool(config.get("do_sample")),
             self.defaults,
             fields,
@@ -145,21 +148,7 @@ class Summarizer(Reading[Seq2Seq]):
         )
 
     def rules(self, endless: bool = False) -> Rules:
-        keys = (
-            "decoder_start_token_id",
-            "bos_token_id",
-            "forced_bos_token_id",
-            "eos_token_id",
-            "forced_eos_token_id",
-        )
-        start, bos, first, ends, last = (request.token_ids(self._config, key) for key in keys)
-        return Rules(
-            start_id=[*start, *bos, 0][0],
-            end_ids=() if endless else ends,
-            forced_first=first[0] if first else None,
-            forced_last=() if endless else last,
-            hopeful=self._config.get("early_stopping") == "never",
-        )
+        return self._rules.endless() if endless else self._rules
 
     def _step(self) -> None:
         """Reads one waiting text if there is a slot for it, and otherwise extends every beam."""

@@ -228,6 +228,53 @@ def test_an_interrupt_at_any_line_of_the_engine_leaves_it_sound(load):
     assert stop > 300
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.5, "temperature": 1, "seed": 1, "stop": ["zzz"], **EXACT},
+        {"json_schema": {"type": "array", "items": {"type": "integer"}, "minItems": 9}},
+    ],
+)
+def test_an_interrupt_in_one_call_leaves_another_reply_as_it_was(settings, load):
+    model = load("gemma3", batch_size=2)
+    request = {"prompt": "Hi"} | settings | {"max_new_tokens": 4}
+    expected = answer(model.generate(**request))
+    for stop in itertools.count(1, 5):
+        lines = itertools.count()
+
+        def trace(frame, event, _, stop=stop, lines=lines):
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            name = frame.f_code.co_filename.rpartition("rbln_cli/engine/")[2]
+            watched = name in ("engine.py", "reply.py", "text_stream.py", "sampler.py")
+            return trace if watched and frame.f_code.co_name[0] != "<" else None
+
+        model.submit(other := model.prepare(request))
+        stream = model.stream("Bye", max_new_tokens=5, ignore_eos=True)
+        sys.settrace(trace)
+        try:
+            stream.result()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        model.finish(other)
+        assert answer(other.completion()) == expected
+    assert stop > 600
+
+
+def test_a_cancelled_reply_can_go_on(load):
+    model = load("gemma3")
+    model.submit(reply := model.prepare(EXACT | {"prompt": "Hi"}))
+    while len(reply.token_ids) < 5:
+        model.step()
+    model.runner.cancel(reply)
+    model.submit(reply)
+    model.finish(reply)
+    assert answer(reply.completion()) == answer(model.generate("Hi", **EXACT))
+
+
 @pytest.mark.slow
 def test_a_thousand_requests_through_a_tight_pool_keep_memory_flat(load, adapters):
     model = load("gemma3", adapters=adapters, batch_size=4, max_seq_len=96, kvcache_num_blocks=24)

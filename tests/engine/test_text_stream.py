@@ -47,3 +47,31 @@ def test_a_stop_string_across_tokens_is_never_shown(ids, shown):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"aE": 0, "N": 1, "Db": 2}, "N"))
     words.decoder = tokenizers.decoders.Fuse()
     assert pieces(Tokenizer(words.to_str()), ids, ["END"]) == shown
+
+
+@pytest.mark.parametrize("kind", THEIRS)
+def test_a_long_run_of_byte_tokens_is_streamed_in_linear_work(kind, monkeypatch):
+    tokenizer, text, decoded = OURS[kind], "🐈" * 1000 + " the end", []
+    ids, decode = tokenizer.encode(text, False), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    shown = list(filter(None, pieces(tokenizer, ids, ["never"])))
+    assert "".join(shown) == text and len(shown) > 990 and sum(decoded) < 20 * len(ids)
+    assert "".join(pieces(tokenizer, ids, ["🐈 th"])) == "🐈" * 999
+    decoded.clear()
+    assert "".join(pieces(tokenizer, ids[1:2] * 4000)) == "\ufffd" * 4000
+    assert sum(decoded) < 20 * 4000
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown"),
+    [
+        ("<|im_start|>", "a b"),
+        ("b<|im_start|>c", "a "),
+        ("<|", "a b"),
+        ("<|im_start|>d", "a bc"),
+        ("<image>", "a bc"),
+    ],
+)
+def test_a_stop_may_spell_a_special_token(stop, shown):
+    tokenizer = OURS["byte level"]
+    assert "".join(pieces(tokenizer, tokenizer.encode("a b<|im_start|>c", False), [stop])) == shown

@@ -22,6 +22,12 @@ class _Task:
     row: Row | None = None
 
 
+def _resumed(job: Job) -> _Task | None:
+    tokens = job.resume()
+    job.finished = tokens is None
+    return None if tokens is None else _Task(job, tokens)
+
+
 def prefill_slots(length: int, inserts: Sequence[Insert], decoder: Decoder) -> tuple[int, int]:
     """The cache slots that a prefill reaches, and how many it skips. Every chunk is padded; a
     two-way picture starts one of its own; and none crosses a partition."""
@@ -50,11 +56,14 @@ class NpuRunner(Npu):
         """Starts the caches afresh. A step that was interrupted may have half written them."""
         self._idle = [Row(index) for index in range(self.batch_size)]  # least recently used first
         self._free = list(range(self._decoder.kvcache_num_blocks or 0))
-        self._waiting.extendleft(reversed(self._running))
-        self._running, self._interrupted = [], False
+        jobs = dict.fromkeys(task.job for task in (*self._running, *self._waiting))
+        tasks = [_resumed(job) for job in jobs if not job.finished]
+        self._waiting, self._running = deque(filter(None, tasks)), []
+        self._interrupted = False
 
     def submit(self, job: Job) -> None:
-        self._waiting.append(_Task(job, list(job.prompt.token_ids)))
+        if task := _resumed(job):
+            self._waiting.append(task)
 
     def cancel(self, job: Job) -> None:
         for task in [task for task in (*self._waiting, *self._running) if task.job is job]:
@@ -94,7 +103,8 @@ class NpuRunner(Npu):
             key=lambda pair: pair[0],
         )
         self._idle.remove(row)
-        self._running.append(self._waiting.popleft())
+        self._running.append(task)
+        self._waiting.popleft()
         task.row, row.adapter_id, row.tokens = row, adapter_id, []
         self._free += row.blocks[blocks:]
         del row.blocks[blocks:]
