@@ -3,19 +3,22 @@
 import json
 import os
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import keep, user_path
 
 Choose = Callable[[list[str]], list[str]]  # from the names that a repository has, to those wanted
+Action = Literal["download", "upload"]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+WITHOUT_XET = "set HF_HUB_DISABLE_XET=1 to use plain HTTP"
 TIMEOUT_SECONDS = 20
 _LISTINGS = "rbln-listings"  # in a repository's cache: the names of each commit's files
 
@@ -74,20 +77,20 @@ def fetch(location: Location, choose: Choose, progress: Progress = SILENT) -> Fo
         return Folder(path, choose(_list(path)))
     from huggingface_hub import HfApi, constants
 
-    with hub_errors(location):
-        if location.local_files_only or constants.HF_HUB_OFFLINE:
-            return _cached(location, choose)
-        try:
+    if location.local_files_only or constants.HF_HUB_OFFLINE:
+        return _cached(location, choose)
+    try:
+        with hub_errors(location):
             info = HfApi().model_info(
                 location.name, revision=location.revision, timeout=TIMEOUT_SECONDS
             )
-        except Exception as fault:
-            if not is_outage(fault) or location.force_download:
-                raise
-            folder = _cached(location, choose)
-            progress.note(f"The hub is out of reach; using the cached copy of {location.name}")
-            return folder
-        return _download(location, info, choose, progress)
+    except UnreachableError:
+        if location.force_download:
+            raise
+        folder = _cached(location, choose)
+        progress.note(f"The hub is out of reach; using the cached copy of {location.name}")
+        return folder
+    return _download(location, info, choose, progress)
 
 
 def _list(path: Path) -> list[str]:
@@ -150,7 +153,7 @@ def _download(location: Location, info: Any, choose: Choose, progress: Progress)
     names = choose(sorted(name.removeprefix(root) for name in listed if name.startswith(root)))
     folder = Path()
     for name in names:
-        with download_bar(progress, name) as bar:
+        with hub_errors(location), download_bar(progress, name) as bar:
             path = hf_hub_download(
                 location.name,
                 root + name,
@@ -169,37 +172,43 @@ def _download(location: Location, info: Any, choose: Choose, progress: Progress)
 
 @contextmanager
 def download_bar(progress: Progress, name: str) -> Iterator[Any]:
-    """A tqdm class, which is what the hub client reports to, that reports to `progress`."""
+    """A tqdm class, which is what the hub client reports to, that reports to `progress`.
+
+    Over Xet the client makes two bars, for the bytes received and the bytes written. They share
+    one task, which shows whichever is ahead.
+    """
     from tqdm import tqdm
 
     with ExitStack() as stack:
+        bars: list[Any] = []
+        reports: list[Callable[[float], None]] = []
 
         class Bar(tqdm):  # type: ignore[type-arg]
             def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
                 super().__init__(total=total, disable=True)
-                self.done = initial
-                self.report = stack.enter_context(
-                    progress.task(f"Downloading {name}", total, "bytes")
-                )
+                self.done, self.size = initial, total
+                bars.append(self)
+                if not reports:
+                    task = progress.task(f"Downloading {name}", total, "bytes")
+                    reports.append(stack.enter_context(task))
 
             def update(self, n: Any = 1) -> None:
                 self.done += n
-                self.report(self.done)
+                done = max(bar.done for bar in bars)
+                reports[0](min(done, self.size or done))
 
         yield Bar
 
 
-def is_outage(fault: BaseException) -> bool:
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+def _is_outage(fault: BaseException) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError
 
     if isinstance(fault, HfHubHTTPError):
         return fault.response.status_code >= 500 or fault.response.status_code == 429
-    return isinstance(fault, LocalEntryNotFoundError) or any(
-        kind.__name__ == "TransportError" for kind in type(fault).__mro__
-    )
+    return any(kind.__name__ == "TransportError" for kind in type(fault).__mro__)
 
 
-def describe(fault: BaseException) -> str:
+def _describe(fault: BaseException) -> str:
     """One line, less the token and the signatures in URLs: servers and libraries quote both."""
     from huggingface_hub import get_token
 
@@ -217,33 +226,84 @@ def quiet_client() -> None:
         logging.set_verbosity_error()
 
 
-def gate_advice(name: str) -> str:
+def _gate_advice(name: str) -> str:
     return f"accept its licence at https://huggingface.co/{name}, then {LOG_IN}"
+
+
+class Failure(NamedTuple):
+    message: str
+    is_outage: bool = False  # the hub refused nothing, so a cached copy may stand in for it
+
+
+def explain(raised: Exception, location: Location, action: Action) -> Failure:
+    """Whatever the hub client raised, as one line with a way out."""
+    from huggingface_hub import errors
+
+    # The client wraps a refusal in errors of its own, which blame the network.
+    name, fault = location.name, raised
+    while isinstance(fault.__cause__, Exception):
+        if isinstance(fault, errors.HfHubHTTPError) or _is_outage(fault):
+            break
+        fault = fault.__cause__
+    if isinstance(fault, errors.GatedRepoError):
+        return Failure(f"{name} is gated: {_gate_advice(name)}")
+    if isinstance(fault, errors.RevisionNotFoundError):
+        return Failure(
+            f"{name} has no revision '{location.revision or 'main'}'; name one of its branches, "
+            "tags or commits"
+        )
+    failed = f"the {action} of {name} failed: {_describe(fault)}"
+    # Xet raises built-in exceptions, so only the place tells its failures from the others.
+    if any("xet" in frame.f_code.co_name for frame, _ in traceback.walk_tb(raised.__traceback__)):
+        return Failure(f"{failed}; check the network and the disk, or {WITHOUT_XET}", True)
+    if isinstance(fault, errors.HfHubHTTPError):
+        status = fault.response.status_code
+        advice = _advice(name, action, status)
+        return Failure(f"{failed} (HTTP {status}); {advice}", _is_outage(fault))
+    if _is_outage(fault):
+        return Failure(f"{failed}; check the network and try again", True)
+    return Failure(f"{failed}; check the disk and the network, and try again")
+
+
+def _advice(name: str, action: Action, status: int) -> str:
+    from huggingface_hub import get_token
+
+    if status == 429:
+        return "the hub is limiting requests, so wait and try again"
+    if status >= 500:
+        return "check the network and try again"
+    if action == "upload":
+        return {
+            401: f"the token is not valid; {LOG_IN}",
+            403: f"the token may be read-only; use one with write access to {name}",
+            404: f"check that {name.partition('/')[0]} is your user or one of your organisations",
+            412: "someone changed the repository meanwhile; push again",
+        }.get(status, "put that right, and push again")
+    if status == 403 and get_token():
+        return (
+            "the token may not read it. A fine-grained token needs access to gated repositories, "
+            "or to this one if it is private; allow that at https://huggingface.co/settings/tokens"
+        )
+    return f"check the name. If it is gated or private, {LOG_IN}"
 
 
 @contextmanager
 def hub_errors(location: Location) -> Iterator[None]:
+    """Turns whatever the hub client raises into a RecipeError. Keep our own code outside."""
     from huggingface_hub import errors
 
     quiet_client()
-    name, gated = location.name, gate_advice(location.name)
+    name = location.name
     try:
         yield
-    except errors.GatedRepoError:
-        raise RecipeError(f"{name} is gated: {gated}") from None
-    except errors.RevisionNotFoundError:
-        raise RecipeError(f"{name} has no revision '{location.revision}'; check it") from None
     except errors.HFValidationError:
         raise RecipeError(f"{name} is neither a folder here nor a hub id like org/name") from None
-    except Exception as fault:
-        if is_outage(fault):
-            raise UnreachableError(
-                f"the download of {name} failed: {describe(fault)}; check the network and try again"
+    except Exception as raised:
+        if type(raised) is errors.RepositoryNotFoundError:  # a gated one is a subclass
+            raise RecipeError(
+                f"{name} is not a folder here, and the hub refused it (HTTP "
+                f"{raised.response.status_code}). Check the name. If the model is gated or "
+                f"private, {_gate_advice(name)}"
             ) from None
-        if not isinstance(fault, errors.HfHubHTTPError):
-            raise
-        raise RecipeError(
-            f"{name} is not a folder here, and the hub refused it (HTTP "
-            f"{fault.response.status_code}). Check the name. If the model is gated or private, "
-            f"{gated}"
-        ) from None
+        failure = explain(raised, location, "download")
+        raise (UnreachableError if failure.is_outage else RecipeError)(failure.message) from None

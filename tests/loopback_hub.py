@@ -51,12 +51,24 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.objects, self.parts, self.asked = {}, {}, {}, []
         self.before = lambda path: None  # called ahead of each answer
+        self.xet_refusal = None  # if set, large files are on Xet, whose store gives this status
         self.garble = {}  # by file name: from its bytes to those that are sent
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
         self.shutdown()
         self.server_close()
+
+    def use_xet(self, refusal):
+        """For child processes: Xet reads its settings once."""
+        self.xet_refusal = refusal
+        self.setenv(
+            HF_HUB_DISABLE_XET=0,
+            HF_HUB_DISABLE_TELEMETRY=1,
+            HF_XET_TELEMETRY_ENABLED=0,
+            HF_XET_CLIENT_RETRY_BASE_DELAY="1ms",
+            HF_XET_CLIENT_RETRY_MAX_ATTEMPTS=1,
+        )
 
     def files(self, name):
         repository = self.repositories[name]
@@ -138,8 +150,20 @@ class Handler(BaseHTTPRequestHandler):
             return self.send({"error": "Entry not found"}, 404, headers)
         content = files[file]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{object_id(file, content)}"'}
+        if self.server.xet_refusal and is_lfs(file):
+            route = f"{self.server.url}/api/models/{name}/xet-read-token/{commit}"
+            headers |= {"X-Xet-Hash": object_id(file, content), "X-Xet-Refresh-Route": route}
         sent = self.server.garble.get(file, bytes)(content)
         return self.send(sent, 200, headers | {"Content-Length": len(content)})
+
+    def xet_token(self, _):
+        url, expiry = f"{self.server.url}/xet", int(time.time()) + 3600
+        headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "secret"}
+        reply = {"casUrl": url, "accessToken": "secret", "exp": expiry}
+        self.send(reply, 200, headers | {"X-Xet-Token-Expiration": expiry})
+
+    def xet_store(self):
+        raise Refusal(self.server.xet_refusal, "", "The store is blocked")
 
     def create(self):
         self.need_writer()
@@ -206,6 +230,8 @@ ROUTES = {
     "/api/models/REPO/tree/([^/]+)": Handler.tree,
     "/api/models/REPO/preupload/main": Handler.preupload,
     "/api/models/REPO/commit/main": Handler.commit,
+    "/api/models/REPO/xet-(?:read|write)-token/.+": Handler.xet_token,
+    "/xet/.*": Handler.xet_store,
     r"/REPO\.git/info/lfs/objects/batch": Handler.batch,
     r"/lfs/(\w+)": Handler.store,
     r"/lfs/(\w+)/(\d+)": Handler.part,

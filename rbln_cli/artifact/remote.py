@@ -11,7 +11,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
 from rbln_cli import hub
 from rbln_cli.artifact import state
@@ -82,7 +81,9 @@ def fetch(location: hub.Location, progress: Progress = SILENT) -> Snapshot:
             f"the cached copy of {ref} needs {listing(names)} downloaded again (damaged or "
             f"missing), and {problem}"
         )
-    if not constants.HF_HUB_OFFLINE:
+    if hub.WITHOUT_XET in problem:  # it may fail every time, and keep the update away for good
+        progress.note(f"Using the cached copy of {ref}, since {problem}")
+    elif not constants.HF_HUB_OFFLINE:
         progress.note(f"The hub is out of reach; using the cached copy of {ref}")
     return cached
 
@@ -172,43 +173,11 @@ def _unusable(snapshot: Snapshot, progress: Progress) -> list[str]:
 
 
 @contextmanager
-def client_errors(location: hub.Location, action: Literal["download", "upload"]) -> Iterator[None]:
+def client_errors(location: hub.Location, action: hub.Action) -> Iterator[None]:
     """Turns whatever the hub client raises into an ArtifactError. Keep our own code outside."""
-    from huggingface_hub import errors
-
     hub.quiet_client()
-    repo = location.name
     try:
         yield
-    except errors.GatedRepoError:
-        raise ArtifactError(f"{repo} is gated: {hub.gate_advice(repo)}") from None
-    except errors.RevisionNotFoundError:
-        raise ArtifactError(
-            f"{repo} has no revision '{location.revision or 'main'}'; name one of its branches, "
-            "tags or commits"
-        ) from None
     except Exception as raised:  # its transports, HTTP and Xet, share no base class
-        fault: BaseException = raised
-        while fault.__cause__ and not isinstance(fault, errors.HfHubHTTPError):
-            if hub.is_outage(fault) and not isinstance(fault, errors.LocalEntryNotFoundError):
-                break
-            fault = fault.__cause__
-        failed = f"the {action} of {repo} failed: {hub.describe(fault)}"
-        if hub.is_outage(fault):
-            raise OutageError(f"{failed}; check the network and try again") from None
-        if isinstance(fault, errors.HfHubHTTPError):
-            status = fault.response.status_code
-            advice = _advice(repo, action, status)
-            raise ArtifactError(f"{failed} (HTTP {status}); {advice}") from None
-        raise ArtifactError(f"{failed}; check the disk and the network, and try again") from None
-
-
-def _advice(repo: str, action: str, status: int) -> str:
-    if action == "download":
-        return f"check the name. If it is private, {hub.LOG_IN}"
-    return {
-        401: f"the token is not valid; {hub.LOG_IN}",
-        403: f"the token may be read-only; use one with write access to {repo}",
-        404: f"check that {repo.partition('/')[0]} is your user or one of your organisations",
-        412: "someone changed the repository meanwhile; push again",
-    }.get(status, "put that right, and push again")
+        failure = hub.explain(raised, location, action)
+        raise (OutageError if failure.is_outage else ArtifactError)(failure.message) from None
