@@ -11,12 +11,9 @@ from typing import Any, BinaryIO, TextIO
 from rbln_cli.errors import RblnError, RequestError
 
 PATH_BYTES, NAME_BYTES = 4000, 255
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Kana, and the alphabets whose high byte in UTF-16 is a control character; then their company.
+_LETTERS = ((0x370, 0x6FF), (0xE00, 0xE7F), (0x3001, 0x30FF))
+_OTHERS = ((0x9, 0x7E), (0x2010, 0x2027), (0x3000, 0x3000), (0x4E00, 0x9FFF), (0xFF01, 0xFFEF))
 
 
 def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestError) -> Path:
@@ -29,13 +26,37 @@ def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestErro
 
 def as_text(stream: BinaryIO) -> TextIO:
     """Decodes a stream as it is read. Bad bytes survive as surrogates: see `is_valid`."""
-    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)  # type: ignore[type-var]
-    head = buffered.peek(4)[:4]
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(head) >= 2 and head[:2].count(0) == 1:
-        encoding = "utf-16-le" if head[1] == 0 else "utf-16-be"
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "replace"
-    return io.TextIOWrapper(buffered, encoding, errors)
+    buffered = stream if isinstance(stream, io.BufferedIOBase) else io.BufferedReader(stream)  # type: ignore[type-var]
+    head = buffered.read(2)
+    if not head.isascii() or 0 in head:  # else two bytes settle it, and a short line need not wait
+        head += buffered.read(2)
+    codecs.register_error("rbln-escape", _escape)
+    whole = io.BufferedReader(_Rejoined(head, buffered))
+    return io.TextIOWrapper(whole, json.detect_encoding(head), "rbln-escape")
+
+
+def _escape(fault: Any) -> tuple[str, int]:
+    """As `surrogateescape`, which gives up on UTF-16's bytes below 128."""
+    return "".join(chr(0xDC00 + byte) for byte in fault.object[fault.start : fault.end]), fault.end
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot seek."""
+
+    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._head.read(len(buffer)) or self._rest.read1(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+    def close(self) -> None:
+        super().close()
+        self._rest.close()
 
 
 def is_valid(text: str) -> bool:
@@ -48,12 +69,31 @@ def is_valid(text: str) -> bool:
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int, error: type[RblnError] = RblnError) -> str:
-    text = as_text(stream).read(limit + 1)
-    if len(text) > limit:
-        raise error(f"{name} is longer than the limit of {limit:,} characters")
+    decoder = as_text(stream)
+    text = decoder.read(limit + 1)
+    if text.startswith("%PDF-"):
+        raise error(f"{name} is a PDF, not text; extract its text first, as pdftotext does")
     if not is_valid(text) or "\0" in text:
         raise error(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8")
+    if len(text) > limit:
+        raise error(f"{name} is longer than the limit of {limit:,} characters")
+    if _is_ambiguous(text[:256], decoder.encoding):
+        raise error(f"{name} seems to be UTF-16 with no BOM; save it as UTF-8, or with a BOM")
     return text
+
+
+def _is_ambiguous(start: str, encoding: str) -> bool:
+    """UTF-16 with no BOM is known by an ASCII character at its start. Japanese has none, and its
+    bytes can pass for ASCII, or for UTF-16 in the other byte order."""
+
+    def count(text: str, ranges: tuple[tuple[int, int], ...]) -> int:
+        return sum(low <= code <= high for code in map(ord, text) for low, high in ranges)
+
+    for other in {"utf-16-le", "utf-16-be"} - {encoding}:
+        rival = start.encode(encoding).decode(other, "replace")
+        if count(rival, _LETTERS) > 1 and count(rival, _LETTERS + _OTHERS) == len(rival):
+            return True
+    return False
 
 
 def read_text(path: Path, limit: int, error: type[RblnError] = RblnError) -> str:
