@@ -20,6 +20,26 @@ def is_steady(step: Step) -> bool:
     return step.graph.startswith("decoder") and not len(step.source.get(STATES, ()))
 
 
+def capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
+    """A graph that outlives any other.
+
+    torch keeps one cuBLAS workspace for each stream, and frees it with any graph that was captured
+    there. Its streams come from a small pool, so a new one may be shared all the same. With the
+    workspaces cleared first, this graph allocates its own in its private memory, and with them
+    cleared afterwards, nothing else is handed it. torch.compile does the same.
+    """
+    clear_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream(device)  # the default belongs to the first GPU that captured
+    clear_workspaces()
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            run()
+    finally:
+        clear_workspaces()
+    return graph
+
+
 class Stepper:
     def __init__(self, program: Program, manifest: Manifest, pools: list[PoolShape]) -> None:
         decoder, graph = manifest.decoder, program.graph
@@ -60,9 +80,12 @@ class Stepper:
             self._context(counts, tiles, tile_rows, max(step.ends), bank), after_each_op
         )
         if replayable:  # now that every kernel has been compiled
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                self.program.run(self._context(counts, tiles, tile_rows, self._max_seq_len, bank))
+            graph = capture(
+                lambda: self.program.run(
+                    self._context(counts, tiles, tile_rows, self._max_seq_len, bank)
+                ),
+                self.program.weights.device,
+            )
             kept = {old: own for old, own in self.captured.items() if old is None or bank is None}
             self.captured = kept | {bank: graph}
 

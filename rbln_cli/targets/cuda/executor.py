@@ -23,6 +23,7 @@ from rbln_cli.targets.cpu.executor import bind_graphs
 from rbln_cli.targets.cuda import caches, devices
 from rbln_cli.targets.cuda.adapters import Bank
 from rbln_cli.targets.cuda.decoding import Stepper, is_steady
+from rbln_cli.targets.cuda.plain import product_dtype
 from rbln_cli.targets.cuda.program import Context, Program
 from rbln_cli.targets.cuda.weights import Weights
 
@@ -70,6 +71,7 @@ class TorchExecutor:
             size = max(graph.arena_bytes for graph in own.values())
             arena = torch.empty(size // 4, device=device)
             dtype = torch.float32 if module.format == "float32" else torch.bfloat16
+            dtype = product_dtype(dtype, device)
             self.programs[role] = {
                 name: Program(graph, weights, arena, self.backend, dtype, self.caches)
                 for name, graph in own.items()

@@ -11,7 +11,13 @@ from rbln_cli.models import ops
 from rbln_cli.targets.cuda.operands import Heads, Linear, Matrix, Sight
 from rbln_cli.targets.cuda.weights import spread
 
-WIDENED_WEIGHTS = 1 << 26  # of a quantized matrix, at once
+WIDENED_WEIGHTS = 1 << 26  # of a matrix that is stored narrower than its products, at once
+
+
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A GPU before Ampere has no bfloat16 products, and torch refuses some of them there."""
+    too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float32 if too_old else dtype
 
 
 def widen(matrix: Matrix, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,11 +43,10 @@ class Plain:
     def linear(
         self, x: Tensor, op: Linear, update: Tensor | None, residual: Tensor | None, out: Tensor
     ) -> None:
-        matrix, dtype = op.matrix, op.matrix.compute_dtype
+        matrix, dtype = op.matrix, product_dtype(op.matrix.compute_dtype, x.device)
         x = turned(x, matrix, matrix.input_factors).to(dtype)
-        step = (
-            len(matrix.values) if matrix.scales is None else max(1, WIDENED_WEIGHTS // x.shape[1])
-        )
+        as_stored = matrix.values.dtype == dtype
+        step = len(matrix.values) if as_stored else max(1, WIDENED_WEIGHTS // x.shape[1])
         parts = [
             _product(x, widen(matrix, slice(first, first + step), dtype)[:, : x.shape[1]])
             for first in range(0, len(matrix.values), step)

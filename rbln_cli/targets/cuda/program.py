@@ -16,7 +16,7 @@ from rbln_cli.models import ops
 from rbln_cli.targets.cuda.adapters import Bank
 from rbln_cli.targets.cuda.caches import Cache
 from rbln_cli.targets.cuda.operands import Backend, Heads, Linear, Sight
-from rbln_cli.targets.cuda.plain import turned, widen
+from rbln_cli.targets.cuda.plain import product_dtype, turned, widen
 from rbln_cli.targets.cuda.weights import Weights
 
 
@@ -113,11 +113,12 @@ class Program:
         outputs, inputs = (self.graph.values[index].width for index in (op.out, op.inputs["x"]))
         matrix, bias = self.weights.matrix(op, outputs, 9 * inputs), self.weights.bias(op, outputs)
         weight = matrix.values[:, : 9 * inputs].unflatten(1, (3, 3, inputs)).permute(0, 3, 1, 2)
+        dtype = product_dtype(weight.dtype, weight.device)
         shape = int(op.attributes["columns"]), int(op.attributes["stride"])
 
         def run(_: Context, out: Tensor, x: Tensor) -> None:
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                out.copy_(ops.convolution(x.to(weight.dtype), weight, None, *shape))
+                out.copy_(ops.convolution(x.to(dtype), weight.to(dtype), None, *shape))
             if bias is not None:
                 out += bias
 

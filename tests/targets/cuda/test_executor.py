@@ -161,3 +161,14 @@ def test_each_batch_size_is_captured_once_and_waits_once(gpu, artifact):
         model.generate(prompt_token_ids=tiny.token_ids(12, 1), max_new_tokens=7, ignore_eos=True)
     calls = {event.key: event.count for event in profile.key_averages()}
     assert (calls["cudaGraphLaunch"], calls["cudaStreamSynchronize"]) == (6, 7)
+
+
+def test_graphs_still_replay_after_another_is_dropped(gpu, artifact, monkeypatch):
+    monkeypatch.setenv("RBLN_CUDA_KERNELS", "torch")  # so that every product is cuBLAS's
+    asked = {"prompt_token_ids": tiny.token_ids(9), "max_new_tokens": 8, "ignore_eos": True}
+    models = [rbln_cli.load(artifact("llama", target="cuda")) for _ in range(2)]
+    replies = [model.generate(**asked).token_ids for model in models]
+    for stepper in models[0].runner.executor.steppers.values():
+        stepper.captured.clear()
+    torch.cuda.empty_cache()
+    assert models[1].generate(**asked).token_ids == replies[1]
