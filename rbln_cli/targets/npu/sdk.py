@@ -16,9 +16,12 @@ PyTorch's own CPU index, so it cannot share an environment with target cuda."""
 
 
 def missing() -> list[str]:
+    """Versions are compared as the vendor compares them: 0.12.0.post1 is 0.12.0."""
+    from packaging.version import Version
+
     absent = [] if util.find_spec("rebel") else ["rebel-compiler"]
     found = installed("optimum-rbln")
-    if found != VERSION:
+    if not found or Version(found).base_version != VERSION:
         absent.insert(0, f"optimum-rbln {VERSION}" + (f" (not {found})" if found else ""))
     return absent
 
