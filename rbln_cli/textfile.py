@@ -24,14 +24,14 @@ def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestErro
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def as_text(stream: BinaryIO) -> TextIO:
+def as_text(stream: BinaryIO, keep_open: bool = False) -> TextIO:
     """Decodes a stream as it is read. Bad bytes survive as surrogates: see `is_valid`."""
     buffered = stream if isinstance(stream, io.BufferedIOBase) else io.BufferedReader(stream)  # type: ignore[type-var]
     head = buffered.read(2)
     if not head.isascii() or 0 in head:  # else two bytes settle it, and a short line need not wait
         head += buffered.read(2)
     codecs.register_error("rbln-escape", _escape)
-    whole = io.BufferedReader(_Rejoined(head, buffered))
+    whole = io.BufferedReader(_Rejoined(head, buffered, keep_open))
     return io.TextIOWrapper(whole, json.detect_encoding(head), "rbln-escape")
 
 
@@ -43,8 +43,8 @@ def _escape(fault: Any) -> tuple[str, int]:
 class _Rejoined(io.RawIOBase):
     """A stream with its first bytes put back, since a pipe cannot seek."""
 
-    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
+    def __init__(self, head: bytes, rest: io.BufferedIOBase, keep_open: bool) -> None:
+        self._head, self._rest, self._keep_open = io.BytesIO(head), rest, keep_open
 
     def readable(self) -> bool:
         return True
@@ -56,7 +56,8 @@ class _Rejoined(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        self._rest.close()
+        if not self._keep_open:
+            self._rest.close()
 
 
 def is_valid(text: str) -> bool:
@@ -69,7 +70,7 @@ def is_valid(text: str) -> bool:
 
 
 def read_stream(stream: BinaryIO, name: str, limit: int, error: type[RblnError] = RblnError) -> str:
-    decoder = as_text(stream)
+    decoder = as_text(stream, keep_open=True)
     text = decoder.read(limit + 1)
     if text.startswith("%PDF-"):
         raise error(f"{name} is a PDF, not text; extract its text first, as pdftotext does")

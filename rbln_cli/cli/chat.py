@@ -2,10 +2,9 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 from prompt_toolkit import PromptSession
@@ -14,15 +13,16 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.output import create_output
 
 from rbln_cli.cli import interrupt
+from rbln_cli.cli.attachments import Attachment, as_message
 from rbln_cli.cli.terminal import aside, complain, harmless
+from rbln_cli.cli.typed_paths import dragged_paths, mentioned_pictures
 from rbln_cli.engine import reply
 from rbln_cli.errors import RblnError, RequestError, suggest
-from rbln_cli.prompt.picture import Picture, read_picture
+from rbln_cli.prompt.picture import Picture, read_pages
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.tasks.chat import Chat
 from rbln_cli.tasks.model import Stream
-from rbln_cli.textfile import user_path
 
 COMMANDS = {
     "/image": ("FILE...", "attach pictures to the next message"),
@@ -40,9 +40,15 @@ COMMANDS = {
 
 
 class ChatSession:
-    def __init__(self, chat: Chat, pictures: list[Picture]) -> None:
+    def __init__(
+        self, chat: Chat, pictures: list[Picture], files: Sequence[Attachment] = ()
+    ) -> None:
         chat.model.prompts.check_pictures(pictures)
-        self.chat, self.pictures = chat, pictures
+        self.chat, self.pictures, self.files = (
+            chat,
+            pictures,
+            files,
+        )  # both go with the next message
         self.last: reply.Completion | None = None
 
     def run(self) -> None:
@@ -56,6 +62,8 @@ class ChatSession:
         aside("Type /help for commands. Ctrl-C stops a reply; Ctrl-D leaves.")
         for picture in self.pictures:
             _announce(picture)
+        for file in self.files:
+            aside(f"Attached {file.name} ({len(file.text):,} characters)")
         while True:
             try:
                 self.handle(session.prompt(">>> "))
@@ -69,20 +77,35 @@ class ChatSession:
     def handle(self, line: str) -> None:
         word, rest = [*line.split(None, 1), "", ""][:2]
         if word in COMMANDS or word == "/quit":
+            if rest and word in ("/retry", "/stats", "/clear"):
+                raise RequestError(f"{word} takes nothing after it; write it alone")
             command: Callable[[str], None] = getattr(self, f"_{word[1:]}", self._exit)
             command(rest.strip())
         elif word.startswith("/") and word[1:].isalpha():
             raise RequestError(f"unknown command '{word}'; {suggest(word, COMMANDS)}")
         elif word:
-            stream = self.chat.stream(
-                line.removeprefix("/") if word[:2] == "//" else line, self.pictures
-            )
-            before = self.chat.messages
-            try:
-                self._show(stream)
-            finally:
-                if self.chat.messages is not before:
-                    self.pictures = []
+            self._send(line.removeprefix("/") if word[:2] == "//" else line)
+
+    def _send(self, text: str) -> None:
+        self._hint_at_pictures(text)
+        stream = self.chat.stream(as_message(self.files, text), self.pictures)
+        before = self.chat.messages
+        try:
+            self._show(stream)
+        finally:
+            if self.chat.messages is not before:
+                self.pictures, self.files = [], []
+
+    def _hint_at_pictures(self, text: str) -> None:
+        sent = [picture for message in self.chat.messages for picture in message.pictures]
+        shown = {picture.name.partition(" (page ")[0] for picture in (*sent, *self.pictures)}
+        for name in mentioned_pictures(text):
+            if name in shown:
+                continue
+            advice = f"to show it the picture, write /image {shlex.quote(name)} and ask again"
+            if not self.chat.model.manifest.vision:
+                advice = "it reads only text, and /image needs a vision model"
+            aside(f"The model is given only the name {name}; {advice}")
 
     def _show(self, stream: Stream) -> None:
         started = False
@@ -102,7 +125,8 @@ class ChatSession:
             aside("The reply was cut off at the token limit; /set max_new_tokens changes it")
 
     def _image(self, rest: str) -> None:
-        pictures = [read_picture(path) for path in dragged_paths(_required(rest, "/image"))]
+        paths = dragged_paths(_required(rest, "/image"))
+        pictures = [page for path in paths for page in read_pages(path)]
         self.chat.model.prompts.check_pictures(self.pictures + pictures)
         self.pictures += pictures
         for picture in pictures:
@@ -117,7 +141,7 @@ class ChatSession:
     def _adapter(self, rest: str) -> None:
         names = list(self.chat.model.manifest.adapters)
         if rest:
-            name = rest if rest in (*names, *BASE_NAMES) else dragged_paths(rest)[0]
+            name = rest if rest in (*names, *BASE_NAMES) else _one_path(rest)
             self.chat.set(adapter=None if name in BASE_NAMES else name)
         aside(f"Adapter: {self.chat.settings.get('adapter', 'none')}")
         if not rest:
@@ -142,6 +166,7 @@ class ChatSession:
         if len(self.chat.messages) > before:  # a stopped message, which took its pictures along
             sent = self.chat.messages[-2].pictures
             self.pictures = [picture for picture in self.pictures if picture not in sent]
+            self.files = []
 
     def _save(self, rest: str) -> None:
         self.chat.save(path := _one_path(_required(rest, "/save")))
@@ -164,7 +189,7 @@ class ChatSession:
 
     def _clear(self, rest: str) -> None:
         self.chat.clear()
-        self.pictures = []
+        self.pictures, self.files = [], []
         aside("Cleared")
 
     def _help(self, rest: str) -> None:
@@ -184,23 +209,6 @@ def _required(rest: str, command: str) -> str:
     if not rest:
         raise RequestError(f"write {command} {COMMANDS[command][0]}")
     return rest
-
-
-def dragged_paths(text: str) -> list[str]:
-    """Paths as terminals paste them: bare, quoted, backslash-escaped, or as file:// URLs."""
-
-    def exists(name: str) -> bool:
-        try:
-            return user_path(name).exists()
-        except (OSError, RequestError):
-            return False
-
-    try:
-        words = shlex.split(text)
-    except ValueError:  # an apostrophe in a bare path
-        words = [text]
-    words = [unquote(word[7:]) if word.startswith("file://") else word for word in words]
-    return words if not exists(text) and (len(words) == 1 or any(map(exists, words))) else [text]
 
 
 def _one_path(text: str) -> str:

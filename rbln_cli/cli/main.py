@@ -14,6 +14,7 @@ from rbln_cli.cli import (
     doctor,
     inspect,
     interrupt,
+    options,
     push,
     run,
     schema,
@@ -45,7 +46,7 @@ for command in (
     doctor.doctor,
     schema.schema,
 ):
-    app.command()(command)
+    app.command(cls=options.Command)(command)
 
 
 def _show_version(asked: bool) -> None:

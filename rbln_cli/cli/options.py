@@ -1,17 +1,30 @@
 """Arguments and flags that several commands take."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from rbln_cli.cli.terminal import TerminalProgress
+from rbln_cli.cli.terminal import TerminalProgress, aside
 from rbln_cli.errors import RblnError
 
 if TYPE_CHECKING:
     from rbln_cli import refs
     from rbln_cli.targets import RuntimeOptions
+
+
+class Command(TyperCommand):
+    """Of a flag that takes one value, the last counts, as everywhere. Here the user is told."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or flag.is_flag or ctx.resilient_parsing):
+                aside(f"{flag.opts[0]} takes one value and was given {count}; the last is used")
+        return super().parse_args(ctx, args)
 
 
 def option(text: str, *names: str, metavar: str | None = None) -> Any:

@@ -7,35 +7,74 @@ from typing import Any
 
 import numpy as np
 
-from rbln_cli.cli import stdin
 from rbln_cli.cli.destination import array_file, destination, is_array_file
 from rbln_cli.cli.terminal import aside, harmless, print_json, print_table
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.picture import Picture, count_pages, read_pages
 from rbln_cli.tasks.batch_file import as_json
 from rbln_cli.tasks.reading import Fields, Reading
+from rbln_cli.textfile import user_path
 
 SHOWN_CHARACTERS, SHOWN_NUMBERS = 48, 4
-_PIPED = {"summarize": "prompt", "answer": "context"}  # what standard input stands for
 
 
-def run_once(model: Reading[Any], fields: dict[str, Any], json: bool, output: Path | None) -> None:
-    task, inputs = model.manifest.task, [Path(name) for name in fields.get("images", ())]
-    if (key := _PIPED.get(task)) and not fields.keys() & {key, "text"}:
-        fields[key] = stdin.read()
+def run_once(
+    model: Reading[Any], fields: dict[str, Any], files: list[str], json: bool, output: Path | None
+) -> None:
+    """`files` are the names of the last of the texts."""
+    task = model.manifest.task
+    requests, shown = [fields], dict(fields)
+    if "images" in fields and task != "retrieve":  # which names its own pages
+        pages = [page for name in fields["images"] for page in _as_pages(name)]
+        shown["images"] = [page.name if isinstance(page, Picture) else page for page in pages]
+        requests = [fields | {"images": pages}]
+        if task == "depth" and len(fields["images"]) == 1:
+            requests = _depth_requests(fields, pages, output)
     if task == "depth":
-        fields["output"], output = output, None
+        output = None
+    if files and "text" in fields:
+        shown["text"] = fields["text"][: -len(files)] + files
+        if task == "summarize":
+            requests = [fields | {"text": text} for text in fields["text"]]
     as_array = is_array_file(output, task)
-    result = model.run(**fields)
+    results = []
+    for number, result in enumerate(model.run_batch(requests)):
+        if isinstance(result, RequestError):
+            names = shown.get("images") or shown.get("text", [])
+            raise RequestError(f"{_short(names[number])}: {result}") if requests[1:] else result
+        results.append(result)
     if output and as_array:
         with array_file(output) as add:
-            add(result["embeddings" if task == "embed" else "scores"])
+            add(results[0]["embeddings" if task == "embed" else "scores"])
         output = None
         if not json:
             return
-    with destination(output, inputs) as out, redirect_stdout(out):
-        if json:
-            print_json(as_json(result))
-        else:
-            _SHOWN[task](result, fields)
+    with destination(output) as out, redirect_stdout(out):
+        for result in results:
+            if json:
+                print_json(as_json(result))
+            else:
+                _SHOWN[task](result, shown)
+
+
+def _as_pages(name: str) -> list[Any]:
+    """A file of one page stays a name, so that it is decoded only in its turn."""
+    is_file = not name.startswith("data:") and user_path(name).is_file()
+    return [name] if is_file and count_pages(name) == 1 else read_pages(name)
+
+
+def _depth_requests(
+    fields: dict[str, Any], pages: list[Any], output: Path | None
+) -> list[dict[str, Any]]:
+    """Several pages get a map each, numbered."""
+    if len(pages) == 1:
+        return [fields | {"output": output}]
+    output = output or Path(f"{Path(fields['images'][0]).stem}-depth.png")
+    return [
+        fields
+        | {"images": [page], "output": output.parent / f"{output.stem}-{number}{output.suffix}"}
+        for number, page in enumerate(pages, 1)
+    ]
 
 
 def _short(text: str) -> str:

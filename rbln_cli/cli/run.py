@@ -1,4 +1,5 @@
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,10 @@ def run(
         str | None, option("Answer this once.", "--prompt", "-p", metavar="TEXT")
     ] = None,
     image: options.Images = None,
+    file: Annotated[
+        list[str] | None,
+        option("A text file to work on; - is stdin. Repeatable.", "--file", metavar="FILE"),
+    ] = None,
     system: Annotated[str | None, option("The system prompt.", metavar="TEXT")] = None,
     adapter: options.Adapter = None,
     raw: Annotated[bool, option("Skip the chat template, and continue the text.", "--raw")] = False,
@@ -91,10 +96,12 @@ def run(
 
     On a terminal and without -p, this is a chat. Off a terminal, the prompt is standard input.
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
-    than chat takes --text, --image or both.
+    than chat takes --text, --file or --image.
     """
     from rbln_cli import refs
+    from rbln_cli.cli import attachments, stdin
     from rbln_cli.cli.batch import Batch
+    from rbln_cli.cli.overwrite import check_output
     from rbln_cli.cli.results import run_once
     from rbln_cli.cli.talk import talk
     from rbln_cli.sampling import Search, read_settings
@@ -126,6 +133,10 @@ def run(
         raise RequestError(
             "--input holds the prompts, so it goes with neither -p nor --show-prompt"
         )
+    if input == "-" and "-" in (file or ()):
+        raise RequestError(
+            "standard input can be read only once; name a file for --input or --file"
+        )
     if logprobs is not None and not json and input is None:
         raise RequestError("--logprobs adds to the JSON record; pass --json as well")
     if input is None and (resume or ray is not None):
@@ -135,23 +146,57 @@ def run(
     if json_schema is not None:
         fields["json_schema"] = read_schema(json_schema)
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
-    if input is not None and ray is not None:
-        require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
-        # The model is not loaded here: this machine may lack the device.
-        artifact = refs.open_artifact(options.find_artifact(ref), TerminalProgress())
-        _check_flags(artifact.manifest.task, [*fields], ref)
-        Batch(artifact, input, output, fields, resume).run_on_ray(ray, runtime, workers)
-        return
+    files = attachments.read_files(file or [])
+    named = [name for name in (*(image or ()), *(file or ()), json_schema, input) if name]
+    stdin_taken = "-" in (input, *(file or ())) or any(map(stdin.is_named_by, named))
+    with ExitStack() as stack:
+        if ray is None:
+            model = stack.enter_context(options.load_model(ref, runtime))
+            artifact = model.artifact
+        else:  # the model is not loaded here: this machine may lack the device
+            require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
+            artifact = refs.open_artifact(options.find_artifact(ref), TerminalProgress())
+        task = artifact.manifest.task
+        switches = {"show_prompt": show_prompt, "file": files}
+        _check_flags(task, [*fields, *(key for key, on in switches.items() if on)], ref)
+        check_output(output, named, ref, adapter, artifact)
+        if task != "chat":
+            fields = attachments.as_fields(files, task, fields)
+        elif files and input is not None:
+            raise RequestError("--input holds the prompts, so put the text of --file in its lines")
 
-    with options.load_model(ref, runtime) as model:
-        _check_flags(model.manifest.task, [*fields, *["show_prompt"] * show_prompt], ref)
+        piped = None if stdin_taken or input is not None else _piped_field(task, fields)
+        if piped and (piped_text := stdin.read()) is not None:
+            fields[piped] = piped_text
+        elif not (piped or stdin_taken):
+            stack.enter_context(stdin.left_unread(_stdin_advice(task, input)))
+
+        if input is not None and ray is not None:
+            Batch(artifact, input, output, fields, resume).run_on_ray(ray, runtime, workers)
+            return
         defaults = ready_defaults(model, fields)
         if input is not None:
-            Batch(model.artifact, input, output, fields, resume).run_here(model, defaults)
+            Batch(artifact, input, output, fields, resume).run_here(model, defaults)
         elif isinstance(model, Model):
-            talk(model, defaults, show_prompt, json, output)
+            talk(model, defaults, files, show_prompt, json, output)
         else:
-            run_once(model, defaults, json, output)
+            run_once(model, defaults, [file.name for file in files], json, output)
+
+
+def _piped_field(task: str, fields: dict[str, Any]) -> str | None:
+    """The field that standard input stands for, unless a flag gives it."""
+    key = {"chat": "prompt", "summarize": "prompt", "answer": "context"}.get(task)
+    return None if fields.keys() & {key, "text"} else key
+
+
+def _stdin_advice(task: str, input: str | None) -> str:
+    if input is not None:
+        return "pass --input - to answer its lines"
+    if task == "depth":
+        return "pass --image /dev/stdin for a picture"
+    if task in ("answer", "summarize"):
+        return f"pass --file - in place of {'--context' if task == 'answer' else '-p or --text'}"
+    return "pass --file - to add its text"
 
 
 def _check_flags(task: str, given: list[str], ref: str | None) -> None:
@@ -159,6 +204,8 @@ def _check_flags(task: str, given: list[str], ref: str | None) -> None:
 
     model = task_class(task)
     known = {*model.FIELDS, "adapter", "show_prompt" if task == "chat" else "truncate"}
+    if known & {"prompt", "text"}:
+        known.add("file")
     if wrong := [key for key in given if key not in known]:
         flag = {"prompt": "-p", "images": "--image"}.get(
             wrong[0], f"--{wrong[0].replace('_', '-')}"

@@ -1,5 +1,6 @@
 """`rbln run` on a chat artifact: one reply, its prompt, or the chat."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
@@ -7,8 +8,10 @@ from typing import Any, TextIO
 import msgspec
 
 from rbln_cli.cli import stdin
+from rbln_cli.cli.attachments import Attachment, as_message
 from rbln_cli.cli.destination import destination
 from rbln_cli.cli.terminal import harmless, harmless_json, print_json
+from rbln_cli.cli.typed_paths import mentioned_pictures
 from rbln_cli.errors import RequestError
 from rbln_cli.tasks.model import Model
 
@@ -16,23 +19,35 @@ _CUT = "The reply was cut off at the token limit"
 
 
 def talk(
-    model: Model, fields: dict[str, Any], show_prompt: bool, json: bool, output: Path | None
+    model: Model,
+    fields: dict[str, Any],
+    files: list[Attachment],
+    show_prompt: bool,
+    json: bool,
+    output: Path | None,
 ) -> None:
-    prompt, pictures = fields.pop("prompt", None), fields["images"]
-    if prompt is None and not stdin.is_terminal():
-        prompt = stdin.read()
-        if prompt is None and not pictures:
-            raise RequestError(
-                "there is no prompt: pass -p TEXT, pipe text in, or run on a terminal"
-            )
-    elif prompt is None and not (json or show_prompt or output or fields.get("raw")):
+    prompt, pictures, raw = fields.pop("prompt", None), fields["images"], "raw" in fields
+    if prompt is None and stdin.is_terminal() and not (json or show_prompt or output or raw):
         from rbln_cli.cli.chat import ChatSession
 
+        if files:  # one that is too long is refused now, and not after the user has typed
+            model.build_prompt(as_message(files, None), **fields)
         del fields["images"]
-        ChatSession(model.chat(**fields), pictures).run()
+        ChatSession(model.chat(**fields), pictures, files).run()
         return
-    elif prompt is None and not pictures:
-        raise RequestError("--json, --raw, --show-prompt and -o take one prompt; give it with -p")
+    if prompt is None and not (pictures or files):
+        if stdin.is_terminal():
+            raise RequestError(
+                "--json, --raw, --show-prompt and -o take one prompt; give it with -p"
+            )
+        raise RequestError("there is no prompt: pass -p TEXT, pipe text in, or run on a terminal")
+    if model.manifest.vision and not pictures and (names := mentioned_pictures(prompt or "")):
+        model.progress.note(
+            f"The model is given only the name {names[0]}; to show it the picture, pass --image "
+            f"{shlex.quote(names[0])}"
+        )
+    if files:
+        prompt = as_message(files, prompt, raw)
     (_show_prompt if show_prompt else _answer)(model, prompt, fields, json, output)
 
 
@@ -40,7 +55,7 @@ def _show_prompt(
     model: Model, prompt: str | None, fields: dict[str, Any], json: bool, output: Path | None
 ) -> None:
     built = model.build_prompt(prompt, **fields)
-    with destination(output, _files(fields)) as out:
+    with destination(output) as out:
         if json:
             print_json({"prompt": built.text, "prompt_token_ids": built.token_ids}, out)
         else:
@@ -51,7 +66,7 @@ def _answer(
     model: Model, prompt: str | None, fields: dict[str, Any], json: bool, output: Path | None
 ) -> None:
     reply, has_schema = model.stream(prompt, **fields), "json_schema" in fields
-    with destination(output, _files(fields)) as out:
+    with destination(output) as out:
         if json:
             print_json(msgspec.to_builtins(reply.result()), out)
         else:
@@ -65,10 +80,6 @@ def _answer(
         )
     elif not json:
         model.progress.note(_CUT)
-
-
-def _files(fields: dict[str, Any]) -> list[Path]:
-    return [Path(picture.name) for picture in fields["images"]]
 
 
 def _print(

@@ -1,6 +1,9 @@
 """A conversation. Each turn renders the whole history; the prefix cache makes that cheap."""
 
+import json
+from bisect import bisect_left
 from collections.abc import Generator, Sequence
+from functools import cache
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from rbln_cli.tasks.model import Model
 
 REPLY_ROOM = 256  # tokens kept free for a reply whose length has no limit
+SHOWN_CHARACTERS = 60  # of a setting, in a note
 
 
 class Chat:
@@ -70,9 +74,11 @@ class Chat:
         """Replaces the history and the settings, or nothing if the file does not suit the model."""
         settings, messages = saved_chat.read(user_path(path))
         self.model.prompts.check_pictures([p for message in messages for p in message.pictures][:1])
-        self.settings = Chat(self.model, **settings).settings
+        before, self.settings = self.settings, Chat(self.model, **settings).settings
         self.clear()
         self.messages = messages
+        if changes := _changes(before, self.settings):
+            self.model.progress.note(f"The saved chat changed {'; '.join(changes)}")
 
     def _answer(self, history: list[Message], question: Message) -> Stream:
         reply, forgotten = self._fit(history, question)
@@ -102,7 +108,11 @@ class Chat:
         return Stream(pieces(), reply.completion)
 
     def _fit(self, history: list[Message], question: Message) -> tuple[Reply, int]:
-        """Leaves out the oldest whole turns until there is room for a reply."""
+        """The reply, and how many of the oldest messages are left out to make room for it.
+
+        Leaving any out changes the prompt's start, so all the rest is prefilled again. The history
+        is therefore cut to half of its room, and the turns that follow hit the prefix cache.
+        """
         if self.model.manifest.vision and not self.model.prompts.template:
             # Such a model cannot read a history, so each turn is about the latest picture alone.
             pictures = [picture for turn in (*history, question) for picture in turn.pictures]
@@ -110,13 +120,47 @@ class Chat:
             return self.model.prepare(self.settings | {"messages": [alone]}), 0
         limit = self.model.decoder.max_seq_len
         room = min(self.model.sampling(self.settings).max_new_tokens or REPLY_ROOM, limit // 4)
-        for first in range(min(self._forgotten, len(history)), len(history), 2):
+
+        def prepare(first: int) -> Reply:
+            return self.model.prepare(self.settings | {"messages": [*history[first:], question]})
+
+        @cache
+        def attempt(first: int) -> Reply | None:
             try:
-                reply = self.model.prepare(
-                    self.settings | {"messages": [*history[first:], question]}
-                )
+                return prepare(first)
             except PromptTooLongError:
-                continue
-            if len(reply.prompt.token_ids) + room <= limit:
-                return reply, first
-        return self.model.prepare(self.settings | {"messages": [question]}), len(history)
+                return None
+
+        def fits(first: int, most_tokens: int) -> bool:
+            reply = attempt(first)
+            return reply is not None and len(reply.prompt.token_ids) <= most_tokens
+
+        first, budget = min(self._forgotten, len(history)), limit - room
+        if not fits(first, budget):
+            alone = attempt(len(history)) or prepare(len(history))  # which says how long it is
+            half = (len(alone.prompt.token_ids) + budget) // 2
+            starts = range(first + 2, len(history), 2)
+            first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))
+            first = min(first, len(history))
+            if first == len(history) > 0 and fits(first - 2, budget):
+                first -= 2  # the question is most likely about the last turn
+        return attempt(first) or prepare(first), first
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    def spelt(value: Any) -> str:
+        if value is None:
+            return "the default"
+        return (
+            json.dumps(value, default=str) if isinstance(value, dict | list | tuple) else str(value)
+        )
+
+    def short(text: str) -> str:
+        return f"{text[:SHOWN_CHARACTERS]}..." if len(text) > SHOWN_CHARACTERS else text or "none"
+
+    pairs = {key: (spelt(before.get(key)), spelt(after.get(key))) for key in before | after}
+    return [
+        f"{key} from {short(old)} to {short(new)}"
+        for key, (old, new) in pairs.items()
+        if old != new
+    ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.messages import Message, read_messages
-from rbln_cli.prompt.picture import Album, Picture, read_picture
+from rbln_cli.prompt.picture import Album, Picture, read_pages
 from rbln_cli.textfile import read_json
 
 FORMAT = "rbln-chat"
@@ -62,10 +62,10 @@ def _is_replaceable(path: Path) -> bool:
 
 
 class _Embedded(Album):
-    def read(self, given: Any) -> Picture:
+    def read(self, given: Any) -> list[Picture]:
         if not isinstance(given, str) or not given.startswith("data:"):
             raise RequestError("a saved chat holds its pictures itself, as data: URLs")
-        return read_picture(given)  # a long chat may hold more than a request may
+        return read_pages(given)  # a long chat may hold more than a request may
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[Message]]:

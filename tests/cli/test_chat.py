@@ -5,8 +5,10 @@ import sys
 import pexpect
 import pytest
 
-from rbln_cli.cli.chat import dragged_paths
+from rbln_cli import RequestError
+from rbln_cli.cli.chat import ChatSession
 from rbln_cli.cli.terminal import harmless
+from rbln_cli.cli.typed_paths import dragged_paths, mentioned_pictures
 from tests import tiny
 
 
@@ -87,6 +89,53 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(artifact, here):
 def test_a_dragged_path_is_found(typed, here):
     (here / "it's a cat.png").touch()
     assert dragged_paths(typed) == ["it's a cat.png"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "found"),
+    [
+        ("What's in my cat.PNG?", ["my cat.PNG"]),
+        (r"Compare my\ cat.PNG with 'dog.jpg'.", ["my cat.PNG", "dog.jpg"]),
+        ("file://my%20cat.PNG", ["my cat.PNG"]),
+        ("Is .jpg smaller than absent.png, or hotdog.jpg?", []),
+    ],
+)
+def test_a_picture_is_found_in_a_sentence(typed, found, here):
+    for name in ("my cat.PNG", "dog.jpg"):
+        (here / name).touch()
+    assert mentioned_pictures(typed) == found
+
+
+def test_a_typed_picture_gets_a_hint_until_it_is_attached(load, here, capsys):
+    tiny.picture().save(path := here / "a.png")
+    session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
+    session.handle(f"{path} what is it?")
+    assert f"write /image {path}" in capsys.readouterr().err and len(session.chat.messages) == 2
+    session.handle(f"/image {path}")
+    session.handle(f"And now {path}?")
+    assert "write /image" not in capsys.readouterr().err
+    with pytest.raises(RequestError, match="takes nothing"):
+        session.handle("/retry in French")
+
+
+def test_a_tiff_attaches_every_page_and_is_saved_so(load, here):
+    tiny.picture(0).save("scan.tif", save_all=True, append_images=[tiny.picture(1)])
+    session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
+    for line in ("/image scan.tif", "What?", "/save chat.json", "/load chat.json"):
+        session.handle(line)
+    pages = [picture.image.tobytes() for picture in session.chat.messages[0].pictures]
+    assert pages == [tiny.picture(seed).tobytes() for seed in (0, 1)]
+
+
+def test_a_file_goes_with_the_first_message(artifact, here):
+    (here / "a.txt").write_text("The tide.\n")
+    terminal = Terminal(artifact("llama"), "--file", "a.txt", "--max-new-tokens", 1)
+    assert "Attached a.txt" in terminal.child.before
+    for line in ("Why?", "And?", "/save chat.json"):
+        terminal.enter(line)
+    terminal.child.close()
+    messages = json.loads((here / "chat.json").read_text())["messages"]
+    assert [m["content"][0]["text"] for m in messages[::2]] == ["The tide.\n\nWhy?", "And?"]
 
 
 def test_control_characters_are_shown_not_obeyed():

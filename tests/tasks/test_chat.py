@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -70,3 +71,45 @@ def test_saving_and_loading_lose_nothing(load, tmp_path):
     with pytest.raises(RequestError, match="top_p"):
         chat.set(seed=1, top_p=7)
     assert len(chat.messages) == 2 and chat.settings == SHORT
+
+
+def test_turns_after_a_drop_hit_the_prefix_cache(artifact, notes):
+    chat = rbln_cli.load(artifact("llama", max_seq_len=512), progress=notes).chat(max_new_tokens=1)
+    usages = [chat.send(f"Q{number}").usage for number in range(60)]
+    hits = [now.cached_tokens > before.prompt_tokens - 8 for before, now in pairwise(usages)]
+    assert 1 <= hits.count(False) == sum("dropped" in note for note in notes) <= 6
+
+
+@pytest.mark.parametrize("turns", [300, 1200])
+def test_a_long_saved_chat_is_tokenized_in_linear_time(turns, load, tmp_path, monkeypatch):
+    roles = ["user", "assistant"] * turns
+    messages = [{"role": role, "content": f"Line {n:04}"} for n, role in enumerate(roles)]
+    record = {"format": "rbln-chat", "format_version": 1, "messages": messages}
+    (tmp_path / "chat.json").write_text(json.dumps(record))
+    model, counts = load("llama"), []
+    chat, prepare = model.chat(**SHORT), model.prepare
+    monkeypatch.setattr(model, "prepare", lambda f: counts.append(len(f["messages"])) or prepare(f))
+    chat.load(tmp_path / "chat.json")
+    assert 64 < chat.send("And?").usage.prompt_tokens < 192
+    assert len(counts) <= 14 and sum(counts) < 2.1 * len(messages)
+
+
+def test_the_last_turn_is_kept_if_it_fits_at_all(load):
+    chat = load("llama").chat(max_new_tokens=1)
+    chat.send("a" * 100)
+    long = chat.send("b" * 150).usage.prompt_tokens
+    assert chat.send("c" * 10).usage.prompt_tokens > long > 150
+    chat.send("d" * 60)
+    assert chat.send("e" * 10).usage.prompt_tokens > 70
+
+
+def test_loading_says_which_settings_it_changed(artifact, notes, tmp_path):
+    model = rbln_cli.load(artifact("llama"), progress=notes)
+    model.chat(temperature=0.5, seed=1, top_k=3).save(tmp_path / "chat.json")
+    chat = model.chat(system="Be brief", temperature=0.9, seed=1)
+    chat.load(tmp_path / "chat.json")
+    chat.load(tmp_path / "chat.json")
+    assert notes[1:] == [
+        "The saved chat changed system from Be brief to the default; temperature from 0.9 to 0.5; "
+        "top_k from the default to 3"
+    ]

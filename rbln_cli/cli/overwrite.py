@@ -1,0 +1,72 @@
+"""Keeps `rbln run -o` off every file that the command reads."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rbln_cli import hub
+from rbln_cli.artifact.manifest import MANIFEST
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.cli import stdin
+from rbln_cli.cli.destination import check_not_input
+from rbln_cli.errors import RblnError
+from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.textfile import user_path
+
+# What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.
+_ADAPTER_FILES = [
+    "adapter_config.json",
+    "adapter_model.*",
+    "chat_template.*",
+    "generation_config.json",
+]
+_ADAPTER_FILES += ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
+
+
+def check_output(
+    output: Path | None,
+    named: Sequence[str],
+    ref: str | None,
+    adapter: str | None,
+    artifact: Artifact,
+) -> None:
+    """`named` are the files, and the folders of pages, that flags name."""
+    if output is None or str(output) == "-" or not (output := user_path(output)).is_file():
+        return
+    inputs = [stdin.PATH, artifact.path / MANIFEST, *_recipe(ref)]
+    inputs += [artifact.path / name for name in artifact.manifest.files]
+    for name in named:
+        with suppress(RblnError):  # a schema or a picture may be given whole, in place of a path
+            inputs += [path := user_path(name), *_pages(path)]
+    source = artifact.manifest.source
+    if Path(source.model).is_absolute():  # the next stale check reads the checkpoint
+        subfolder = artifact.manifest.recipe.get("subfolder") or ""
+        inputs += [Path(source.model, subfolder, name) for name in source.files]
+    adapters = [
+        entry.get("path") for entry in artifact.manifest.recipe.get("adapters", {}).values()
+    ]
+    for name in filter(None, [adapter, *adapters]):
+        inputs += _adapter_files(name)
+    check_not_input(output, inputs)
+
+
+def _recipe(ref: str | None) -> list[Path]:
+    from rbln_cli.recipe.load import find_recipe
+
+    try:
+        return [find_recipe(ref or os.environ.get("RBLN_ARTIFACT", ""))]
+    except RblnError:
+        return []
+
+
+def _pages(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if path.suffix.lower() in SUFFIXES]
+
+
+def _adapter_files(name: str) -> Iterator[Path]:
+    folder = user_path(name)
+    if not folder.is_dir() and "/" in name and hub.HUB_ID.fullmatch(name):
+        folder = hub.cached_snapshot(hub.Location(name))
+    for pattern in _ADAPTER_FILES:
+        yield from folder.glob(pattern)

@@ -1,0 +1,46 @@
+"""Paths as people type them, or drag them into a terminal."""
+
+import re
+import shlex
+from itertools import islice
+from urllib.parse import unquote
+
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.textfile import PATH_BYTES, user_path
+
+MOST_MENTIONS, MOST_WORDS = 20, 12  # that are tried: a pasted listing may hold thousands
+
+
+def _exists(name: str) -> bool:
+    try:
+        return user_path(name).exists()
+    except (OSError, RequestError):
+        return False
+
+
+def _from_url(word: str) -> str:
+    return unquote(word.removeprefix("file://")) if word.startswith("file://") else word
+
+
+def dragged_paths(text: str) -> list[str]:
+    """Paths as terminals paste them: bare, quoted, backslash-escaped, or as file:// URLs."""
+    try:
+        words = list(map(_from_url, shlex.split(text)))
+    except ValueError:  # an apostrophe in a bare path
+        words = [_from_url(text)]
+    return words if not _exists(text) and (len(words) == 1 or any(map(_exists, words))) else [text]
+
+
+def mentioned_pictures(text: str) -> list[str]:
+    """The picture files here that a sentence names."""
+    found = []
+    suffixes = re.finditer(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", text, re.IGNORECASE)
+    for suffix in islice(suffixes, MOST_MENTIONS):
+        before = text[max(0, suffix.end() - PATH_BYTES) : suffix.end()]
+        starts = [gap.end() for gap in re.finditer(r"""^|[\s"'`(\[<@:=,]""", before)]
+        spellings = [before[start:] for start in starts[-MOST_WORDS:]]
+        unescaped = [_from_url(re.sub(r"\\(.)", r"\1", spelling)) for spelling in spellings]
+        if name := next(filter(_exists, unescaped), None):
+            found.append(name)
+    return found
