@@ -335,3 +335,9 @@ def picture(seed=0, width=37, height=29):
 def token_ids(count, seed=0):
     """Ids that every tiny model has, none of them a control token."""
     return np.random.default_rng(seed).integers(10, 330, count).tolist()
+
+
+def amend(path, **changes):
+    """Changes some keys of a JSON file, which need not exist."""
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(stored | changes))

@@ -8,7 +8,7 @@ from rbln_cli.graph import Count, Index, Offset
 from rbln_cli.units import parse_budget
 from rbln_cli.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
@@ -98,13 +98,18 @@ class Vision(Struct, frozen=True, kw_only=True):
 class Embedding(Struct, frozen=True, kw_only=True):
     """How a text's rows become one vector."""
 
-    pooling: Literal["mean", "mean_sqrt_len", "max", "cls", "last", "end"] = "mean"
+    pooling: Literal["mean", "mean_sqrt_len", "weighted_mean", "max", "cls", "last", "end"] = "mean"
     end_token_id: Index | None = None  # whose row `end` takes; None for the highest id
     decoder_start_id: Index | None = None
     normalize: bool = False
     prefix: str = ""
     lower_case: bool = False
     logit_scale: float | None = None  # from cosines to logits
+    # The rest need format 2.
+    messages: Literal["flat", "structured"] | None = None  # a text goes through the chat template
+    add_generation_prompt: bool = False
+    include_prompt: bool = True  # whether the rows of `prefix` are pooled
+    dimensions: Count | None = None  # a vector is cut to so many, after it is normalized
 
 
 class Adapter(Struct, frozen=True, kw_only=True):
@@ -114,10 +119,11 @@ class Adapter(Struct, frozen=True, kw_only=True):
     target_modules: list[str]
     size_bytes: Offset
     merged: bool = False  # into the weights, so it is always on
+    has_chat_format: bool = False  # its folder has its own template or named tokens; format 2
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     rbln_version: str = __version__
     target: str
     task: str
@@ -140,6 +146,14 @@ class Manifest(Struct, frozen=True, kw_only=True):
         described = {role for role in ("decoder", "text", "vision") if getattr(self, role)}
         if described != self.modules.keys() or described not in _ROLES.get(self.task, ()):
             raise ValueError(f"its modules do not suit the task '{self.task}'")
+
+    @property
+    def needed_format(self) -> int:
+        """Readers of format 1 pass over keys that they do not know, and would answer wrongly."""
+        own = self.embedding or Embedding()
+        is_new = own.messages or own.dimensions or own.pooling == "weighted_mean"
+        is_new = is_new or not own.include_prompt
+        return 2 if is_new or any(a.has_chat_format for a in self.adapters.values()) else 1
 
 
 def our_name(name: str, prefixes: dict[str, str]) -> str | None:

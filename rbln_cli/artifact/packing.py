@@ -91,6 +91,27 @@ def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
     return _quantize(rows, _to_int8 if format == "int8" else _to_int4, width)
 
 
+def unpack(panels: NDArray[np.uint8], format: str, depth: int) -> NDArray[np.float32]:
+    """[panels, panel_bytes] back to [panels * PANEL, depth], less what rounding lost."""
+
+    def rows(packed: Array, unit: type[np.unsignedinteger]) -> Array:
+        units = np.ascontiguousarray(packed).view(unit).reshape(len(panels), -1, PANEL)
+        return np.ascontiguousarray(units.transpose(0, 2, 1)).reshape(len(panels) * PANEL, -1)
+
+    if format not in QUANTIZED:
+        unit = np.uint16 if format == "float16" else np.uint32
+        kind = BFLOAT16 if format == "bfloat16" else np.dtype(format)
+        return to_float32(rows(panels, unit).view(kind))[:, :depth]
+    head = 2 * ceil_div(depth, GROUP) * PANEL
+    scales = to_float32(rows(panels[:, :head], np.uint16).view(BFLOAT16))
+    codes = rows(panels[:, round_up(head, 64) :], np.uint32)
+    if format == "int4":
+        codes = np.stack([codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F], axis=-1)
+    zero = np.float32(8 if format == "int4" else 128)
+    groups = (codes.view(np.uint8).reshape(-1, GROUP) - zero) * scales.reshape(-1, 1)
+    return (groups @ hadamard()).reshape(len(scales), -1)[:, :depth]
+
+
 def pack_split(rows: Array, remainder: bool) -> NDArray[np.uint8]:
     """The high four bits of each weight, or the low four."""
     return _quantize(_padded(rows), partial(_to_half_of_int8, low=remainder), PANEL)

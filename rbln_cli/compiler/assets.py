@@ -7,18 +7,16 @@ transformers can read it too.
 import json
 from typing import Any
 
+from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.manifest import Vision
+from rbln_cli.compiler.processor_config import stored_image_settings
 from rbln_cli.compiler.source import TOKENIZER_FILES, Source
+from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import Model
 from rbln_cli.prompt import tiling
 from rbln_cli.prompt.template import ChatTemplate
 from rbln_cli.recipe.schema import Recipe
-
-
-def stored_image_settings(source: Source) -> dict[str, Any]:
-    stored = source.json("processor_config.json").get("image_processor")
-    return stored or source.json("preprocessor_config.json")
 
 
 def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, Any]:
@@ -36,7 +34,7 @@ def collect(source: Source, config: Any, recipe: Recipe, model: Model) -> dict[s
     vision, reads_text = model.vision.spec if model.vision else None, model.decoder or model.text
     files = {
         "config.json": source.text("config.json"),
-        "generation_config.json": _json(generation_config(source, config)),
+        "generation_config.json": _json(stored_generation_config(source, config)),
     }
     if vision:
         files["preprocessor_config.json"] = _json(image_settings(source, recipe, vision))
@@ -49,7 +47,7 @@ def collect(source: Source, config: Any, recipe: Recipe, model: Model) -> dict[s
         return files
     if any(source.has(name) for name in TOKENIZER_FILES):
         files |= _tokenizer_files(source, vision)
-    if template := _chat_template(source):
+    if template := chat_format.read(source, has_processor=bool(vision)).template:
         try:
             ChatTemplate(template, {})
         except ValueError as fault:
@@ -62,32 +60,15 @@ def _json(content: Any) -> str:
     return json.dumps(content, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
 
 
-def generation_config(source: Source, config: Any) -> dict[str, Any]:
-    stored, seq2seq = source.json("generation_config.json"), config.is_encoder_decoder
-    if seq2seq and not stored:  # older checkpoints keep these in config.json
-        from transformers import GenerationConfig
-
-        known = GenerationConfig().to_dict()
-        stored = {key: value for key, value in source.json("config.json").items() if key in known}
+def stored_generation_config(source: Source, config: Any) -> dict[str, Any]:
+    stored, seq2seq = source.json(generation_config.FILE), config.is_encoder_decoder
+    if not source.has(generation_config.FILE):
+        stored = generation_config.from_model_config(source.json("config.json"))
     for key in ("eos_token_id", *["decoder_start_token_id"] * seq2seq):
         if stored.get(key) is None:
             ids = (getattr(part, key, None) for part in (config, config.get_text_config()))
             stored[key] = next((id for id in ids if id is not None), None)
     return stored
-
-
-def _chat_template(source: Source) -> str | None:
-    if source.has("chat_template.jinja"):
-        return source.text("chat_template.jinja")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        template = source.json(name).get("chat_template")
-        if isinstance(template, list):
-            template = {entry.get("name"): entry.get("template") for entry in template}
-        if isinstance(template, dict):
-            template = template.get("default")
-        if template:
-            return template
-    return None
 
 
 def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
@@ -116,4 +97,5 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
                 backend.add_special_tokens([added[text]])
     stored = source.json("tokenizer_config.json")
     stored = {k: v for k, v in stored.items() if k not in ("chat_template", "added_tokens_decoder")}
+    stored["truncation_side"] = tokenizer.truncation_side  # tokenizer.json may have set it
     return {"tokenizer.json": backend.to_str(), "tokenizer_config.json": _json(stored | named)}

@@ -1,7 +1,9 @@
 """What every target's build has in common: the model, its adapters and the files beside it."""
 
+import json
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 import msgspec
 import torch
 
-from rbln_cli.artifact import lora
+from rbln_cli.artifact import chat_format, lora, lora_base
 from rbln_cli.artifact.manifest import Adapter, Manifest
 from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.compiler.assets import collect, image_settings
+from rbln_cli.compiler.audit import audit
 from rbln_cli.compiler.checkpoint import Checkpoint
 from rbln_cli.compiler.encoder_settings import (
     check_task_keys,
@@ -26,6 +29,7 @@ from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.models.family import Model
 from rbln_cli.progress import Progress
+from rbln_cli.prompt.template import ChatTemplate
 from rbln_cli.recipe.schema import Recipe
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
@@ -41,12 +45,14 @@ class Build(ABC):
     def __init__(self, recipe: Recipe, source: Source, adapters: dict[str, Path]) -> None:
         self.recipe, self.source = recipe, source
         self.config = source.config()
-        self.notes: list[str] = []
+        self.notes: list[str] = []  # each target adds its own, and then `findings`
         self._size: tuple[int, int] | None = None
         self.model = source.family.build(self.config)
         if (size := tower_size(recipe, source, self.model)) is not None:
             self._size, self.model = size, source.family.build(self.config, size)
         self.vision = self.model.vision.spec if self.model.vision else None
+        self._audit = audit(recipe, source, self.model)
+        self.caveats = self._audit.caveats
         if self.vision:
             image_settings(source, recipe, self.vision)
         check_task_keys(recipe, source, self.model)
@@ -56,6 +62,12 @@ class Build(ABC):
         self._adapter_folders = adapters
         self.adapter_files: dict[str, tuple[dict[str, Any], dict[str, Array]]] = {}
         self.loras: dict[str, lora.Lora] = {}
+        self._copies: dict[str, dict[str, Array]] = {}  # of the model's tensors, by adapter
+
+    def findings(self) -> list[str]:
+        """What the user should know of the checkpoint and the adapters."""
+        own = [note for adapter in self.loras.values() for note in adapter.notes]
+        return [*self.manifest.caveats, *self._audit.notes, *own]
 
     def check_tools(self) -> None:  # noqa: B027
         """Refuses, before any weights are fetched, if this machine cannot do the writing."""
@@ -83,6 +95,8 @@ class Build(ABC):
 
         checkpoint = Checkpoint(source, self.model.prefixes)
         self.model = checkpoint.fit(self.model, untied)
+        for name, copies in self._copies.items():
+            lora_base.check_copies(name, copies, checkpoint.tensors)
         if self.embedding and (scale := checkpoint.tensors.get("logit_scale")) is not None:
             self.embedding = msgspec.structs.replace(
                 self.embedding, logit_scale=math.exp(to_float32(scale).item())
@@ -90,13 +104,20 @@ class Build(ABC):
         return checkpoint
 
     def read_adapters(self, shapes: lora.Shapes) -> dict[str, Adapter]:
-        entries = {}
+        entries, prefixes, task = {}, self.model.prefixes, self.source.family.task
         most = self.recipe.lora_config.max_lora_rank if self.recipe.lora_config else None
         for name, folder in self._adapter_folders.items():
             factor = self.recipe.adapters[name].scaling_factor
             try:
-                config, tensors = self.adapter_files[name] = lora.open_adapter(folder)
-                found = lora.read_lora(name, config, tensors, shapes, self.model.prefixes, factor)
+                config, tensors = lora.open_adapter(folder)
+                tensors, self._copies[name] = lora.split_copies(config, tensors, prefixes)
+                self.adapter_files[name] = config, tensors
+                found = lora.read_lora(name, config, tensors, shapes, prefixes, factor)
+                found = lora_base.with_chat_format(found, folder, _Assets(self), task, self.vision)
+                if found.chat and found.chat.template:
+                    ChatTemplate(found.chat.template, {})
+            except ValueError as fault:
+                raise RecipeError(f"the chat template in {folder} is broken: {fault}") from None
             except RblnError as fault:
                 raise RecipeError(str(fault)) from None
             if most and found.rank > most:
@@ -110,6 +131,7 @@ class Build(ABC):
                 rank=found.rank,
                 target_modules=found.target_modules,
                 size_bytes=sum(tensor.nbytes for tensor in tensors.values()),
+                has_chat_format=found.chat is not None,
             )
         return entries
 
@@ -127,6 +149,26 @@ class Build(ABC):
             staging.write_json(f"{folder}/{lora.CONFIG}", config)
             planned = {key: Planned.of(tensor) for key, tensor in tensors.items()}
             staging.write(f"{folder}/{lora.WEIGHTS[0]}", serialize(planned))
+            if chat := self.loras[name].chat:
+                staging.write(f"{folder}/{chat_format.TEMPLATE}", [(chat.template or "").encode()])
+                staging.write_json(f"{folder}/{chat_format.TOKENS}", dict(chat.tokens))
 
     def amend(self, **fields: Any) -> None:
-        self.manifest = msgspec.structs.replace(self.manifest, **fields)
+        amended = msgspec.structs.replace(self.manifest, **fields)
+        self.manifest = msgspec.structs.replace(amended, format_version=amended.needed_format)
+
+
+@dataclass(frozen=True)
+class _Assets:
+    """A build's small files, as its artifact will have them. They are made when first asked for."""
+
+    build: Build
+
+    def has(self, name: str) -> bool:
+        return name in self.build.assets
+
+    def text(self, name: str) -> str:
+        return self.build.assets[name]
+
+    def json(self, name: str) -> dict[str, Any]:
+        return json.loads(self.text(name))

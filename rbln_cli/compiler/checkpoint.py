@@ -121,6 +121,12 @@ def _shards(source: Source) -> list[str]:
             f"{source.name} has no weights: it needs model.safetensors or pytorch_model.bin, "
             "whole or in shards"
         )
+    named = source.json("config.json").get("transformers_weights")
+    if named and named not in files:
+        raise RecipeError(
+            f"{source.name}'s config.json names its weights with transformers_weights, which is "
+            "not supported; load it with transformers and save it again into an empty folder"
+        )
     index = next((name for name in files if name.endswith(".json")), None)
     if index is None:
         return files

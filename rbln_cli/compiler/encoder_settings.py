@@ -1,15 +1,16 @@
 """What a recipe and a checkpoint say about the tasks other than chat, on every target."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 
 from rbln_cli.artifact.manifest import Embedding, Text
-from rbln_cli.compiler.assets import generation_config, stored_image_settings
+from rbln_cli.compiler import sentence_transformers
+from rbln_cli.compiler.assets import stored_generation_config
+from rbln_cli.compiler.processor_config import stored_image_settings
 from rbln_cli.compiler.source import Source
-from rbln_cli.errors import RecipeError, listing, suggest
+from rbln_cli.engine import generation_config
+from rbln_cli.errors import RecipeError, suggest
 from rbln_cli.models.family import Model
 from rbln_cli.prompt.tiler import final_size
 from rbln_cli.recipe.schema import Recipe
@@ -19,27 +20,6 @@ from rbln_cli.sampling import SEARCH_KEYS
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
 MAX_STEP_ROWS = 1 << 17
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-# sentence-transformers' names for each way to pool: in its older configs, and in its newer.
-_POOLINGS = {
-    "cls": ("cls_token", "cls"),
-    "mean": ("mean_tokens", "mean"),
-    "max": ("max_tokens", "max"),
-    "mean_sqrt_len": ("mean_sqrt_len_tokens",),
-    "last": ("lasttoken",),
-}
-# Settings that would change a summary and that the search lacks, with their neutral values.
-_UNSUPPORTED_SEARCH: dict[str, Any] = {"num_beam_groups": 1, "encoder_repetition_penalty": 1.0}
-_UNSUPPORTED_SEARCH |= {"encoder_no_repeat_ngram_size": 0, "renormalize_logits": False}
-_UNSUPPORTED_SEARCH |= dict.fromkeys(
-    (
-        "bad_words_ids",
-        "force_words_ids",
-        "sequence_bias",
-        "suppress_tokens",
-        "begin_suppress_tokens",
-        "exponential_decay_length_penalty",
-    )
-)
 
 
 def tower_size(recipe: Recipe, source: Source, model: Model) -> tuple[int, int] | None:
@@ -83,11 +63,6 @@ def _task_faults(recipe: Recipe, source: Source, model: Model) -> Iterator[str]:
     if model.text:
         for name in set(recipe.model_input_names or ()) - set(INPUT_NAMES):
             yield f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}"
-    if task == "summarize":
-        stored = generation_config(source, source.config())
-        unsupported = _UNSUPPORTED_SEARCH.items()
-        if keys := [key for key, idle in unsupported if stored.get(key) not in (None, [], idle)]:
-            yield f"{source.name} generates with {listing(keys)}, which is not supported"
 
 
 def keys_for_other_models(recipe: Recipe, model: Model) -> list[str]:
@@ -110,9 +85,7 @@ def text_settings(recipe: Recipe, source: Source, model: Model) -> Text | None:
     config, key = model.text.config, "max_seq_len"
     if model.decoder and recipe.enc_max_seq_len:
         key = "enc_max_seq_len"
-    trained = (
-        source.json("sentence_bert_config.json").get("max_seq_length") if model.embedding else None
-    )
+    trained = sentence_settings(recipe, source, model).max_seq_len
     length = getattr(recipe, key) or min(trained or MAX_STEP_ROWS, config.max_positions)
     if length > (limit := min(config.max_positions, MAX_STEP_ROWS)):
         raise RecipeError(f"{key} {length} is past the model's {limit} positions; lower it")
@@ -138,7 +111,8 @@ def text_settings(recipe: Recipe, source: Source, model: Model) -> Text | None:
 
 def num_beams(recipe: Recipe, source: Source) -> int:
     asked = recipe.generation.num_beams if recipe.generation else None
-    return asked or generation_config(source, source.config()).get("num_beams") or 1
+    stored = generation_config.honoured(stored_generation_config(source, source.config()))
+    return asked or stored.get("num_beams", 1)
 
 
 def summary_length(recipe: Recipe, model: Model) -> int:
@@ -156,47 +130,20 @@ def embedding_settings(recipe: Recipe, source: Source, model: Model) -> Embeddin
     if own and recipe.pooling:
         raise RecipeError("CLIP takes the row of a text's end token; leave pooling out")
     asked = {"pooling": recipe.pooling, "normalize": recipe.normalize}
-    stored = {} if own or not model.text else _sentence_transformers(source, recipe)
     given = {key: value for key, value in asked.items() if value is not None}
-    return msgspec.structs.replace(model.embedding, **stored | given)
-
-
-def _sentence_transformers(source: Source, recipe: Recipe) -> dict[str, Any]:
-    if not source.has("modules.json"):
-        return {}
+    stored = sentence_settings(recipe, source, model).embedding
     try:
-        kinds = [
-            step["type"].rpartition(".")[2] for step in json.loads(source.text("modules.json"))
-        ]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise RecipeError(f"{source.path}/modules.json is damaged; download it again") from None
-    if others := set(kinds) - {"Transformer", "Pooling", "Normalize"}:
+        return msgspec.convert(msgspec.structs.asdict(model.embedding) | stored | given, Embedding)
+    except msgspec.ValidationError as fault:
         raise RecipeError(
-            f"{source.name} ends in sentence-transformers' {listing(others)}, which is not "
-            "supported; Pooling and Normalize are"
-        )
-    general, pooling = map(
-        source.json, ("config_sentence_transformers.json", "1_Pooling/config.json")
-    )
-    prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
-    found = {
-        "normalize": "Normalize" in kinds,
-        "prefix": prefix,
-        "lower_case": bool(source.json("sentence_bert_config.json").get("do_lower_case")),
-    }
-    if recipe.pooling or "Pooling" not in kinds:
-        return found
-    named = pooling.get("pooling_mode") or []
-    modes = [named] if isinstance(named, str) else list(named)
-    modes += [
-        k.removeprefix("pooling_mode_")
-        for k, on in pooling.items()
-        if k.startswith("pooling_mode_") and on
-    ]
-    ours = [name for name, theirs in _POOLINGS.items() if len(modes) == 1 and modes[0] in theirs]
-    if not ours or (prefix and not pooling.get("include_prompt", True)):
-        raise RecipeError(
-            f"the pooling in {source.path}/1_Pooling/config.json is missing or not supported; "
-            "choose one with the recipe's pooling"
-        )
-    return found | {"pooling": ours[0]}
+            f"a sentence-transformers file of {source.name} is damaged: {fault}; save it again"
+        ) from None
+
+
+def sentence_settings(
+    recipe: Recipe, source: Source, model: Model
+) -> sentence_transformers.Settings:
+    if model.embedding is None:
+        return sentence_transformers.Settings()
+    pools_rows = bool(model.text) and model.embedding.pooling != "end"
+    return sentence_transformers.read(source, pools_rows, bool(recipe.pooling))

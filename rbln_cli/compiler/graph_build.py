@@ -65,7 +65,9 @@ class GraphBuild(Build):
             vision=self.vision,
             embedding=self.embedding,
             adapters=self.read_adapters(shapes),
+            caveats=self.caveats,
         )
+        self.notes += self.findings()
         self._configs = vendor_configs(self.manifest, recipe, self.graphs, model.classes)
         self.vendor_config = self._configs[""]
         shortfall = plan_memory(self.manifest).shortfall()

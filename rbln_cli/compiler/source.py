@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import hub
+from rbln_cli import hub, lfs
 from rbln_cli.artifact import lora
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import Family, find_family
@@ -15,7 +15,15 @@ from rbln_cli.recipe.schema import Recipe
 from rbln_cli.textfile import read_json, read_text
 
 MAX_FILE_CHARACTERS = 1 << 28
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# Without a tokenizer.json, transformers converts whichever of these there is.
+_OTHER_VOCABULARIES = ("spiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (*_VOCABULARIES, *_OTHER_VOCABULARIES)
+# sentence-transformers takes the first of these that there is.
+SENTENCE_CONFIGS = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 _SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
@@ -29,9 +37,14 @@ _SETTINGS_FILES = (
     "merges.txt",
     *TOKENIZER_FILES,
     "modules.json",
-    "sentence_bert_config.json",
+    *SENTENCE_CONFIGS,
     "config_sentence_transformers.json",
-    "1_Pooling/config.json",
+    lora.CONFIG,
+    "custom_generate/generate.py",
+)
+# The settings of sentence-transformers' steps, and templates under other names.
+_OTHER_SETTINGS = (
+    r"(\d+_[^/]*|[^/]*(pool|normal)[^/]*)/config\.json|additional_chat_templates/[^/]+"
 )
 # In the order in which transformers prefers them.
 _WEIGHT_FILES = (
@@ -72,6 +85,11 @@ class Source:
 
     @cached_property
     def family(self) -> Family:
+        if not self.has("config.json") and self.has("modules.json"):
+            raise RecipeError(
+                f"{self.name} has no config.json at its top; load it with sentence-transformers "
+                "and save it again, which moves the model there"
+            )
         if not self.has("config.json"):
             raise RecipeError(
                 f"{self.name} has no config.json; 'model' takes a transformers checkpoint, as "
@@ -90,6 +108,8 @@ class Source:
 
         assert self.architecture
         raw = self.json("config.json")
+        if raw["model_type"] == "mistral" and "layer_types" in raw:
+            raw["model_type"] = "ministral"  # as AutoConfig has it
         try:
             return CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
         except Exception as fault:  # its validators raise many kinds
@@ -113,11 +133,21 @@ def _location(recipe: Recipe, name: str, **own: Any) -> hub.Location:
 
 def find_source(recipe: Recipe, weights: bool, progress: Progress = SILENT) -> Source:
     def choose(names: list[str]) -> list[str]:
-        settings = [name for name in names if name in _SETTINGS_FILES]
+        spare = _OTHER_VOCABULARIES if "tokenizer.json" in names else ()
+        settings = [
+            name
+            for name in names
+            if (name in _SETTINGS_FILES and name not in spare)
+            or re.fullmatch(_OTHER_SETTINGS, name, re.IGNORECASE)
+        ]
         return settings + _weight_files(names) if weights else settings
 
     location = _location(recipe, recipe.model, revision=recipe.revision, subfolder=recipe.subfolder)
-    return Source(recipe.model, hub.fetch(location, choose, progress), recipe.task)
+    folder = hub.fetch(location, choose, progress)
+    # Beside a tokenizer.json, a tokenizer.model is not read.
+    unread = ["tokenizer.model"] if "tokenizer.json" in folder.names else []
+    lfs.refuse_pointers((folder.path / n for n in folder.names if n not in unread), RecipeError)
+    return Source(recipe.model, folder, recipe.task)
 
 
 def find_adapters(recipe: Recipe, progress: Progress = SILENT) -> dict[str, Path]:

@@ -57,17 +57,33 @@ FAMILIES = [Family(*row) for row in _ROWS]
 _HOLDERS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}
 
 
+def _declared(related: list[Family], declared: Sequence[str] | None) -> list[Family]:
+    names = [_HOLDERS.get(name, name).lower() for name in declared or ()]
+    return [family for family in related if not names or family.architecture.lower() in names]
+
+
+def has_unsupported_head(model_type: object, declared: Sequence[str] | None) -> bool:
+    return not _declared([f for f in FAMILIES if f.model_type == model_type], declared)
+
+
 def find_family(model_type: object, declared: Sequence[str] | None, task: str | None) -> Family:
     """By default, the task is that of the class that a checkpoint declares."""
     related = [family for family in FAMILIES if family.model_type == model_type]
-    names = [_HOLDERS.get(name, name).lower() for name in declared or ()]
-    own = [family for family in related if not names or family.architecture.lower() in names]
+    own = _declared(related, declared)
     choices = [family for family in own + related if family.task == task] if task else own
     if choices:
         return choices[0]
     named = f"{declared[0]} (model_type {model_type})" if declared else str(model_type)
-    if tasks := " or ".join(dict.fromkeys(family.task for family in related)):
-        fault = f"cannot do the task {task}" if task else "has a head that is not supported"
-        raise RecipeError(f"{named} {fault}; set the recipe's task to {tasks}")
+    if own:
+        tasks = {family.task for family in own} | {f.task for f in related if f.task == "embed"}
+        raise RecipeError(
+            f"{named} cannot do the task {task}; set the recipe's task to "
+            f"{' or '.join(sorted(tasks))}"
+        )
+    if related:
+        raise RecipeError(
+            f"{named} has a head that is not supported, and no other task would give what it was "
+            "trained to give; run it with transformers"
+        )
     supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
     raise RecipeError(f"the architecture {named} is not supported; these are: {supported}")

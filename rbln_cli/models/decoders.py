@@ -62,6 +62,10 @@ def mistral(config: Any) -> TextConfig:
     return _sliding(text, config, ["sliding_attention"] * config.num_hidden_layers)
 
 
+def ministral(config: Any) -> TextConfig:
+    return _sliding(llama(config, unbiased=ATTENTION + MLP), config)
+
+
 def qwen2(config: Any) -> TextConfig:
     return _sliding(llama(config, unbiased=("out", *MLP)), config)
 
@@ -115,6 +119,7 @@ KINDS: dict[str, tuple[str, Callable[[Any], TextConfig]]] = {
     "gemma2": ("Gemma2", gemma2),
     "gemma3_text": ("Gemma3", gemma3),
     "llama": ("Llama", llama),
+    "ministral": ("Mistral", ministral),
     "mistral": ("Mistral", mistral),
     "opt": ("OPT", opt),
     "qwen2": ("Qwen2", qwen2),
@@ -130,6 +135,8 @@ def text_config(config: Any, two_way: bool = False) -> TextConfig:
     text = KINDS[config.model_type][1](config)
     if not (text.causal or two_way):
         raise RecipeError("use_bidirectional_attention is not supported for this model")
+    if two_way and any(text.windows) and getattr(config, "is_causal", None) is False:
+        raise RecipeError("is_causal: false is not supported for layers with a sliding window")
     return replace(text, causal=not two_way)
 
 
@@ -140,6 +147,11 @@ def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
 
 
 def with_head(config: Any, _: object) -> Model:
+    if getattr(config, "is_causal", None) is False:
+        raise RecipeError(
+            "this checkpoint has is_causal: false, so it reads both ways and cannot chat; if it "
+            "was trained to embed, set the recipe's task to embed"
+        )
     text = replace(text_config(config), tied_head=config.tie_word_embeddings)
     return Model(text_prefixes("decoder"), decoder=Decoder(text))
 
@@ -147,7 +159,7 @@ def with_head(config: Any, _: object) -> Model:
 def headless(config: Any, _: object) -> Model:
     return Model(
         text_prefixes("text"),
-        text=Reader(text_config(config)),
+        text=Reader(text_config(config, two_way=getattr(config, "is_causal", None) is False)),
         unused=r"text\.(lm_head|score)\.weight",
         copies={"text.embed_tokens.weight": ("text.lm_head.weight",)},
         embedding=Embedding(pooling="last"),

@@ -1,22 +1,24 @@
 """Builds an artifact's prompts: from messages, from raw text, from ids or from embeddings."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from rbln_cli.artifact.chat_format import TEMPLATE, ChatFormat
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
+from rbln_cli.prompt.conversation import Renderer
+from rbln_cli.prompt.guard import restore
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.picture import Picture
 from rbln_cli.prompt.preparer import Preparer, check_vocabulary, whole_numbers
 from rbln_cli.prompt.record import Insert, Mosaic, Prompt
-from rbln_cli.prompt.template import ChatTemplate
-from rbln_cli.prompt.tokenizer import Guard
 
 
 class PromptBuilder(Preparer):
@@ -25,40 +27,58 @@ class PromptBuilder(Preparer):
         assert artifact.manifest.decoder
         self._decoder = artifact.manifest.decoder
         self._cuts: WeakKeyDictionary[Picture, tuple[list[Mosaic], str]] = WeakKeyDictionary()
-        self.template: ChatTemplate | None = None
         try:
-            if artifact.has(name := "chat_template.jinja"):
-                self.template = ChatTemplate(artifact.text(name), self._tokens)
+            self.template = self._renderer(self._format.template)
         except ValueError as fault:
-            raise artifact.damaged(name, fault) from None
+            raise artifact.damaged(TEMPLATE, fault) from None
+
+    def with_format(self, format: ChatFormat) -> Self:
+        """For an adapter that was trained under its own template, or with its own named tokens."""
+        builder = copy.copy(self)
+        builder._tokens = self._tokens | dict(format.tokens)
+        try:
+            builder.template = builder._renderer(format.template or self._format.template)
+        except ValueError as fault:
+            raise RequestError(f"the adapter's chat template is broken: {fault}") from None
+        return builder
+
+    def _renderer(self, source: str | None) -> Renderer | None:
+        return Renderer(source, self._tokens, bool(self._vision)) if source else None
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
         pictures = [picture for message in messages for picture in message.pictures]
         texts = [message.text for message in messages]
-        guard = self._checked_tokenizer(texts, pictures).guard(texts)
+        fields = [repr(message.fields) for message in messages if message.fields]
+        guard = self._checked_tokenizer(texts + fields, pictures).guard
+        unused = {key for message in messages for key in message.unused}
+        notes = []
         if self.template:
-            text = self.template.render([self._as_dict(message, guard) for message in messages])
+            text = self.template.render(messages, guard)
+            notes += self.template.omissions(messages, restore(text))
         elif [message.role for message in messages] == ["user"]:
             if len(pictures) > 1:
                 raise RequestError("this model has no chat template, so it takes one picture")
             text = self._placeholder * len(pictures) + guard.escape(texts[0])
+            unused |= messages[0].fields.keys()
         else:
             raise RequestError(
                 "this model has no chat template, so it takes one prompt and no system prompt or "
                 "history; use an instruction-tuned model to chat"
             )
+        notes += [f"A message's '{key[:40]}' has no effect here" for key in sorted(unused)]
         # A template writes its own BOS. transformers' processors add one if it did not.
         starts = text.startswith(self._tokens.get("bos_token", "\0"))
         add_bos = not starts and (not self.template or bool(self._vision))
-        return replace(self._encode(text, guard, pictures, add_bos), is_chat=bool(self.template))
+        prompt = self._encode(text, pictures, add_bos)
+        return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
 
     def from_raw_text(self, text: str, pictures: Sequence[Picture]) -> Prompt:
-        guard = self._checked_tokenizer([text], pictures).guard([])
+        self._checked_tokenizer([text], pictures)
         bos = self._tokens.get("bos_token", "\0")
         if pictures and self._placeholder not in text:
             head = bos if text.startswith(bos) else ""
             text = head + self._placeholder * len(pictures) + text.removeprefix(head)
-        return self._encode(text, guard, pictures, add_special_tokens=not text.startswith(bos))
+        return self._encode(text, pictures, add_special_tokens=not text.startswith(bos))
 
     def from_ids(self, ids: Any, pictures: Sequence[Picture]) -> Prompt:
         """With pictures, the ids hold each tile's run of image tokens."""
@@ -87,19 +107,6 @@ class PromptBuilder(Preparer):
     def _placeholder(self) -> str:
         return self._tiler.control_tokens(self._tokens)[0] if self._vision else ""
 
-    def _as_dict(self, message: Message, guard: Guard) -> dict[str, Any]:
-        if not self._vision:
-            return {"role": message.role, "content": guard.escape(message.text)}
-        content, following = [], ""
-        for part in reversed(message.parts):
-            if isinstance(part, str):
-                content.append({"type": "text", "text": guard.escape(part, following)})
-                following = (part + following)[:256]
-            else:
-                content.append({"type": "image"})
-                following = ""
-        return {"role": message.role, "content": content[::-1]}
-
     def _cut(self, picture: Picture) -> tuple[list[Mosaic], str]:
         """A chat shows its pictures again with every turn, so their tiles are kept."""
         assert self._vision
@@ -112,10 +119,11 @@ class PromptBuilder(Preparer):
             self._cuts[picture] = runs, text
         return self._cuts[picture]
 
-    def _encode(
-        self, text: str, guard: Guard, pictures: Sequence[Picture], add_special_tokens: bool
-    ) -> Prompt:
+    def _encode(self, text: str, pictures: Sequence[Picture], add_special_tokens: bool) -> Prompt:
         assert self.tokenizer
+        limit = self._decoder.max_seq_len
+        if len(self.tokenizer.head(text, limit)) < len(text):
+            raise self._too_long(f"more than {limit} tokens")
         text, *rest = text.split(self._placeholder) if self._vision else [text]
         if len(rest) != len(pictures):
             raise RequestError(
@@ -128,8 +136,8 @@ class PromptBuilder(Preparer):
             runs += found
             text += stand_in + after
             add_special_tokens &= self._tokens.get("bos_token", "\0") not in stand_in
-        ids = self.tokenizer.encode_guarded(text, guard, add_special_tokens)
-        return self._assemble(ids, guard.restore(text), runs)
+        ids = self.tokenizer.encode(text, add_special_tokens)
+        return self._assemble(ids, restore(text), runs)
 
     def _assemble(self, ids: list[int], text: str, runs: list[Mosaic]) -> Prompt:
         inserts, plain = [], ids
@@ -160,9 +168,12 @@ class PromptBuilder(Preparer):
     def _check_length(self, tokens: int, image_tokens: int) -> None:
         if tokens == 0:
             raise RequestError("the prompt is empty")
-        if tokens > (limit := self._decoder.max_seq_len):
+        if tokens > self._decoder.max_seq_len:
             share = f" ({image_tokens} of them for pictures)" if image_tokens else ""
-            raise PromptTooLongError(
-                f"the prompt has {tokens} tokens{share}, and max_seq_len is {limit}; shorten it, "
-                "or compile with a larger max_seq_len"
-            )
+            raise self._too_long(f"{tokens} tokens{share}")
+
+    def _too_long(self, length: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"the prompt has {length}, and max_seq_len is {self._decoder.max_seq_len}; shorten "
+            "it, or compile with a larger max_seq_len"
+        )

@@ -1,19 +1,27 @@
 """A conversation, read from the shapes that transformers and OpenAI's clients use."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import msgspec
 
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.prompt.picture import Album, Picture
 
 ROLES = ("system", "user", "assistant")
+_PICTURE_KEYS = ("image", "path", "url", "image_url")
+# Where other programs attach things to a message. A template would pass them over.
+_ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
 
 
 @dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[str | Picture, ...]
+    has_parts: bool | None = None  # whether its content was a list; None if we made the message
+    fields: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `name`
+    unused: tuple[str, ...] = ()  # keys of its parts that nothing reads
 
     @property
     def text(self) -> str:
@@ -40,28 +48,35 @@ def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list
     album.check_count(sum(part.get("type") != "text" for part in parts_of(given)))
     spare = list(pictures)
 
-    def read_part(part: Any) -> str | Picture:
+    def read_part(part: Any) -> Sequence[str | Picture]:
         if isinstance(part, str):
-            return part
+            return [part]
         kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "text" and isinstance(part.get("text"), str):
-            return part["text"]
-        if kind not in ("image", "image_url"):
+        is_text = kind == "text" and isinstance(part.get("text"), str)
+        if not is_text and kind not in ("image", "image_url"):
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"
             )
-        named = [
-            part[key] for key in ("image", "path", "url", "image_url") if part.get(key) is not None
-        ]
-        if named:
-            return album.read(
-                named[0].get("url", "") if isinstance(named[0], Mapping) else named[0]
+        named = [key for key in _PICTURE_KEYS if part.get(key) is not None]
+        named += ["text"] if part.get("text") else []
+        if len(named) > 1 or (named and is_text != (named == ["text"])):
+            raise RequestError(
+                f"a part of type '{kind}' cannot hold {' and '.join(named)}; give each text and "
+                "each picture a part of its own"
             )
+        if is_text:
+            return [part["text"]]
+        if named:
+            picture = part[named[0]]
+            return album.read(picture.get("url", "") if isinstance(picture, Mapping) else picture)
         if not spare:
             raise RequestError(
                 f"the messages have more image parts than the {len(pictures)} images"
             )
-        return spare.pop(0)
+        pages = [spare.pop(0)]
+        while spare and spare[0].page > 1:
+            pages.append(spare.pop(0))
+        return pages
 
     def read_message(message: Any) -> Message:
         if isinstance(message, Message):
@@ -73,14 +88,37 @@ def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list
             )
         if (role := message.get("role")) not in ROLES:
             raise RequestError(f"unknown role {role!r}; {suggest(str(role), ROLES)}")
-        return Message(
-            role, (content,) if isinstance(content, str) else tuple(map(read_part, content))
-        )
+        if isinstance(content, str):
+            return Message(role, (content,), False, _fields(message))
+        parts = tuple(found for part in content for found in read_part(part))
+        keys = {
+            str(key)
+            for part in parts_of([message])
+            for key, value in part.items()
+            if value is not None and key not in ("type", "text", *_PICTURE_KEYS)
+        }
+        return Message(role, parts, True, _fields(message), tuple(sorted(keys)))
 
     messages = [read_message(message) for message in given]
     if spare:
         first = next((i for i, message in enumerate(messages) if message.role == "user"), None)
         if len(spare) < len(pictures) or first is None:
             raise RequestError(f"the messages have no place for {len(spare)} of the images")
-        messages[first] = Message("user", (*spare, *messages[first].parts))
+        parts = (*spare, *messages[first].parts)
+        messages[first] = replace(messages[first], parts=parts, has_parts=True)
     return messages
+
+
+def _fields(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, a null counts as left out."""
+    given = {k: v for k, v in message.items() if v is not None and k not in ("role", "content")}
+    for key in _ATTACHMENTS:
+        if key in given and not (isinstance(given[key], list) and not given[key]):
+            raise RequestError(
+                f"a message cannot have '{key}'; pictures go in its content, as parts like "
+                '{"type": "image", "path": "cat.jpg"}'
+            )
+    try:
+        return msgspec.json.decode(msgspec.json.encode(given)) if given else {}
+    except (TypeError, ValueError, RecursionError) as fault:
+        raise RequestError(f"a message's fields must be JSON values: {fault}") from None

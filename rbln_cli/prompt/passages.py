@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
-from rbln_cli.artifact.manifest import Text
+from rbln_cli.artifact.chat_format import TEMPLATE, TOKENS
+from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
+from rbln_cli.prompt.guard import MARK
 from rbln_cli.prompt.picture import Picture
 from rbln_cli.prompt.preparer import Preparer, check_vocabulary, whole_numbers
 from rbln_cli.prompt.record import Passage, Tile
+from rbln_cli.prompt.template import ChatTemplate
 
 QUERY_PADDING = 10  # ColPali was trained to think in so many pad tokens after a query
 
@@ -25,6 +30,14 @@ class PassageBuilder(Preparer):
         super().__init__(artifact)
         stored = artifact.json(name) if artifact.has(name := "processor_config.json") else {}
         self._processor = {key: value for key, value in stored.items() if isinstance(value, str)}
+        stored = artifact.json(TOKENS) if artifact.has(TOKENS) else {}
+        self._keeps_end = stored.get("truncation_side") == "left"
+        self._embedding = artifact.manifest.embedding or Embedding()
+        if self._embedding.messages:
+            try:
+                self._template = ChatTemplate(artifact.text(TEMPLATE), self._tokens)
+            except ValueError as fault:
+                raise artifact.damaged(TEMPLATE, fault) from None
 
     @property
     def _text(self) -> Text:
@@ -38,9 +51,48 @@ class PassageBuilder(Preparer):
         return self._tiles(picture)[0][0]
 
     def from_text(self, text: str, truncate: bool) -> Passage:
-        assert self._text
-        tokenizer = self._checked_tokenizer([text], [])
-        return self._framed(tokenizer.encode_plain(text), *tokenizer.frame, truncate)
+        """With an embedder's prompt and template, if it has them."""
+        limit, tokenizer = self._text.max_seq_len, self._checked_tokenizer([text], [])
+        if not (truncate and self._keeps_end):
+            head = tokenizer.head(text, limit)
+            if len(head) < len(text) and not truncate:
+                raise self._too_long(f"more than {limit}", can_cut=True)
+            text = head
+        before, after = self.frame
+        ids = self._encode(text)
+        if self._embedding.messages:  # the template has written what comes after
+            ids = ids[: len(ids) - len(after)]
+        if truncate and self._keeps_end:
+            ids = ids[-max(1, limit - len(before) - len(after)) :]
+        return self._framed(ids, before, after, truncate)
+
+    def _encode(self, text: str) -> list[int]:
+        embedding, tokenizer = self._embedding, self._checked_tokenizer([], [])
+        prefix = embedding.prefix  # the checkpoint's own, so it may spell control tokens
+        if embedding.lower_case:
+            prefix, text = prefix.lower(), text.lower()
+        text = tokenizer.guard.escape(text)
+        if not embedding.messages:
+            return tokenizer.encode(prefix + text, add_special_tokens=False)
+        turns = {"system": prefix, "user": text} if prefix else {"user": text}
+        messages: list[dict[str, Any]] = [{"role": r, "content": t} for r, t in turns.items()]
+        if embedding.messages == "structured":
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        rendered = self._template.render(messages, embedding.add_generation_prompt)
+        return tokenizer.encode(rendered, add_special_tokens=False)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after every text, and stay when it is cut."""
+        if not self.tokenizer or not self._embedding.messages:
+            return self.tokenizer.frame if self.tokenizer else ([], [])
+        ends = zip(*(reversed(self._encode(text)) for text in ("0", "a b c")), strict=False)
+        return [], [id for id, _ in takewhile(lambda pair: pair[0] == pair[1], ends)][::-1]
+
+    @cached_property
+    def prompt_length(self) -> int:
+        """The rows that an embedder's prompt takes, with the tokens that open the text."""
+        return len(self.frame[0]) + len(self._encode(""))
 
     def from_ids(self, fields: Mapping[str, Any]) -> Passage:
         """They are taken as they are."""
@@ -80,7 +132,9 @@ class PassageBuilder(Preparer):
 
     def question(self, question: str, context: str, truncate: bool) -> Question:
         """Only the context is ever cut."""
-        pair: Any = self._checked_tokenizer([question, context], []).encode_pair(question, context)
+        tokenizer = self._checked_tokenizer([question, context], [])
+        question, context = map(tokenizer.guard.escape, (question, context))
+        pair: Any = tokenizer.encode_pair(question, context)
         ids, types, word_ids = pair.ids, pair.type_ids, pair.word_ids
         rows = [row for row, part in enumerate(pair.sequence_ids) if part == 1]
         if not rows:
@@ -88,7 +142,11 @@ class PassageBuilder(Preparer):
         start, end = rows[0], rows[-1] + 1
         kept = self._framed(ids[start:end], ids[:start], ids[end:], truncate).token_ids
         stop = end - (len(ids) - len(kept))
-        words = {row: pair.word_to_chars(word_ids[row], 1) for row in range(start, stop)}
+        words = {}
+        for row in range(start, stop):
+            places = pair.word_to_chars(word_ids[row], 1)
+            first, last = (at - len(MARK) * context.count(MARK, 0, at) for at in places)
+            words[row] = first, last
         return Question(Passage(kept, types[:stop] + types[end:]), words)
 
     def query(self, text: str, truncate: bool) -> Passage:
@@ -116,14 +174,19 @@ class PassageBuilder(Preparer):
         limit = self._text.max_seq_len
         room, length = limit - len(before) - len(after), len(before) + len(ids) + len(after)
         if length > limit and (not truncate or room < 1):
-            key = "enc_max_seq_len" if self._artifact.manifest.decoder else "max_seq_len"
-            cut = "pass --truncate to cut its end off, " * (room > 0 and not truncate)
-            raise PromptTooLongError(
-                f"the text has {length} tokens, and {key} is {limit}; shorten it, {cut}or compile "
-                f"with a larger {key}"
-            )
+            raise self._too_long(str(length), can_cut=room > 0)
         if length == 0:
             raise RequestError("the text is empty")
         ids = before + ids[:room] + after
         check_vocabulary(ids, self._text.vocab_size)
         return Passage(ids)
+
+    def _too_long(self, length: str, can_cut: bool) -> PromptTooLongError:
+        limit, most = self._text.max_seq_len, self._text.max_positions
+        key = "enc_max_seq_len" if self._artifact.manifest.decoder else "max_seq_len"
+        ways = ["shorten it"]
+        ways += ["pass --truncate to cut it"] if can_cut else []
+        ways += [f"compile with a larger {key}, up to {most}"] if limit < most else []
+        return PromptTooLongError(
+            f"the text has {length} tokens, and {key} is {limit}; {', or '.join(ways)}"
+        )

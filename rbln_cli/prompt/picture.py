@@ -1,8 +1,13 @@
-"""Reads a picture as a viewer shows it: by content, upright, in 8-bit RGB, on white."""
+"""Reads a picture as a viewer shows it: by content, upright, in 8-bit sRGB, on white.
+
+A TIFF is a picture for each of its pages. An animation is its first frame.
+"""
 
 import io
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbln_cli.errors import RequestError
+from rbln_cli.prompt import viewing
 from rbln_cli.textfile import user_path
 
 if TYPE_CHECKING:
@@ -23,19 +29,20 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG200
 # How a folder's pictures are told from its other files.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF's tag, and its bits for what is no page
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 
 
 class _TooManyPixelsError(RequestError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"{name} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
+    """Of all the pages together."""
 
 
 @dataclass(frozen=True, eq=False)
 class Picture:
     image: "Image"
     name: str
-    encoded: bytes | None = None  # the file that it came from
+    encoded: bytes | None = None  # the file that it came from, if it is all of that
+    page: int = 1
 
     def to_bytes(self) -> bytes:
         if self.encoded:
@@ -47,52 +54,82 @@ class Picture:
 PictureLike: TypeAlias = "str | os.PathLike[str] | bytes | Image | NDArray[Any] | Picture"
 
 
-def read_picture(given: PictureLike, most_pixels: int = MAX_PIXELS) -> Picture:
-    """Takes a path, a data: URL, a file's bytes, a PIL image or an array."""
+def read_pages(given: PictureLike, most_pixels: int = MAX_ALBUM_PIXELS) -> list[Picture]:
+    """Takes a path, a data: URL, a file's bytes, a PIL image or an array.
+
+    `most_pixels` is for all the pages together.
+    """
     from PIL import Image
 
     if isinstance(given, Picture):
-        return given
-    if isinstance(given, str) and given.startswith("data:"):
-        return _decode(_data_url(given), "the data: URL", most_pixels)
-    if isinstance(given, str | os.PathLike):
-        return _decode(_read_file(given), str(given), most_pixels)
-    if isinstance(given, bytes):
-        return _decode(given, "the picture", most_pixels)
+        return [given]
+    if isinstance(given, str | os.PathLike | bytes):
+        return _decode(*_content(given), most_pixels)
     if not isinstance(given, Image.Image):
         given = Image.fromarray(_as_pixels(np.asarray(given)))
-    return Picture(_as_viewed(given, "the picture", most_pixels), "picture")
+    _check_pixels([given.width * given.height], "the picture", most_pixels)
+    with _decoding("the picture"):
+        return [Picture(_as_viewed(given, "the picture"), "picture")]
+
+
+def read_picture(given: PictureLike) -> Picture:
+    """For a caller that has room for only one."""
+    first, *others = read_pages(given)
+    if others:
+        raise RequestError(
+            f"{first.name.removesuffix(' (page 1)')} has {1 + len(others)} pages, and this takes "
+            "one picture; save each page as a file of its own"
+        )
+    return first
+
+
+def count_pages(given: PictureLike) -> int:
+    """Without decoding any."""
+    if not isinstance(given, str | os.PathLike | bytes):
+        return 1
+    content, name = _content(given)
+    with _decoding(name):
+        return len(_pages(_open(content, name), name))
 
 
 class Album:
     """Reads one request's pictures, within its limits."""
 
     def __init__(self, most: int = MAX_PICTURES, most_pixels: int = MAX_ALBUM_PIXELS) -> None:
-        self._most, self._most_pixels, self._pixels = most, most_pixels, 0
+        self._most, self._most_pixels = most, most_pixels
+        self._count = self._pixels = 0
 
     def check_count(self, count: int) -> None:
         """Call it first, so that nothing is decoded in vain."""
         if count > self._most:
             raise RequestError(f"{count:,} pictures are past the limit of {self._most}")
 
-    def read(self, given: PictureLike) -> Picture:
-        left = self._most_pixels - self._pixels
+    def read(self, given: PictureLike) -> list[Picture]:
         try:
-            picture = read_picture(given, min(left, MAX_PIXELS))
+            pages = read_pages(given, self._most_pixels - self._pixels)
         except _TooManyPixelsError:
-            if left >= MAX_PIXELS:
-                raise
             raise RequestError(
                 f"the pictures are past the limit of {self._most_pixels:,} pixels in a request; "
                 "scale them down"
             ) from None
-        self._pixels += picture.image.width * picture.image.height
-        return picture
+        self._count += len(pages)
+        self._pixels += sum(page.image.width * page.image.height for page in pages)
+        self.check_count(self._count)
+        return pages
 
     def read_all(self, given: Any) -> list[Picture]:
         given = given if isinstance(given, list | tuple) else [given]
         self.check_count(len(given))
-        return list(map(self.read, given))
+        return [page for one in given for page in self.read(one)]
+
+
+def _content(given: str | os.PathLike[str] | bytes) -> tuple[bytes, str]:
+    """And what to call it."""
+    if isinstance(given, bytes):
+        return given, "the picture"
+    if isinstance(given, str) and given.startswith("data:"):
+        return _data_url(given), "the data: URL"
+    return _read_file(given), str(given)
 
 
 def _data_url(url: str) -> bytes:
@@ -121,8 +158,51 @@ def _read_file(name: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def _decode(content: bytes, name: str, most_pixels: int) -> Picture:
-    from PIL import Image, UnidentifiedImageError
+def _decode(content: bytes, name: str, most_pixels: int) -> list[Picture]:
+    with _decoding(name):
+        image = _open(content, name)
+        pages = _pages(image, name)
+        _check_pixels(list(pages.values()), name, most_pixels)
+        pictures = []
+        for number, frame in enumerate(pages, 1):
+            if image.format == "TIFF":
+                image.seek(frame)
+            viewed = _as_viewed(image, name)
+            if len(pages) == 1:
+                return [Picture(viewed, name, content)]
+            pictures.append(Picture(viewed, f"{name} (page {number})", page=number))
+        return pictures
+
+
+def _pages(image: "Image", name: str) -> dict[int, int]:
+    """The pixels of each frame that is a page, by the frame's number."""
+    from PIL import ImageSequence
+
+    whole = {0: image.width * image.height}
+    if image.format != "TIFF":
+        return whole
+    pages = {}
+    for number, frame in enumerate(ImageSequence.Iterator(image)):
+        if not frame.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:  # type: ignore[attr-defined]
+            pages[number] = frame.width * frame.height
+        if len(pages) > MAX_PICTURES or number > 4 * MAX_PICTURES:
+            raise RequestError(f"{name} is past the limit of {MAX_PICTURES} pages; split it")
+    return pages or whole
+
+
+def _check_pixels(pages: list[int], name: str, most_pixels: int) -> None:
+    if max(pages) > MAX_PIXELS:
+        raise _too_large(name)
+    if sum(pages) > most_pixels:
+        raise _TooManyPixelsError(f"{name} is past the limit of {most_pixels:,} pixels; split it")
+
+
+def _too_large(name: str) -> RequestError:
+    return RequestError(f"{name} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
+
+
+def _open(content: bytes, name: str) -> "Image":
+    from PIL import Image
 
     if not content:
         raise RequestError(f"{name} is empty, not a picture")
@@ -136,14 +216,20 @@ def _decode(content: bytes, name: str, most_pixels: int) -> Picture:
             ) from None
         pi_heif.register_heif_opener()
         formats = ("HEIF",)
+    return Image.open(io.BytesIO(content), formats=formats)
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(content), formats=formats)
-            return Picture(_as_viewed(image, name, most_pixels), name, content)
+            yield
     except RequestError:
         raise
     except Image.DecompressionBombError:
-        raise _TooManyPixelsError(name) from None
+        raise _too_large(name) from None
     except UnidentifiedImageError:
         raise RequestError(
             f"{name} is not a picture; use JPEG, PNG, WebP, GIF, TIFF or AVIF"
@@ -152,27 +238,27 @@ def _decode(content: bytes, name: str, most_pixels: int) -> Picture:
         raise RequestError(f"{name} is damaged or cut short: {fault}") from None
 
 
-def _as_viewed(image: "Image", name: str, most_pixels: int) -> "Image":
+def _as_viewed(image: "Image", name: str) -> "Image":
     from PIL import Image, ImageOps
 
-    if image.width * image.height > most_pixels:
-        raise _TooManyPixelsError(name)
     if not image.width or not image.height:
         raise RequestError(f"{name} has no pixels")
+    stretch = viewing.pixel_aspect(image)
     image = ImageOps.exif_transpose(image)  # a copy, so the caller's is never shared
+    info = image.info
     if image.mode.startswith("I") or image.mode == "F":
         image = _narrow(image)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        from PIL import ImageCms
-
-        srgb = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        )
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    image = viewing.in_srgb(image, info)
+    if alpha:
+        image.putalpha(alpha)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if stretch != 1:
+        width, height = image.width * max(stretch, 1), image.height / min(stretch, 1)
+        _check_pixels([round(width * height)], name, MAX_PIXELS)
+        image = image.resize((round(width), round(height)), Image.Resampling.BICUBIC)
+    image.info = {}  # or a copy that is saved would have its profile and orientation applied again
+    return image
 
 
 def _narrow(image: "Image") -> "Image":

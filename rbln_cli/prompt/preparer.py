@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.picture import MAX_PICTURES, Picture
@@ -19,14 +20,10 @@ MAX_PROMPT_CHARACTERS = 4_000_000
 class Preparer:
     def __init__(self, artifact: Artifact) -> None:
         self._artifact, self._vision = artifact, artifact.manifest.vision
-        self._tokens: dict[str, str] = {}
+        self._format = chat_format.read(artifact, has_processor=False)
+        self._tokens = dict(self._format.tokens)
         self.tokenizer: Tokenizer | None = None
         try:
-            if artifact.has(name := "tokenizer_config.json"):
-                named = artifact.json(name).items()
-                self._tokens = {
-                    k: v for k, v in named if k.endswith("_token") and isinstance(v, str)
-                }
             if artifact.has(name := "tokenizer.json"):
                 self.tokenizer = Tokenizer(artifact.text(name))
             if self._vision:

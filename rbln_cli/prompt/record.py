@@ -64,6 +64,7 @@ class Prompt:
     text: str = ""
     inserts: tuple[Insert, ...] = ()
     is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
+    notes: tuple[str, ...] = ()  # on what the request gave that it does not hold
 
     @property
     def tiles(self) -> list[Tile]:

@@ -54,9 +54,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as fault:
             raise ValueError(fault) from None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                messages=messages, add_generation_prompt=add_generation_prompt
+            )
         except Exception as fault:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template refuses these messages: {fault}"

@@ -92,6 +92,8 @@ class Siglip(Tiler, frozen=True, kw_only=True):
 
     @staticmethod
     def fitted(stored: dict[str, Any], vision: Vision) -> dict[str, Any]:
+        if final_size(stored) == (vision.height, vision.width):
+            return stored
         return stored | Siglip.defaults(vision) | {"do_center_crop": False}
 
     def check(self, vision: Vision) -> None:
@@ -165,7 +167,8 @@ class Dpt(Siglip, frozen=True, kw_only=True):
 
     @staticmethod
     def fitted(stored: dict[str, Any], vision: Vision) -> dict[str, Any]:
-        return Siglip.fitted(stored, vision) | {"keep_aspect_ratio": False}
+        changes = {"do_center_crop": False, "keep_aspect_ratio": False}
+        return stored | Siglip.defaults(vision) | changes
 
     def check(self, vision: Vision) -> None:
         super().check(vision)

@@ -3,11 +3,12 @@
 import os
 import threading
 from collections import OrderedDict
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from rbln_cli import hub, targets
-from rbln_cli.artifact import lora
+from rbln_cli.artifact import chat_format, lora, lora_base
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError, RequestError, suggest
 from rbln_cli.progress import Progress
@@ -53,7 +54,7 @@ class Adapters:
             raise RequestError(f"adapter must be a name or a folder, not {name!r}")
         try:
             if isinstance(name, str) and name in self._artifact.manifest.adapters:
-                return lora.Lora({}, name) if self._compiled_in else self._from_artifact(name)
+                return self._from_artifact(name)
             if self._compiled_in:
                 known = suggest(str(name), [*self._artifact.manifest.adapters, BASE_NAMES[0]])
                 raise RequestError(
@@ -83,14 +84,21 @@ class Adapters:
     def _from_artifact(self, name: str) -> lora.Lora:
         if name not in self._own:
             artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
-            self._own[name] = lora.read_lora(
-                name,
-                artifact.json(f"{entry.path}/{lora.CONFIG}"),
-                artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
-                self._shapes,
-                artifact.manifest.prefixes,
-                entry.scaling_factor,
-            )
+            found = lora.Lora({}, name)
+            if not self._compiled_in:
+                found = lora.read_lora(
+                    name,
+                    artifact.json(f"{entry.path}/{lora.CONFIG}"),
+                    artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
+                    self._shapes,
+                    artifact.manifest.prefixes,
+                    entry.scaling_factor,
+                )
+            if entry.has_chat_format:
+                template = artifact.text(f"{entry.path}/{chat_format.TEMPLATE}")
+                tokens = artifact.json(f"{entry.path}/{chat_format.TOKENS}")
+                found = replace(found, chat=chat_format.ChatFormat(template or None, tokens))
+            self._own[name] = found
         return self._own[name]
 
     def _from_folder(self, folder: Path) -> lora.Lora:
@@ -98,13 +106,20 @@ class Adapters:
         states = (path.stat() for path in lora.adapter_files(folder))
         key = (folder, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
         if key not in self._outside:
-            config, mapped = lora.open_adapter(folder)
-            tensors = {name: tensor.copy() for name, tensor in mapped.items()}
-            prefixes = self._artifact.manifest.prefixes
-            self._outside[key] = lora.read_lora(
-                str(folder), config, tensors, self._shapes, prefixes
-            )
+            self._outside[key] = self._read(folder)
             if len(self._outside) > KEPT_FROM_OUTSIDE:
                 self._outside.popitem(last=False)
         self._outside.move_to_end(key)
         return self._outside[key]
+
+    def _read(self, folder: Path) -> lora.Lora:
+        artifact, name, manifest = self._artifact, str(folder), self._artifact.manifest
+        config, mapped = lora.open_adapter(folder)
+        mapped, copies = lora.split_copies(config, mapped, manifest.prefixes)
+        tensors = {key: tensor.copy() for key, tensor in mapped.items()}
+        found = lora.read_lora(name, config, tensors, self._shapes, manifest.prefixes)
+        lora_base.check_packed_copies(name, copies, artifact)
+        found = lora_base.with_chat_format(found, folder, artifact, manifest.task, manifest.vision)
+        for note in found.notes:
+            self._progress.note(note)
+        return found

@@ -10,7 +10,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.artifact.signature import POOLED
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.prompt.picture import PictureLike
+from rbln_cli.prompt.picture import PictureLike, read_pages
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import ID_FIELDS, Encoding, Fields, Plan, Record, softmax, unit
 
@@ -51,23 +51,17 @@ class Embedder(Encoding):
         """A row for each list of ids, which is taken as it is."""
         lora = self.adapters.find(adapter)
         passages = [self.passages.from_ids({"prompt_token_ids": ids}) for ids in inputs]
-        vectors = self._vectors(self.read(list(map(self.for_head, passages)), lora), (), lora)
-        return unit(vectors) if self._embedding.normalize else vectors
+        found = self.read(list(map(self.for_head, passages)), lora)
+        return self._finished(self._vectors(found, (), lora))
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The ids that the tokenizer puts before and after every text."""
-        return self.passages.tokenizer.frame if self.passages.tokenizer else ([], [])
+        """The ids that go before and after every text."""
+        return self.passages.frame
 
     @property
     def _embedding(self) -> Embedding:
         return self.manifest.embedding or Embedding()
-
-    def _passage(self, text: str, truncate: bool) -> Passage:
-        text = self._embedding.prefix + text
-        return self.passages.from_text(
-            text.lower() if self._embedding.lower_case else text, truncate
-        )
 
     def for_head(self, passage: Passage) -> Passage:
         if self._embedding.pooling != "end":
@@ -84,19 +78,30 @@ class Embedder(Encoding):
         self._require(passages or images, "a text or a picture")
 
         def finish(found: list[Outputs]) -> Record:
-            vectors = self._vectors(found, images, fields["adapter"])
-            return {"embeddings": unit(vectors) if self._embedding.normalize else vectors}
+            return {"embeddings": self._finished(self._vectors(found, images, fields["adapter"]))}
 
         return Plan(list(map(self.for_head, passages)), finish)
 
     def _vectors(
         self, texts: list[Outputs], images: Sequence[PictureLike], lora: Lora | None
     ) -> Floats:
-        def pooled(found: Outputs) -> Floats:
-            own = [found[name][0] for name in POOLED if name in found]
-            return own[0] if own else _POOLINGS[self._embedding.pooling](found["last_hidden_state"])
+        pages = (page for image in images for page in read_pages(image))
+        looks = (self.look_at(page, lora) for page in pages)
+        return np.stack([*map(self._pooled, texts), *map(self._pooled, looks)])
 
-        return np.stack([*map(pooled, texts), *(pooled(self.look_at(i, lora)) for i in images)])
+    def _pooled(self, found: Outputs) -> Floats:
+        if own := [found[name][0] for name in POOLED if name in found]:
+            return own[0]
+        rows, embedding = found["last_hidden_state"], self._embedding
+        first = 0 if embedding.include_prompt else min(self.passages.prompt_length, len(rows) - 1)
+        if embedding.pooling == "weighted_mean":  # by position
+            weights = np.arange(first + 1, len(rows) + 1, dtype=np.float32)
+            return weights @ rows[first:] / weights.sum()
+        return _POOLINGS[embedding.pooling](rows[first:])
+
+    def _finished(self, vectors: Floats) -> Floats:
+        vectors = unit(vectors) if self._embedding.normalize else vectors
+        return vectors[:, : self._embedding.dimensions]
 
 
 class Classifier(Embedder):

@@ -1,20 +1,24 @@
 """A loaded artifact that generates text."""
 
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.grammar import Constraint, Grammars
 from rbln_cli.engine.job import Floats, Job, Probe, Runner
 from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError
+from rbln_cli.progress import SILENT
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.sampling import Sampling
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 
 # Results that may wait for an earlier, slower request before no more are read, for each batch row.
 LOOKAHEAD = 64
+MOST_NOTES = 64  # different ones about requests; each is said once
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ class Model(Task[Runner]):
         # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
         self.rules = Rules.read(stored).ending_at(self.prompts.end_id)
         self._abandoned: deque[Job] = deque()
+        self._builders: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
+        self._noted: set[str] = set()
 
     def generate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
         return self.stream(prompt, **inputs).result()
@@ -161,7 +168,24 @@ class Model(Task[Runner]):
     def build_prompt(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Prompt:
         """The text and token ids that the model would be given."""
         fields = request.given_fields({"prompt": prompt, **inputs})
-        return request.build_prompt(self.prompts, fields, self.defaults.get("system"))
+        return self._build(self._builder(self.adapters.find(fields.get("adapter"))), fields)
+
+    def _builder(self, lora: Lora | None) -> PromptBuilder:
+        if lora is None or lora.chat is None:
+            return self.prompts
+        if lora not in self._builders:
+            self._builders[lora] = self.prompts.with_format(lora.chat)
+        return self._builders[lora]
+
+    def _build(self, builder: PromptBuilder, fields: Mapping[str, Any]) -> Prompt:
+        prompt = request.build_prompt(builder, fields, self.defaults.get("system"))
+        for note in prompt.notes:
+            if note not in self._noted and len(self._noted) < MOST_NOTES:
+                self._noted.add(note)
+                self.progress.note(note)
+                if self.progress is SILENT:
+                    warnings.warn(note, stacklevel=2)
+        return prompt
 
     def sampling(self, fields: Mapping[str, Any]) -> Sampling:
         """The settings that a request with these fields would run with."""
@@ -192,8 +216,11 @@ class Model(Task[Runner]):
         """Replies to one prompt. Each has the seed after that of the one before."""
         fields = request.given_fields(given)
         sampling, lora = self.sampling(fields), self.adapters.find(fields.get("adapter"))
-        prompt = request.build_prompt(self.prompts, fields, self.defaults.get("system"))
-        common = (self.prompts.tokenizer, self.rules, self.decoder.max_seq_len, started)
+        builder = self._builder(lora)
+        prompt, rules = self._build(builder, fields), self.rules
+        if builder is not self.prompts:
+            rules = rules.ending_at(builder.end_id)
+        common = (builder.tokenizer, rules, self.decoder.max_seq_len, started)
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
         constraint = partial(self.constraint, fields)
         return [

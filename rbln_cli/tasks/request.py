@@ -1,6 +1,7 @@
 """A request, as a line of a batch file or the keyword arguments of `generate` spell it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, TypedDict
 
@@ -97,12 +98,16 @@ def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str 
         found = f"not {' and '.join(sources)}" if sources else "and this one has none"
         raise RequestError(f"a request has one of prompt, messages or prompt_token_ids, {found}")
 
+    def noting_system(prompt: Prompt) -> Prompt:
+        note = f"The system prompt has no effect beside {sources[0]}, which are the whole prompt"
+        return replace(prompt, notes=(note,)) if fields.get("system") else prompt
+
     if "prompt_token_ids" in fields:
-        return builder.from_ids(fields["prompt_token_ids"], pictures)
+        return noting_system(builder.from_ids(fields["prompt_token_ids"], pictures))
     if "inputs_embeds" in fields:
         if pictures:
             raise RequestError("inputs_embeds is the whole prompt, and takes no images")
-        return builder.from_embeddings(fields["inputs_embeds"])
+        return noting_system(builder.from_embeddings(fields["inputs_embeds"]))
     if "messages" in fields:
         messages = read_messages(fields["messages"], pictures, album)
     elif fields.get("raw"):
@@ -113,7 +118,11 @@ def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str 
         messages = [
             Message("user", (*pictures, fields.get("prompt", DESCRIBE if builder.template else "")))
         ]
+    notes = ["raw has no effect on messages, which need the template"] if fields.get("raw") else []
     system = fields.get("system", system)
     if system and messages[0].role != "system":
         messages.insert(0, Message("system", (system,)))
-    return builder.from_messages(messages)
+    elif fields.get("system"):
+        notes.append("The messages have their own system prompt, which is used instead")
+    prompt = builder.from_messages(messages)
+    return replace(prompt, notes=(*prompt.notes, *notes))

@@ -11,7 +11,7 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.picture import SUFFIXES, PictureLike, read_picture
+from rbln_cli.prompt.picture import SUFFIXES, Picture, PictureLike, read_pages, read_picture
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record, unit
 from rbln_cli.textfile import user_path
@@ -50,7 +50,8 @@ class Retriever(Encoding):
         """For each query and then each page, a vector of length 1 for each of its tokens."""
         fields = self._checked({"text": text, "images": images}, {"adapter": adapter})
         queries = self.read([self._passage(t, truncate) for t in fields["text"]], fields["adapter"])
-        pages = [self._page(page, fields["adapter"]) for page in _expand(fields["images"])]
+        pictures = (page for image in _expand(fields["images"]) for page in read_pages(image))
+        pages = [self._page(picture, fields["adapter"]) for picture in pictures]
         return [unit(found["embeddings"]) for found in queries] + [page.copy() for page in pages]
 
     def _passage(self, text: str, truncate: bool) -> Passage:
@@ -59,8 +60,8 @@ class Retriever(Encoding):
     def look_at(self, image: PictureLike, lora: Lora | None) -> Outputs:
         return self.read([self.passages.page(read_picture(image))], lora)[0]
 
-    def _page(self, image: PictureLike, lora: Lora | None) -> Floats:
-        passage = self.passages.page(read_picture(image))
+    def _page(self, picture: Picture, lora: Lora | None) -> Floats:
+        passage = self.passages.page(picture)
         assert passage.page
         with self._lock:
             if (key := (passage.page.digest, lora)) not in self._recent:
@@ -71,18 +72,20 @@ class Retriever(Encoding):
 
     def _plan(self, fields: Fields) -> Plan:
         self._require(fields.get("text") and fields.get("images"), "a query and pages")
-        pages = list(_expand(fields["images"]))
+        images = list(_expand(fields["images"]))
 
         def finish(found: list[Outputs]) -> Record:
             queries = [unit(outputs["embeddings"]) for outputs in found]
-            scores = np.empty((len(queries), len(pages)), np.float32)
-            with self.progress.task("Reading the pages", len(pages), "pages") as update:
-                for column, image in enumerate(pages):
-                    page = self._page(image, fields["adapter"])
-                    scores[:, column] = [(query @ page.T).max(axis=1).sum() for query in queries]
-                    update(column + 1)
-            names = [str(p) if _is_path(p) else f"picture {n}" for n, p in enumerate(pages, 1)]
-            return {"scores": scores, "pages": names}
+            columns, names = [], list[str]()
+            with self.progress.task("Reading the pages", len(images), "files") as update:
+                for done, image in enumerate(images, 1):
+                    for picture in read_pages(image):
+                        page = self._page(picture, fields["adapter"])
+                        columns.append([(query @ page.T).max(axis=1).sum() for query in queries])
+                        is_named = _is_path(image) or isinstance(image, Picture)
+                        names.append(picture.name if is_named else f"picture {len(names) + 1}")
+                    update(done)
+            return {"scores": np.array(columns, np.float32).T.copy(), "pages": names}
 
         return Plan([self._passage(text, fields["truncate"]) for text in fields["text"]], finish)
 

@@ -4,11 +4,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
 from rbln_cli import RecipeError, RequestError
-from tests import oracle, tiny
+from tests import oracle, tiny, vocabularies
 
 IDS = tiny.token_ids(21)
 OPTIONS = {
@@ -21,6 +22,8 @@ OPTIONS = {
     "all-linear": {"target_modules": "all-linear", "r": 17},
     "regex": {"target_modules": r".*\.(0|2)\.mlp\.(gate|down)_proj"},
     "some layers": {"layers_to_transform": [1]},
+    "head": {"target_modules": ["lm_head", "q_proj"]},
+    "gaussian": {"init_lora_weights": "gaussian"},
     "bin": {"safe_serialization": False},
 }
 
@@ -162,3 +165,76 @@ def test_changing_only_adapters_does_not_repack(checkpoint, recipe, tmp_path):
     )
     theirs = tiny.load_reference(checkpoint("llama"), tmp_path / "a")
     oracle.assert_matches(rbln_cli.load(outcome), theirs, prompt_token_ids=IDS, adapter="b")
+
+
+@pytest.mark.parametrize("family", ["llama", "llama3"])  # the second has a tied head
+@pytest.mark.parametrize(
+    ("keys", "most"),
+    [
+        ({"dtype": "float16"}, 0.01),
+        ({"dtype": "bfloat16"}, 0.05),
+        ({"quantization": {"weights": "int8"}}, 0.1),
+        ({"quantization": {"weights": "int4"}}, 0.6),
+    ],
+)
+def test_a_copy_of_the_head_is_dropped_only_if_it_is_the_model_s(
+    family, keys, most, checkpoint, load, reference, tmp_path
+):
+    adapter = tiny.save_adapter(checkpoint(family), tmp_path, target_modules=["lm_head"])
+    theirs = oracle.their_logits(tiny.load_reference(checkpoint(family), adapter), IDS)
+    effect = (theirs - oracle.their_logits(reference(family), IDS)).std()
+    model = load(family, **keys)
+    ours = model.forward(prompt_token_ids=IDS, adapter=adapter).logits
+    assert (ours - theirs).std() < most * effect
+
+    def retrain_one_token(state):
+        (name,) = (name for name in state if name.endswith("lm_head.base_layer.weight"))
+        state[name] = state[name].clone()
+        state[name][300] *= 1.1
+        return state
+
+    rewrite(adapter, retrain_one_token)
+    with pytest.raises(RequestError, match=r"whole lm_head\.weight that is not this model's"):
+        model.generate("Hi", adapter=adapter)
+    with pytest.raises(RecipeError, match=r"whole lm_head\.weight that is not this model's"):
+        load(family, adapters={"a": adapter})
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "OLoRA", "astra", "invented_next_year"])
+def test_a_start_that_may_change_the_base_is_refused(start, checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path)
+    tiny.amend(adapter / "adapter_config.json", init_lora_weights=start)
+    with pytest.raises(RequestError, match=f"{start}.*merge_and_unload"):
+        load("llama").generate("Hi", adapter=adapter)
+
+
+def test_an_unknown_key_is_noted(checkpoint, artifact, recipe, notes, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path)
+    tiny.amend(adapter / "adapter_config.json", use_magic=True, unset=None)
+    rbln_cli.compile(recipe("llama", adapters={"a": adapter}), progress=notes)
+    rbln_cli.load(artifact("llama"), progress=notes).build_prompt("Hi", adapter=adapter)
+    assert sum("has use_magic in" in note for note in notes) == 2
+
+
+def test_an_adapter_brings_its_template_and_its_end_token(checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("llama"), tmp_path / "tuned")
+    tokenizer = vocabularies.byte_level_tokenizer()
+    tokenizer.save_pretrained(adapter)
+    assert load("llama", adapters={"a": adapter}).manifest.format_version == 1
+
+    tokenizer.chat_template = "{% for m in messages %}# {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.eos_token = "<end_of_utterance>"
+    tokenizer.save_pretrained(adapter)
+    messages = [{"role": "user", "content": "Hi"}]
+    theirs = tf.AutoTokenizer.from_pretrained(adapter).apply_chat_template(messages)["input_ids"]
+    compiled = load("llama", adapters={"b": adapter})
+    assert compiled.manifest.format_version == 2
+    for model, name in ((compiled, "b"), (load("llama"), adapter)):
+        reply = model.prepare({"prompt": "Hi", "adapter": name})
+        assert reply.prompt.token_ids == theirs and reply.end_ids == (2, tokenizer.eos_token_id)
+        assert model.build_prompt("Hi").text.startswith("<|im_start|>user")
+
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn|>"]})
+    tokenizer.save_pretrained(adapter)
+    with pytest.raises(RequestError, match=r"tokenizer lacks: <\|turn\|>"):
+        load("llama").generate("Hi", adapter=adapter)

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 
 import rbln_cli
-from rbln_cli.artifact.manifest import FORMAT_VERSION
 from rbln_cli.targets.cpu import _native
 from tests.formats import samples
 
 
-@pytest.fixture(scope="module", params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(
+    scope="module",
+    params=sorted(Path(__file__).parent.glob("format-*.tar.xz")),
+    ids=lambda path: path.name,
+)
 def frozen(request, tmp_path_factory):
-    with tarfile.open(Path(__file__).with_name(f"format-{request.param}.tar.xz")) as archive:
+    with tarfile.open(request.param) as archive:
         archive.extractall(folder := tmp_path_factory.mktemp("frozen"), filter="data")
     return folder
 

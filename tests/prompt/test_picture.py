@@ -5,10 +5,10 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
 from rbln_cli import RequestError
-from rbln_cli.prompt.picture import read_picture
+from rbln_cli.prompt.picture import Album, count_pages, read_pages, read_picture
 from tests import tiny
 
 PICTURE = tiny.picture()
@@ -87,3 +87,54 @@ def test_what_is_not_a_picture_is_refused(given, cause, monkeypatch):
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     with pytest.raises(RequestError, match=cause):
         read_picture(given)
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+# Its red primary is sRGB's blue, and the other way round.
+SWAPPED = SRGB.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP"])
+def test_a_colour_profile_is_applied_once(format):
+    picture = read_picture(saved(PICTURE, format, icc_profile=SWAPPED, lossless=True))
+    assert np.abs(np.asarray(picture.image) - PIXELS[..., ::-1].astype(int)).max() <= 1
+    assert np.array_equal(seen(picture.image), picture.image)
+
+
+def test_a_profile_comes_before_the_white_and_suits_a_palette():
+    clear = saved(Image.new("RGBA", (1, 1), (255, 0, 0, 51)), icc_profile=SWAPPED)
+    assert seen(clear).tolist() == [[[204, 204, 255]]]
+    palette = saved(Image.new("RGB", (1, 1), "red").quantize(), icc_profile=SWAPPED)
+    assert seen(palette).tolist() == [[[0, 0, 255]]]
+
+
+@pytest.mark.parametrize("profile", [SRGB, b"not a profile"])
+def test_srgb_or_a_broken_profile_leaves_the_pixels_alone(profile):
+    assert np.array_equal(seen(saved(PICTURE, icc_profile=profile)), PIXELS)
+
+
+@pytest.mark.parametrize(("gamma", "shown"), [(100_000, 136), (45_455, 64)])
+def test_a_png_s_gamma_is_applied(gamma, shown):
+    (chunks := PngImagePlugin.PngInfo()).add(b"gAMA", struct.pack(">I", gamma))
+    assert seen(saved(Image.new("L", (1, 1), 64), pnginfo=chunks)).tolist() == [[[shown] * 3]]
+
+
+def test_a_fax_s_tall_pixels_are_stretched():
+    assert seen(saved(Image.new("1", (100, 49)), "TIFF", dpi=(204, 98))).shape == (102, 100, 3)
+
+
+def test_a_tiff_gives_its_pages_and_not_their_previews():
+    second = tiny.picture(1, 11, 50)
+    with TiffImagePlugin.AppendingTiffWriter(buffer := io.BytesIO()) as file:
+        for image, kind in ((PICTURE, 2), (PICTURE.resize((4, 4)), 1), (second, 2)):
+            image.save(file, "TIFF", tiffinfo={254: kind})
+            file.newFrame()
+    pages = read_pages(buffer.getvalue())
+    assert [page.image.tobytes() for page in pages] == [PICTURE.tobytes(), second.tobytes()]
+    assert count_pages(buffer.getvalue()) == 2 and np.array_equal(seen(pages[1].to_bytes()), second)
+    with pytest.raises(RequestError, match=r"limit of 1$"):
+        Album(most=1).read(buffer.getvalue())
+    with pytest.raises(RequestError, match="1,500 pixels in a request"):
+        Album(most_pixels=1500).read(buffer.getvalue())
+    with pytest.raises(RequestError, match="limit of 128 pages"):
+        read_pages(saved(second, "TIFF", save_all=True, append_images=[second] * 128))

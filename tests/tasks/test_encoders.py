@@ -131,7 +131,7 @@ def test_a_checkpoint_with_a_head_embeds_without_it(family, load):
 
 def test_a_task_or_key_that_does_not_suit_is_refused(load):
     for family, keys, cause in (
-        ("bert", {"task": "chat"}, "embed or fill-mask or answer"),
+        ("bert", {"task": "chat"}, "task to embed$"),
         ("bert", {"task": "answer"}, r"lacks qa_outputs"),
         ("bert", {"max_seq_len": 513}, "past the model's 512"),
         ("bert", {"quantization": {"weights": "int4"}}, "use int8"),

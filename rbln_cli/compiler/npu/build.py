@@ -75,6 +75,7 @@ class NpuBuild(Build):
             embedding=self.embedding,
             adapters=adapters,
         )
+        self.amend(caveats=[*self.manifest.caveats, *self.caveats])
 
     def _notes(self, merge_reason: str | None) -> Iterator[str]:
         if found := vendor.decoder_of(self.vendor_config):
@@ -85,7 +86,7 @@ class NpuBuild(Build):
             yield "RBLN-CA02 is at the end of its life, and the SDK may drop it"
         if merge_reason:
             yield f"Adapter '{next(iter(self.loras))}' is merged, and always on: {merge_reason}"
-        yield from self.manifest.caveats
+        yield from self.findings()
 
     def _quantization_faults(self) -> Iterator[str]:
         asked, marked = self._quantization, bool(getattr(self.config, "quantization_config", None))

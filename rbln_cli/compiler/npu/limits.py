@@ -43,6 +43,10 @@ def model_faults(model: Model, architecture: str) -> Iterator[str]:
             "and embeddings as wide as its layers; this one differs, as OPT-350m does, so choose "
             f"another size or {ELSEWHERE}"
         )
+    if config and not config.causal and not model.vision:
+        yield f"optimum-rbln's {architecture} cannot read both ways (is_causal); {ELSEWHERE}"
+    if config and architecture.startswith("Mistral") and len(set(config.windows)) > 1:
+        yield f"optimum-rbln gives every layer of Mistral one window (layer_types); {ELSEWHERE}"
     if architecture.startswith("Blip2") and model.vision and len(set(model.vision.tower.size)) > 1:
         yield f"optimum-rbln takes only square pictures for BLIP-2; set one side, or {ELSEWHERE}"
 

@@ -1,0 +1,51 @@
+"""The chat template and named tokens in a folder, wherever transformers would find them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+TEMPLATE, TOKENS = "chat_template.jinja", "tokenizer_config.json"
+# All that `read` looks at.
+FILES = (TEMPLATE, TOKENS, "chat_template.json", "processor_config.json", "special_tokens_map.json")
+
+
+class Files(Protocol):
+    def has(self, name: str) -> bool: ...
+    def text(self, name: str) -> str: ...
+    def json(self, name: str) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    template: str | None = None
+    tokens: Mapping[str, str] = field(default_factory=dict)  # `bos_token` and its kind
+
+
+def read(files: Files, has_processor: bool) -> ChatFormat:
+    def stored(name: str) -> dict[str, Any]:
+        return files.json(name) if files.has(name) else {}
+
+    # A processor and a tokenizer each have their own order, and we fall back on the other's.
+    order = [TEMPLATE, TOKENS, "chat_template.json", "processor_config.json"]
+    if has_processor:
+        order = ["chat_template.json", TEMPLATE, "processor_config.json", TOKENS]
+    templates = (
+        files.text(name) if name == TEMPLATE else _default(files.json(name).get("chat_template"))
+        for name in order
+        if files.has(name)
+    )
+    named = stored(TOKENS)
+    if "added_tokens_decoder" not in named:  # only then does transformers read the older file
+        named = named | stored("special_tokens_map.json")
+    spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+    tokens = {k: v for k, v in spelt.items() if k.endswith("_token") and isinstance(v, str)}
+    return ChatFormat(next(filter(None, templates), None), tokens)
+
+
+def _default(template: Any) -> str | None:
+    if isinstance(template, list):
+        entries = (entry for entry in template if isinstance(entry, dict))
+        template = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return template if isinstance(template, str) else None

@@ -1,0 +1,68 @@
+"""Renders messages with a chat template, as transformers would, and notes what it leaves out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.guard import Guard
+from rbln_cli.prompt.messages import Message
+from rbln_cli.prompt.template import ChatTemplate
+
+_PROBES = {
+    "system": ("system", "user"),
+    "user": ("user",),
+    "assistant": ("user", "assistant", "user"),
+}
+
+
+class Renderer:
+    """A message's content is a text or a list of parts. Many templates know only one of the two,
+    and print the other as nothing or as Python's `repr`. So content keeps the shape that it was
+    given in only where the template shows all of it."""
+
+    def __init__(self, source: str, tokens: Mapping[str, str], takes_parts: bool) -> None:
+        """Raises ValueError if `source` does not parse."""
+        self.source, self._template = source, ChatTemplate(source, dict(tokens))
+        self._takes_parts = takes_parts
+        self._understands = cache(self._probe)
+
+    def render(self, messages: Sequence[Message], guard: Guard) -> str:
+        return self._template.render([self._as_dict(message, guard) for message in messages])
+
+    def omissions(self, messages: Sequence[Message], text: str) -> Iterator[str]:
+        """`text` is what the messages were rendered as."""
+        for name in sorted({name for message in messages for name in message.fields}):
+            if name not in self.source:
+                yield f"The chat template has no use for a message's '{name[:40]}'; it is left out"
+        words = (m.text.split(None, 1)[:1] for m in messages if m.role == "system")
+        if any(word[0].isalnum() and word[0] not in text for word in words if word):
+            yield "The chat template leaves a system prompt out; put it in a user's message"
+
+    def _as_dict(self, message: Message, guard: Guard) -> dict[str, Any]:
+        as_parts = self._takes_parts
+        if message.has_parts not in (None, as_parts) and self._understands(message.role):
+            as_parts = not as_parts
+        content: str | list[dict[str, str]] = guard.escape(message.text)
+        if as_parts:
+            content = [
+                {"type": "text", "text": guard.escape(part)}
+                if isinstance(part, str)
+                else {"type": "image"}
+                for part in message.parts
+            ]
+        return {"role": message.role, "content": content, **guard.escape_all(dict(message.fields))}
+
+    def _probe(self, role: str) -> bool:
+        """Whether this role's content may also have the shape that the model does not need."""
+        words = ["Xylophone", "Zeppelin"]
+        parts = [{"type": "text", "text": word} for word in words]
+        usual: Any = [{"type": "text", "text": "Hi"}] if self._takes_parts else "Hi"
+        other: Any = " ".join(words) if self._takes_parts else parts
+        turns = [{"role": r, "content": other if r == role else usual} for r in _PROBES[role]]
+        try:
+            text = self._template.render(turns)
+        except RequestError:
+            return False
+        is_dumped = any(f"{quote}{words[0]}{quote}" in text for quote in "'\"")
+        return all(word in text for word in words) and not is_dumped

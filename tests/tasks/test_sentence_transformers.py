@@ -1,0 +1,100 @@
+"""Embedders as sentence-transformers saves them give its vectors."""
+
+import json
+
+import numpy as np
+import pytest
+
+import rbln_cli
+from rbln_cli import RecipeError
+from tests import oracle, tiny
+
+TEXTS = ["The tide came in.", "Bread needs flour, water and salt. " * 9]
+OWN, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
+PROMPT = {"prompts": {"query": "the query: "}, "default_prompt_name": "query"}
+
+
+@pytest.fixture
+def saved(checkpoint, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    def save(family, length=40, pooling=("mean",), normalize=True, own=(), **general):
+        body = modules.Transformer(str(checkpoint(family)), max_seq_length=length, **dict(own))
+        steps = [body, modules.Pooling(40, *pooling), *[modules.Normalize()] * normalize]
+        SentenceTransformer(modules=steps, **general).save(str(tmp_path), create_model_card=False)
+        return tmp_path
+
+    return save
+
+
+def assert_same_vectors(folder, recipe, notes, format_version=1):
+    from sentence_transformers import SentenceTransformer
+
+    outcome = rbln_cli.compile(
+        recipe(folder, max_seq_len=None, kvcache_block_size=None), progress=notes
+    )
+    ours = rbln_cli.load(outcome).embed(TEXTS, truncate=True)
+    theirs = SentenceTransformer(str(folder)).encode(TEXTS, batch_size=1)
+    np.testing.assert_allclose(ours, theirs, atol=oracle.TOLERANCE)
+    assert notes == [] and outcome.manifest.format_version == format_version
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "format_version"),
+    [
+        ("bert", {"length": 16}, 1),
+        ("bert", {"pooling": ["cls"], "normalize": False, **PROMPT}, 1),
+        ("bert", {"prompts": {"query": "[SEP] the "}, "default_prompt_name": "query"}, 1),
+        ("bert", {"truncate_dim": 12}, 2),
+        ("bert", {"pooling": ["mean", False], **PROMPT}, 2),
+        ("bert", {"pooling": ["weightedmean", False], **PROMPT}, 2),
+        ("bert", {"own": {"processing_kwargs": {"text": {"max_length": 12}}}}, 1),
+        ("bert", {"own": {"processor_kwargs": {"truncation_side": "left"}}}, 1),
+        ("qwen3_bare", {"pooling": ["lasttoken"]}, 2),
+        ("qwen3_bare", {"length": 60, **PROMPT}, 2),
+        (
+            "qwen3_bare",
+            {"own": {"processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}},
+            2,
+        ),
+    ],
+)
+def test_the_vectors_are_its_own(family, options, format_version, saved, recipe, notes):
+    assert_same_vectors(saved(family, **options), recipe, notes, format_version)
+
+
+def test_steps_are_found_where_modules_json_says(saved, recipe, notes):
+    folder = saved("bert", pooling=["max"])
+    (folder / "1_Pooling").rename(folder / "pooling")
+    modules = folder / "modules.json"
+    modules.write_text(modules.read_text().replace("1_Pooling", "pooling"))
+    (folder / OWN).unlink()
+    tiny.amend(folder / "sentence_roberta_config.json", max_seq_length=9)
+    assert_same_vectors(folder, recipe, notes)
+
+
+def reorder(folder):
+    steps = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([steps[0], steps[2], steps[1]]))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda f: tiny.amend(f / OWN, config_args={"hidden_act": "relu"}), "hidden_act"),
+        (lambda f: tiny.amend(f / OWN, transformer_task="fill-mask"), "transformer_task"),
+        (lambda f: tiny.amend(f / GENERAL, model_type="SparseEncoder"), "SparseEncoder"),
+        (lambda f: tiny.amend(f / GENERAL, truncate_dim="few"), "damaged"),
+        (
+            lambda f: tiny.amend(f / "1_Pooling/config.json", pooling_mode=["cls", "max"]),
+            "cls with max",
+        ),
+        (lambda f: (f / "1_Pooling/config.json").unlink(), "lacks 1_Pooling/config.json"),
+        (reorder, "in that order"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(change, cause, saved, load):
+    change(folder := saved("bert"))
+    with pytest.raises(RecipeError, match=cause):
+        load(folder)
