@@ -101,7 +101,10 @@ def runtime_options(
 ) -> "RuntimeOptions":
     from rbln_cli.targets import RuntimeOptions
 
-    pairs = (entry.partition("=") for entry in device_map or ())
+    pairs = [entry.partition("=") for entry in device_map or ()]
+    for name, count in Counter(name for name, _, _ in pairs).items():
+        if count > 1:
+            aside(f"--device-map names {name} {count} times; the last is used")
     return RuntimeOptions(
         threads,
         numbers(device, "--device") if device and not device[0].isalpha() else device,

@@ -38,7 +38,8 @@ def check_output(
     inputs += [artifact.path / name for name in artifact.manifest.files]
     for name in named:
         with suppress(RblnError):  # a schema or a picture may be given whole, in place of a path
-            inputs += [path := user_path(name), *_pages(path)]
+            path = user_path(name)
+            inputs += [path, *_pages(path)]
     source = artifact.manifest.source
     if Path(source.model).is_absolute():  # the next stale check reads the checkpoint
         subfolder = artifact.manifest.recipe.get("subfolder") or ""

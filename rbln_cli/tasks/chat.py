@@ -98,8 +98,7 @@ class Chat:
             finally:
                 source.close()
                 if not reply.error and (said or reply.finished):
-                    # A template writes its own space after "Assistant:", where a model writes one.
-                    answer = Message("assistant", ("".join(said).removeprefix(" "),))
+                    answer = Message("assistant", ("".join(said),))
                     self.messages, self._forgotten = [*history, question, answer], forgotten
                     self._unanswered = None
                 elif history is self.messages:
@@ -137,8 +136,8 @@ class Chat:
 
         first, budget = min(self._forgotten, len(history)), limit - room
         if not fits(first, budget):
-            alone = attempt(len(history)) or prepare(len(history))  # which says how long it is
-            half = (len(alone.prompt.token_ids) + budget) // 2
+            shortest = attempt(len(history)) or prepare(len(history))  # which says how long it is
+            half = (len(shortest.prompt.token_ids) + budget) // 2
             starts = range(first + 2, len(history), 2)
             first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))
             first = min(first, len(history))

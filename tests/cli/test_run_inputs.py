@@ -14,6 +14,7 @@ import rbln_cli
 from rbln_cli import RblnError
 from rbln_cli.cli import stdin
 from rbln_cli.cli.main import app
+from rbln_cli.cli.options import runtime_options
 from tests import tiny
 from tests.oracle_tasks import TEXTS
 
@@ -138,6 +139,11 @@ def test_a_repeated_flag_and_a_picture_s_bare_name_are_noted(artifact, here):
     tiny.picture().save("a.png")
     said = run(artifact("gemma3"), "-p", "One", "-p", "What is a.png?", "--show-prompt").stderr
     assert "--prompt takes one value and was given 2" in said and "pass --image a.png" in said
+
+
+def test_a_graph_mapped_twice_is_noted(capsys):
+    assert runtime_options(None, None, ["a=0", "a=1"], None, None).device_map == {"a": [1]}
+    assert "names a 2 times" in capsys.readouterr().err
 
 
 def test_no_input_is_overwritten(recipe, checkpoint, texts, here):

@@ -23,7 +23,7 @@ def test_roles_alternate_after_interrupted_and_failed_turns(load):
     assert [message.role for message in chat.messages] == ["user", "assistant"] * 2
     assert [message.text for message in chat.messages[:3]] == [
         "One",
-        said.removeprefix(" "),
+        said,
         "Three",
     ]
 
@@ -44,7 +44,7 @@ def test_retry_replaces_the_last_answer(load):
     chat.set(seed=2)
     second = chat.retry().result()
     assert second.token_ids != first.token_ids
-    assert [message.text for message in chat.messages] == ["Hi", second.text.removeprefix(" ")]
+    assert [message.text for message in chat.messages] == ["Hi", second.text]
 
 
 def test_a_saved_chat_goes_on_the_same_without_its_picture_file(load, tmp_path):
