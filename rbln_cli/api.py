@@ -1,12 +1,16 @@
 """The ways in from Python. The commands use them too."""
 
 import json
+import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli import refs
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
@@ -33,12 +37,14 @@ def compile(
     """
     from rbln_cli.compiler.pipeline import compile_recipe
 
-    def assignments(values: Mapping[str, Any]) -> list[str]:
-        return [f"{k}={json.dumps(v, default=str, ensure_ascii=False)}" for k, v in values.items()]
-
-    flags = {key: value for key, value in (("output", output), ("target", target)) if value}
-    changes = assignments(overrides) if isinstance(overrides, Mapping) else list(overrides)
-    resolved = refs.read_recipe(recipe, changes + assignments(flags))
+    wanted = "a YAML file's path or a shipped recipe's name, with any other keys in overrides="
+    _expect("recipe", recipe, _is_path(recipe), wanted)
+    _expect("output", output, output is None or _is_path(output), "a folder's path")
+    _expect("target", target, isinstance(target, str | None), "a name, such as 'cpu'")
+    _check_progress(progress)
+    flags = {"output": output and os.fspath(output), "target": target}
+    flags = {key: value for key, value in flags.items() if value}
+    resolved = refs.read_recipe(recipe, _assignments(overrides) + _assignments(flags))
     return compile_recipe(resolved, force, dry_run, progress)
 
 
@@ -59,8 +65,13 @@ def load(
     `threads` is for cpu, `device` for cuda, and it and the next three for npu. A target refuses
     the others'.
     """
-    path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
-    artifact = refs.open_artifact(path, progress)
+    for name, number in (("threads", threads), ("timeout", timeout)):
+        _expect(name, number, isinstance(number, Integral | None), "a whole number")
+    is_device = isinstance(device, str | None) or _are_ids(device)
+    _expect("device", device, is_device, "a device's name, or a list of ids")
+    is_map = isinstance(device_map, Mapping) and all(map(_are_ids, device_map.values()))
+    _expect("device_map", device_map, device_map is None or is_map, "a dict of lists of ids")
+    artifact = refs.open_artifact(_find(ref, progress), progress)
     options = RuntimeOptions(threads, device, device_map, activate_profiler, timeout)
     model = task_class(artifact.manifest.task)(artifact, options, progress)
     if model.adapters.merged:
@@ -79,8 +90,66 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
     """
     from rbln_cli.artifact import upload
 
+    _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
     repo = upload.check_destination(repo)  # before a compile that may take minutes
-    path = refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
-    artifact = Artifact(path)
+    path = _find(ref, progress)
+    artifact = path.artifact if isinstance(path, refs.Opened) else Artifact(path)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
     return upload.push(artifact, repo, private, progress)
+
+
+def _find(ref: Ref | None, progress: Progress) -> Path:
+    _expect("ref", ref, ref is None or _is_path(ref), "the path of an artifact or a recipe")
+    _check_progress(progress)
+    if not isinstance(ref, str | Path | None):
+        from rbln_cli.compiler.pipeline import Outcome
+
+        if isinstance(ref, Outcome) and ref.status != "dry_run":
+            return _find_compiled(ref, progress)
+    return refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
+
+
+def _find_compiled(outcome: "Outcome", progress: Progress) -> Path:
+    """Another recipe may have taken the output since `compile` returned."""
+    from rbln_cli.compiler.pipeline import compile_recipe
+
+    artifact, recipe = Artifact(outcome.path), outcome.recipe
+    if artifact.manifest.recipe == outcome.manifest.recipe:
+        return refs.opened(outcome.path, artifact)
+    name = refs.shown(outcome.path)
+    return refs.compiled(recipe, name, lambda: compile_recipe(recipe, progress=progress), progress)
+
+
+def _assignments(overrides: Any) -> list[str]:
+    wanted = "a dict, or a list of 'key=value' texts"
+    if isinstance(overrides, Mapping):
+        try:
+            return [
+                f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
+                for key, value in overrides.items()
+            ]
+        except (TypeError, ValueError) as fault:
+            raise RblnError(f"overrides must hold what a recipe's YAML could: {fault}") from None
+    is_list = isinstance(overrides, Iterable) and not isinstance(overrides, str)
+    texts = list(overrides) if is_list else []
+    _expect("overrides", overrides, is_list and all(isinstance(t, str) for t in texts), wanted)
+    return texts
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and isinstance(os.fspath(value), str)
+
+
+def _are_ids(value: object) -> bool:
+    ids = value if isinstance(value, Sequence) else [value]
+    return all(isinstance(id, Integral) for id in ids)
+
+
+def _check_progress(progress: object) -> None:
+    fits = hasattr(progress, "note") and hasattr(progress, "task")
+    _expect("progress", progress, fits and not isinstance(progress, type), "an rbln_cli.Progress")
+
+
+def _expect(name: str, value: object, fits: bool, wanted: str) -> None:
+    if not fits:
+        raise RblnError(f"{name} must be {wanted}; not {value!r:.60}")

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli import targets
 from rbln_cli.artifact import remote, state
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
 from rbln_cli.artifact.reader import Artifact, Snapshot
-from rbln_cli.artifact.writer import recover
+from rbln_cli.artifact.writer import recover, reserved
 from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import read_json, user_path
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
     from rbln_cli.recipe.schema import Recipe
 
 Ref = str | os.PathLike[str]
+COMPILE_ATTEMPTS = 5
+
+
+class Opened(PosixPath):
+    """A recipe's output, with the artifact that was found there. Another recipe may share the
+    output and replace it at any moment, so it must not be opened again by its path."""
+
+    artifact: Artifact
 
 
 def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
@@ -30,7 +39,7 @@ def find_artifact(
     ref: Ref | None, compile: Callable[[Ref], object] | None = None, progress: Progress = SILENT
 ) -> Path:
     """`compile` is called with a recipe whose artifact is missing or stale."""
-    if isinstance(ref, Snapshot):
+    if isinstance(ref, Snapshot | Opened):
         return ref
     ref = ref or os.environ.get("RBLN_ARTIFACT")
     if not ref:
@@ -53,20 +62,70 @@ def find_artifact(
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from fault
     if compile:
-        from rbln_cli.compiler.pipeline import is_usable
+        return compiled(recipe, os.fspath(ref), lambda: compile(ref), progress)
+    return _as_it_stands(recipe, os.fspath(ref), progress)
 
-        if not is_usable(recipe, progress):
-            compile(ref)
-    if not Path(recipe.output or "").exists():
-        raise ArtifactError(
-            f"{ref} has not been compiled; run `rbln compile {ref}`, or add --dry-run to see what "
-            "it would make"
-        )
-    return Path(recipe.output or "")
+
+def compiled(
+    recipe: "Recipe", name: str, compile: Callable[[], object], progress: Progress
+) -> Path:
+    """The recipe's own artifact. If it must be compiled again, the reason is noted first."""
+    from rbln_cli.compiler.pipeline import find_usable
+    from rbln_cli.compiler.staleness import recipe_change
+
+    output = Path(recipe.output or "")
+    if isinstance(found := find_usable(recipe, progress), Artifact):
+        return opened(output, found)
+    with reserved(output.resolve(), progress):
+        # Whoever had the turn before may have compiled this very recipe.
+        if isinstance(found := find_usable(recipe, progress), Artifact):
+            return opened(output, found)
+        cause = found
+        for _ in range(COMPILE_ATTEMPTS):
+            if output.exists():
+                progress.note(f"Compiling {name} again, because {cause}")
+            compile()
+            artifact = Artifact(output)
+            if (change := recipe_change(artifact.manifest, recipe)) is None:
+                return opened(output, artifact)
+            cause = change
+    raise ArtifactError(
+        f"other compiles keep replacing {shown(output)}; give {name} an output: of its own"
+    )
+
+
+def opened(output: Path, artifact: Artifact) -> Opened:
+    artifact.path = output
+    path = Opened(output)
+    path.artifact = artifact
+    return path
+
+
+def _as_it_stands(recipe: "Recipe", name: str, progress: Progress) -> Path:
+    """For a command that only looks. `--set` may have changed keys, but not whose model it is."""
+    from rbln_cli.compiler.staleness import recipe_change
+
+    output, change = Path(recipe.output or ""), None
+    missing = f"{name} has not been compiled"
+    advice = f"run `rbln compile {name}`, or add --dry-run to see what it would make"
+    if not output.exists():
+        raise ArtifactError(f"{missing}; {advice}")
+    model = recipe.model
+    with suppress(ArtifactError):  # whoever opens it will say what is wrong
+        manifest = Artifact(output, manifest_only=True).manifest
+        model, change = manifest.recipe.get("model", model), recipe_change(manifest, recipe)
+    moved = Path(model).is_absolute() and not Path(model).exists()
+    if model != recipe.model and not moved:
+        raise ArtifactError(f"{missing}, and {shown(output)} holds {model}; {advice}")
+    if change:
+        progress.note(f"{shown(output)} is not as {name} would compile it: {change}")
+    return output
 
 
 def open_artifact(path: Path, progress: Progress) -> Artifact:
-    if (config := vendor_made(path)) is None:
+    if isinstance(path, Opened):
+        artifact = path.artifact
+    elif (config := vendor_made(path)) is None:
         artifact = Artifact(path)
     else:
         from rbln_cli.compiler.npu.foreign import VendorArtifact

@@ -5,14 +5,13 @@ All of it can be lost: a command then hashes its files again, or asks for a REF.
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rbln_cli.progress import SILENT, Progress
+from rbln_cli.textfile import keep
 
 _FOLDER = Path("artifacts/.rbln")
 # File times tick coarsely. A file changed this recently could change again and look the same.
@@ -80,15 +79,3 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     keep(path, json.dumps(content))
-
-
-def keep(path: Path, text: str) -> None:
-    """Replaces a small file in one step, if its folder can be written."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.{os.getpid()}")
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,29 @@ def clear_leftovers(path: Path, progress: Progress) -> None:
 @contextmanager
 def locked(path: Path, progress: Progress = SILENT) -> Iterator[None]:
     """Keeps other compiles away from `path`, and clears up after any that was killed."""
+    with _exclusive(path, "lock", progress):
+        try:
+            _tidy(path)
+            yield
+        finally:
+            with suppress(OSError):
+                _tidy(path)
+
+
+@contextmanager
+def reserved(path: Path, progress: Progress = SILENT) -> Iterator[None]:
+    """Recipes that share an output take turns to compile it and open it. The compile may be in
+    another process, so this lock is not the one that `locked` takes."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the compile will say what is wrong with the folder
+            stack.enter_context(_exclusive(path, "turn", progress))
+        yield
+
+
+@contextmanager
+def _exclusive(path: Path, suffix: str, progress: Progress) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = _beside(path, "lock")
+    lock = _beside(path, suffix)
     while True:
         with lock.open("a") as file:
             try:
@@ -56,12 +77,10 @@ def locked(path: Path, progress: Progress = SILENT) -> Iterator[None]:
             if os.fstat(file.fileno()).st_nlink == 0:
                 continue  # its last holder removed it
             try:
-                _tidy(path)
                 yield
                 return
             finally:
                 with suppress(OSError):
-                    _tidy(path)
                     lock.unlink()
 
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from rbln_cli import hub, targets
-from rbln_cli.artifact import lora, manifest, state
+from rbln_cli.artifact import manifest, state
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
+from rbln_cli.compiler import staleness
 from rbln_cli.compiler.source import Source, find_adapters, find_source
-from rbln_cli.errors import ArtifactError, RblnError
+from rbln_cli.errors import ArtifactError, RblnError, RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
@@ -23,9 +24,6 @@ from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
     from rbln_cli.compiler.build import Build
-
-# These say where files are and how they are fetched, not what the artifact is.
-_UNRECORDED = ("output", "cache_dir", "force_download", "local_files_only")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Outcome:
     manifest: manifest.Manifest
     vendor_config: dict[str, Any]
     graphs: dict[str, dict[str, Graph]]
+    recipe: Recipe
 
     def summary(self) -> dict[str, Any]:
         """What `rbln inspect --json` prints."""
@@ -58,32 +57,42 @@ def compile_recipe(
     adapters = find_adapters(recipe, progress)
     if dry_run:
         build = _plan(recipe, settings_only, adapters, progress)
-        build.amend(recipe=_record(recipe), source=_origin(settings_only, {}, None))
-        return Outcome("dry_run", output, build.manifest, build.vendor_config, build.graphs)
+        unhashed = manifest.Source(model=settings_only.name, revision=settings_only.folder.commit)
+        build.amend(recipe=staleness.record(recipe), source=unhashed)
+        return Outcome("dry_run", output, build.manifest, build.vendor_config, build.graphs, recipe)
 
     try:
         clear_leftovers(output, progress)
-        if not force and (current := _current(recipe, output, settings_only, adapters, progress)):
+        current = None if force else _current(recipe, output, settings_only, adapters, progress)
+        if current:
             state.remember_artifact(output)
-            return _outcome("up_to_date", current)
+            return _outcome("up_to_date", current, recipe)
+        planned = staleness.origin(settings_only, adapters, progress)
         build = _plan(recipe, settings_only, adapters, progress)
         build.check_tools()
         source = find_source(recipe, weights=True, progress=progress)
-        origin = _origin(source, adapters, progress)
+        origin = staleness.origin(source, adapters, progress)
         with locked(output, progress):
             old = None if force else _intact(output, progress)
             same_weights = (
-                old
-                and old.manifest.target == recipe.target
-                and _weight_inputs(old.manifest.source) == _weight_inputs(origin)
+                old.manifest
+                if isinstance(old, Artifact)
+                and staleness.has_same_weights(old.manifest, recipe, origin)
+                else None
             )
             if build.declared_dtype and not same_weights:
                 _check_room(output, build.manifest)
             staging = Staging(output)
-            build.write(source, staging, old.manifest if old and same_weights else None, progress)
-            build.amend(recipe=_record(recipe), source=origin)
+            build.write(source, staging, same_weights, progress)
+            # The hashes must be of what was read, or a mix of two saves would pass as up to date.
+            read = msgspec.structs.replace(planned, files=origin.files | planned.files)
+            if change := staleness.source_change(
+                read, staleness.origin(source, adapters, progress)
+            ):
+                raise RecipeError(f"during the compile, {change}; compile again once it is saved")
+            build.amend(recipe=staleness.record(recipe), source=origin)
             staging.commit(build.manifest)
-            outcome = _outcome("compiled", Artifact(output))
+            outcome = _outcome("compiled", Artifact(output), recipe)
     except OSError as fault:
         advice = {
             errno.ENOSPC: "free some space, or choose another output",
@@ -97,19 +106,30 @@ def compile_recipe(
     return outcome
 
 
-def is_usable(recipe: Recipe, progress: Progress = SILENT) -> bool:
-    """Whether the recipe's artifact matches the files that are here. The network is left alone."""
+def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
+    """The recipe's artifact if it matches the files that are here, or else why it does not. The
+    network is left alone."""
     output, offline = _output(recipe), msgspec.structs.replace(recipe, local_files_only=True)
-    if not output.exists():
-        return False
+    old = _of_recipe(recipe, output, progress)
+    if isinstance(old, str):
+        return old
+    recorded, whole = old.manifest.source, True
     try:
-        source, adapters = find_source(offline, weights=False), find_adapters(offline)
-        return _current(offline, output, source, adapters, progress) is not None
+        now = staleness.origin(find_source(offline, weights=True), {}, progress)
     except hub.UnreachableError:
-        old = _intact(output, progress)
-        if usable := old is not None and old.manifest.recipe == _record(recipe):
-            progress.note(f"The sources of {output} are not here; using it as it was compiled")
-        return usable
+        now, whole = recorded, False
+    adapters = dict(recorded.adapters)
+    for name, adapter in recipe.adapters.items():
+        try:
+            folders = find_adapters(msgspec.structs.replace(offline, adapters={name: adapter}))
+            adapters |= staleness.adapter_hashes(folders, progress)
+        except hub.UnreachableError:
+            whole = False
+    if change := staleness.source_change(recorded, msgspec.structs.replace(now, adapters=adapters)):
+        return change
+    if not whole:
+        progress.note(f"The sources of {output} are not here; using it as it was compiled")
+    return old
 
 
 def _output(recipe: Recipe) -> Path:
@@ -140,59 +160,38 @@ def _check_room(output: Path, planned: manifest.Manifest) -> None:
         )
 
 
-def _record(recipe: Recipe) -> dict[str, Any]:
-    record = msgspec.json.decode(msgspec.json.encode(recipe))
-    return {key: value for key, value in record.items() if key not in _UNRECORDED}
-
-
-def _origin(
-    source: Source, adapters: dict[str, Path], progress: Progress | None
-) -> manifest.Source:
-    """Without `progress`, nothing is hashed."""
-
-    def hashes(paths: list[Path]) -> dict[str, str]:
-        found = state.hash_files(paths, progress) if progress else {}
-        for path, digest in found.items():
-            hub.check_download(path, digest)
-        return {path.name: found[path] for path in sorted(found)}
-
-    return manifest.Source(
-        model=source.name,
-        revision=source.folder.commit,
-        files=hashes([source.path / name for name in source.folder.names]),
-        adapters={name: hashes(lora.adapter_files(folder)) for name, folder in adapters.items()},
-    )
-
-
-def _weight_inputs(origin: manifest.Source) -> dict[str, str]:
-    starts = ("config.json", "model", "pytorch_model", "tokenizer")  # int4 calibrates on text
-    return {name: digest for name, digest in origin.files.items() if name.startswith(starts)}
-
-
-def _intact(output: Path, progress: Progress) -> Artifact | None:
-    """The artifact at `output`, if this release wrote it and every file is as it was written."""
+def _intact(output: Path, progress: Progress) -> Artifact | str:
+    """The artifact at `output`, if this release wrote it and every file is as it was written.
+    Otherwise, what is wrong with it."""
     try:
         artifact = Artifact(output)
+        if (version := artifact.manifest.rbln_version) != __version__:
+            return f"rbln {version} made the artifact, and this is {__version__}"
         files = artifact.manifest.files
         found = state.hash_files([output / name for name in files], progress)
-    except (RblnError, OSError):
-        return None
-    whole = all(found[output / name] == entry.sha256 for name, entry in files.items())
-    return artifact if whole and artifact.manifest.rbln_version == __version__ else None
+    except (RblnError, OSError) as fault:
+        return str(fault).partition("; ")[0]
+    damaged = [name for name, entry in files.items() if found[output / name] != entry.sha256]
+    return f"the artifact's {damaged[0]} is damaged" if damaged else artifact
+
+
+def _of_recipe(recipe: Recipe, output: Path, progress: Progress) -> Artifact | str:
+    old = _intact(output, progress)
+    return old if isinstance(old, str) else staleness.recipe_change(old.manifest, recipe) or old
 
 
 def _current(
     recipe: Recipe, output: Path, source: Source, adapters: dict[str, Path], progress: Progress
 ) -> Artifact | None:
-    old = _intact(output, progress)
-    if not old or old.manifest.recipe != _record(recipe):
-        return None
-    if old.manifest.source.revision != source.folder.commit:
+    old = _of_recipe(recipe, output, progress)
+    if isinstance(old, str) or old.manifest.source.revision != source.folder.commit:
         return None
     source = find_source(recipe, weights=True, progress=progress)
-    return old if old.manifest.source == _origin(source, adapters, progress) else None
+    return old if old.manifest.source == staleness.origin(source, adapters, progress) else None
 
 
-def _outcome(status: Literal["compiled", "up_to_date"], artifact: Artifact) -> Outcome:
+def _outcome(
+    status: Literal["compiled", "up_to_date"], artifact: Artifact, recipe: Recipe
+) -> Outcome:
     config = artifact.json(manifest.VENDOR_CONFIG)
-    return Outcome(status, artifact.path, artifact.manifest, config, artifact.all_graphs())
+    return Outcome(status, artifact.path, artifact.manifest, config, artifact.all_graphs(), recipe)

@@ -97,5 +97,5 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tup
         inner = []
         if isinstance(before, dict | None) and isinstance(now, dict | None):
             found = _differences(before or {}, now or {})
-            inner = [(f"{key}.{name}", *values) for name, *values in found]
+            inner = [(f"{key}.{name}", first, second) for name, first, second in found]
         yield from inner or [(key, before, now)]

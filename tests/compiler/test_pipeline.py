@@ -2,13 +2,18 @@ import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import rbln_cli
-from rbln_cli import ArtifactError, RecipeError
+from rbln_cli import ArtifactError, RblnError, RecipeError, refs
 from rbln_cli.artifact import writer
+from rbln_cli.compiler import pipeline
+from tests import tiny
 from tests.oracle import answer
 
 
@@ -63,6 +68,129 @@ def test_loading_a_recipe_compiles_it_when_stale_and_survives_a_lost_checkpoint(
         expected
     )
     assert "as it was compiled" in notes[0]
+
+
+def test_files_of_one_name_in_two_folders_are_hashed_apart(own_checkpoint, recipe, notes):
+    source = own_checkpoint("bert")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    steps = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate(kinds.items())
+    ]
+    (source / "modules.json").write_text(json.dumps(steps))
+    (source / "1_Pooling").mkdir()
+    path = recipe(source)
+    for mode in ("mean", "cls"):
+        (source / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": mode}))
+        assert rbln_cli.load(path, progress=notes).manifest.embedding.pooling == mode
+    assert any("again, because 1_Pooling/config.json changed" in note for note in notes)
+
+
+def test_packed_weights_are_kept_only_when_they_would_be_the_same(recipe, notes):
+    path = recipe("clip_vision", interpolate_pos_encoding=True, image_size=[32, 20])
+    rbln_cli.compile(path)
+    rbln_cli.compile(path, overrides={"normalize": True}, progress=notes)
+    assert "Keeping the packed vision weights" in notes
+    # The position table has as many rows as before, and other values.
+    turned = {"image_size": [20, 32]}
+    found = contents(rbln_cli.compile(path, overrides=turned).path)
+    assert found == contents(rbln_cli.compile(path, overrides=turned, force=True).path)
+
+
+def test_a_checkpoint_saved_over_during_a_compile_is_refused(own_checkpoint, recipe, monkeypatch):
+    source, plan = own_checkpoint("llama"), pipeline._plan
+
+    def save_over(*arguments):
+        build, config = plan(*arguments), source / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
+        return build
+
+    monkeypatch.setattr(pipeline, "_plan", save_over)
+    with pytest.raises(RecipeError, match=r"during the compile, config\.json changed"):
+        rbln_cli.compile(recipe(source))
+
+
+def test_a_new_adapter_is_not_passed_over_when_the_checkpoint_is_gone(own_checkpoint, recipe, here):
+    source = own_checkpoint("llama")
+    path = recipe(source, adapters={"a": tiny.save_adapter(source, here / "a")})
+    rbln_cli.compile(path)
+    tiny.save_adapter(source, here / "a", seed=2)
+    shutil.rmtree(source)
+    with pytest.raises(RecipeError, match="does not exist"):
+        rbln_cli.load(path)
+
+
+def test_a_recipe_says_which_key_differs_before_it_compiles_again(recipe, notes):
+    path = recipe("llama", quantization={"weights": "int8"})
+    rbln_cli.compile(path, overrides={"quantization.weights": "fp16"})
+    change = 'quantization.weights is "int8" in the recipe and "fp16" in the artifact'
+    refs.find_artifact(path, progress=notes)
+    assert notes.pop().endswith(f"would compile it: {change}")
+
+    def compile(ref):
+        assert notes == [f"Compiling {path} again, because {change}"]
+        rbln_cli.compile(ref)
+
+    model = rbln_cli.load(refs.find_artifact(path, compile, notes))
+    assert model.manifest.modules["decoder"].format == "int8"
+
+
+@pytest.fixture
+def namesakes(checkpoint, here):
+    """Two recipes whose output is artifacts/model, with the architecture of each."""
+    for folder, family in (("x", "llama"), ("y", "qwen3")):
+        Path(folder).mkdir()
+        Path(folder, "model.yaml").write_text(f"model: {checkpoint(family)}\ntarget: cpu")
+    return {"x/model.yaml": "LlamaForCausalLM", "y/model.yaml": "Qwen3ForCausalLM"}
+
+
+def test_a_recipe_gets_its_own_model_whenever_its_namesake_compiles(namesakes):
+    ours, other = namesakes
+    rivals = [other]
+
+    def overtaken(ref):
+        for one in (ref, *rivals):
+            rbln_cli.compile(one)
+        rivals.clear()
+
+    found = refs.find_artifact(ours, overtaken)
+    outcome = rbln_cli.compile(ours)
+    rbln_cli.compile(other)
+    assert rbln_cli.load(found).manifest.architecture == namesakes[ours]
+    with pytest.raises(ArtifactError, match="has not been compiled, and artifacts/model holds"):
+        refs.find_artifact(ours)
+    assert rbln_cli.load(outcome).manifest.architecture == namesakes[ours]
+
+
+@pytest.mark.slow
+def test_namesakes_in_a_race_each_get_their_own_model(namesakes):
+    code = "import rbln_cli, sys\nfor _ in range(25):\n"
+    code += "    assert rbln_cli.load(sys.argv[1], threads=1).manifest.architecture == sys.argv[2]"
+    racers = [subprocess.Popen([sys.executable, "-c", code, *pair]) for pair in namesakes.items()]
+    assert [racer.wait() for racer in racers] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda: rbln_cli.compile({"model": "a/b"}), "recipe"),
+        (lambda: rbln_cli.compile(None), "recipe"),
+        (lambda: rbln_cli.compile(b"a.yaml"), "recipe"),
+        (lambda: rbln_cli.compile("a.yaml", output=1), "output"),
+        (lambda: rbln_cli.compile("a.yaml", target=["cpu"]), "target"),
+        (lambda: rbln_cli.compile("a.yaml", overrides="batch_size=2"), "overrides"),
+        (lambda: rbln_cli.compile("a.yaml", overrides=[("batch_size", 2)]), "overrides"),
+        (lambda: rbln_cli.compile("a.yaml", progress=True), "progress"),
+        (lambda: rbln_cli.load({}), "ref"),
+        (lambda: rbln_cli.load("a", threads="2"), "threads"),
+        (lambda: rbln_cli.load("a", device=0.5), "device"),
+        (lambda: rbln_cli.load("a", device_map=[0]), "device_map"),
+        (lambda: rbln_cli.push("a", None), "repo"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, name):
+    with pytest.raises(RblnError, match=f"^{name} must be"):
+        call()
 
 
 def test_a_dry_run_reads_no_weights_and_writes_nothing(own_checkpoint, recipe, artifact, here):
