@@ -1,6 +1,7 @@
 """Compares a benchmark with an earlier one, for CI."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ import msgspec
 from rbln_cli.bench.sweep import Result
 from rbln_cli.errors import RblnError
 from rbln_cli.textfile import read_json
+
+FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms")
+_SAVE_AGAIN = "run with the flags that made it, or save a new one with --json"
 
 
 class _Earlier(msgspec.Struct):
@@ -41,25 +45,39 @@ class Baseline:
             results = msgspec.convert(record.get("results"), list[_Earlier], strict=False)
         except msgspec.ValidationError as fault:
             raise RblnError(f"{path} is not the output of `rbln bench --json`: {fault}") from None
-        self._results = {describe_case(result): result for result in results}
+        self._results = results
+        for result in results:
+            for figure in FIGURES:
+                if not 0 <= (value := getattr(result, figure) or 0) < math.inf:
+                    raise RblnError(
+                        f"{path} has {value} for {figure} at {describe_case(result)}, which no run "
+                        "can be compared with; save a new one with --json"
+                    )
 
     def compare(self, results: Sequence[Result]) -> list[Change]:
-        """A case with nothing to compare it to is an error: a gate must not pass by default."""
-        changes = []
+        """A figure with nothing to compare it to is an error: a gate must not pass by default."""
+        changes: list[Change] = []
         for result in results:
-            case, earlier = describe_case(result), self._results.get(describe_case(result))
-            found = []
-            for figure in ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms"):
-                if (before := getattr(earlier, figure, None)) and (now := getattr(result, figure)):
-                    kept = before / now if figure.endswith("_ms") else now / before
-                    found.append(Change(case, figure, before, now, 100 * (1 - kept)))
-            if not found:
-                raise RblnError(
-                    f"{self._path} has no figures for {case}; run with the flags that made it, or "
-                    "save a new one with --json"
-                )
-            changes += found
+            case = describe_case(result)
+            alike = [earlier for earlier in self._results if describe_case(earlier) == case]
+            if not alike:
+                raise RblnError(f"{self._path} has no figures for {case}; {_SAVE_AGAIN}")
+            for earlier in alike:
+                changes += self._changes(case, earlier, result)
         return changes
+
+    def _changes(self, case: str, earlier: _Earlier, result: Result) -> Iterator[Change]:
+        for figure in FIGURES:
+            before, now = getattr(earlier, figure), getattr(result, figure)
+            if now and not before:
+                raise RblnError(f"{self._path} has no {figure} for {case}; {_SAVE_AGAIN}")
+            if before and not (now and math.isfinite(now)):
+                raise RblnError(
+                    f"{self._path} has {figure} for {case}, and this run does not; {_SAVE_AGAIN}"
+                )
+            if before:
+                kept = before / now if figure.endswith("_ms") else now / before
+                yield Change(case, figure, before, now, 100 * (1 - kept))
 
 
 def describe_case(result: Any) -> str:

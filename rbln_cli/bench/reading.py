@@ -10,7 +10,7 @@ import numpy as np
 from rbln_cli.bench import sweep
 from rbln_cli.bench.sweep import Case, Sample, Timed
 from rbln_cli.errors import RblnError, RequestError
-from rbln_cli.prompt.picture import PictureLike, read_picture
+from rbln_cli.prompt.picture import PictureLike, read_pages
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import Encoding, Reading
 
@@ -53,9 +53,10 @@ class ReadingBench(Timed):
         self._random, manifest = np.random.default_rng(), model.manifest
         if not images and not manifest.text:
             images = [self._random.integers(256, size=PHOTO_SHAPE, dtype=np.uint8)]
-        self._pictures = [read_picture(image) for image in images]
+        self._pictures = [page for image in images for page in read_pages(image)]
         model.passages.check_pictures(self._pictures)
-        self._image_tokens = len(images) * manifest.vision.tokens_per_tile if manifest.vision else 0
+        tile_tokens = manifest.vision.tokens_per_tile if manifest.vision else 0
+        self._image_tokens = len(self._pictures) * tile_tokens
 
     def sample(self, new_tokens: int | None = None) -> Sample:
         text, case = self.model.manifest.text, self.case

@@ -1,3 +1,4 @@
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -61,7 +62,7 @@ def bench(
     from rbln_cli.bench import plot as plotting
     from rbln_cli.bench import profile as profiling
     from rbln_cli.bench.report import measure, plan_cases, prepare
-    from rbln_cli.cli.destination import destination
+    from rbln_cli.cli.destination import check_not_input, destination
 
     lists = {
         "prompt_tokens": prompt_tokens,
@@ -80,6 +81,8 @@ def bench(
     earlier = gate.Baseline(baseline) if baseline else None
     if plot:
         plotting.check_plottable(plot)
+    for output in filter(None, (plot, profile)):
+        check_not_input(output, [*map(Path, image or ()), *filter(None, [baseline])])
 
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
     with options.load_model(ref, runtime) as model:
@@ -114,9 +117,12 @@ def _allowed_percent(text: str | None, baseline: Path | None) -> float:
         return MAX_REGRESSION_PERCENT
     if baseline is None:
         raise RblnError("--max-regression needs --baseline FILE to compare with")
-    if not text.removesuffix("%").replace(".", "", 1).isdecimal():
+    number = text.removesuffix("%")
+    if not number.replace(".", "", 1).isdecimal() or math.isinf(float(number)):
         raise RblnError(f"--max-regression takes a percentage, such as 5; not '{text}'")
-    return float(text.removesuffix("%"))
+    if (percent := float(number)) >= 100:
+        aside(f"--max-regression {text} can never fail: no run loses 100% of its speed")
+    return percent
 
 
 def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:

@@ -5,12 +5,16 @@ import io
 import itertools
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
 from rbln_cli import RblnError
+from rbln_cli.bench.gate import Baseline
+from rbln_cli.bench.reading import ReadingBench
 from rbln_cli.bench.sweep import Bench, Case, plan_cases
+from rbln_cli.cli.bench import _allowed_percent
 from tests import tiny
 
 QUICK = ("--prompt-tokens", 20, "--new-tokens", 5, "--repeats", 2)
@@ -103,6 +107,45 @@ def test_json_and_the_gate(artifact, rbln, here):
             ).stderr
         )
     assert "needs --baseline" in rbln(*flags, "--max-regression", 5, status=2).stderr
+
+
+RESULT = {"batch_size": 1, "prompt_tokens": 8, "new_tokens": 2, "depth": 0, "image_tokens": 9}
+RESULT |= {"adapter": None, "prefill_tokens_per_s": 50, "decode_tokens_per_s": 20, "vision_ms": 4}
+
+
+def compare(path, *earlier, **now):
+    path.write_text(json.dumps({"results": [RESULT | changes for changes in earlier]}))
+    return Baseline(path).compare([SimpleNamespace(**RESULT | now)])
+
+
+@pytest.mark.parametrize("figure", ["prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms"])
+def test_a_baseline_that_could_not_fail_is_refused(figure, tmp_path):
+    for value in (float("nan"), "nan", float("inf"), -float("inf"), 0, -3, None):
+        with pytest.raises(RblnError, match=figure):
+            compare(tmp_path / "a.json", {figure: value})
+        if value in (0, None):
+            with pytest.raises(RblnError, match="this run does not"):
+                compare(tmp_path / "a.json", {}, **{figure: value})
+
+
+def test_a_case_that_a_baseline_holds_twice_is_compared_with_both(tmp_path):
+    changes = compare(tmp_path / "a.json", {"decode_tokens_per_s": 40}, {}, vision_ms=5)
+    assert [round(change.slower_percent) for change in changes] == [0, 50, 20, 0, 0, 20]
+
+
+def test_a_limit_that_could_not_fail_is_refused_or_named(tmp_path, capsys):
+    for text in ("nan", "inf", "-5", "1e400", "9" * 400):
+        with pytest.raises(RblnError, match="takes a percentage"):
+            _allowed_percent(text, tmp_path)
+    assert _allowed_percent("100", tmp_path) == 100 and "never fail" in capsys.readouterr().err
+
+
+def test_each_page_of_a_tiff_is_timed(load, here):
+    tiny.picture(0).save("scan.tif", save_all=True, append_images=[tiny.picture(1)])
+    model = load("clip_vision")
+    bench = ReadingBench(model, Case(1, 0, 0), ["scan.tif"])
+    result = bench.result([bench.sample()], 0, None)
+    assert result.image_tokens == 2 * model.manifest.vision.tokens_per_tile
 
 
 def test_table_csv_plot_and_profile(artifact, checkpoint, rbln, here):
