@@ -24,6 +24,7 @@ from rbln_cli.tasks.batch_file import (
     MAX_LINE_CHARACTERS,
     Answered,
     Line,
+    fingerprint,
     read_lines,
     ready_defaults,
     run_lines,
@@ -77,7 +78,7 @@ class Engine:
         if not (job.ref.startswith("hf:") or Path(job.ref).is_dir()):
             raise RblnError(f"it has no {job.ref}; share that path, or push it and use an hf: REF")
         model = api.load(job.ref, **vars(job.options))
-        if model.artifact.digest != job.digest:
+        if fingerprint(model.artifact) != job.digest:
             raise RblnError(f"its {job.ref} is not the same artifact as this machine's; copy it")
         self._defaults = ready_defaults(model, job.flags)
         return model

@@ -1,0 +1,234 @@
+"""The record beside a batch's output, which says what made it, so that two jobs are never mixed.
+
+`.<output>.job` opens with a line of JSON for the artifact and the flags. Each line that has been
+answered then has an entry: a hash of its text, and a hash of the files that it names.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from rbln_cli.artifact import lora
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.cli.batch_output import cannot_resume
+from rbln_cli.cli.terminal import TerminalProgress, aside
+from rbln_cli.errors import RblnError
+from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.recipe.schema import BASE_NAMES
+from rbln_cli.tasks.adapters import Adapters
+from rbln_cli.tasks.batch_file import Line, anchored, fingerprint, named_pictures, parse_line
+from rbln_cli.textfile import read_json, user_path
+
+DIGITS = 16  # of each hash in an entry
+GONE = "-" * DIGITS  # in place of the hash of files, when one of them is missing
+
+
+class Entry(NamedTuple):
+    text: str
+    files: str
+
+    def encode(self) -> bytes:
+        return f"{self.text} {self.files}\n".encode()
+
+
+class Inputs:
+    """Finds and hashes the files that flags and lines name. `folder` is the input's."""
+
+    def __init__(self, artifact: Artifact, folder: Path) -> None:
+        self._folder, self._own_adapters = folder, {*artifact.manifest.adapters, *BASE_NAMES}
+        self._adapters = Adapters(artifact, TerminalProgress())
+        self._adapter_folder = cache(self._find_adapter)
+        self._first_seen: dict[str, str] = {}
+
+    def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
+        """Those that are missing are listed too. A folder of pages stands for its pictures."""
+        folder, found = folder or self._folder, []
+        names = named_pictures(fields)
+        if isinstance(schema := fields.get("json_schema"), str) and schema.lstrip()[:1] != "{":
+            names.append(schema)
+        for name in names:
+            with suppress(RblnError, OSError):  # the line itself will fail
+                path = user_path(anchored(name, folder))
+                pages = sorted(path.iterdir()) if path.is_dir() else []
+                found += [page for page in pages if page.suffix.lower() in SUFFIXES] or [path]
+        return found + self._adapter_files(fields.get("adapter"), folder)
+
+    def entry(self, line: Line) -> Entry:
+        return Entry(_hash(ascii(line[1])), _hash_files(self.files(fields_of(line))))
+
+    def check_adapter(self, name: object, folder: Path | None = None) -> None:
+        """A model reads an adapter again once it is saved over, and one job must not mix two."""
+        if files := self._adapter_files(name, folder or self._folder):
+            digest = _hash_files(files)
+            if self._first_seen.setdefault(str(name), digest) != digest:
+                raise RblnError(
+                    f"adapter '{name}' was saved over during this job; copy it to a folder that "
+                    "training leaves alone, and run the job again from its start"
+                )
+
+    def _adapter_files(self, name: object, folder: Path) -> list[Path]:
+        if type(name) not in (str, int) or not name or str(name) in self._own_adapters:
+            return []
+        place = self._adapter_folder(anchored(str(name), folder))
+        try:
+            return lora.adapter_files(place)
+        except (RblnError, OSError):
+            return [place / lora.WEIGHTS[0]]
+
+    def _find_adapter(self, name: str) -> Path:
+        try:
+            return self._adapters.folder(name)
+        except (RblnError, OSError):
+            return Path(name)
+
+
+def fields_of(line: Line) -> Mapping[str, Any]:
+    fields = parse_line(line).fields
+    return fields if isinstance(fields, dict) else {}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGITS]
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    digests = []
+    for path in paths:
+        try:
+            status = path.stat()
+            if path.is_file():  # reading a pipe would take what it holds
+                stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
+                digests.append(_hash_file(path, stamp))
+        except (OSError, ValueError):
+            return GONE
+    return _hash(" ".join(digests))
+
+
+@lru_cache(maxsize=4096)
+def _hash_file(path: Path, stamp: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def lock(output: Path) -> ExitStack:
+    """Keeps other jobs off an output, until the stack is closed or the process ends."""
+    from filelock import FileLock, Timeout
+
+    stack = ExitStack()
+    try:
+        stack.enter_context(FileLock(_beside(output, "lock"), timeout=0))
+    except Timeout:
+        raise RblnError(
+            f"another job is writing {output}; wait until it ends, or choose another output"
+        ) from None
+    except OSError:  # the output may be writable where its folder is not
+        pass
+    return stack
+
+
+def _beside(output: Path, suffix: str) -> Path:
+    output = output.resolve()
+    return output.with_name(f".{output.name}.{suffix}")
+
+
+class JobRecord:
+    def __init__(
+        self, output: Path, artifact: Artifact, flags: Mapping[str, Any], inputs: Inputs
+    ) -> None:
+        self._output, self._artifact, self._inputs = output, artifact, inputs
+        self._path = _beside(output, "job")
+        self._flags = hashlib.sha256(
+            json.dumps(flags, sort_keys=True, default=str).encode()
+        ).hexdigest()
+        self._header = {
+            "artifact": fingerprint(artifact),
+            "set of flags": self._flags,
+            "adapter or picture under the name that a flag gives": _hash_files(
+                inputs.files(flags, Path())
+            ),
+        }
+        self._kept_bytes = 0
+        self._unrecorded: list[Entry] = []  # for lines that are kept on the word of their ids
+
+    @contextmanager
+    def checking(self, input_hash: str | None, is_array: bool) -> Iterator[Callable[..., None]]:
+        """Gives a function to call with each line that is kept, and whether it had failed."""
+        with ExitStack() as stack:
+            file = stack.enter_context(self._path.open("rb")) if self._path.exists() else None
+            if file:
+                self._check_header(file)
+            else:
+                self._check_marker(input_hash)
+            yield lambda line, failed: self._check_line(file, line, failed, is_array)
+        if self._unrecorded:
+            aside(
+                f"There is no record of what made {len(self._unrecorded):,} of the answers in "
+                f"{self._output}, so they are kept on the word of their ids"
+            )
+
+    def _check_header(self, file: BinaryIO) -> None:
+        try:
+            before = dict(json.loads(file.readline(1 << 10)))
+        except (ValueError, TypeError):
+            raise cannot_resume(self._output, f"{self._path} is damaged") from None
+        self._compare(before, self._header)
+        self._kept_bytes = file.tell()
+
+    def _check_marker(self, input_hash: str | None) -> None:
+        """Release 0.1 kept a marker instead, and only while its job was unfinished."""
+        try:
+            before = read_json(_beside(self._output, "unfinished"), 1 << 10)
+        except RblnError:
+            return
+        now = {"artifact": self._artifact.digest, "input": input_hash, "set of flags": self._flags}
+        self._compare(before, {key: own for key, own in now.items() if own and before.get(key)})
+
+    def _compare(self, before: Mapping[str, Any], now: Mapping[str, str]) -> None:
+        for key, digest in now.items():
+            if before.get(key) != digest:
+                raise cannot_resume(self._output, f"it was begun with another {key}")
+
+    def _check_line(self, file: BinaryIO | None, line: Line, failed: bool, is_array: bool) -> None:
+        now = self._inputs.entry(line)
+        stored = file.read(len(now.encode())) if file else b""
+        if len(stored) < len(now.encode()):
+            self._unrecorded.append(now)
+            return
+        self._kept_bytes += len(stored)
+        text, _, files = stored.decode(errors="replace").strip().partition(" ")
+        if text != now.text:
+            cause = f"it was begun with another input, which differs at line {line[0]}"
+            raise cannot_resume(self._output, cause)
+        # An answer stays right when its files are cleared away, and an error is no answer. But
+        # the rows of an array are counted from the files, and must not shift.
+        excused = (failed or now.files == GONE) and not is_array
+        if files != now.files and not excused:
+            cause = f"an adapter, schema or picture of line {line[0]} has changed since"
+            raise cannot_resume(self._output, cause)
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[Entry], None]]:
+        """Add a line's entry before its answer, so that no answer is without one."""
+        try:
+            file = self._path.open("ab", buffering=0)
+        except OSError as fault:
+            if self._path.exists():
+                raise RblnError(f"cannot write {self._path}: {fault.strerror}") from None
+            aside(f"Cannot write {self._path}, so --resume will have only ids to go by")
+            yield lambda entry: None
+            return
+        with file:
+            file.truncate(self._kept_bytes)
+            header = b"" if self._kept_bytes else json.dumps(self._header).encode() + b"\n"
+            file.write(header + b"".join(entry.encode() for entry in self._unrecorded))
+            with suppress(OSError):
+                _beside(self._output, "unfinished").unlink()
+
+            def add(entry: Entry) -> None:
+                file.write(entry.encode())
+
+            yield add
