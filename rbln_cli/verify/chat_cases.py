@@ -2,94 +2,122 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Probe
-from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.picture import Picture
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.tasks.model import Model
 from rbln_cli.verify import inputs
-from rbln_cli.verify.measure import Case, Limits, compare
-from rbln_cli.verify.reference import Reference
+from rbln_cli.verify.measure import Case, compare, for_windows, merge
+from rbln_cli.verify.sides import Sides
+
+OTHER_IDS = "the token ids are not the reference's"
 
 
-def cases(
-    model: Model,
-    reference: Reference,
-    lora: Lora | None,
-    text: str | None,
-    pictures: list[Picture],
-    limits: Limits,
-) -> Iterator[Case]:
-    yield from _text_cases(model, reference, lora, _text_ids(model, text), limits)
+def cases(sides: Sides[Model], text: str | None, pictures: list[Picture]) -> Iterator[Case]:
+    model = sides.model
+    yield from _user_text_cases(sides, text) if text else _own_text_cases(sides)
     if pictures or (model.manifest.vision and model.prompts.tokenizer):
-        yield _picture_case(model, reference, lora, pictures or [inputs.test_card()], limits)
+        yield _picture_case(sides, pictures or [inputs.test_card()])
     elif model.manifest.vision:
-        model.progress.note("The vision tower is not checked: there is no tokenizer")
+        sides.note("The vision tower is not checked: there is no tokenizer")
 
 
-def _text_ids(model: Model, text: str | None) -> list[int]:
-    decoder, tokenizer, vision = (
-        model.decoder,
-        model.prompts.tokenizer,
-        model.manifest.vision,
-    )
-    if tokenizer:
-        words = (text or inputs.TEXT)[: 20 * inputs.LONGEST]
-        guard = tokenizer.guard([words])
-        ids = tokenizer.encode_guarded(guard.escape(words), guard, add_special_tokens=True)
-    else:
-        ids = np.random.default_rng(0).integers(decoder.vocab_size, size=inputs.LONGEST).tolist()
-    ids = [
-        id for id in ids if id < decoder.vocab_size and not (vision and id == vision.image_token_id)
-    ]
-    length = inputs.text_length(decoder, len(ids) if text else 0)
-    return list(itertools.islice(itertools.cycle(ids or [0]), length))
-
-
-def _logits(
-    model: Model,
-    prompt: Prompt,
-    lora: Lora | None,
-    positions: Sequence[int],
-    forced: Sequence[int] = (),
+def logits(
+    sides: Sides[Model], prompt: Prompt, positions: Sequence[int], forced: Sequence[int] = ()
 ) -> Floats:
-    return model.probe(Probe(prompt, lora, positions, ("logits",), forced))["logits"]
+    return sides.model.probe(Probe(prompt, sides.lora, positions, ("logits",), forced))["logits"]
 
 
-def _text_cases(
-    model: Model, reference: Reference, lora: Lora | None, ids: list[int], limits: Limits
-) -> Iterator[Case]:
-    decoder = model.decoder
-    positions = inputs.watched_positions(decoder, len(ids))
-    theirs = reference.logits(ids, positions)
-    ours = _logits(model, Prompt(ids), lora, positions)
-    yield compare(f"text, {len(ids)} tokens", ours, theirs, limits)
-
-    # Token by token over each edge, from a prefix that the cache may hold.
-    edges = [edge for edge in inputs.edges(decoder) if edge >= 2] or [len(ids) - 2] * (len(ids) > 3)
-    steps = [range(edge - 2, edge + 2) for edge in edges]
-    found = [
-        _logits(model, Prompt(ids[: s.start + 1]), lora, s, ids[s.start + 1 : s.stop])
-        for s in steps
-    ]
-    if found:
-        rows = [positions.index(p) for step in steps for p in step if p in positions]
-        kept = [p in positions for step in steps for p in step]
-        name = f"decode across {', '.join(map(str, edges))}"
-        yield compare(name, np.concatenate(found)[kept], theirs[rows], limits)
+def conversation(model: Model, question: str) -> list[dict[str, str]]:
+    """What `generate(question)` stands for, given the recipe."""
+    system = model.manifest.recipe.get("generation", {}).get("system")
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": question}]
 
 
-def _picture_case(
-    model: Model, reference: Reference, lora: Lora | None, pictures: list[Picture], limits: Limits
-) -> Case:
-    """Each side prepares the pictures its own way, so this checks the prompt and pixels too."""
+def _tokenize(sides: Sides[Model], text: str) -> tuple[list[int], str | None]:
+    """The text's ids, and the fault if they are not the reference's."""
+    model, vision = sides.model, sides.model.manifest.vision
     assert model.prompts.tokenizer
-    prompt = model.prompts.from_messages([Message("user", (*pictures, inputs.QUESTION))])
-    given = reference.processor_inputs(inputs.QUESTION, pictures)
+    ids = model.prompts.tokenizer.encode(text, add_special_tokens=True)
+    fault = None if ids == sides.reference.base_tokenizer(text)["input_ids"] else OTHER_IDS
+    image_id = vision.image_token_id if vision else None
+    kept = [id for id in ids if id < model.decoder.vocab_size and id != image_id]
+    if len(kept) < len(ids):
+        sides.note(f"Left out {len(ids) - len(kept):,} tokens that the model cannot read as text")
+    return kept or [0], fault
+
+
+def _own_text_cases(sides: Sides[Model]) -> Iterator[Case]:
+    """Our text is repeated until it has passed every edge."""
+    decoder, fault = sides.model.decoder, None
+    length = inputs.text_length(decoder)
+    if sides.model.prompts.tokenizer:
+        ids, fault = _tokenize(sides, inputs.TEXT)
+    else:
+        vision = sides.model.manifest.vision
+        ids = np.random.default_rng(0).integers(decoder.vocab_size, size=length).tolist()
+        ids = [id for id in ids if not (vision and id == vision.image_token_id)]
+    ids = list(itertools.islice(itertools.cycle(ids), length))
+    positions = inputs.watched_positions(decoder, length)
+    theirs = sides.reference.logits(ids, positions)
+    ours = logits(sides, Prompt(ids), positions)
+    yield compare(f"text, {length} tokens", ours, theirs, sides.limits, fault)
+    yield from _decode_cases(sides, ids, positions, theirs)
+
+
+def _user_text_cases(sides: Sides[Model], text: str) -> Iterator[Case]:
+    """Every token is judged once. Each window opens as the first does, with any BOS."""
+    tokenizer, size = sides.model.prompts.tokenizer, inputs.window_length(sides.model.decoder)
+    assert tokenizer
+    ids, fault = _tokenize(sides, text)
+    opening = tokenizer.frame[0][: size - 1]
+    windows, steps, done = [], list[Case](), 0
+    with sides.model.progress.task("Comparing the text", len(ids), "tokens") as update:
+        while done < len(ids):
+            lead = opening if done else []
+            window = lead + ids[done : done + size - len(lead)]
+            positions = range(len(lead), len(window))
+            theirs = sides.reference.logits(window, positions)
+            ours = logits(sides, Prompt(window), positions)
+            windows.append(compare("", ours, theirs, for_windows(sides.limits), fault))
+            if not done:  # the whole text decides the mean KL, and these few positions do not
+                few = replace(sides, limits=for_windows(sides.limits))
+                steps += _decode_cases(few, window, positions, theirs)
+            done += len(positions)
+            update(done)
+    yield merge(f"text, {len(ids)} tokens", windows, sides.limits)
+    yield from steps
+
+
+def _decode_cases(
+    sides: Sides[Model], ids: list[int], positions: Sequence[int], theirs: Floats
+) -> Iterator[Case]:
+    """Token by token over each edge, from a prefix that the cache may hold."""
+    edges = [edge for edge in inputs.edges(sides.model.decoder) if 2 <= edge <= len(ids) - 2]
+    if not edges and len(ids) > 3:
+        edges = [len(ids) - 2]
+    ours, rows = [], []
+    for edge in edges:
+        step = range(edge - 2, edge + 2)
+        found = logits(sides, Prompt(ids[: step.start + 1]), step, ids[step.start + 1 : step.stop])
+        ours += [row for row, position in zip(found, step, strict=True) if position in positions]
+        rows += [positions.index(position) for position in step if position in positions]
+    if rows:
+        name = f"decode across {', '.join(map(str, edges))}"
+        yield compare(name, np.stack(ours), theirs[rows], sides.limits)
+
+
+def _picture_case(sides: Sides[Model], pictures: list[Picture]) -> Case:
+    """Each side prepares the pictures its own way, so this checks the prompt and pixels too."""
+    model, reference = sides.model, sides.reference
+    assert model.prompts.tokenizer
+    prompt = model.build_prompt(inputs.QUESTION, images=pictures, adapter=sides.adapter)
+    given = reference.chat_inputs(conversation(model, inputs.QUESTION), pictures)
     their_ids: list[int] = given["input_ids"][0].tolist()
     answer = model.prompts.tokenizer.encode(inputs.ANSWER, add_special_tokens=False)
     answer = answer[: model.decoder.max_seq_len - len(prompt.token_ids)]
@@ -98,9 +126,9 @@ def _picture_case(
     def last(ids: list[int]) -> range:
         return range(len(ids) + len(answer) - count, len(ids) + len(answer))
 
-    ours = _logits(model, prompt, lora, last(prompt.token_ids), answer)
+    ours = logits(sides, prompt, last(prompt.token_ids), answer)
     theirs = reference.logits(their_ids + answer, last(their_ids), given)
     fault = (
         None if their_ids == prompt.token_ids else "the prompt's token ids are not transformers'"
     )
-    return compare(f"picture, {len(prompt.token_ids)} tokens", ours, theirs, limits, fault)
+    return compare(f"picture, {len(prompt.token_ids)} tokens", ours, theirs, sides.limits, fault)

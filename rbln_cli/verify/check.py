@@ -1,27 +1,36 @@
 """`rbln verify`: holds an artifact against the checkpoint that it was made from."""
 
+import math
+import os
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
-import numpy as np
 import transformers
 
-from rbln_cli import hub, machine
+from rbln_cli import machine
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import ELEMENT_BYTES
-from rbln_cli.compiler.source import Source, find_source
-from rbln_cli.errors import RblnError, suggest
-from rbln_cli.prompt.picture import PictureLike, read_picture
-from rbln_cli.recipe.schema import Recipe
+from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
+from rbln_cli.prompt.picture import Picture, PictureLike, read_pages
 from rbln_cli.tasks.model import Model
 from rbln_cli.tasks.reading import Reading
-from rbln_cli.tasks.task import Task
 from rbln_cli.units import format_bytes
-from rbln_cli.verify import chat_cases, reading_cases
-from rbln_cli.verify.measure import Case, Limits, limits_for
+from rbln_cli.verify import (
+    chat_cases,
+    chat_checks,
+    embedding_cases,
+    inputs,
+    measure,
+    originals,
+    reading_cases,
+    summary_checks,
+)
+from rbln_cli.verify.measure import Case, Check, Limits, limits_for
 from rbln_cli.verify.reference import Reference
+from rbln_cli.verify.sides import Sides
 
 DTYPES = ("float32", "bfloat16", "float16")
 TORCH_BYTES = 400 << 20  # with transformers, once imported
@@ -31,11 +40,13 @@ _GIVE_LOGITS = ("chat", "fill-mask", "summarize")
 class Report(msgspec.Struct, frozen=True):
     ok: bool
     max_abs_diff: float
-    mean_kl: float | None  # these two are of the cases that compare logits
+    mean_kl: float | None  # these two are of the cases that compare logits, or of a user's text
     top1_agreement: float | None
     max_kl: float
     reference: str
     cases: list[Case]
+    checks: list[Check]
+    notes: list[str]  # what was left out
 
 
 def verify(
@@ -50,55 +61,111 @@ def verify(
     manifest, adapter = model.manifest, adapter or model.adapters.merged
     if reference_dtype not in DTYPES:
         raise RblnError(f"unknown dtype '{reference_dtype}'; {suggest(reference_dtype, DTYPES)}")
-    if max_kl is not None and not max_kl >= 0:
-        raise RblnError(f"the limit on KL must be 0 or more, not {max_kl}")
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise RblnError(f"the limit on KL must be 0 or more, and finite; not {max_kl}")
     if max_kl is not None and manifest.task not in _GIVE_LOGITS:
         raise RblnError(f"the task {manifest.task} gives no logits for a limit on KL; drop it")
     preparer = model.prompts if isinstance(model, Model) else model.passages
-    if text is not None and (not text.strip() or preparer.tokenizer is None):
-        raise RblnError(
-            "the text is empty"
-            if preparer.tokenizer
-            else "this model has no tokenizer to read text"
-        )
-    pictures = [read_picture(image) for image in images]
+    if text is not None and preparer.tokenizer is None:
+        raise RblnError("this model has no tokenizer to read text")
+    if text is not None and not text.strip():
+        raise RblnError("the text is empty")
+    pictures = [page for image in images for page in read_pages(image)]
     preparer.check_pictures(pictures)
     lora = model.adapters.find(adapter)
     _check_memory(manifest, reference_dtype)
-    with model.progress.task("Loading the checkpoint into transformers"):
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        reference = Reference(_find_checkpoint(model, source), reference_dtype, model.artifact)
-        if lora and adapter:
-            entry = manifest.adapters.get(adapter)
-            if entry and not entry.path:
-                raise RblnError(f"this folder does not hold adapter '{adapter}' to compare with")
-            factor = entry.scaling_factor if entry else 1.0
-            reference.add_adapter(model.adapters.folder(adapter), factor, manifest.prefixes)
-    limits = limits_for(manifest, reference.stored_dtype, reference_dtype)
-    limits = limits if max_kl is None else Limits(max_kl, None)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
-    with model.progress.task("Comparing"):
-        kind: Any = chat_cases if isinstance(model, Model) else reading_cases
-        cases: list[Case] = list(kind.cases(model, reference, lora, text, pictures, limits))
-
-    def mean(name: str) -> float | None:
-        found = [(x, case.positions) for case in cases if (x := getattr(case, name)) is not None]
-        return (
-            float(np.average([x for x, _ in found], weights=[n for _, n in found]))
-            if found
-            else None
+    with warnings.catch_warnings(action="ignore"):
+        reference = Reference(
+            originals.find_checkpoint(model, source), reference_dtype, model.artifact
         )
+        _check_same_model(model, reference, source)
+        isa = model.runner.describe().get("isa")
+        limits = limits_for(manifest, reference.stored_dtype, reference_dtype, isa)
+        limits = limits if max_kl is None else Limits(max_kl, None)
+        sides = Sides(model, reference, adapter, lora, limits)
+        checks = _hash_checks(sides)
+        with model.progress.task("Loading the checkpoint into transformers"):
+            _load_reference(sides)
+        cases, more = _compare(sides, text, pictures)
+        checks += more
 
+    judged = cases[:1] if text else cases
+    owner = "sentence-transformers" if reference.sentence_model else "transformers"
     return Report(
-        ok=all(case.ok for case in cases),
+        ok=all(case.ok for case in cases) and all(check.ok for check in checks),
         max_abs_diff=max(case.max_abs_diff for case in cases),
-        mean_kl=mean("mean_kl"),
-        top1_agreement=mean("top1_agreement"),
+        mean_kl=measure.mean(judged, "mean_kl"),
+        top1_agreement=measure.mean(judged, "top1_agreement"),
         max_kl=limits.mean_kl,
-        reference=f"transformers{' with PEFT' if lora else ''} in {reference_dtype}",
+        reference=f"{owner}{' with PEFT' if lora else ''} in {reference_dtype}",
         cases=cases,
+        checks=checks,
+        notes=sides.notes,
     )
+
+
+def _compare(
+    sides: Sides[Any], text: str | None, pictures: list[Picture]
+) -> tuple[list[Case], list[Check]]:
+    model, task = sides.model, sides.model.manifest.task
+    if text and len(text) > inputs.MOST_CHARACTERS:
+        sides.note(
+            f"Left out the last {len(text) - inputs.MOST_CHARACTERS:,} characters of the text: "
+            f"only its first {inputs.MOST_CHARACTERS:,} are compared"
+        )
+        text = text[: inputs.MOST_CHARACTERS]
+    # A user's text has a bar of its own.
+    with nullcontext() if text else model.progress.task("Comparing"):
+        if task == "chat":
+            return list(chat_cases.cases(sides, text, pictures)), chat_checks.checks(sides)
+        windows = reading_cases.split(sides, text) if text else None
+        cases = list(reading_cases.cases(sides, windows, pictures))
+        if task == "embed":
+            cases += embedding_cases.cases(sides, windows, pictures)
+            return cases, embedding_cases.checks(sides)
+        return cases, summary_checks.checks(sides) if task == "summarize" else []
+
+
+def _hash_checks(sides: Sides[Any]) -> list[Check]:
+    """A damaged weight may be one that no input here would read."""
+    artifact, damaged = sides.model.artifact, []
+    if not all(entry.sha256 for entry in artifact.manifest.files.values()):
+        sides.note("The files are not checked: optimum-rbln made this folder, so it has no hashes")
+        return []
+    for name in artifact.manifest.files:
+        try:
+            artifact.check(name)
+        except ArtifactError:
+            damaged.append(name)
+    fault = f"{listing(damaged)} is damaged: its hash is not the one in the manifest"
+    return [measure.check("file hashes", fault if damaged else None)]
+
+
+def _load_reference(sides: Sides[Any]) -> None:
+    model, reference, name = sides.model, sides.reference, sides.adapter
+    if getattr(reference.config, "auto_map", None):
+        sides.note("The checkpoint names code of its own, which is not run: transformers' class is")
+    if not (sides.lora and name):
+        reference.load()
+        return
+    entry, folder = (
+        model.manifest.adapters.get(name),
+        originals.find_adapter(model, os.fspath(name)),
+    )
+    if folder is None:
+        if not (entry and entry.path):
+            raise RblnError(f"this folder does not hold adapter '{name}' to compare with")
+        sides.note(f"The folder that adapter '{name}' came from is not here; using the artifact's")
+        folder = model.adapters.folder(name)
+    if reference.has_sentence_files and (folder / "modules.json").is_file():
+        sides.note(f"Adapter '{name}' has sentence-transformers' files, which are not compared")
+    reference.load()
+    factor = entry.scaling_factor if entry else 1.0
+    if not reference.add_adapter(folder, factor, model.manifest.prefixes):
+        sides.note(f"PEFT does not find all of adapter '{name}' by its names, so they are renamed")
 
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:
@@ -111,29 +178,16 @@ def _check_memory(manifest: Manifest, dtype: str) -> None:
         )
 
 
-def _find_checkpoint(model: Task[Any], name: str | None) -> Source:
-    recorded, target = model.manifest.source, model.manifest.target
-    if not (name or recorded.model):
-        raise RblnError("this folder does not record its checkpoint; name it with --source")
-    recipe = Recipe(
-        model=hub.folder_or_hub_id(name, Path.cwd()) if name else recorded.model,
-        revision=None if name else recorded.revision,
-        subfolder=None if name else model.manifest.recipe.get("subfolder"),
-        target=target,  # type: ignore[arg-type]
-        task=model.manifest.task,  # type: ignore[arg-type]
-    )
-    try:
-        source = find_source(recipe, weights=True, progress=model.progress)
-    except hub.UnreachableError as fault:
-        raise RblnError(f"verify needs the checkpoint: {fault}. Name it with --source") from None
-    built, own = source.family.build(source.config()), model.manifest.decoder or model.manifest.text
-    theirs = built.decoder or built.text
-    sizes = [
-        (part.vocab_size, part.hidden_size) if part else None
-        for part in (own, theirs and theirs.config)
-    ]
-    if source.architecture != model.manifest.architecture or sizes[0] != sizes[1]:
-        raise RblnError(
-            f"{source.name} is not this artifact's model; name {recorded.model} with --source"
-        )
-    return source
+def _check_same_model(model: Model | Reading[Any], reference: Reference, name: str | None) -> None:
+    """Another kind or size of model cannot be fed the same inputs."""
+
+    def sizes(config: Any) -> list[object]:
+        text = config.get_text_config()
+        return [getattr(text, key, None) for key in ("vocab_size", "hidden_size")]
+
+    stored, recorded = model.artifact.json("config.json"), model.manifest.source.model
+    kind = type(reference.config)
+    same_type = stored.get("model_type") == kind.get_config_dict(reference.folder)[0]["model_type"]
+    if not same_type or sizes(kind.from_dict(stored)) != sizes(reference.config):
+        way = f"name {recorded or 'its own'} with --source" if name else "compile it again"
+        raise RblnError(f"{name or recorded} is not this artifact's model; {way}")

@@ -1,13 +1,21 @@
 """What `verify` feeds both sides, and where it looks."""
 
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 
 from rbln_cli.artifact.manifest import Decoder
+from rbln_cli.errors import PromptTooLongError
 from rbln_cli.prompt.picture import Picture, read_picture
 
 QUESTION = "What is in this picture?"
+REQUEST = "Name a Tide."
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
 SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
+MOST_CHARACTERS = 1_000_000  # of a user's text
+MOST_LOGITS = 1 << 27  # that each side holds for one window of it
 TEXT = """\
 The harbour at the mouth of the river was built twice. The first wall, made of timber and \
 rubble, lasted eleven winters before a storm carried most of it out to sea. The second was cut \
@@ -42,10 +50,42 @@ def edges(decoder: Decoder) -> list[int]:
     return sorted(edge for edge in found if edge + 2 <= min(decoder.max_seq_len, LONGEST))
 
 
-def text_length(decoder: Decoder, own_tokens: int) -> int:
-    """Long enough to pass every edge, and to take in a user's own text."""
-    reach = max([SHORTEST, own_tokens, *(edge + 2 for edge in edges(decoder))])
+def text_length(decoder: Decoder) -> int:
+    """Long enough to pass every edge."""
+    reach = max([SHORTEST, *(edge + 2 for edge in edges(decoder))])
     return min(reach, decoder.max_seq_len, LONGEST)
+
+
+def window_length(decoder: Decoder) -> int:
+    return min(decoder.max_seq_len, LONGEST, MOST_LOGITS // decoder.vocab_size)
+
+
+def windows(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
+    """Halves a text, at a space where there is one near, until each piece fits."""
+    if fits(text):
+        yield from [text] if text.strip() else []
+        return
+    if len(text) < 2:
+        raise PromptTooLongError("max_seq_len leaves no room for a text; compile with a larger one")
+    middle = len(text) // 2
+    space = re.compile(r"\s").search(text, middle, middle + middle // 2)
+    cut = space.start() if space else middle
+    yield from windows(text[:cut], fits)
+    yield from windows(text[cut:], fits)
+
+
+def describe_difference(
+    tokenizer: Any, ours: list[int], theirs: list[int], owner: str
+) -> str | None:
+    """Where two lists of ids part, and how each goes on. `tokenizer` is transformers', or None."""
+    if ours == theirs:
+        return None
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    at = next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+    shown = [ids[at : at + 8] for ids in (theirs, ours)]
+    if tokenizer and tokenizer.decode(shown[0]) != tokenizer.decode(shown[1]):
+        shown = [tokenizer.decode(ids) for ids in shown]
+    return f"from token {at + 1}, {owner} has {shown[0]!r}, and the artifact {shown[1]!r}"
 
 
 def watched_positions(decoder: Decoder, length: int) -> list[int]:

@@ -1,4 +1,6 @@
-"""How far two sets of logits are apart, and how far they may be."""
+"""How far two sets of outputs are apart, and how far they may be."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -16,6 +18,9 @@ ALLOWANCES = {
     "int4": (0.2, 0.6),
     "fp8": (0.05, 0.25),
 }
+# Stands for a distance that cannot be measured. JSON has no infinity, and jq takes null to be
+# less than any limit.
+UNMEASURABLE = 1e30
 
 
 class Limits(Struct, frozen=True):
@@ -24,6 +29,8 @@ class Limits(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True):
+    """A comparison of numbers, which may differ by rounding."""
+
     name: str
     ok: bool
     positions: int
@@ -36,48 +43,113 @@ class Case(Struct, frozen=True):
     fault: str | None
 
 
-def limits_for(manifest: Manifest, stored_dtype: str, reference_dtype: str) -> Limits:
-    """Weights kept in the checkpoint's own format lose nothing."""
-    formats = {module.format for module in manifest.modules.values()} - {stored_dtype}
-    formats |= {
-        "float32",
-        reference_dtype,
-        *([manifest.decoder.cache_format] if manifest.decoder else ()),
-    }
-    exact = all(module.format == "float32" for module in manifest.modules.values())
-    if manifest.target == "npu" or (manifest.target == "cuda" and not exact):  # computed in 16 bits
-        formats.add("bfloat16")
-    mean_kl, relative_error = np.sum([ALLOWANCES[format] for format in formats], axis=0).tolist()
-    return Limits(mean_kl, relative_error)
+class Check(Struct, frozen=True):
+    """A comparison that must come out the same at any precision."""
+
+    name: str
+    ok: bool
+    fault: str | None
+
+
+def check(name: str, fault: str | None) -> Check:
+    return Check(name, fault is None, fault)
+
+
+def limits_for(
+    manifest: Manifest, stored_dtype: str, reference_dtype: str, isa: str | None = None
+) -> Limits:
+    """Weights kept in the checkpoint's own format lose nothing, unless their inputs are rounded."""
+    own = {module.format for module in manifest.modules.values()}
+    formats = (own - {stored_dtype}) | {"float32", reference_dtype}
+    if manifest.decoder:
+        formats.add(manifest.decoder.cache_format)
+    if (
+        manifest.target == "npu"
+        or (manifest.target == "cuda" and own != {"float32"})
+        or (isa == "avx512bf16" and "bfloat16" in own)
+    ):
+        formats.add("bfloat16")  # computed in 16 bits
+    mean_kl, relative_error = np.sum([ALLOWANCES[name] for name in sorted(formats)], axis=0)
+    return Limits(float(mean_kl), float(relative_error))
+
+
+def failed(name: str, fault: str, positions: int = 1, logits: bool = False) -> Case:
+    """A case whose two sides cannot be compared."""
+    mean_kl, agreement = (UNMEASURABLE, 0.0) if logits else (None, None)
+    return Case(name, False, positions, UNMEASURABLE, UNMEASURABLE, mean_kl, agreement, fault)
 
 
 def compare(
     name: str, ours: Floats, theirs: Floats, limits: Limits, fault: str | None = None
 ) -> Case:
-    """Both are [positions, vocab_size]."""
-    with np.errstate(all="ignore"):
-        rows = np.array([_distances(a, b) for a, b in zip(ours, theirs, strict=True)])
-    rows = np.nan_to_num(rows, nan=1e30, posinf=1e30)
+    """Both are logits, [positions, vocab_size]."""
+    if cause := _incomparable(ours, theirs):
+        return failed(name, cause, len(ours), logits=True)
+    rows = np.array([_distances(a, b) for a, b in zip(ours, theirs, strict=True)])
     largest, relative = rows[:, :2].max(axis=0).tolist()
     mean_kl, agreement = rows[:, 2:].mean(axis=0).tolist()
-    if mean_kl > limits.mean_kl:
-        fault = fault or f"mean KL {mean_kl:.2g} is above {limits.mean_kl:.2g}"
-    if limits.relative_error is not None and relative > limits.relative_error:
-        fault = fault or f"relative error {relative:.2g} is above {limits.relative_error:.2g}"
+    fault = fault or _above(limits, mean_kl, relative)
     return Case(name, fault is None, len(rows), largest, relative, mean_kl, agreement, fault)
 
 
 def compare_values(
-    name: str, ours: Floats, theirs: Floats, limits: Limits, fault: str | None
+    name: str, ours: Floats, theirs: Floats, limits: Limits, fault: str | None = None
 ) -> Case:
     """For what is not logits. Both are [rows, width], and the error is over all of them."""
-    errors = np.nan_to_num(ours.astype(np.float64) - theirs, nan=1e30, posinf=1e30, neginf=1e30)
-    relative = float(np.sqrt(np.mean(errors**2)) / max(float(theirs.std()), 1e-30))
+    if cause := _incomparable(ours, theirs):
+        return failed(name, cause, len(ours))
+    expected = theirs.astype(np.float64)
+    errors = ours - expected
+    relative = float(np.sqrt(np.mean(errors**2)) / max(expected.std(), 1e-30))
+    fault = fault or _above(limits, None, relative)
+    largest = float(np.abs(errors).max())
+    return Case(name, fault is None, len(ours), largest, relative, None, None, fault)
+
+
+def merge(name: str, windows: Sequence[Case], limits: Limits) -> Case:
+    """One case for a text that was compared in windows. Its mean KL is judged as a whole, so give
+    the windows `for_windows(limits)`."""
+    mean_kl, agreement = mean(windows, "mean_kl"), mean(windows, "top1_agreement")
+    relative = max(window.relative_error for window in windows)
+    faults = (window.fault for window in windows if window.fault)
+    fault = next(faults, None) or _above(limits, mean_kl, relative)
+    if len(windows) > 1:
+        name += f" in {len(windows)} windows"
+    positions = sum(window.positions for window in windows)
+    largest = max(window.max_abs_diff for window in windows)
+    return Case(name, fault is None, positions, largest, relative, mean_kl, agreement, fault)
+
+
+def for_windows(limits: Limits) -> Limits:
+    """Without the limit on mean KL, which says little over a few positions."""
+    return Limits(np.inf, limits.relative_error)
+
+
+def mean(cases: Sequence[Case], field: str) -> float | None:
+    """Over the positions of the cases that have this figure."""
+    found = [case for case in cases if getattr(case, field) is not None]
+    if not found:
+        return None
+    values, weights = [getattr(case, field) for case in found], [case.positions for case in found]
+    return float(np.average(values, weights=weights))
+
+
+def _incomparable(ours: Floats, theirs: Floats) -> str | None:
+    if not np.isfinite(ours).all():
+        return "the artifact's outputs hold NaN or infinity"
+    if not np.isfinite(theirs).all():
+        return "the reference's outputs hold NaN or infinity"
+    if ours.shape != theirs.shape:
+        return f"the outputs have the shape {ours.shape}, and the reference's {theirs.shape}"
+    return None
+
+
+def _above(limits: Limits, mean_kl: float | None, relative: float) -> str | None:
+    if mean_kl is not None and mean_kl > limits.mean_kl:
+        return f"mean KL {mean_kl:.2g} is above {limits.mean_kl:.2g}"
     if limits.relative_error is not None and relative > limits.relative_error:
-        fault = fault or f"relative error {relative:.2g} is above {limits.relative_error:.2g}"
-    return Case(
-        name, fault is None, len(ours), float(np.abs(errors).max()), relative, None, None, fault
-    )
+        return f"relative error {relative:.2g} is above {limits.relative_error:.2g}"
+    return None
 
 
 def _distances(ours: Floats, theirs: Floats) -> tuple[float, float, float, float]:

@@ -2,107 +2,167 @@
 output that both give is compared."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
-from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
+from rbln_cli.errors import PromptTooLongError, listing
 from rbln_cli.prompt.picture import Picture
 from rbln_cli.prompt.record import Passage
 from rbln_cli.tasks.reading import Encoding, Reading, unit
 from rbln_cli.tasks.summarize import Summarizer
-from rbln_cli.verify import inputs
-from rbln_cli.verify.measure import Case, Limits, compare, compare_values
-from rbln_cli.verify.reference import Inputs, Reference
+from rbln_cli.verify import inputs, sentence_model
+from rbln_cli.verify.chat_cases import OTHER_IDS
+from rbln_cli.verify.measure import Case, compare, compare_values, failed, for_windows, merge
+from rbln_cli.verify.reference import Inputs, failing_as
+from rbln_cli.verify.sides import Sides
 
 SUMMARY_TOKENS = 40
-_OTHER_IDS = "the token ids are not transformers'"
+Prepared = tuple[Passage, Inputs]  # one text, as each side takes it
 
 
 def cases(
-    model: Reading[Any],
-    reference: Reference,
-    lora: Lora | None,
-    text: str | None,
-    pictures: list[Picture],
-    limits: Limits,
+    sides: Sides[Reading[Any]], windows: list[str] | None, pictures: list[Picture]
 ) -> Iterator[Case]:
-    manifest = model.manifest
-    texts = (
-        [inputs.ANSWER.strip(), (text or inputs.TEXT)[: 4 * inputs.LONGEST]]
-        if manifest.text
-        else []
-    )
-    pairs = [_prepare(model, reference, own) for own in texts]
-    if isinstance(model, Summarizer):
-        yield from (_summary_case(model, reference, lora, *pair, limits) for pair in pairs)
-        return
-    assert isinstance(model, Encoding)
-    wanted = {key: True for key in ("output_hidden_states",) if manifest.recipe.get(key)}
-    together = model.read([passage for passage, _ in pairs], lora)
-    for (passage, given), ours in zip(pairs, together, strict=True):
-        fault = None if given["input_ids"][0].tolist() == passage.token_ids else _OTHER_IDS
-        given = {"input_ids": torch.tensor([passage.token_ids])} if fault else given
-        name = f"text, {len(passage.token_ids)} tokens"
-        yield _worst(name, ours, reference.outputs(given, **wanted), limits, fault)
+    """`windows` are the pieces of a user's text."""
+    manifest = sides.model.manifest
+    if manifest.text and windows:
+        yield _text_case(sides, [_prepare(sides, window) for window in windows])
+    elif manifest.text:
+        yield from _own_text_cases(sides)
     for picture in (pictures or [inputs.test_card()]) if manifest.vision else ():
-        if manifest.task == "retrieve":
-            given = reference.processor_inputs(None, [picture])
-        else:
-            given = reference.picture_inputs(picture)
-        theirs = reference.outputs(given, **wanted)
-        yield _worst("picture", model.look_at(picture, lora), theirs, limits, None)
+        yield sides.case("picture", partial(_picture_case, sides, picture))
 
 
-def _prepare(model: Reading[Any], reference: Reference, text: str) -> tuple[Passage, Inputs]:
-    spec, task, builder = model.manifest.text, model.manifest.task, model.passages
+def split(sides: Sides[Reading[Any]], text: str) -> list[str]:
+    """A user's text, in windows that the model takes whole."""
+
+    def fits(piece: str) -> bool:
+        try:
+            return len(_passage(sides.model, piece, truncate=False).token_ids) <= inputs.LONGEST
+        except PromptTooLongError:
+            return False
+
+    if sides.reference.sentence_model:
+        spelt = [token for token in sides.reference.tokenizer.all_special_tokens if token in text]
+        for token in spelt:
+            text = text.replace(token, " ")
+        if spelt:
+            sides.note(
+                f"Left out {listing(spelt)} from the text: sentence-transformers would take them "
+                "for control tokens, and rbln never does"
+            )
+    return list(inputs.windows(text, fits))
+
+
+def _passage(model: Reading[Any], text: str, truncate: bool) -> Passage:
+    if model.manifest.task == "retrieve":
+        return model.passages.query(text, truncate)
+    if model.manifest.task == "answer":
+        return model.passages.question(inputs.QUESTION, text, truncate).passage
+    return model.passages.from_text(text, truncate)
+
+
+def _prepare(sides: Sides[Reading[Any]], text: str) -> Prepared:
+    model, reference, spec = sides.model, sides.reference, sides.model.manifest.text
     assert spec
-    if builder.tokenizer is None:
+    if model.passages.tokenizer is None:
         count = min(len(text) // 4, spec.max_seq_len)
         passage = Passage(np.random.default_rng(0).integers(3, spec.vocab_size, count).tolist())
         given = {"input_ids": torch.tensor([passage.token_ids])}
-    elif task == "retrieve":
-        text = text[: spec.max_seq_len // 2]
-        passage, given = builder.query(text, True), reference.processor_inputs(text, [])
-    elif task == "answer":
-        passage = builder.question(inputs.QUESTION, text, True).passage
-        given = reference.text_inputs(inputs.QUESTION, text, spec.max_seq_len)
     else:
-        passage = builder.from_text(text, True)
-        given = reference.text_inputs(text, None, spec.max_seq_len)
+        passage = _passage(model, text, truncate=True)
+        if model.manifest.task == "retrieve":
+            given = reference.processor_inputs(text, [])
+        elif model.manifest.task == "answer":
+            given = reference.text_inputs(inputs.QUESTION, text, spec.max_seq_len)
+        elif reference.has_sentence_files:  # only that library knows its prompt and template
+            ids = passage.token_ids
+            if reference.sentence_model:
+                with failing_as("sentence-transformers cannot encode a text"):
+                    ids = sentence_model.encode(reference.sentence_model, text)[1]
+            given = {"input_ids": torch.tensor([ids])}
+        else:
+            given = reference.text_inputs(text, None, spec.max_seq_len)
     return model.for_head(passage) if isinstance(model, Encoding) else passage, given
 
 
-def _worst(name: str, ours: Outputs, theirs: Outputs, limits: Limits, fault: str | None) -> Case:
+def _own_text_cases(sides: Sides[Reading[Any]]) -> Iterator[Case]:
+    """A short text and a long one, which an encoder reads in one batch."""
+    model, spec = sides.model, sides.model.manifest.text
+    assert spec
+    # ColPali's processor does not cut a query.
+    most = spec.max_seq_len // 2 if model.manifest.task == "retrieve" else None
+    texts = [_prepare(sides, text[:most]) for text in (inputs.ANSWER.strip(), inputs.TEXT)]
+    for prepared in texts:
+        others = [passage for passage, _ in texts if passage is not prepared[0]]
+        yield _text_case(sides, [prepared], others if isinstance(model, Encoding) else [])
+
+
+def _text_case(
+    sides: Sides[Reading[Any]], windows: list[Prepared], beside: list[Passage] | None = None
+) -> Case:
+    compare_one = _summary_case if isinstance(sides.model, Summarizer) else _encoder_case
+    found = []
+    with sides.model.progress.task("Comparing the text", len(windows), "windows") as update:
+        for window in windows:
+            found.append(sides.case("", partial(compare_one, sides, *window, beside or [])))
+            update(len(found))
+    count = sum(len(passage.token_ids) for passage, _ in windows)
+    kind = "summary of" if isinstance(sides.model, Summarizer) else "text,"
+    case = merge(f"{kind} {count} tokens", found, sides.limits)
+    output = max(found, key=lambda one: one.relative_error).name
+    return replace(case, name=case.name + output)
+
+
+def _wanted(sides: Sides[Any]) -> dict[str, bool]:
+    return {key: True for key in ("output_hidden_states",) if sides.reference.recipe.get(key)}
+
+
+def _encoder_case(
+    sides: Sides[Any], passage: Passage, given: Inputs, beside: list[Passage]
+) -> Case:
+    ours = sides.model.read([*beside, passage], sides.lora)[-1]
+    fault = None if given["input_ids"][0].tolist() == passage.token_ids else OTHER_IDS
+    given = {"input_ids": torch.tensor([passage.token_ids])} if fault else given
+    return _worst("", sides, ours, sides.reference.outputs(given, **_wanted(sides)), fault)
+
+
+def _picture_case(sides: Sides[Any], picture: Picture) -> Case:
+    if sides.model.manifest.task == "retrieve":
+        given = sides.reference.processor_inputs(None, [picture])
+    else:
+        given = sides.reference.picture_inputs(picture)
+    theirs = sides.reference.outputs(given, **_wanted(sides))
+    return _worst("picture", sides, sides.model.look_at(picture, sides.lora), theirs, None)
+
+
+def _worst(name: str, sides: Sides[Any], ours: Outputs, theirs: Outputs, fault: str | None) -> Case:
     """Logits, where there are any, speak for the whole; otherwise the output furthest off does."""
     if "logits" in ours:
-        return compare(name, ours["logits"], theirs["logits"], limits, fault)
+        return compare(name, ours["logits"], theirs["logits"], for_windows(sides.limits), fault)
     ours = ours | ({"embeddings": unit(ours["embeddings"])} if "embeddings" in ours else {})
-    found = [
-        compare_values(f"{name}: {key}", rows, theirs[key].reshape(rows.shape), limits, fault)
-        for key, rows in ours.items()
-        if key in theirs
-    ]
-    return max(found, key=lambda case: case.relative_error)
+    found = []
+    for key in (key for key in ours if key in theirs):
+        rows, expected = ours[key], theirs[key]
+        expected = expected.reshape(rows.shape) if expected.size == rows.size else expected
+        found.append(compare_values(f"{name}: {key}", rows, expected, sides.limits, fault))
+    nothing = failed(name, "the two sides have no output in common")
+    return max(found, key=lambda case: case.relative_error, default=nothing)
 
 
-def _summary_case(
-    model: Summarizer,
-    reference: Reference,
-    lora: Lora | None,
-    passage: Passage,
-    given: Inputs,
-    limits: Limits,
-) -> Case:
+def _summary_case(sides: Sides[Any], passage: Passage, given: Inputs, _: list[Passage]) -> Case:
     """The decoder is fed the text's own start, token by token."""
-    assert model.manifest.decoder
+    model, config = sides.model, sides.reference.model.generation_config
     count = min(SUMMARY_TOKENS, model.manifest.decoder.max_seq_len - 1)
-    fed = (model.rules().start_id, *passage.token_ids[:count])
-    ours = [model.runner.begin(0, passage, fed[0], lora).copy()]
+    starts = (config.decoder_start_token_id, config.bos_token_id, 0)
+    fed = (next(id for id in starts if id is not None), *passage.token_ids[:count])
+    ours = [model.runner.begin(0, passage, fed[0], sides.lora).copy()]
     ours += [model.runner.advance({0: [fed[:end]]})[0].copy() for end in range(2, len(fed) + 1)]
-    theirs = reference.outputs(given | {"decoder_input_ids": torch.tensor([fed])})["logits"]
-    fault = None if given["input_ids"][0].tolist() == passage.token_ids else _OTHER_IDS
-    name = f"summary of {len(passage.token_ids)} tokens"
-    return compare(name, np.concatenate(ours), theirs, limits, fault)
+    theirs = sides.reference.outputs(given | {"decoder_input_ids": torch.tensor([fed])})["logits"]
+    fault = None if given["input_ids"][0].tolist() == passage.token_ids else OTHER_IDS
+    return compare("", np.concatenate(ours), theirs, for_windows(sides.limits), fault)

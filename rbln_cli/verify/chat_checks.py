@@ -1,0 +1,114 @@
+"""Follows a chat from its messages to its reply, through the calls that a user makes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rbln_cli.errors import PromptTooLongError
+from rbln_cli.tasks.model import Model
+from rbln_cli.verify import chat_cases, inputs, rule_checks
+from rbln_cli.verify.generation import Generator
+from rbln_cli.verify.measure import Check, compare, for_windows
+from rbln_cli.verify.reference import ReferenceFailure
+from rbln_cli.verify.sides import Sides
+
+REPLY_TOKENS = 12
+OLD_DEFAULT_MAX_LENGTH = 20  # which transformers once wrote into every config
+
+
+def checks(sides: Sides[Model]) -> list[Check]:
+    model, has_tokenizer = sides.model, sides.model.prompts.tokenizer is not None
+    generator = Generator(sides.reference, has_tokenizer)
+    if (generator.model.generation_config.num_beams or 1) > 1:
+        sides.note("The checkpoint asks for beam search, and both sides are run without it")
+    if not has_tokenizer:
+        sides.note("The prompt is not checked: there is no tokenizer")
+    faults = {"prompt": lambda: _prompt_fault(sides)} if has_tokenizer else {}
+    vocab_size = model.decoder.vocab_size
+    faults |= {
+        "reply": lambda: _reply_fault(sides, generator),
+        "reply length": lambda: _length_fault(sides, generator),
+        "generation rules": lambda: rule_checks.rules_fault(sides, generator),
+        "sampling": lambda: rule_checks.sampling_fault(generator, model.sampling({}), vocab_size),
+    }
+    return sides.checks(faults)
+
+
+def _prompt_fault(sides: Sides[Model]) -> str | None:
+    """One question, and then longer conversations where the template takes them."""
+    model, reference = sides.model, sides.reference
+    first = chat_cases.conversation(model, inputs.REQUEST)
+    ours = model.build_prompt(inputs.REQUEST, adapter=sides.adapter).token_ids
+    if fault := _other_ids(sides, ours, reference.chat_inputs(first)["input_ids"][0].tolist()):
+        return fault
+    turns = [{"role": "assistant", "content": "Tides."}, {"role": "user", "content": "Go on."}]
+    instructed = [{"role": "system", "content": "Be brief."}, first[-1]]
+    for messages in (first + turns, instructed) if reference.chat_template else ():
+        try:
+            theirs = reference.chat_inputs(messages)["input_ids"][0].tolist()
+            ours = model.build_prompt(messages=messages, adapter=sides.adapter).token_ids
+        except (ReferenceFailure, PromptTooLongError):
+            continue  # such as a template that has no place for a system prompt
+        if fault := _other_ids(sides, ours, theirs):
+            return fault
+    return None
+
+
+def _other_ids(sides: Sides[Model], ours: list[int], theirs: list[int]) -> str | None:
+    return inputs.describe_difference(sides.reference.tokenizer, ours, theirs, "transformers")
+
+
+def _length_fault(sides: Sides[Model], generator: Generator) -> str | None:
+    model, config = sides.model, generator.model.generation_config
+    asked = sides.reference.recipe.get("generation", {}).get("max_new_tokens")
+    room = model.decoder.max_seq_len - 1  # after a prompt of one token
+    theirs = asked or config.max_new_tokens
+    if not theirs and config.max_length == OLD_DEFAULT_MAX_LENGTH:
+        sides.note("The checkpoint's max_length of 20 is an old default, and is not compared")
+    elif not theirs and config.max_length:
+        theirs = config.max_length - 1
+    theirs = min(theirs or room, room)
+    reply = model.prepare({"prompt_token_ids": [5], "ignore_eos": False, "adapter": sides.adapter})
+    if (ours := reply.max_length - 1) == theirs or room < 1:
+        return None
+    return f"a reply may have {theirs} tokens in transformers, and {ours} in the artifact"
+
+
+def _reply_fault(sides: Sides[Model], generator: Generator) -> str | None:
+    """Our greedy reply, held against transformers' at each step. Rounding may turn a close call,
+    so transformers is kept to our tokens, and each must be as near its best as rounding allows."""
+    model = sides.model
+    request: dict[str, Any] = {"adapter": sides.adapter}
+    request |= (
+        {"prompt": inputs.REQUEST} if generator.tokenizer else {"prompt_token_ids": [5, 6, 7]}
+    )
+    prompt = model.build_prompt(**request)
+    start = len(prompt.token_ids)
+    if (most := min(REPLY_TOKENS, model.decoder.max_seq_len - start)) < 1:
+        raise PromptTooLongError("max_seq_len leaves no room for one")
+    reply = model.generate(**request, temperature=0, max_new_tokens=most, ignore_eos=False)
+    tokens, scores = reply.token_ids, list[Any]()
+
+    def follow(ids: torch.Tensor, found: torch.Tensor) -> torch.Tensor:
+        scores.append(found[0].numpy().copy())
+        if len(scores) > len(tokens):
+            return found
+        return torch.full_like(found, -torch.inf).index_fill(
+            1, torch.tensor([tokens[len(scores) - 1]]), 0
+        )
+
+    options = {"do_sample": False, "num_beams": 1, "max_new_tokens": most, "output_logits": True}
+    found = generator.generate(prompt.token_ids, logits_processor=[follow], **options)
+    if len(scores) != len(tokens):
+        return f"transformers' reply ends after {len(scores)} tokens, and ours after {len(tokens)}"
+    theirs = torch.cat(found.logits).float().numpy()
+    ours = chat_cases.logits(sides, prompt, range(start - 1, start + len(tokens) - 1), tokens[:-1])
+    if fault := compare("", ours, theirs, for_windows(sides.limits)).fault:
+        return fault
+    penalty = model.sampling({}).repetition_penalty or 1
+    slack = 2 * max(penalty, 1 / penalty) * np.abs(ours - theirs).max() + 1e-4
+    for step, (token, row) in enumerate(zip(tokens, scores, strict=True)):
+        if not row[token] >= row.max() - slack:
+            return f"at step {step + 1}, transformers takes id {row.argmax()}, and ours has {token}"
+    return None

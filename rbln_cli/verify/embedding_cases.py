@@ -1,0 +1,127 @@
+"""Follows a text or a picture to its vector, through `embed`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.prompt.picture import Picture
+from rbln_cli.tasks.embed import Embedder
+from rbln_cli.verify import inputs, sentence_model
+from rbln_cli.verify.measure import ALLOWANCES, Case, Check, Limits, compare_values, merge
+from rbln_cli.verify.reference import failing_as
+from rbln_cli.verify.sides import Sides
+
+_SHORT = inputs.ANSWER.strip()
+_POOLINGS = {
+    "mean": lambda rows: rows.mean(axis=0),
+    "max": lambda rows: rows.max(axis=0),
+    "cls": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+}
+
+
+def cases(
+    sides: Sides[Embedder], windows: list[str] | None, pictures: list[Picture]
+) -> Iterator[Case]:
+    model, reference = sides.model, sides.reference
+    if reference.has_sentence_files and not reference.sentence_model:
+        sides.note(
+            "The pooling, prompt and length limit are not checked: the checkpoint is "
+            "sentence-transformers', which is not installed; pip install sentence-transformers"
+        )
+    elif model.manifest.text and not model.passages.tokenizer:
+        sides.note("The pooling is not checked: there is no tokenizer")
+    elif windows:
+        found = [sides.case("", partial(_text_case, sides, "", window)) for window in windows]
+        yield merge("embedding of the text", found, sides.limits)
+    elif model.manifest.text:
+        # The long one passes the length limit, unless that would take too long to read.
+        most = min(model.manifest.text.max_seq_len, inputs.LONGEST)
+        long = inputs.TEXT * (1 + most // len(inputs.TEXT.split()))
+        for name, text in (("a sentence", _SHORT), ("a long text", long)):
+            name = f"embedding of {name}"
+            yield sides.case(name, partial(_text_case, sides, name, text))
+    for picture in (pictures or [inputs.test_card()]) if model.manifest.vision else ():
+        name = "embedding of a picture"
+        yield sides.case(name, partial(_picture_case, sides, name, picture))
+
+
+def checks(sides: Sides[Embedder]) -> list[Check]:
+    """A quantized vector may be as far from the truth as one that was pooled or cut wrongly. These
+    do not depend on precision."""
+    if not (sides.reference.sentence_model and sides.model.passages.tokenizer):
+        return []
+    return sides.checks(
+        {
+            "prompt": lambda: _prompt_fault(sides),
+            "length limit": lambda: _length_fault(sides),
+            "pooling": lambda: _pooling_fault(sides),
+        }
+    )
+
+
+def _text_case(sides: Sides[Embedder], name: str, text: str) -> Case:
+    model, reference = sides.model, sides.reference
+    assert model.manifest.text
+    ours = model.embed(text, truncate=True, adapter=sides.adapter)
+    if reference.sentence_model:
+        with failing_as("sentence-transformers cannot encode a text"):
+            theirs = sentence_model.encode(reference.sentence_model, text)[0]
+    else:
+        given = reference.text_inputs(text, None, model.manifest.text.max_seq_len)
+        theirs = _vector(sides, reference.outputs(given), is_picture=False)
+    return compare_values(name, ours, theirs, sides.limits)
+
+
+def _picture_case(sides: Sides[Embedder], name: str, picture: Picture) -> Case:
+    outputs = sides.reference.outputs(sides.reference.picture_inputs(picture))
+    ours = sides.model.embed(images=[picture], adapter=sides.adapter)
+    return compare_values(name, ours, _vector(sides, outputs, is_picture=True), sides.limits)
+
+
+def _vector(sides: Sides[Embedder], outputs: Outputs, is_picture: bool) -> Floats:
+    """For a checkpoint that does not say how to pool: by the recipe, or as the manual has it."""
+    recipe, model_type = sides.reference.recipe, sides.reference.config.model_type
+    if is_picture or model_type.startswith("clip"):
+        names = [key for key in ("image_embeds", "text_embeds", "pooler_output") if key in outputs]
+        vector = outputs[names[0]] if names else outputs["last_hidden_state"].mean(axis=0)
+    else:
+        default = "mean" if model_type in ("bert", "bart") else "last"
+        vector = _POOLINGS[recipe.get("pooling", default)](outputs["last_hidden_state"])
+    if recipe.get("normalize"):
+        vector = torch.nn.functional.normalize(torch.tensor(vector), dim=0).numpy()
+    return np.reshape(vector, (1, -1))
+
+
+def _prompt_fault(sides: Sides[Embedder]) -> str | None:
+    with failing_as("sentence-transformers cannot encode a text"):
+        theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST)[1]
+    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(inputs.REQUEST)
+    return inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers")
+
+
+def _length_fault(sides: Sides[Embedder]) -> str | None:
+    text, reference = sides.model.manifest.text, sides.reference
+    assert text
+    positions = getattr(reference.config, "max_position_embeddings", None)
+    theirs = min(filter(None, [sentence_model.length_limit(reference.sentence_model), positions]))
+    if text.max_seq_len == theirs:
+        return None
+    return f"sentence-transformers reads {theirs} tokens, and the artifact {text.max_seq_len}"
+
+
+def _pooling_fault(sides: Sides[Embedder]) -> str | None:
+    """Both sides make a vector of our own rows."""
+    model = sides.model
+
+    def our_rows(ids: list[int]) -> Floats:
+        return model.encode(token_ids=ids, adapter=sides.adapter)["last_hidden_state"]
+
+    ours = model.embed(inputs.REQUEST, truncate=True, adapter=sides.adapter)
+    with failing_as("sentence-transformers cannot encode a text"):
+        theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST, our_rows)[0]
+    fault = compare_values("", ours, theirs, Limits(*ALLOWANCES["float32"])).fault
+    return fault and f"sentence-transformers makes another vector of the same rows: {fault}"

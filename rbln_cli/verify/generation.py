@@ -1,0 +1,87 @@
+"""transformers' `generate`, with the checkpoint's own generation config under the recipe's keys."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from rbln_cli.engine.job import Floats
+from rbln_cli.sampling import SEARCH_KEYS
+from rbln_cli.verify.reference import Reference, failing_as
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
+_FAILS = "transformers cannot generate"
+
+
+class Decoding(NamedTuple):
+    """What `generate` would do with each step's logits."""
+
+    config: Any
+    processors: Any
+    criteria: Any
+
+    @torch.inference_mode()
+    def scores(self, ids: list[int], logits: Floats) -> Floats:
+        with failing_as(_FAILS):
+            return self.processors(torch.tensor([ids]), torch.tensor(logits[None]))[0].numpy()
+
+    def stops(self, ids: list[int]) -> bool:
+        with failing_as(_FAILS):
+            return bool(self.criteria(torch.tensor([ids]), None)[0])
+
+
+class Generator:
+    def __init__(self, reference: Reference, has_tokenizer: bool) -> None:
+        self.model = reference.text_generator
+        self.tokenizer: Any = reference.tokenizer if has_tokenizer else None
+        self._asked = reference.recipe.get("generation", {})
+        stored = self.model.generation_config
+        # Either token ends a reply: a fine-tune often changes only its tokenizer's.
+        ends = _listed(stored.eos_token_id)
+        if has_tokenizer and not reference.config.is_encoder_decoder:
+            for tokenizer in (reference.base_tokenizer, reference.tokenizer):
+                ends += _listed(tokenizer.eos_token_id)
+        size = reference.config.get_text_config().vocab_size
+        self.end_ids: list[int] = [id for id in dict.fromkeys(ends) if 0 <= id < size]
+        stops = _listed(self._asked.get("stop")) + _listed(stored.stop_strings)
+        self.stop_strings: list[str] = stops if has_tokenizer else []
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        keys = (*_SAMPLING_KEYS, *SEARCH_KEYS, "max_new_tokens", "repetition_penalty")
+        options = {key: self._asked[key] for key in keys if key in self._asked}
+        if options.keys() & set(_SAMPLING_KEYS):
+            options["do_sample"] = options.get("temperature") != 0
+        options |= {"eos_token_id": self.end_ids or None, "num_return_sequences": 1}
+        options |= {"max_time": None, "cache_implementation": None, "stop_strings": None}
+        if self.stop_strings:  # `generate` does not hand its tokenizer to a custom loop
+            criterion = transformers.StopStringCriteria(self.tokenizer, self.stop_strings)
+            options["stopping_criteria"] = transformers.StoppingCriteriaList([criterion])
+        return options
+
+    @torch.inference_mode()
+    def generate(self, ids: list[int], **options: Any) -> Any:
+        given = torch.tensor([ids])
+        with failing_as(_FAILS):
+            options = self._options | {"return_dict_in_generate": True} | options
+            return self.model.generate(given, attention_mask=torch.ones_like(given), **options)
+
+    def decoding(self, ids: list[int], **options: Any) -> Decoding:
+        """Lets `generate` prepare for this prompt, and takes over in place of its loop."""
+
+        def loop(
+            model: Any,
+            input_ids: Any,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **model_kwargs: Any,
+        ) -> Decoding:
+            return Decoding(generation_config, logits_processor, stopping_criteria)
+
+        return self.generate(ids, custom_generate=loop, num_beams=1, **options)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

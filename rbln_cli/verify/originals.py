@@ -1,0 +1,58 @@
+"""Finds the checkpoint and the adapter that an artifact was made from, with all of their settings
+files: one that the compile passed over is just what the reference has to see."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from rbln_cli import hub
+from rbln_cli.artifact import lora
+from rbln_cli.errors import RblnError
+from rbln_cli.progress import Progress
+from rbln_cli.tasks.task import Task
+
+_SETTINGS = re.compile(r"[^/]+\.(json|jinja|txt|model)|(additional_chat_templates|\d+_\w+)/[^/]+")
+_WEIGHTS = (r"model[^/]*\.safetensors", r"pytorch_model[^/]*\.bin")  # the first kind that is there
+
+
+def find_checkpoint(model: Task[Any], name: str | None) -> Path:
+    recorded = model.manifest.source
+    if not (name or recorded.model):
+        raise RblnError("this folder does not record its checkpoint; name it with --source")
+    if name:
+        location = hub.Location(hub.folder_or_hub_id(name, Path.cwd()))
+    else:
+        subfolder = model.manifest.recipe.get("subfolder")
+        location = hub.Location(recorded.model, recorded.revision, subfolder)
+    try:
+        folder = _fetch(location, model.progress)
+    except hub.UnreachableError as fault:
+        raise RblnError(f"verify needs the checkpoint: {fault}. Name it with --source") from None
+    if "config.json" not in folder.names:
+        raise RblnError(f"{location.name} has no config.json; name a checkpoint with --source")
+    return folder.path
+
+
+def find_adapter(model: Task[Any], name: str) -> Path | None:
+    """None if it is in the artifact, and the folder that it came from is not here."""
+    if name not in model.manifest.adapters:
+        place = hub.folder_or_hub_id(name, Path.cwd())
+    else:
+        place = model.manifest.recipe.get("adapters", {}).get(name, {}).get("path")
+    try:
+        folder = _fetch(hub.Location(place), model.progress) if place else None
+    except RblnError:
+        if name not in model.manifest.adapters:
+            raise
+        return None
+    return folder.path if folder and lora.CONFIG in folder.names else None
+
+
+def _fetch(location: hub.Location, progress: Progress) -> hub.Folder:
+    def choose(names: list[str]) -> list[str]:
+        kinds = ([name for name in names if re.fullmatch(kind, name)] for kind in _WEIGHTS)
+        weights: list[str] = next(filter(None, kinds), [])
+        weights += [name for name in lora.WEIGHTS if name in names][:1]
+        return [name for name in names if _SETTINGS.fullmatch(name)] + weights
+
+    return hub.fetch(location, choose, progress)

@@ -1,0 +1,67 @@
+"""sentence-transformers' side of an embedder, with the recipe's own keys over the checkpoint's."""
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rbln_cli.engine.job import Floats
+
+
+def is_installed() -> bool:
+    return find_spec("sentence_transformers") is not None
+
+
+def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any]) -> Any:
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.models import Normalize, Pooling  # type: ignore[import-not-found]
+
+    model: Any = SentenceTransformer(
+        str(folder), device="cpu", model_kwargs=model_options, local_files_only=True
+    )
+    if length := recipe.get("max_seq_len"):
+        model.max_seq_length = length
+        for options in _text_options(model):
+            options.pop("max_length", None)
+    steps = list(model)[1:]
+    if pooling := recipe.get("pooling"):
+        mode = "lasttoken" if pooling == "last" else pooling
+        own = Pooling(model[0].auto_model.config.hidden_size, pooling_mode=mode)
+        steps = [own, *(step for step in steps if not isinstance(step, Pooling))]
+    if (normalize := recipe.get("normalize")) is not None:
+        steps = [step for step in steps if not isinstance(step, Normalize)]
+        steps += [Normalize()] if normalize else []
+    del model[1:]
+    return model.extend(steps).eval()
+
+
+def length_limit(model: Any) -> int | None:
+    """The most tokens that it reads of a text."""
+    lengths = [options.get("max_length") for options in _text_options(model)]
+    return next(filter(None, lengths), model.max_seq_length)
+
+
+def _text_options(model: Any) -> list[dict[str, Any]]:
+    stored = getattr(model[0], "processing_kwargs", None) or {}
+    return [stored.get(key) or {} for key in ("common", "text")]
+
+
+def encode(
+    model: Any, text: str, rows_for: Callable[[list[int]], Floats] | None = None
+) -> tuple[Floats, list[int]]:
+    """A text's vector, and the ids that it was read as. `rows_for` stands in for the transformer,
+    so that only the steps after it are sentence-transformers'."""
+    ids: list[int] = []
+
+    def after_transformer(module: Any, arguments: Any, features: dict[str, Any]) -> None:
+        kept = features["attention_mask"][0].bool()
+        ids.extend(features["input_ids"][0, kept].tolist())
+        if rows_for:
+            rows = features["token_embeddings"] = features["token_embeddings"].float().clone()
+            rows[0, kept] = torch.tensor(rows_for(ids))
+
+    with model[0].register_forward_hook(after_transformer):
+        vector = model.encode([text], convert_to_tensor=True, show_progress_bar=False)
+    return vector.float().numpy(), ids
