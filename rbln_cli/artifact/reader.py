@@ -1,19 +1,20 @@
 """Opens an artifact. Every file is mapped at once, so no later compile can change it."""
 
+import copy
 import errno
 import hashlib
 import mmap
 import os
 import stat
 from pathlib import Path, PosixPath, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 
 from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
 from rbln_cli.artifact.tensors import Array, Buffer, map_file, view_tensors
 from rbln_cli.artifact.writer import recover
-from rbln_cli.errors import ArtifactError
+from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Snapshot(PosixPath):
 
 class Artifact:
     def __init__(self, path: Path, manifest_only: bool = False) -> None:
-        self.path = path
+        self.path, self._is_closed = path, False
         recover(path)
         while True:
             try:
@@ -71,6 +72,16 @@ class Artifact:
     def digest(self) -> str:
         """Stands for the contents of all its files."""
         return hashlib.sha256(msgspec.json.encode(self.manifest.files, order="sorted")).hexdigest()
+
+    def share(self) -> Self:
+        """The same mappings, for an owner who may `close` them without affecting any other."""
+        twin = copy.copy(self)
+        twin._files = dict(self._files)
+        return twin
+
+    def close(self) -> None:
+        """Each mapping holds a descriptor, until no owner or tensor refers to it."""
+        self._files, self._is_closed = {}, True
 
     def _open_manifest(self, folder: int) -> None:
         self._files = {MANIFEST: self._map(folder, MANIFEST)}
@@ -143,6 +154,8 @@ class Artifact:
         return name in self._files
 
     def read(self, name: str) -> Buffer:
+        if self._is_closed:
+            raise RblnError("this model has been closed; load it again")
         if name not in self._files:
             raise self.damaged(MANIFEST, f"it does not list {name}")
         return self._files[name]

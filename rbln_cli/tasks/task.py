@@ -1,6 +1,7 @@
 """What every loaded artifact has, whatever its task."""
 
 import threading
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from rbln_cli import machine, targets
@@ -42,6 +43,7 @@ class Task(Generic[Runs]):
         options: targets.RuntimeOptions = targets.RuntimeOptions(),  # noqa: B008
         progress: Progress = SILENT,
     ) -> None:
+        artifact = artifact.share()
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
         self.adapters = Adapters(artifact, progress)
         self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
@@ -60,8 +62,13 @@ class Task(Generic[Runs]):
         return self._runner
 
     def close(self) -> None:
-        """Frees the caches and the threads."""
+        """Frees the caches, the threads and the files, and whatever was loaded on first use."""
         self._runner = None
+        self.artifact.close()
+        self.adapters = Adapters(self.artifact, self.progress)
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <memory>
 
 #include "interrupt.h"
 #include "isa.h"
@@ -76,28 +79,53 @@ struct PyStep {
   }
 };
 
-struct Machine {
+struct Threads {
   Pool pool;
-  const Kernels* kernels = nullptr;
   std::mutex busy;
+  const pid_t process = getpid();
+  explicit Threads(int count) : pool(count) {}
+};
 
-  Machine(const std::string& isa, int threads) : pool(std::max(1, threads)) {
+// The child of a fork has none of the parent's threads, and its copies of their locks may be held
+// for good. So it never touches or destroys them, and starts threads of its own if it runs.
+struct Machine {
+  std::unique_ptr<Threads> threads;
+  const int count;
+  const Kernels* kernels = nullptr;
+
+  Machine(const std::string& isa, int wanted) : count(std::max(1, wanted)) {
     for (const Isa& candidate : supported_isas()) {
       if (candidate.name == isa) kernels = candidate.kernels;
     }
     require(kernels, "this processor lacks that instruction set");
+    own_threads();
+  }
+
+  ~Machine() { forget_inherited_threads(); }
+
+  void forget_inherited_threads() {
+    if (threads && threads->process != getpid()) static_cast<void>(threads.release());
+  }
+
+  // Called with the GIL held.
+  Threads& own_threads() {
+    forget_inherited_threads();
+    if (!threads) threads = std::make_unique<Threads>(count);
+    return *threads;
   }
 
   size_t run(const PyProgram& program, const PyStep& step, size_t first, double seconds) {
+    Threads& own = own_threads();
     nb::gil_scoped_release released;
-    std::lock_guard lock(busy);
-    return program.program.run({*kernels, pool, step.step}, first, seconds);
+    std::lock_guard lock(own.busy);
+    return program.program.run({*kernels, own.pool, step.step}, first, seconds);
   }
 
   void read_through(const Array& memory) {
+    Threads& own = own_threads();
     nb::gil_scoped_release released;
-    std::lock_guard lock(busy);
-    kernels->read_through(static_cast<const uint8_t*>(memory.data()), memory.nbytes(), pool);
+    std::lock_guard lock(own.busy);
+    kernels->read_through(static_cast<const uint8_t*>(memory.data()), memory.nbytes(), own.pool);
   }
 };
 
