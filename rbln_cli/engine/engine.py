@@ -2,12 +2,13 @@
 
 import itertools
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder
-from rbln_cli.artifact.memory import PoolShape
+from rbln_cli.artifact.memory import PoolShape, blocks_per_sequence
 from rbln_cli.engine.blocks import BlockPool
 from rbln_cli.engine.drafts import Drafter
 from rbln_cli.engine.executor import GIVEN, Executor, Step
@@ -17,22 +18,29 @@ from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
 from rbln_cli.engine.sequence import Sequence, Span
 from rbln_cli.prompt.record import Mosaic
 
+PATIENCE_SECONDS = 0.05  # in a step, with all the jobs that are slow to decide on a token
+SPARE_SEATS = 8  # sequences that may run beyond a batch, taking turns at its rows
+
 
 @dataclass
 class _Entry:
     job: Job
     drafter: Drafter | None
     rows: dict[Span, Floats] = field(default_factory=dict)
+    encoding: Iterator[bool] | None = None  # of its pictures, between two tiles
+    encoded_at: float = 0.0  # when its last tile was
 
 
 class Engine:
     def __init__(self, executor: Executor, decoder: Decoder, pools: list[PoolShape]) -> None:
         self.executor, self.batch_size = executor, decoder.batch_size
+        seats = [p.num_blocks // blocks_per_sequence(decoder, p.window) for p in pools if p.window]
         self._limits = Limits(
             decoder.kvcache_block_size,
             decoder.decoder_batch_sizes,
             decoder.prefill_chunk_size,
             decoder.image_prefill_chunk_size,
+            min([SPARE_SEATS, *(count - decoder.batch_size for count in seats)]),
         )
         self._shapes, self._vocab_size = pools, decoder.vocab_size
         self._pictures = PictureEncoder(executor)
@@ -50,10 +58,10 @@ class Engine:
                 entry.job.finished = True
                 del self._entries[sequence]
                 continue
-            sequence.tokens, sequence.draft = tokens, []
+            sequence.tokens, sequence.draft, entry.encoding = tokens, [], None
             sequence.tables, sequence.computed = [], 0
             self.scheduler.add(sequence)
-        self._encoding: tuple[Sequence, Iterator[None]] | None = None
+        self._encoding: tuple[Sequence, Iterator[bool]] | None = None  # in mid-tile
         self._books_open = False
 
     def _open_books(self) -> None:
@@ -72,6 +80,7 @@ class Engine:
             tokens=tokens,
             salt=salt if job.use_caches else os.urandom(32),
             most_reused=min(job.watched, default=None),
+            group=job.group,
         )
         entry = _Entry(job, Drafter(self._vocab_size) if job.speculate else None)
         for insert in job.prompt.inserts:
@@ -94,6 +103,9 @@ class Engine:
 
     def step(self) -> None:
         self._open_books()
+        held = [sequence for sequence in self._entries if sequence.held]
+        for sequence in held:
+            sequence.held = not self._entries[sequence].job.wait(0)
         plan = self.scheduler.plan()
         self._books_open = False
         if plan:
@@ -102,6 +114,8 @@ class Engine:
             self._books_open = True
             self._deliver(plan, outputs)
             self._books_open = False
+        elif held and not self._encoding:
+            self._entries[held[0]].job.wait(PATIENCE_SECONDS / len(held))
         self._encode_pictures()
 
     def load(self) -> Load:
@@ -140,15 +154,23 @@ class Engine:
         return step
 
     def _deliver(self, plan: Plan, outputs: dict[str, Floats]) -> None:
-        first = 0
+        first, places = 0, []
         for piece in plan.slices:
-            wanted = _wanted(piece, self._entries[piece.sequence].job)
-            self._take(piece, dict(zip(wanted, itertools.count(first))), outputs)
-            first += len(wanted)
+            job = self._entries[piece.sequence].job
+            places.append(rows := dict(zip(_wanted(piece, job), itertools.count(first))))
+            first += len(rows)
+            if (row := rows.get(len(piece.sequence.tokens) - 1)) is not None:
+                job.prepare(outputs["logits"][row])  # all of them first, to work side by side
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for piece, rows in zip(plan.slices, places, strict=True):
+            self._take(piece, rows, outputs, deadline)
 
-    def _take(self, piece: Slice, rows: dict[int, int], outputs: dict[str, Floats]) -> None:
+    def _take(
+        self, piece: Slice, rows: dict[int, int], outputs: dict[str, Floats], deadline: float
+    ) -> None:
         """`rows` says where each wanted position's outputs are. A drafted token counts only if it
-        is the one that the job then chooses, so drafts never change a reply."""
+        is the one that the job then chooses, so drafts never change a reply. A job that has not
+        decided by the deadline is held, and has that position computed again once it has."""
         sequence, entry = piece.sequence, self._entries[piece.sequence]
         job, tokens, draft = entry.job, sequence.tokens, iter(sequence.draft)
         job.cached_tokens = sequence.reused or 0
@@ -158,7 +180,11 @@ class Engine:
             if position in job.watched:
                 job.record(position, {name: values[row] for name, values in outputs.items()})
             if position == len(tokens) - 1:
-                token, computed = job.next_token(outputs["logits"][row]), position + 1
+                job.prepare(logits := outputs["logits"][row])
+                if not job.wait(max(0, deadline - time.monotonic())):
+                    sequence.held, computed = True, position
+                    break
+                token, computed = job.next_token(logits), position + 1
                 done = token is None
                 tokens += [] if token is None else [token]
                 if done or token != next(draft, None):
@@ -166,6 +192,8 @@ class Engine:
         self.scheduler.advance(sequence, computed)
         if done:
             self._finish(sequence)
+        elif sequence.held:
+            sequence.draft = []
         elif entry.drafter and sequence.pending == 1 and len(tokens) > len(job.prompt.token_ids):
             sequence.draft = entry.drafter.propose(tokens, job.max_length - len(tokens) - 1)
 
@@ -175,17 +203,22 @@ class Engine:
         self.scheduler.remove(sequence)
 
     def _encode_pictures(self) -> None:
-        """A tower takes seconds, so it runs in slices between the steps of other requests."""
+        """A tower takes seconds, so it runs in slices between the steps of other requests, and
+        groups take turns at it, a tile each."""
         encoding, self._encoding = self._encoding, None
         if encoding is None or encoding[0] not in self._entries:
-            sequence = next((s for s in self.scheduler.running if not s.ready), None)
-            if sequence is None:
+            oldest = {s.group: s for s in reversed(self.scheduler.running) if not s.ready}
+            if not oldest:
                 return
+            sequence = min(oldest.values(), key=lambda s: self._entries[s].encoded_at)
             entry = self._entries[sequence]
-            encoding = sequence, self._pictures.encode(entry.job, sequence, entry.rows)
-        for _ in encoding[1]:
+            work, entry.encoding = entry.encoding, None
+            encoding = sequence, work or self._pictures.encode(entry.job, sequence, entry.rows)
+        entry, is_in_tile = self._entries[encoding[0]], next(encoding[1], None)
+        if is_in_tile:
             self._encoding = encoding
-            break
+        elif is_in_tile is not None:
+            entry.encoding, entry.encoded_at = encoding[1], time.monotonic()
 
 
 def _wanted(piece: Slice, job: Job) -> list[int]:

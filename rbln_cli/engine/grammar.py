@@ -1,9 +1,13 @@
-"""Holds a reply to a JSON Schema. llguidance says which tokens may come next."""
+"""Holds a reply to a JSON Schema. The processes of `matcher.py` say which tokens may come next."""
 
 import json
-import re
+import os
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
+from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,47 +16,94 @@ from rbln_cli.engine.job import Floats
 from rbln_cli.errors import RequestError, require_extra
 
 if TYPE_CHECKING:
-    import llguidance
+    from multiprocessing.connection import Connection
 
 MAX_SCHEMA_CHARACTERS = 1_000_000
+COMPILE_SECONDS, TOKEN_SECONDS = 5, 2  # of processor time
+MEMORY_BYTES = 2 << 30
 KEPT_SCHEMAS = 32
-# A small model that may pad its JSON can do so until the token limit, so the layout is fixed.
-_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-# A schema can ask for these itself, and would then get replies that break it.
-_STRICT: Any = {"lenient": False, "coerce_one_of": False}
-_BOUNDS = {
-    end + kind for end in ("min", "max") for kind in ("imum", "Length", "Items", "Properties")
-}
-_BOUNDS |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_DATA = ("const", "enum")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_TOO_COSTLY = (
+    f"it nests too deeply, or needs more than the limits of {COMPILE_SECONDS} s to compile, "
+    f"{TOKEN_SECONDS} s for a token and {MEMORY_BYTES >> 30} GB of memory"
+)
+
+
+class _Process:
+    """It lives as long as this object does."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self.connection = connection
+
+    def fork(self) -> "_Process":
+        from multiprocessing import Pipe, reduction
+
+        try:
+            ours, theirs = Pipe()
+            with theirs:
+                reduction.send_handle(self.connection, theirs.fileno(), 0)
+        except OSError as fault:
+            raise RequestError(
+                f"cannot start a process for the JSON Schema: {fault.strerror}; raise `ulimit -n` "
+                "if files ran out, or else load the model again"
+            ) from None
+        return _Process(ours)
+
+    def send(self, *message: Any) -> None:
+        with suppress(OSError):  # it has ended, as `receive` will find
+            self.connection.send(message)
+
+    def receive(self, if_ended: str = _TOO_COSTLY) -> bytes:
+        """Raises ValueError with the cause of a failure."""
+        try:
+            answer = self.connection.recv()
+        except (EOFError, OSError):
+            answer = if_ended
+        if isinstance(answer, str):
+            raise ValueError(answer)
+        return answer
 
 
 class Constraint:
-    """One reply's place in its schema."""
+    """One reply's place in its schema. It has a process from its first token to its last."""
 
-    def __init__(self, matcher: "llguidance.LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: _Process, mask: bytes) -> None:
+        self._process: _Process | None = compiled
+        self._mask, self._has_forked, self._is_offered = mask, False, False
 
     def masked(self, logits: Floats) -> Floats:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._mask, np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         return np.where(allowed, logits, np.float32(-np.inf))
 
+    def offer(self, token: int) -> None:
+        """Starts the work of `advance` on this token, and does not wait for it."""
+        assert self._process
+        if not self._has_forked:
+            self._process, self._has_forked = self._process.fork(), True
+        self._process.send(token, TOKEN_SECONDS)
+        self._is_offered = True
+
+    def wait(self, seconds: float) -> bool:
+        """False if the work on an offered token is still not done after so long."""
+        return not (self._is_offered and self._process) or self._process.connection.poll(seconds)
+
     def advance(self, token: int) -> bool:
         """True once the value is whole, and nothing can be added to it."""
-        self._matcher.consume_token(token)
-        self._check()
-        return self._matcher.is_stopped()
+        if not self._is_offered:
+            self.offer(token)
+        assert self._process
+        self._is_offered = False
+        try:
+            self._mask = self._process.receive()
+        except ValueError as fault:
+            self.close()
+            raise RequestError(
+                f"the JSON Schema could not be followed: {fault}; simplify that part"
+            ) from None
+        return not self._mask
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise RequestError(f"the JSON Schema could not be followed: {_cause(self._matcher)}")
+    def close(self) -> None:
+        self._process = None
 
 
 class Grammars:
@@ -60,56 +111,61 @@ class Grammars:
 
     def __init__(self, definition: str, vocab_size: int, end_ids: Sequence[int]) -> None:
         """`definition` is a tokenizer.json, and `vocab_size` covers it and the logits."""
-        require_extra("schema", "a JSON Schema", "llguidance")
-        import llguidance
-
+        require_extra("schema", "a JSON Schema", "llguidance", "jsonschema")
+        vocabulary = _start()
+        vocabulary.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
         try:
-            self._vocabulary = llguidance.LLTokenizer(
-                definition, vocab_size, [*end_ids] or None, llguidance.LLTokenizer.json_slices()
-            )
+            vocabulary.receive("the process that reads it ended; check that memory is not short")
         except ValueError as fault:
             raise RequestError(f"this model's tokenizer cannot follow a schema: {fault}") from None
-        self._compiled = lru_cache(KEPT_SCHEMAS)(self._compile)
+        self._compiled = lru_cache(KEPT_SCHEMAS)(partial(_compile, vocabulary))
 
     def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         try:
-            text = json.dumps(_unquoted(schema), allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as fault:
+            text = json.dumps(schema, allow_nan=False, default=_as_dict)
+        except RecursionError:
+            raise _unsupported("it nests too deeply") from None
+        except (TypeError, ValueError) as fault:
             raise RequestError(f"json_schema is not JSON: {fault}") from None
         if len(text) > MAX_SCHEMA_CHARACTERS:
             raise RequestError(
                 f"the JSON Schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters"
             )
-        return Constraint(self._compiled(text).deep_copy())
-
-    def _compile(self, schema: str) -> "llguidance.LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, _LAYOUT, _STRICT)
-        except ValueError as fault:
-            raise _unsupported(str(fault)) from None
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise _unsupported(_cause(matcher))
-        if warnings := matcher.get_grammar_warnings():
-            raise _unsupported(warnings[0])
-        return matcher
+        return Constraint(*self._compiled(text))
 
 
-def _unquoted(node: Any, key: str = "") -> Any:
-    """A bound that is written "3" can only mean 3."""
-    if key in _BOUNDS and isinstance(node, str) and _NUMBER.fullmatch(node):
-        return json.loads(node)
-    if isinstance(node, Mapping) and key not in _DATA:
-        named = key in ("properties", "$defs", "definitions")  # its keys are not keywords
-        return {name: _unquoted(item, "" if named else name) for name, item in node.items()}
-    return list(map(_unquoted, node)) if isinstance(node, list) and key not in _DATA else node
+def _start() -> _Process:
+    from multiprocessing import Pipe
+
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rbln_cli.engine.matcher", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            process_group=0,  # out of the reach of a terminal's Ctrl-C, which a chat survives
+        )
+    Thread(target=process.wait, name="reap", daemon=True).start()
+    return _Process(ours)
 
 
-def _cause(matcher: "llguidance.LLMatcher") -> str:
-    return matcher.get_error().partition("\n")[0][:300].rstrip(". ")
+def _compile(vocabulary: _Process, schema: str) -> tuple[_Process, bytes]:
+    """With the first token's mask."""
+    compiled = vocabulary.fork()
+    compiled.send(schema, COMPILE_SECONDS)
+    try:
+        return compiled, compiled.receive()
+    except ValueError as fault:
+        raise _unsupported(str(fault)) from None
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
 
 
 def _unsupported(cause: str) -> RequestError:

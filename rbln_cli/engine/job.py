@@ -22,6 +22,7 @@ class Job:
         )
         self.watched: Collection[int] = ()  # positions whose outputs go to `record`
         self.use_caches, self.speculate = True, False
+        self.group = 0  # jobs that share one are served in order, and groups take turns
         self.token_ids: list[int] = []  # those chosen so far
         # The engine keeps these up to date.
         self.finished = False
@@ -33,6 +34,14 @@ class Job:
 
     def record(self, position: int, outputs: dict[str, Floats]) -> None:
         """The arrays are the engine's own, and good until its next step."""
+
+    def prepare(self, logits: Floats) -> None:
+        """Starts whatever `next_token` would wait for, given these logits. An engine that has other
+        jobs to run calls it first, and puts `next_token` off until `wait` says yes."""
+
+    def wait(self, seconds: float) -> bool:
+        """Whether `next_token` would return at once, after waiting at most so long."""
+        return True
 
     def next_token(self, logits: Floats) -> int | None:
         """Takes the logits after all tokens so far. None finishes the job."""

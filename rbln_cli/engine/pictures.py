@@ -20,8 +20,9 @@ class PictureEncoder:
         self._executor = executor
         self._recent: OrderedDict[bytes, Floats] = OrderedDict()
 
-    def encode(self, job: Job, sequence: Sequence, rows: dict[Span, Floats]) -> Iterator[None]:
-        """Fills in `rows` for the spans that the sequence has yet to read, pausing as it goes."""
+    def encode(self, job: Job, sequence: Sequence, rows: dict[Span, Floats]) -> Iterator[bool]:
+        """Fills in `rows` for the spans that the sequence has yet to read, pausing as it goes. A
+        pause yields whether the tower is in the middle of a tile, and so cannot start another."""
         lora = job.lora if job.lora and job.lora.changes("vision") else None
         missing = {
             span: insert.content
@@ -34,6 +35,8 @@ class PictureEncoder:
         for span, mosaic in missing.items():
             features = []
             for tile in mosaic.tiles:
+                if done:
+                    yield False
                 features.append(
                     (yield from self._features(job, tile, lora, done / total, 1 / total))
                 )
@@ -43,7 +46,7 @@ class PictureEncoder:
 
     def _features(
         self, job: Job, tile: Tile, lora: Lora | None, before: float, share: float
-    ) -> Generator[None, None, Floats]:
+    ) -> Generator[bool, None, Floats]:
         key = tile.digest + (lora.digests["vision"] if lora else b"")
         features = self._recent.pop(key, None) if job.use_caches else None
         started = time.perf_counter()
@@ -55,7 +58,7 @@ class PictureEncoder:
                 features = done.value["image_features"]
             job.vision_seconds += time.perf_counter() - started
             if features is None:
-                yield
+                yield True
             started = time.perf_counter()
         assert features is not None
         self._recent[key] = features

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -121,6 +122,7 @@ class Reply(Job):
         )
         self._stream = TextStream(tokenizer, stops, continues)
         self._written, self._is_done = 0, False
+        self._offered: int | None = None  # the next token, once the constraint is at work on it
         pieces: list[str] = []  # another thread may be reading the ones that we have
         for token in self.token_ids:
             self._take(token, pieces)
@@ -129,10 +131,25 @@ class Reply(Job):
             del self.logprobs[len(self.token_ids) :]
         self._is_advancing = False
 
+    def prepare(self, logits: Floats) -> None:
+        if self._constraint and self._offered is None:
+            self._is_advancing = True
+            with suppress(RequestError):  # `next_token` meets it again
+                self._offered = self._choose(logits)
+                self._constraint.offer(self._offered)
+            self._is_advancing = False
+
+    def wait(self, seconds: float) -> bool:
+        return not self._constraint or self._constraint.wait(seconds)
+
+    def _choose(self, logits: Floats) -> int:
+        position = len(self.prompt.token_ids) + self._written
+        return self._sampler.choose(self._scores(logits, position), position)
+
     def _advance(self, logits: Floats) -> int | None:
         self._is_advancing = True
-        position = len(self.prompt.token_ids) + self._written
-        token = self._sampler.choose(self._scores(logits, position), position)
+        token = self._choose(logits) if self._offered is None else self._offered
+        self._offered = None
         if self.logprobs is not None:
             rivals = self._sampling.logprobs or 0
             self.logprobs.append(describe_token(self._tokenizer, logits, token, rivals))
@@ -160,10 +177,12 @@ class Reply(Job):
         is_last = len(self.prompt.token_ids) + self._written >= self.max_length
         ended = token in self.end_ids
         text = "" if ended else self._stream.push(token)
-        ended = ended or bool(self._constraint and self._constraint.advance(token))
+        if self._constraint and self._constraint.advance(token):
+            ended = True
         self._is_done = ended or self._stream.stopped or is_last
         if self._is_done:
             text += self._stream.flush()
+            self.close()
         if self.prompt.is_chat and not pieces:  # a model writes the space after "Assistant:"
             text = text.lstrip(" ")
         if text:
@@ -171,6 +190,11 @@ class Reply(Job):
         was_forced = is_last and token in self._rules.forced_last
         has_ended = (ended and not was_forced) or self._stream.stopped
         self.finish_reason = "stop" if has_ended else "length"
+
+    def close(self) -> None:
+        """Ends the process that follows its schema, once it will take no more tokens."""
+        if self._constraint:
+            self._constraint.close()
 
     def completion(self) -> Completion:
         if self.error:

@@ -3,11 +3,15 @@
 Requests are served in order of arrival. One is admitted when its whole prompt fits the global pool.
 If a reply then outgrows the pool, the youngest request gives its blocks up and waits at the head of
 the queue; the oldest always goes on, since a pool holds at least one full sequence. Sliding pools
-are sized for a full batch, so they never run out.
+are sized for all that may run, so they never run out.
+
+That order holds within a group, such as the choices of one request to a server. Groups share: each
+gets its part of the seats, one with none may take a spare seat beyond the batch, and whoever has
+waited longest has the next step's rows. A sequence keeps its blocks while it sits a step out.
 """
 
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +20,11 @@ from rbln_cli.engine.sequence import NO_BLOCK, Sequence
 from rbln_cli.graph import decoder_graph
 from rbln_cli.units import ceil_div
 
+# A sequence is short beside one that has so many times its tokens. What the long one loses by
+# giving way is then only the end of its cache.
+SHORT_RATIO = 8
+MOST_OVERTAKEN = 32  # then nothing more is admitted until a sequence has its blocks
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -23,6 +32,7 @@ class Limits:
     decoder_batch_sizes: list[int]
     prefill_chunk_size: int
     image_prefill_chunk_size: int | None = None
+    spare_seats: int = 0  # how many more sequences than a batch may be running
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,8 @@ class Scheduler:
         self.batch_size = max(limits.decoder_batch_sizes)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
+        self.preemptions = self._steps = 0
+        self._is_shortest_s_turn = False
         self._replies_sat_out = False
 
     def add(self, sequence: Sequence) -> None:
@@ -62,22 +73,28 @@ class Scheduler:
         sequence.tables, sequence.computed = [], 0
 
     def plan(self) -> Plan | None:
-        """None if nothing can run until a picture is ready, or there is nothing to do."""
+        """None if there is nothing to do, or nothing until a picture or a token is ready."""
+        self._share_seats()
         replies = [
             Slice(sequence, sequence.computed, sequence.computed + 1)
             for sequence in list(self.running)
             if sequence.tables
             and sequence.pending == 1
             and sequence.ready
+            and not sequence.held
             and self._make_room(sequence)
         ]
+        if len(replies) > self.batch_size:
+            replies = sorted(replies, key=lambda reply: reply.sequence.last_step)[: self.batch_size]
         plan = self._plan_prefill(replies)
         if plan is None and replies:
             plan = self._plan_decode(replies)
         if plan:
             self._replies_sat_out = bool(replies) and plan.slices[0] is not replies[0]
+            self._steps += 1
             for piece in plan.slices:
                 self._extend(piece.sequence, piece.end)
+                piece.sequence.last_step = self._steps
         return plan
 
     def advance(self, sequence: Sequence, computed: int) -> None:
@@ -124,9 +141,11 @@ class Scheduler:
                 if image and image.two_way:
                     graph, least = "image_prefill", image.end - sequence.computed
                     room = self.limits.image_prefill_chunk_size or 0
-                if room - len(replies) < least and self._replies_sat_out and replies:
+                fits = room - len(replies) >= least and len(replies) < self.batch_size
+                if not fits and self._replies_sat_out and replies:
                     return None
-                plan = Plan(graph, list(replies) if room - len(replies) >= least else [])
+                plan = Plan(graph, list(replies) if fits else [])
+                self._is_shortest_s_turn = not self._is_shortest_s_turn
                 room -= len(plan.slices)
             end = min(len(sequence.tokens), sequence.computed + room)
             for span in sequence.spans_ahead:
@@ -139,18 +158,102 @@ class Scheduler:
             if end > sequence.computed:
                 plan.slices.append(Slice(sequence, sequence.computed, end))
                 room -= end - sequence.computed
-            if room == 0 or end < len(sequence.tokens):
+            if room == 0 or end < len(sequence.tokens) or len(plan.slices) == self.batch_size:
                 break
         return plan
 
     def _readers(self) -> Iterator[Sequence]:
         """Sequences with a prompt to read. Each is admitted only when the step asks for another,
-        so that it can find in the cache what those before it have read."""
-        yield from [s for s in self.running if s.pending > 1 and s.ready]
-        while self.waiting and len(self.running) < self.batch_size and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-            if self.running[-1].ready:
-                yield self.running[-1]
+        so that it can find in the cache what those before it have read. Where there are several
+        groups, every other step starts with the prompt that is nearest its end."""
+        readers = [s for s in self.running if s.pending > 1 and s.ready]
+        if self._is_shortest_s_turn and len({s.group for s in readers}) > 1:
+            readers.sort(key=lambda sequence: sequence.pending)
+        yield from readers
+        while self.waiting and len(self.running) < self.batch_size:
+            seats = Counter(sequence.group for sequence in self.running)
+            sequence = min(self.waiting, key=lambda s: seats[s.group])
+            if not self._seat(sequence):
+                return
+            if sequence.ready:
+                yield sequence
+
+    def _share_seats(self) -> None:
+        """Admits one sequence of a group that has less than its share, without waiting for another
+        group's prompt or reply to end."""
+        if not (self.waiting and self.running):
+            return
+        seats = Counter(sequence.group for sequence in self.running)
+        richest, most = seats.most_common(1)[0]
+        has_seat = len(self.running) < self.batch_size + self.limits.spare_seats
+        firsts = {s.group: s for s in reversed(self.waiting) if seats[s.group] < max(1, most - 1)}
+        if not firsts or not (has_seat or most > 1):
+            return
+        blocked: list[Sequence] = []  # for want of blocks; only a short one overtakes them
+        for sequence in [s for s in self.waiting if firsts.get(s.group) is s]:
+            if self._would_repeat_a_reader(sequence):
+                continue
+            if blocked and len(sequence.tokens) * SHORT_RATIO > len(blocked[0].tokens):
+                continue
+            victim = None
+            if len(self.running) >= self.batch_size and most > seats[sequence.group] + 1:
+                victim = next(s for s in reversed(self.running) if s.group == richest)
+            if self._seat_in_place_of(victim, sequence) or self._displace_a_long_one(sequence):
+                for passed in blocked:
+                    passed.overtaken += 1
+                return
+            if sequence.overtaken >= MOST_OVERTAKEN:
+                return
+            blocked.append(sequence)
+
+    def _would_repeat_a_reader(self, sequence: Sequence) -> bool:
+        """If so, it loses nothing by waiting to find those blocks in the cache."""
+        size = self.limits.block_size
+        for reader in [s for s in self.running if s.ready]:
+            index = reader.computed // size
+            is_full = (index + 1) * size < min(len(reader.tokens), len(sequence.tokens))
+            if is_full and reader.block_key(index, size) == sequence.block_key(index, size):
+                return True
+        return False
+
+    def _seat_in_place_of(self, victim: Sequence | None, sequence: Sequence) -> bool:
+        """The victim is preempted only if that is sure to make room."""
+        if victim:
+            needed = ceil_div(len(sequence.tokens), self.limits.block_size) + len(self.running) - 1
+            for pool, table in zip(self.pools, victim.tables, strict=True):
+                if pool.window is None:
+                    freed = sum(pool.users(block) == 1 for block in table)
+                    if needed > pool.num_free_blocks + freed:
+                        return False
+            self._preempt(victim)
+        return self._seat(sequence)
+
+    def _displace_a_long_one(self, sequence: Sequence) -> bool:
+        """A sequence gives way again only once it has come further than it was, so it ends."""
+        longest = max(self.running, key=lambda s: len(s.tokens))
+        reached = longest.computed
+        if (
+            longest.group == sequence.group
+            or len(sequence.tokens) * SHORT_RATIO > len(longest.tokens)
+            or reached <= longest.displaced_at
+            or not self._seat_in_place_of(longest, sequence)
+        ):
+            return False
+        longest.displaced_at = reached
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _seat(self, sequence: Sequence) -> bool:
+        if not self._admit(sequence):
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        sequence.overtaken = 0
+        return True
 
     def _admit(self, sequence: Sequence) -> bool:
         size = self.limits.block_size
@@ -202,10 +305,7 @@ class Scheduler:
                 if pool.num_free_blocks:
                     table.append(pool.allocate())
                     continue
-                youngest = self.running[-1]
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+                self._preempt(youngest := self.running[-1])
                 if youngest is sequence:
                     return False
         return True

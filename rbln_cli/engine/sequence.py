@@ -24,11 +24,16 @@ class Sequence:
     salt: bytes = b""  # whatever else its keys and values depend on: the adapter
     spans: list[Span] = field(default_factory=list)
     most_reused: int | None = None  # positions from here on must be computed, not found
+    group: int = 0  # sequences that share one are served in order, and groups take turns
+    held: bool = False  # its next token is being decided, so it sits steps out
 
     computed: int = 0  # positions whose keys and values are in the cache
     reused: int | None = None  # how many of them it found there when it first ran
     tables: list["array[int]"] = field(default_factory=list)  # one for each pool
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after `tokens`
+    last_step: int = 0  # the last that had rows of it
+    overtaken: int = 0  # by how many others while it waited for blocks
+    displaced_at: int = -1  # what it had computed when it last gave its blocks to a short one
     _keys: list[bytes] = field(default_factory=list)
 
     @property

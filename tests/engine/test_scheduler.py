@@ -14,12 +14,14 @@ from rbln_cli.units import ceil_div
 MAX_LENGTH = 48
 
 
-def scheduler_for(block=4, sizes=(4,), chunk=8, image_chunk=None, windows=(None,), spare=99):
+def scheduler_for(
+    block=4, sizes=(4,), chunk=8, image_chunk=None, windows=(None,), spare=99, seats=1
+):
     whole = ceil_div(MAX_LENGTH, block)
     rows = max(chunk, image_chunk or 0)
     counts = {w: (max(sizes) + 1) * min(whole, ceil_div(w + rows, block) + 1) for w in windows if w}
     pools = [BlockPool(counts.get(window, whole + spare), window) for window in windows]
-    return Scheduler(Limits(block, list(sizes), chunk, image_chunk), pools)
+    return Scheduler(Limits(block, list(sizes), chunk, image_chunk, seats), pools)
 
 
 class World:
@@ -48,6 +50,7 @@ class World:
 
     def step(self):
         plan = self.scheduler.plan()
+        assert not plan or len(plan.slices) <= self.scheduler.batch_size
         for piece in plan.slices if plan else ():
             self.compute(plan, piece)
         for piece in plan.slices if plan else ():
@@ -80,7 +83,7 @@ class World:
                 assert self.slots[self.slot(sequence, index, seen)] == self.history(sequence, seen)
 
     def audit(self):
-        assert len(self.scheduler.running) <= self.scheduler.batch_size
+        assert len(self.scheduler.running) <= self.scheduler.batch_size + 1
         for index, pool in enumerate(self.scheduler.pools):
             held = Counter(
                 b for s in self.scheduler.running for b in s.tables[index] if b != NO_BLOCK
@@ -95,8 +98,9 @@ class World:
         return [self.step() for _ in range(1000) if self.goals]
 
 
+@pytest.mark.parametrize("groups", [1, 4])
 @pytest.mark.parametrize("seed", range(60))
-def test_random_streams_leak_nothing_read_right_and_end(seed):
+def test_random_streams_leak_nothing_read_right_and_end(seed, groups):
     draw = random.Random(seed)
     scheduler = scheduler_for(
         block=draw.choice([1, 3, 4, 16]),
@@ -117,10 +121,12 @@ def test_random_streams_leak_nothing_read_right_and_end(seed):
             ]
             spans = [Span(s, s + 5, draw.choice([b"a", b"b"]), seed % 3 > 0, False) for s in starts]
             goal = draw.randint(len(tokens), MAX_LENGTH)
-            world.add(tokens, goal, salt=draw.choice([b"", b"", b"x"]), spans=spans)
+            salt = draw.choice([b"", b"", b"x"])
+            world.add(tokens, goal, salt=salt, spans=spans, group=draw.randrange(groups))
         if world.goals and tick < 250 and draw.random() < 0.03:
             world.end(draw.choice(list(world.goals)))
         for sequence in scheduler.running:
+            sequence.held = groups > 1 and draw.random() < 0.1
             for span in sequence.spans_ahead:
                 span.ready |= draw.random() < 0.4
         world.step()
@@ -178,3 +184,54 @@ def test_a_sliding_pool_holds_a_window_whatever_the_context():
     while world.goals:
         world.step()
         assert sliding.num_blocks - sliding.num_free_blocks <= 2
+
+
+def steps_to_finish(world, sequence):
+    return next(count for count in range(1, 1000) if world.step() and sequence not in world.goals)
+
+
+@pytest.mark.parametrize("windows", [[None], [None, 6]])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_another_group_gets_its_turn_among_many_choices(batch, windows):
+    world = World(scheduler_for(sizes=[batch], windows=windows))
+    choices = [world.add([1, 1], MAX_LENGTH, group=1) for _ in range(20)]
+    for _ in range(5):
+        world.step()
+    assert steps_to_finish(world, world.add([2, 2], 4, group=2)) <= 6
+    world.finish()
+    assert {len(choice.tokens) for choice in choices} == {MAX_LENGTH}
+
+
+def test_taking_turns_at_one_row_computes_nothing_twice():
+    world = World(scheduler_for(sizes=[1]))
+    first, second = (world.add([group] * 2, 20, group=group) for group in (1, 2))
+    slices = [piece for plan in world.finish() for piece in plan.slices]
+    assert sum(piece.end - piece.start for piece in slices) == 40
+    assert [piece.sequence for piece in slices[:6]] == [first, second] * 3
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_short_prompt_does_not_wait_for_another_group_s_long_one(batch):
+    world = World(scheduler_for(sizes=[batch], chunk=2))
+    long = world.add([1] * 40, 40, group=1)
+    world.step()
+    assert steps_to_finish(world, world.add([2, 2], 2, group=2)) <= 2 and long.computed <= 4
+
+
+def test_groups_still_share_the_prefill_of_a_prefix():
+    world = World(scheduler_for())
+    world.add([1] * 33, 33, group=1)
+    second = world.add([1] * 32 + [2], 33, group=2)
+    world.finish()
+    assert second.reused == 32
+
+
+def test_a_group_that_fills_the_pool_gives_way_to_short_ones_and_still_ends():
+    world = World(scheduler_for(sizes=[1], spare=0))
+    long = world.add([1] * 42, MAX_LENGTH, group=1)
+    world.step()
+    waits = []
+    while long in world.goals:
+        waits.append(steps_to_finish(world, world.add([2, 2], 3, group=2 + len(waits))))
+        assert len(waits) < 50
+    assert waits[0] == 2 and max(waits) <= 8

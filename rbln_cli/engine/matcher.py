@@ -1,0 +1,172 @@
+"""The processes in which llguidance follows a JSON Schema. `grammar.py` is their other end.
+
+A short schema can overflow llguidance's stack, or keep it busy for minutes, and a thread can be
+neither contained nor stopped. So one process holds the vocabulary, and forks one for each schema,
+which forks one for each reply. Each works at a low priority within limits that the kernel enforces,
+and ends when its connection closes.
+"""
+
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from rbln_cli.engine import json_schema
+
+NICENESS = 10
+# A small model that may pad its JSON can do so until the token limit, so the layout is fixed.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A schema can ask for these itself, and would then get replies that break it.
+_STRICT: Any = {"lenient": False, "coerce_one_of": False}
+
+
+class Vocabulary:
+    """A tokenizer, as `TokenizerWrapper` takes one. Left to read a tokenizer.json, llguidance would
+    take any added token like `<table>` for a special one, and allow it nowhere."""
+
+    bos_token_id = None
+
+    def __init__(self, definition: str, size: int, end_ids: list[int]) -> None:
+        self._theirs = theirs = LLTokenizer(definition, size, end_ids or None, [])
+        added = json.loads(definition).get("added_tokens") or ()
+        plain = {token["id"]: token["content"].encode() for token in added if not token["special"]}
+        self.tokens = [plain.get(id) or theirs.decode_bytes([id]) for id in range(size)]
+        self.special_token_ids = [
+            id for id in range(size) if theirs.is_special_token(id) and id not in plain
+        ]
+        self.eos_token_id, self.end_ids = theirs.eos_token, theirs.eos_tokens
+        self._special = set(self.special_token_ids)
+        self.with_quotes = [id for id, spelling in enumerate(self.tokens) if b'"' in spelling]
+        self.ids: dict[bytes, list[int]] = {}  # a byte may have two tokens
+        for id, spelling in enumerate(self.tokens):
+            self.ids.setdefault(spelling, []).append(id)
+        wrapper: Any = TokenizerWrapper(self)
+        self.compiled = LLTokenizer(wrapper, size, self.end_ids, LLTokenizer.json_slices())
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this text, even one that a normaliser would change or that
+        mentions a special token."""
+        ids = self._theirs.tokenize_bytes(text)
+        if self._special.isdisjoint(ids) and b"".join(self.tokens[id] for id in ids) == text:
+            return ids
+        return self._theirs.greedy_tokenize(text.decode())
+
+
+class Matcher:
+    """One reply's place in its schema. Its methods raise ValueError."""
+
+    def __init__(self, vocabulary: Vocabulary, schema: str) -> None:
+        self._vocabulary, self._text = vocabulary, bytearray()
+        self._schema = json_schema.normalised(json.loads(schema))
+        self._keys = json_schema.Keys() if "minProperties" in schema else None
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(self._schema), _LAYOUT, _STRICT)
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
+        self._check()
+        if warnings := self._matcher.get_grammar_warnings():
+            raise ValueError(warnings[0])
+
+    def mask(self) -> bytes:
+        """A bit for each token that may come next."""
+        bits = bytearray(self._matcher.compute_bitmask())
+        self._check()
+        if self._keys and self._keys.nesting:
+            ids = self._vocabulary.ids
+            starts = (rest[:end] for rest in self._keys.rests() for end in range(1, len(rest) + 1))
+            risky = {id for start in starts for id in ids.get(start, ())}
+            for id in risky.union(self._vocabulary.with_quotes):
+                if bits[id // 8] >> id % 8 & 1 and self._repeats_a_key(self._keys, id):
+                    bits[id // 8] ^= 1 << id % 8
+            if not any(bits):
+                raise ValueError("minProperties asks for more keys than were left to choose from")
+        return bytes(bits)
+
+    def advance(self, token: int) -> bytes:
+        """The next mask, or nothing once the value is whole and nothing can be added to it."""
+        self._matcher.consume_token(token)
+        self._check()
+        if token not in self._vocabulary.end_ids:
+            self._text += (spelling := self._vocabulary.tokens[token])
+            self._keys = self._keys and self._keys.after(spelling)
+        if not self._matcher.is_stopped():
+            return self.mask()
+        if cause := json_schema.violation(self._schema, bytes(self._text)):
+            raise ValueError(cause)
+        return b""
+
+    def _repeats_a_key(self, keys: json_schema.Keys, token: int) -> bool:
+        """At once, or by what the schema would then force."""
+        after = keys.after(self._vocabulary.tokens[token])
+        if after and after.rests():
+            ahead = self._matcher.deep_copy()
+            ahead.consume_token(token)
+            after = after.after(ahead.compute_ff_bytes())
+        return after is None
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(self._matcher.get_error().partition("\n")[0])
+
+
+def _fork_on_request(connection: Connection) -> Connection:
+    """Returns only in a child, with the connection that came with the request."""
+    while True:
+        handle = recv_handle(connection)
+        with suppress(OSError):  # with no process to be had, that connection just closes
+            if os.fork() == 0:
+                connection.close()
+                return Connection(handle)
+        os.close(handle)
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Processor time is counted, so a busy machine refuses nothing that an idle one takes."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _serve(connection: Connection) -> None:
+    """Each answer is bytes, or a text that says what went wrong."""
+    try:
+        definition, size, end_ids, memory_bytes = connection.recv()
+        vocabulary = Vocabulary(definition, size, end_ids)
+        del definition
+        connection.send(b"")
+
+        connection = _fork_on_request(connection)
+        os.nice(NICENESS)
+        with suppress(ValueError):  # the limit is lower already
+            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+        schema, seconds = connection.recv()
+        with _within(seconds):
+            matcher = Matcher(vocabulary, schema)
+            connection.send(matcher.mask())
+
+        connection = _fork_on_request(connection)
+        while True:
+            token, seconds = connection.recv()
+            with _within(seconds):
+                connection.send(matcher.advance(token))
+    except (ValueError, OverflowError) as fault:
+        connection.send(str(fault)[:300].rstrip(". "))
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children then leave no zombies
+    with suppress(EOFError, OSError):
+        _serve(Connection(int(sys.argv[1])))
+    with suppress(ChildProcessError):
+        os.wait()  # for all of them, since a container may have no process that adopts orphans
+    os._exit(0)
