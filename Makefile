@@ -123,8 +123,9 @@ bench-encoders: install cat.jpg
 	$(BIN)/pip install -q onnx onnxruntime
 	$(BIN)/python -m benchmarks.encoders
 
-# Against llama-server, and then under a long mixed load.
+# A steady client beside hostile requests; then against llama-server, and under a long mixed load.
 bench-serve: install
+	$(BIN)/python -m benchmarks.isolation
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.serving
 
 # Ten times the usual sizes, and how soon Ctrl-C is obeyed.

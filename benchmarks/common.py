@@ -2,11 +2,14 @@
 
 import itertools
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +51,24 @@ def run(*command: object, **options: Any) -> Ran:
     if process.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{stderr[-3000:]}")
     return Ran(stdout, stderr, time.perf_counter() - started, *peaks.values())
+
+
+@contextmanager
+def started(*command: object) -> Iterator[int]:
+    """Gives its port once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError):
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                    break
+                time.sleep(0.1)
+            yield port
+        finally:
+            server.terminate()
 
 
 def downloaded(recipe: str) -> Path:

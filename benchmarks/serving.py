@@ -6,13 +6,11 @@ Name sections to run only those: peers, soak.
 import asyncio
 import json
 import random
-import socket
 import statistics
-import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +18,7 @@ import numpy as np
 
 import rbln_cli
 from benchmarks import llama_cpp
-from benchmarks.common import RBLN, compiled, downloaded, print_sections
+from benchmarks.common import RBLN, compiled, downloaded, print_sections, started
 from rbln_cli import machine
 from rbln_cli.units import format_bytes
 from rbln_cli.verify.inputs import TEXT
@@ -37,24 +35,6 @@ class Heard:
     text: str = ""
     tokens: int = 0
     first_token_seconds: float = 0.0
-
-
-@contextmanager
-def started(*command: object) -> Iterator[int]:
-    """Gives its port once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-                    break
-                time.sleep(0.1)
-            yield port
-        finally:
-            server.terminate()
 
 
 async def ask(port: int, body: Body, patience: float | None = None) -> Heard:

@@ -42,6 +42,17 @@ def serve(
             help=f"Requests in hand, past which the answer is 429. Default: {MAX_QUEUE}.",
         ),
     ] = MAX_QUEUE,
+    allow_origin: Annotated[
+        list[str] | None,
+        option(
+            "Let web pages from here, as in http://localhost:3000, use the server. Repeatable.",
+            metavar="ORIGIN",
+        ),
+    ] = None,
+    truncate: Annotated[
+        bool,
+        option("Cut an input to embed that is too long, instead of refusing it.", "--truncate"),
+    ] = False,
     threads: options.Threads = None,
     device: options.Device = None,
     device_map: options.DeviceMap = None,
@@ -50,22 +61,31 @@ def serve(
 ) -> None:
     """Serve an artifact to clients of OpenAI's protocol.
 
-    Its task must be chat or embed. SIGTERM lets running requests finish; Ctrl-C stops at once.
+    Its task must be chat, embed or classify. SIGTERM lets running requests finish; Ctrl-C stops
+    at once.
     """
-    require_extra("serve", "rbln serve", "fastapi", "uvicorn", "prometheus_client")
-    from rbln_cli.server import app
+    require_extra("serve", "rbln serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
+    from rbln_cli.server import app, origins
     from rbln_cli.server.service import Service
     from rbln_cli.tasks.embed import Embedder
     from rbln_cli.tasks.model import Model
 
     if api_key is not None and not (api_key := api_key.strip()):
         raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
+    allowed = [origins.read_origin(origin) for origin in allow_origin or ()]
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
     with app.bind(host, port) as listener, options.load_model(ref, runtime) as model:
         if not isinstance(model, Model | Embedder):
             raise RblnError(
                 f"OpenAI's protocol has no route for the task {model.manifest.task}; use `rbln run "
                 "--input -`, which answers each line as it comes"
+            )
+        if truncate and isinstance(model, Model):
+            raise RblnError("--truncate cuts inputs to embed, and this model writes text; drop it")
+        if not (isinstance(model, Model) or model.manifest.text):
+            raise RblnError(
+                "this model embeds only pictures, and OpenAI's protocol sends only text; use `rbln "
+                "run --input -`, which answers each line as it comes"
             )
         name = model_name or model.artifact.name
         if name in model.manifest.adapters:
@@ -75,10 +95,13 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             aside(f"warning: anyone who can reach {address} may use this server; set --api-key")
+        if not api_key and set(allowed) & set(origins.OPEN_TO_ALL):
+            aside("warning: any web page may use this server; name an origin, or set --api-key")
         if isinstance(model, Model) and model.runner.batch_size == 1:
-            aside("It writes one reply at a time; compile with --set batch_size=8 for more")
+            aside("Replies take turns, one at a time; compile with --set batch_size=8 for more")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        service = Service(model, name, truncate)
         routes = app.make_app(
-            Service(model, name), api_key, max_queue, lambda: aside(f"Serving {name} at {url}")
+            service, api_key, max_queue, allowed, lambda: aside(f"Serving {name} at {url}")
         )
         app.run(routes, listener)

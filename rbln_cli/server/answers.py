@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
+
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply, TokenLogprobs
 from rbln_cli.prompt.tokenizer import Tokenizer
@@ -30,9 +32,15 @@ class Answer:
     CHUNK: ClassVar[str]
 
     def __init__(
-        self, model: str, replies: Sequence[Reply], n: int, tokenizer: Tokenizer | None
+        self,
+        model: str,
+        replies: Sequence[Reply],
+        n: int,
+        tokenizer: Tokenizer | None,
+        streams_usage: bool,
     ) -> None:
         """Each prompt has `n` of the replies."""
+        self._streams_usage, self._has_opened = streams_usage, False
         self._replies, self._n, self._tokenizer = replies, n, tokenizer
         id = f"{self.PREFIX}-{uuid.uuid4().hex}"
         self._head = {"id": id, "created": int(time.time()), "model": model}
@@ -42,18 +50,29 @@ class Answer:
         choices = [self._choice(index, part, False) for index, part in self._news(marks)]
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
-    def opening(self) -> Iterator[Json]:
-        return iter(())
+    def unsent_logprobs(self, marks: Sequence[Mark]) -> int:
+        if self._replies[0].logprobs is None:
+            return 0
+        return sum(mark.tokens - sent.tokens for mark, sent in zip(marks, self._sent, strict=True))
 
     def chunks(self, marks: Sequence[Mark]) -> Iterator[Json]:
+        """None comes before the first token, since clients time the first chunk as that token."""
+        if not self._has_opened:
+            self._has_opened = True
+            yield from self._opening()
         for index, part in self._news(marks):
             yield self._chunk(self._choice(index, part, True))
 
-    def closing(self) -> Json:
-        return self._chunk() | {"usage": self._usage()}
+    def closing(self) -> Iterator[Json]:
+        if self._streams_usage:
+            yield self._chunk() | {"usage": self._usage()}
+
+    def _opening(self) -> Iterator[Json]:
+        return iter(())
 
     def _chunk(self, *choices: Json) -> Json:
-        return self._head | {"object": self.CHUNK, "choices": choices}
+        usage = {"usage": None} if self._streams_usage else {}
+        return self._head | {"object": self.CHUNK, "choices": choices} | usage
 
     def _news(self, marks: Sequence[Mark]) -> Iterator[tuple[int, _Part]]:
         for index, (reply, mark) in enumerate(zip(self._replies, marks, strict=True)):
@@ -99,10 +118,13 @@ class Answer:
 class ChatAnswer(Answer):
     PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def opening(self) -> Iterator[Json]:
+    def _opening(self) -> Iterator[Json]:
+        """Of every choice at once: the openai package needs them to first appear in order."""
         delta = {"role": "assistant", "content": ""}
         for index in range(len(self._replies)):
-            yield self._chunk({"index": index, "delta": delta, "finish_reason": None})
+            yield self._chunk(
+                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            )
 
     def _content(self, text: str, streamed: bool) -> Json:
         if streamed:
@@ -118,8 +140,10 @@ class ChatAnswer(Answer):
             }
 
         content = [
-            described(entry.token_id, entry.logprob)
-            | {"top_logprobs": [described(rival.token_id, rival.logprob) for rival in entry.top]}
+            _written(
+                described(entry.token_id, entry.logprob)
+                | {"top_logprobs": [described(top.token_id, top.logprob) for top in entry.top]}
+            )
             for entry in entries
         ]
         return {"content": content, "refusal": None}
@@ -144,19 +168,26 @@ class TextAnswer(Answer):
             "tokens": [self._token(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [
-                {self._token(rival.token_id): rival.logprob for rival in entry.top}
-                | {self._token(entry.token_id): entry.logprob}
+                _written(
+                    {self._token(rival.token_id): rival.logprob for rival in entry.top}
+                    | {self._token(entry.token_id): entry.logprob}
+                )
                 for entry in entries
             ],
             "text_offset": offsets,
         }
 
 
+def _written(value: Any) -> msgspec.Raw:
+    """A large answer is encoded piece by piece, since one call holds the GIL until it is done."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def embeddings(model: str, vectors: Sequence[Floats], tokens: int, encoding: str) -> Json:
     def encoded(vector: Floats) -> Any:
         if encoding == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        return vector.tolist()
+        return _written(vector.tolist())
 
     data = [
         {"object": "embedding", "index": index, "embedding": encoded(vector)}

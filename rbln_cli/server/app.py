@@ -3,7 +3,8 @@
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from types import FrameType
 
@@ -15,17 +16,24 @@ from starlette.exceptions import HTTPException
 from rbln_cli.errors import RblnError
 from rbln_cli.server import limits
 from rbln_cli.server.answers import ChatAnswer, TextAnswer
+from rbln_cli.server.connection import Connection
 from rbln_cli.server.gate import Gate, json_response
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.origins import Origins
 from rbln_cli.server.questions import ChatQuestion, TextQuestion
 from rbln_cli.server.service import Service
 
 # Above the idle time of clients' pools, so that it is never we who close a connection in use.
 KEEP_ALIVE_SECONDS = 120
+SWITCH_SECONDS = 0.0005
 
 
 def make_app(
-    service: Service, api_key: str | None, max_queue: int, when_ready: Callable[[], None]
+    service: Service,
+    api_key: str | None,
+    max_queue: int,
+    origins: Collection[str],
+    when_ready: Callable[[], None],
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -42,6 +50,7 @@ def make_app(
         places=service.places,
         count=lambda status: service.metrics.requests.labels(status).inc(),
     )
+    app.add_middleware(Origins, allowed=origins, has_key=bool(api_key))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -65,6 +74,10 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
+        try:
+            service.check_health()
+        except ApiError as error:
+            return json_response({"status": "failed"} | error.body(), error.status)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -118,7 +131,11 @@ def run(app: FastAPI, listener: socket.socket) -> None:
         log_level="warning",
         access_log=False,
         use_colors=False,
+        http=Connection,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
+    # The engine's thread lets go of the GIL dozens of times in a step, and each time waits this
+    # long to get it back from a busy side thread.
+    sys.setswitchinterval(SWITCH_SECONDS)
     _Server(config).run([listener])

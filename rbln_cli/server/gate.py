@@ -3,8 +3,8 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +18,12 @@ from rbln_cli.server import limits
 from rbln_cli.server.limits import ApiError
 
 HUNG_UP = 499
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+NOTE = "rbln-note"  # a header, which says what part of a request had no effect
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+}
 
 
 @dataclass(eq=False)
@@ -27,14 +32,18 @@ class Visit:
 
     arrived: float
     places: set["Visit"]
-    body: bytes = b""
+    body: list[bytes] = field(default_factory=list)
+    size_bytes: int = 0  # that it adds to the total of queued bytes
 
     def leave_queue(self) -> None:
         self.places.discard(self)
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    headers = headers or _HEADERS.get(status)
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
 def as_api_error(fault: Exception) -> ApiError:
@@ -55,6 +64,7 @@ class Gate:
     max_queue: int
     places: set[Visit]
     count: Callable[[int], None]  # hears each request's status
+    _visits: set[Visit] = field(default_factory=set)  # with those whose bodies are still coming
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not f"{scope['path']}/".startswith("/v1/"):
@@ -69,8 +79,12 @@ class Gate:
             await send(message)
 
         try:
+            self._visits.add(visit)
             self._check(scope, visit)
-            visit.body = await _body(receive)
+            await self._receive_body(visit, receive)
+            if scope["method"] == "POST":  # only now, or slow uploads could take every place
+                self._check_queue()
+                self.places.add(visit)
             await self._until_hang_up(scope, receive, sending)
         except ConnectionAbortedError:
             pass
@@ -80,6 +94,7 @@ class Gate:
                 await json_response(error.body(), error.status)(scope, receive, sending)
         finally:
             visit.leave_queue()
+            self._visits.discard(visit)
             self.count(status if status and ended else HUNG_UP)
         return None
 
@@ -96,16 +111,55 @@ class Gate:
                 status=401,
                 code="invalid_api_key",
             )
-        _check_size(int(headers.get("content-length", 0)))
-        if scope["method"] != "POST":
-            return
+        self._check_size(visit, int(headers.get("content-length", 0)))
+        if scope["method"] == "POST":
+            self._check_queue()
+
+    def _check_queue(self) -> None:
         if len(self.places) >= self.max_queue:
             raise ApiError(
                 f"the queue is full, at {self.max_queue} requests; try again shortly",
                 status=429,
                 code="rate_limit_exceeded",
             )
-        self.places.add(visit)
+
+    def _check_size(self, visit: Visit, size: int) -> None:
+        if size > limits.MAX_BODY_BYTES:
+            raise ApiError(
+                f"the body is larger than the limit of {limits.MAX_BODY_BYTES >> 20} MB; send "
+                "fewer or smaller pictures",
+                status=413,
+                code="request_too_large",
+            )
+        others = (other.size_bytes for other in self._visits if other is not visit)
+        if size > limits.SMALL_BODY_BYTES and size + sum(others) > limits.MAX_QUEUED_BYTES:
+            raise ApiError(
+                f"the queue is full, at {limits.MAX_QUEUED_BYTES >> 20} MB of bodies; try again "
+                "shortly",
+                status=429,
+                code="rate_limit_exceeded",
+            )
+
+    async def _receive_body(self, visit: Visit, receive: Receive) -> None:
+        """Only bytes that have come count towards the total, so claiming a size reserves none."""
+        more = True
+        while more:
+            earned = visit.size_bytes / limits.SLOWEST_UPLOAD - (perf_counter() - visit.arrived)
+            try:
+                async with asyncio.timeout(limits.PATIENCE_SECONDS + min(0, earned)):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(
+                    f"the body came too slowly; send it within {limits.PATIENCE_SECONDS} s, and a "
+                    f"second more for each {limits.SLOWEST_UPLOAD >> 10} kB",
+                    status=408,
+                ) from None
+            if message["type"] == "http.disconnect":
+                raise ConnectionAbortedError
+            visit.body.append(message.get("body", b""))
+            visit.size_bytes += len(visit.body[-1])
+            self._check_size(visit, visit.size_bytes)
+            more = message.get("more_body", False)
 
     async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         """With the body read, all that is left to receive is the end of the connection."""
@@ -121,29 +175,3 @@ class Gate:
         await asyncio.wait((work,))
         if not work.cancelled():
             work.result()
-
-
-def _check_size(size: int) -> None:
-    if size > limits.MAX_BODY_BYTES:
-        raise ApiError(
-            f"the body is larger than the limit of {limits.MAX_BODY_BYTES >> 20} MB; send fewer "
-            "or smaller pictures",
-            status=413,
-            code="request_too_large",
-        )
-
-
-async def _body(receive: Receive) -> bytes:
-    pieces, size = [], 0
-    while True:
-        try:
-            async with asyncio.timeout(limits.PATIENCE_SECONDS):
-                message = await receive()
-        except TimeoutError:
-            raise ApiError("the rest of the body did not come", status=408) from None
-        if message["type"] == "http.disconnect":
-            raise ConnectionAbortedError
-        pieces.append(message.get("body", b""))
-        _check_size(size := size + len(pieces[-1]))
-        if not message.get("more_body"):
-            return b"".join(pieces)

@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rbln_cli.errors import suggest
-from rbln_cli.prompt.messages import Message, read_messages
+from rbln_cli.prompt.messages import Message, parts_of, read_messages
 from rbln_cli.prompt.picture import Album
 from rbln_cli.sampling import SAMPLING_KEYS, explain
-from rbln_cli.server import limits
+from rbln_cli.server import bodies, limits
 from rbln_cli.server.limits import ApiError
 
 Rivals = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
@@ -76,6 +76,19 @@ class Generation(Question, kw_only=True):
         raise NotImplementedError
 
     @property
+    def has_pictures(self) -> bool:
+        return False
+
+    @property
+    def has_schema(self) -> bool:
+        return self.response_format.get("type", "text") != "text"
+
+    @property
+    def describes_schema(self) -> bool:
+        named = self.response_format.get("json_schema")
+        return isinstance(named, dict) and bool(named.get("description"))
+
+    @property
     def includes_usage(self) -> bool:
         return _read(self.stream_options, _StreamOptions, "stream_options.").include_usage
 
@@ -92,7 +105,7 @@ class Generation(Question, kw_only=True):
 
 
 class ChatQuestion(Generation, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Rivals = 0
 
@@ -101,6 +114,10 @@ class ChatQuestion(Generation, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(part.get("type") == "image_url" for part in parts_of(self.messages))
 
     def sources(self) -> list[dict[str, Any]]:
         return [{"messages": _messages(self.messages)}]
@@ -148,7 +165,8 @@ class _NamedSchema(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
+    content: str | Annotated[list[dict[str, Any]], Meta(max_length=limits.MAX_MESSAGES)]
+    name: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)] | None = None
 
 
 class _Text(Struct):
@@ -169,11 +187,7 @@ Kind = TypeVar("Kind", bound=Struct)
 
 
 def read_question(body: bytes, kind: type[Kind]) -> Kind:
-    try:
-        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (ValueError, RecursionError) as fault:
-        raise ApiError(f"the body must be a JSON object, in UTF-8: {fault}") from None
-    return _read(given, kind)
+    return _read(bodies.parse(body), kind)
 
 
 def _read(given: dict[str, Any], kind: type[Kind], place: str = "") -> Kind:
@@ -215,10 +229,10 @@ def _inputs(given: Any, param: str, most: int) -> list[Input]:
         )
 
     found = [given] if is_one(given) else given
+    if isinstance(found, list) and len(found) > most:
+        raise ApiError(f"{param} has {len(found):,} entries, and the limit is {most:,}", param)
     if not given or not isinstance(found, list) or not all(map(is_one, found)):
         raise ApiError(f"{param} must be a text, a list of token ids, or a list of those", param)
-    if len(found) > most:
-        raise ApiError(f"{param} has {len(found):,} entries, and the limit is {most:,}", param)
     return found
 
 
@@ -229,7 +243,7 @@ def _messages(given: list[dict[str, Any]]) -> list[Message]:
         parts = [] if isinstance(message.content, str) else message.content
         parts = [_part(part, f"{place}content[{i}].") for i, part in enumerate(parts)]
         role = "system" if message.role == "developer" else message.role
-        checked.append({"role": role, "content": parts or message.content})
+        checked.append({"role": role, "content": parts or message.content, "name": message.name})
     return read_messages(checked, (), Album(limits.MAX_PICTURES, limits.MAX_PIXELS))
 
 

@@ -1,3 +1,4 @@
+import http.client
 import json
 import re
 import socket
@@ -64,16 +65,25 @@ class Server:
         link.sendall(head.encode() + body)
         return link
 
+    def answer(self, link):
+        """The status and the body of the answer to `open`."""
+        response = http.client.HTTPResponse(link)
+        response.begin()
+        return response.status, response.read()
+
 
 @contextmanager
-def serving(artifact, *flags, **options):
-    command = [sys.executable, "-m", "rbln_cli", "serve", artifact, "--port", "0", *flags]
+def serving(artifact, *flags, first=None, fails=False, **options):
+    """`first` is Python to run before the command, which may lower a limit or plant a fault."""
+    start = f"{first}\nimport runpy; runpy.run_module('rbln_cli', run_name='__main__')"
+    command = [sys.executable, *(("-c", start) if first else ("-m", "rbln_cli"))]
+    command += ["serve", artifact, "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             yield Server(process)
         finally:
             process.kill()
-        assert "Traceback" not in process.stderr.read()
+        assert ("Traceback" in process.stderr.read()) == fails
 
 
 @pytest.fixture(scope="session")

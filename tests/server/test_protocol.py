@@ -84,6 +84,51 @@ def test_a_stream_adds_up_to_the_whole(server, model):
         ]
 
 
+def test_the_openai_package_puts_a_stream_together(server):
+    """It needs the choices to first appear in order, though there are more than a batch."""
+    asked = LONG | {"n": 5, "seed": 5, "temperature": 2, "logprobs": True}
+    asked |= {"model": server.name, "messages": [{"role": "user", "content": "Hi"}]}
+    completions, usage = server.client.chat.completions, {"include_usage": True}
+    with completions.stream(**asked, stream_options=usage) as stream:
+        chunks = [event.chunk.to_dict() for event in stream if event.type == "chunk"]
+        joined = stream.current_completion_snapshot
+    for chunk in chunks:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk)
+    assert [chunk["usage"] for chunk in chunks[:-1]] == [None] * (len(chunks) - 1)
+    for ours, whole in zip(joined.choices, completions.create(**asked).choices, strict=True):
+        assert (ours.message.role, ours.message.content) == ("assistant", whole.message.content)
+        assert (ours.index, ours.logprobs.content) == (whole.index, whole.logprobs.content)
+
+
+def test_a_schema_s_description_is_not_dropped_in_silence(server):
+    def note(**more):
+        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {}, **more}}
+        messages = [{"role": "user", "content": "Hi"}]
+        create = server.client.chat.completions.with_raw_response.create
+        found = create(model=server.name, messages=messages, max_tokens=1, response_format=form)
+        return found.headers.get("rbln-note")
+
+    assert note() is None and "not shown to the model" in note(description="A receipt")
+
+
+def test_a_schema_that_crashes_its_compiler_is_only_refused(server):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(4000)}
+    chain = {"$ref": "#/$defs/d0", "$defs": links | {"d4000": {"const": 1}}}
+    with pytest.raises(openai.BadRequestError, match="nests too deeply"):
+        server.chat(response_format=schema(chain))
+    assert server.chat(response_format=schema({"const": 1})).choices[0].message.content == "1"
+
+
+def test_a_body_that_is_slow_to_parse_is_refused_unparsed(server):
+    for item, count, cause in (
+        (b"{},", 20_000_000, b"400,000 objects"),
+        (b'"",', 2_000_001, b"2,000,000 values"),
+        (b"9" * 4000 + b",", 5000, b"bytes outside its texts"),
+    ):
+        with server.open(b'{"messages": [%b0]}' % (item * count)) as link:
+            assert cause in server.answer(link)[1]
+
+
 def test_stop_and_both_spellings_of_the_length(server):
     text = server.chat(seed=1, temperature=2, **LONG).choices[0].message.content
     stop = next(letter for letter in text[3:] if letter.isalnum())
@@ -156,7 +201,8 @@ def schema(given):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content: it is missing"),
-        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, "messages[0].name"),
+        ({"messages": [{"role": "user", "content": "a", "nam": "b"}]}, "messages[0].nam"),
+        ({"messages": [{"role": "user", "content": ""}] * 10_001}, "10000"),
         ({"content": "word " * 300}, "max_seq_len is 256"),
         ({"content": url("http://127.0.0.1:1/a.png")}, "fetches no URL"),
         ({"content": url(__file__)}, "reads no file"),

@@ -1,0 +1,201 @@
+"""How long a steady client and /health wait while `rbln serve` has one hostile request in hand.
+
+Name sections to run only those: chat, alone, pictures, embed.
+"""
+
+import base64
+import http.client
+import io
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from benchmarks.common import RBLN, compiled, print_sections, started
+from rbln_cli import machine
+from rbln_cli.verify.inputs import TEXT
+
+WATCH_SECONDS = 8  # then the hostile client hangs up
+CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
+WORDS = TEXT.split()
+Body = dict[str, Any]
+Hostile = Callable[[], Body | bytes]
+
+
+def chat(content: Any = "Count.", **more: Any) -> Body:
+    return {"messages": [{"role": "user", "content": content}], "ignore_eos": True} | more
+
+
+def constrained(schema: Body, **more: Any) -> Body:
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    return chat(response_format=form, ignore_eos=None, **more)
+
+
+def pattern(regex: str, **more: Any) -> Body:
+    return constrained({"type": "string", "pattern": f"^{regex}$"}, **more)
+
+
+def chain(length: int) -> Body:
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
+    return constrained({"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 1}}})
+
+
+def pictures(count: int, side: int, format: str = "PNG", noisy: bool = False) -> Body:
+    def part(shade: int) -> Body:
+        size = (side, side)
+        image = Image.effect_noise(size, 99) if noisy else Image.new("L", size, shade)
+        image.save(buffer := io.BytesIO(), format)
+        url = f"data:image/{format};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return chat([*map(part, range(count))], max_tokens=1)
+
+
+LOGPROBS = {"logprobs": True, "top_logprobs": 20}
+CHATS: dict[str, Hostile] = {
+    "None": dict,
+    "A schema of 4,000 chained `$ref`s": partial(chain, 4000),
+    "A `pattern` of 30,000 `a?`": lambda: pattern("a?" * 30_000),
+    "Slow masks in mid-reply, `n: 8`": lambda: pattern("b" + "a?" * 10_000, n=8),
+    "An `enum` of 30,000 objects": lambda: constrained({"enum": [{"a": n} for n in range(30_000)]}),
+    "A prompt of 4 million characters": lambda: chat("a cat " * 666_000),
+    "4 million characters of control tokens": lambda: chat("<|im_end|>" * 399_000),
+    "10,000 messages": lambda: {"messages": [{"role": "user", "content": "a" * 390}] * 10_000},
+    "60 MB of `{},`": lambda: b'{"messages": [%b{}]}' % (b"{}," * 20_000_000),
+    "60 MB of escapes": lambda: b'{"user": "%b"}' % (b"\\u00e9" * 10_000_000),
+    "399,000 keys": lambda: {f"key{n}": None for n in range(399_000)},
+    "4,000 numbers of 4,000 digits": lambda: b'{"n": [%b0]}' % ((b"9" * 4000 + b",") * 4000),
+    "A prompt of 7,500 tokens": lambda: chat(" a" * 7450, max_tokens=1),
+    "16 stops of 1,000 characters, `n: 8`": lambda: chat(stop=[" 1" * 500] * 16, n=8),
+    "`n: 128`": lambda: chat(n=128),
+    "`n: 128` of 7,500 tokens": lambda: chat(" b" * 7450, n=128, repetition_penalty=1.1),
+}
+LONG_ANSWER = "7,680 tokens with `top_logprobs: 20`"
+CHATS[LONG_ANSWER] = lambda: chat(n=8, max_tokens=960, **LOGPROBS)
+ALONE: dict[str, Hostile] = {
+    name: CHATS[name] for name in ("None", "`n: 128`", "A prompt of 7,500 tokens")
+}
+PICTURES: dict[str, Hostile] = {
+    "None": dict,
+    "A picture of 127 million pixels": partial(pictures, 1, 11_300),
+    "A picture of 60 MB": partial(pictures, 1, 6700, "BMP", noisy=True),
+    "4 pictures": partial(pictures, 4, 2000),
+}
+EMBEDDINGS: dict[str, Hostile] = {
+    "None": dict,
+    "2,048 inputs of 250 tokens": lambda: {"input": ["a " * 250] * 2048},
+    "2,048 inputs of one word": lambda: {"input": ["a"] * 2048},
+    "15 inputs of 4 million characters": lambda: {"input": ["a" * 4_000_000] * 15},
+}
+
+
+@contextmanager
+def sent(port: int, path: str, body: bytes | None) -> Iterator[http.client.HTTPConnection]:
+    link = http.client.HTTPConnection("127.0.0.1", port)
+    try:
+        link.request("POST" if body else "GET", path, body)
+        yield link
+    finally:
+        link.close()
+
+
+def longest_wait(port: int, path: str, body: Body | None) -> float:
+    """For the answer; or, in a stream, for the first chunk or the next."""
+    times = [time.perf_counter()]
+    with sent(port, path, json.dumps(body).encode() if body else None) as link:
+        response = link.getresponse()
+        assert response.status == 200, response.read()
+        times += [time.perf_counter() for _ in response]
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def steady(path: str, number: int) -> Body:
+    text = f"{number} {' '.join(WORDS[:10])}"
+    return {"input": text} if path == EMBED else chat(text, max_tokens=4, stream=True)
+
+
+def hostile_status(port: int, path: str, body: bytes, patience: float | None) -> str:
+    """It reads the answer without parsing it, to leave this process's GIL to the others."""
+    if body == b"{}":
+        time.sleep(2)
+        return ""
+    with suppress(TimeoutError), sent(port, path, body) as link:
+        assert isinstance(link.sock, socket.socket)
+        link.sock.settimeout(patience)
+        response = link.getresponse()
+        response.read()
+        return str(response.status)
+    return "Hung up"
+
+
+def beside(port: int, path: str, body: bytes, patience: float | None) -> list[str]:
+    done, waits = threading.Event(), {path: [0.0], "/health": [0.0]}
+
+    def keep_asking(route: str) -> None:
+        try:
+            while not done.wait(0.05):
+                own = steady(path, time.time_ns() % 10_000) if route == path else None
+                waits[route].append(longest_wait(port, route, own))
+        except (OSError, AssertionError):
+            waits[route].append(float("inf"))
+
+    clients = [threading.Thread(target=keep_asking, args=[route]) for route in waits]
+    for client in clients:
+        client.start()
+    try:
+        status = hostile_status(port, path, body, patience)
+        time.sleep(0.5)  # clearing up after it is part of its cost
+    finally:
+        done.set()
+    for client in clients:
+        client.join()
+    return [status, *(f"{max(seconds):.2f} s" for seconds in waits.values())]
+
+
+def rows(
+    artifact: Path, path: str, hostiles: Mapping[str, Hostile], *flags: str
+) -> Iterator[list[str]]:
+    with started(*RBLN, "serve", artifact, *flags) as port:
+        longest_wait(port, path, steady(path, 0))
+        for name, make in hostiles.items():
+            body = given if isinstance(given := make(), bytes) else json.dumps(given).encode()
+            patience = None if name == LONG_ANSWER else WATCH_SECONDS
+            yield [name, *beside(port, path, body, patience)]
+
+
+def chat_rows() -> Iterator[list[str]]:
+    return rows(compiled("smollm2-served", "smollm2"), CHAT, CHATS)
+
+
+def alone_rows() -> Iterator[list[str]]:
+    return rows(
+        compiled("smollm2-alone", "smollm2", batch_size=1, decoder_batch_sizes=[1]), CHAT, ALONE
+    )
+
+
+def picture_rows() -> Iterator[list[str]]:
+    return rows(compiled("smolvlm-served", "smolvlm"), CHAT, PICTURES)
+
+
+def embedding_rows() -> Iterator[list[str]]:
+    return rows(compiled("minilm-served", "minilm"), EMBED, EMBEDDINGS, "--truncate")
+
+
+if __name__ == "__main__":
+    columns = ("Its status", "A steady client's longest wait", "`/health`'s")
+    sections = {
+        "chat": (("Hostile request to SmolLM2", *columns), chat_rows),
+        "alone": (("With `batch_size: 1`", *columns), alone_rows),
+        "pictures": (("To SmolVLM", *columns), picture_rows),
+        "embed": (("To MiniLM, with `--truncate`", *columns), embedding_rows),
+    }
+    print(f"{machine.processor_name()}, {machine.default_threads()} threads\n")
+    print_sections(sections)

@@ -1,0 +1,48 @@
+"""Parses a body, once it is known to be quick to parse."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from rbln_cli.server import limits
+from rbln_cli.server.limits import ApiError
+
+SLICE_BYTES = 256 << 10  # between chances for another thread to take the GIL
+
+
+def parse(body: bytes) -> dict[str, Any]:
+    if len(body) > limits.MAX_JSON_NODES:
+        _check_cost(body)
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+    except (ValueError, RecursionError) as fault:
+        raise ApiError(f"the body must be a JSON object, in UTF-8: {fault}") from None
+
+
+def _check_cost(body: bytes) -> None:
+    values = nodes = size = 0
+    for piece in _outside_texts(body):
+        values += piece.count(b",")
+        nodes += sum(map(piece.count, b"{[:"))
+        size += len(piece.translate(None, b" \t\r\n"))
+        for count, most, what in (
+            (values, limits.MAX_JSON_VALUES, "values"),
+            (nodes, limits.MAX_JSON_NODES, "objects, lists and keys"),
+            (size, limits.MAX_JSON_BYTES, "bytes outside its texts"),
+        ):
+            if count > most:
+                raise ApiError(
+                    f"the body is past the limit of {most:,} {what}; split it into several requests"
+                )
+
+
+def _outside_texts(body: bytes) -> Iterator[bytes]:
+    is_inside, escape = False, b""
+    for start in range(0, len(body), SLICE_BYTES):
+        piece = escape + body[start : start + SLICE_BYTES]
+        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        yield b"".join(parts[is_inside::2])
+        is_inside ^= len(parts) % 2 == 0

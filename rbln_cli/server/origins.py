@@ -1,0 +1,61 @@
+"""Which web pages may use the server.
+
+A browser lets any page send a POST to loopback, and names the page in `Origin`. That header is
+never compared with `Host`, since a page whose name has been rebound to 127.0.0.1 controls both.
+"""
+
+import re
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rbln_cli.errors import RblnError
+from rbln_cli.server.gate import NOTE, json_response
+from rbln_cli.server.limits import ApiError
+
+OPEN_TO_ALL = ("*", "null")  # any page can make a sandboxed frame, whose origin is null
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?/?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def read_origin(given: str) -> str:
+    """As a browser spells it."""
+    if given in OPEN_TO_ALL:
+        return given
+    if not (found := _ORIGIN.fullmatch(given.strip().lower())):
+        raise RblnError(
+            f"--allow-origin cannot be '{given}'; give a scheme, a host and any port, with no "
+            "path, as in http://localhost:3000"
+        )
+    scheme, host, port = found.groups("")
+    return f"{scheme}://{host}{'' if port == _DEFAULT_PORTS.get(scheme) else port}"
+
+
+class Origins:
+    def __init__(self, app: ASGIApp, allowed: Collection[str], has_key: bool) -> None:
+        self._app, self._has_key = app, has_key
+        self._cors = CORSMiddleware(
+            app,
+            allow_origins=allowed,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("retry-after", NOTE),
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
+        if origin is not None and self._cors.is_allowed_origin(origin):
+            await self._cors(scope, receive, send)
+        elif origin is None or (self._has_key and scope["method"] != "OPTIONS"):
+            await self._app(scope, receive, send)
+        else:
+            error = ApiError(
+                f"pages from {origin[:200]} may not use this server; to let them, start it with "
+                f"--allow-origin {origin[:200]}",
+                status=403,
+                code="origin_not_allowed",
+            )
+            await json_response(error.body(), error.status)(scope, receive, send)
