@@ -81,7 +81,8 @@ class Artifact:
 
     def close(self) -> None:
         """Each mapping holds a descriptor, until no owner or tensor refers to it."""
-        self._files, self._is_closed = {}, True
+        self._files: dict[str, Buffer] = {}
+        self._is_closed = True
 
     def _open_manifest(self, folder: int) -> None:
         self._files = {MANIFEST: self._map(folder, MANIFEST)}

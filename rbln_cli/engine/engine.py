@@ -19,6 +19,8 @@ from rbln_cli.engine.sequence import Sequence, Span
 from rbln_cli.prompt.record import Mosaic
 
 PATIENCE_SECONDS = 0.05  # in a step, with all the jobs that are slow to decide on a token
+STEP_SECONDS = 0.3  # a group's prompt is read in chunks that keep others waiting about so long
+FEWEST_ROWS = 32  # below this, reading the weights is most of a step
 SPARE_SEATS = 8  # sequences that may run beyond a batch, taking turns at its rows
 
 
@@ -110,7 +112,9 @@ class Engine:
         self._books_open = False
         if plan:
             step = self._lay_out(plan)
+            started = time.monotonic()
             outputs = self.executor.run(step)
+            _pace(plan, len(step.token_ids) / (time.monotonic() - started))
             self._books_open = True
             self._deliver(plan, outputs)
             self._books_open = False
@@ -219,6 +223,13 @@ class Engine:
             self._encoding = encoding
         elif is_in_tile is not None:
             entry.encoding, entry.encoded_at = encoding[1], time.monotonic()
+
+
+def _pace(plan: Plan, rows_per_second: float) -> None:
+    """A chunk takes longer as its context grows. Group 0 has the engine to itself."""
+    for piece in plan.slices:
+        if piece.sequence.group and piece.end - piece.start >= FEWEST_ROWS:
+            piece.sequence.most_rows = max(FEWEST_ROWS, int(rows_per_second * STEP_SECONDS))
 
 
 def _wanted(piece: Slice, job: Job) -> list[int]:

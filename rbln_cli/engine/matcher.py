@@ -21,7 +21,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from rbln_cli.engine import json_schema
 
-NICENESS = 10
+NICENESS = 5  # added at each fork
 # A small model that may pad its JSON can do so until the token limit, so the layout is fixed.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A schema can ask for these itself, and would then get replies that break it.
@@ -123,6 +123,7 @@ def _fork_on_request(connection: Connection) -> Connection:
         with suppress(OSError):  # with no process to be had, that connection just closes
             if os.fork() == 0:
                 connection.close()
+                os.nice(NICENESS)
                 return Connection(handle)
         os.close(handle)
 
@@ -145,7 +146,6 @@ def _serve(connection: Connection) -> None:
         connection.send(b"")
 
         connection = _fork_on_request(connection)
-        os.nice(NICENESS)
         with suppress(ValueError):  # the limit is lower already
             resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
         schema, seconds = connection.recv()
@@ -165,6 +165,7 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children then leave no zombies
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that got it too finishes its replies
     with suppress(EOFError, OSError):
         _serve(Connection(int(sys.argv[1])))
     with suppress(ChildProcessError):

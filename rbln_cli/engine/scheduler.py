@@ -55,7 +55,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self._steps = 0
-        self._is_shortest_s_turn = False
+        self._oldest_sat_out = False  # of the prompts, in the last step that read any
         self._replies_sat_out = False
 
     def add(self, sequence: Sequence) -> None:
@@ -145,9 +145,13 @@ class Scheduler:
                 if not fits and self._replies_sat_out and replies:
                     return None
                 plan = Plan(graph, list(replies) if fits else [])
-                self._is_shortest_s_turn = not self._is_shortest_s_turn
+                oldest = next((s for s in self.running if s.pending > 1 and s.ready), sequence)
+                self._oldest_sat_out = sequence is not oldest
                 room -= len(plan.slices)
-            end = min(len(sequence.tokens), sequence.computed + room)
+            elif self._oldest_sat_out and sequence.pending > room:
+                break  # it would only delay the first token of the short one
+            rows = min(room, sequence.most_rows or room) if plan.graph == "prefill" else room
+            end = min(len(sequence.tokens), sequence.computed + rows)
             for span in sequence.spans_ahead:
                 if (
                     span.two_way
@@ -165,9 +169,9 @@ class Scheduler:
     def _readers(self) -> Iterator[Sequence]:
         """Sequences with a prompt to read. Each is admitted only when the step asks for another,
         so that it can find in the cache what those before it have read. Where there are several
-        groups, every other step starts with the prompt that is nearest its end."""
+        groups, the prompt nearest its end goes first, but the oldest never sits out twice."""
         readers = [s for s in self.running if s.pending > 1 and s.ready]
-        if self._is_shortest_s_turn and len({s.group for s in readers}) > 1:
+        if not self._oldest_sat_out and len({s.group for s in readers}) > 1:
             readers.sort(key=lambda sequence: sequence.pending)
         yield from readers
         while self.waiting and len(self.running) < self.batch_size:

@@ -9,6 +9,7 @@ from rbln_cli.server import limits
 from rbln_cli.server.limits import ApiError
 
 SLICE_BYTES = 256 << 10  # between chances for another thread to take the GIL
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def parse(body: bytes) -> dict[str, Any]:
@@ -21,15 +22,15 @@ def parse(body: bytes) -> dict[str, Any]:
 
 
 def _check_cost(body: bytes) -> None:
-    values = nodes = size = 0
+    values = nodes = 0
     for piece in _outside_texts(body):
         values += piece.count(b",")
         nodes += sum(map(piece.count, b"{[:"))
-        size += len(piece.translate(None, b" \t\r\n"))
+        if b"0" * (limits.MAX_DIGITS + 1) in piece.translate(_DIGITS_TO_ZERO):
+            raise ApiError(f"a number is past the limit of {limits.MAX_DIGITS} digits; shorten it")
         for count, most, what in (
             (values, limits.MAX_JSON_VALUES, "values"),
             (nodes, limits.MAX_JSON_NODES, "objects, lists and keys"),
-            (size, limits.MAX_JSON_BYTES, "bytes outside its texts"),
         ):
             if count > most:
                 raise ApiError(

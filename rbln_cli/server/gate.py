@@ -46,6 +46,13 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
+def note_header(notes: list[str]) -> dict[str, str]:
+    """A note may quote the request, and a header holds only a short line of ASCII."""
+    return (
+        {NOTE: ". ".join(notes)[:1000].encode("unicode_escape").decode().strip()} if notes else {}
+    )
+
+
 def as_api_error(fault: Exception) -> ApiError:
     """The one place where an error gets its status."""
     if isinstance(fault, ApiError):

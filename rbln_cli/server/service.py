@@ -22,7 +22,7 @@ from rbln_cli.errors import suggest
 from rbln_cli.server import answers, limits, questions
 from rbln_cli.server.answers import Answer, Json
 from rbln_cli.server.embeddings import Embeddings
-from rbln_cli.server.gate import NOTE, Visit, as_api_error, json_response
+from rbln_cli.server.gate import Visit, as_api_error, json_response, note_header
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
 from rbln_cli.server.questions import Generation, Kind, read_question
@@ -38,7 +38,7 @@ THREADS |= {"answers": 3, "embedder": 1}
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 QUICK_TOKENS = 64  # whose log-probabilities the event loop writes out itself
 QUICK_VECTORS = 16
-_DESCRIPTION_NOTE = "json_schema.description is not shown to the model; put it in a message"
+_DESCRIPTION_NOTE = "A schema's description is not shown to the model; put it in a message"
 
 
 class Service:
@@ -85,7 +85,10 @@ class Service:
             lane = "schemas"
         replies = await self._aside(lane, self._prepare, model, question, visit.arrived)
         answer = shape(name, replies, question.n, model.prompts.tokenizer, with_usage)
-        headers = {NOTE: _DESCRIPTION_NOTE} if question.describes_schema else {}
+        notes = [*replies[0].prompt.notes]
+        if question.describes_schema:
+            notes.append(_DESCRIPTION_NOTE)
+        headers = note_header(notes)
         del question  # it may be as large as its body
         visit.size_bytes = 0
         ticket = Ticket(replies, visit.leave_queue)
@@ -119,8 +122,8 @@ class Service:
         lane = "small" if len(vectors) <= QUICK_VECTORS else "answers"
         encoding = question.encoding_format
         record = await self._aside(lane, answers.embeddings, name, vectors, tokens, encoding)
-        note = f"{cut} of {len(ids)} inputs were cut to the model's limit"
-        return json_response(record, headers={NOTE: note} if cut else {})
+        notes = [f"{cut} of {len(ids)} inputs were cut to the model's limit"] if cut else []
+        return json_response(record, headers=note_header(notes))
 
     def _named(self, name: str | None) -> str:
         if name is None:

@@ -122,7 +122,14 @@ def test_random_streams_leak_nothing_read_right_and_end(seed, groups):
             spans = [Span(s, s + 5, draw.choice([b"a", b"b"]), seed % 3 > 0, False) for s in starts]
             goal = draw.randint(len(tokens), MAX_LENGTH)
             salt = draw.choice([b"", b"", b"x"])
-            world.add(tokens, goal, salt=salt, spans=spans, group=draw.randrange(groups))
+            world.add(
+                tokens,
+                goal,
+                salt=salt,
+                spans=spans,
+                group=draw.randrange(groups),
+                most_rows=draw.choice([None, None, 2]),
+            )
         if world.goals and tick < 250 and draw.random() < 0.03:
             world.end(draw.choice(list(world.goals)))
         for sequence in scheduler.running:
@@ -215,7 +222,16 @@ def test_a_short_prompt_does_not_wait_for_another_group_s_long_one(batch):
     world = World(scheduler_for(sizes=[batch], chunk=2))
     long = world.add([1] * 40, 40, group=1)
     world.step()
-    assert steps_to_finish(world, world.add([2, 2], 2, group=2)) <= 2 and long.computed <= 4
+    assert steps_to_finish(world, world.add([2, 2], 2, group=2)) == 1 and long.computed == 2
+    for group in range(3, 13):  # nor do short ones keep the long one from its turns
+        steps_to_finish(world, world.add([2, 2], 2, group=group))
+    assert long.computed >= 20
+
+
+def test_a_slow_prompt_is_read_in_smaller_chunks():
+    world = World(scheduler_for())
+    world.add([1] * 8, 8, most_rows=3)
+    assert [plan.slices[0].end for plan in world.finish()] == [3, 6, 8]
 
 
 def test_groups_still_share_the_prefill_of_a_prefix():

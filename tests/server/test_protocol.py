@@ -111,6 +111,13 @@ def test_a_schema_s_description_is_not_dropped_in_silence(server):
     assert note() is None and "not shown to the model" in note(description="A receipt")
 
 
+def test_a_name_that_the_template_passes_over_is_noted(server):
+    messages = [{"role": "user", "content": "Hi", "name": "Zoë\n"}]
+    create = server.client.chat.completions.with_raw_response.create
+    found = create(model=server.name, messages=messages, max_tokens=1)
+    assert "'name'" in found.headers["rbln-note"]
+
+
 def test_a_schema_that_crashes_its_compiler_is_only_refused(server):
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(4000)}
     chain = {"$ref": "#/$defs/d0", "$defs": links | {"d4000": {"const": 1}}}
@@ -121,9 +128,9 @@ def test_a_schema_that_crashes_its_compiler_is_only_refused(server):
 
 def test_a_body_that_is_slow_to_parse_is_refused_unparsed(server):
     for item, count, cause in (
-        (b"{},", 20_000_000, b"400,000 objects"),
+        (b"{},", 400_001, b"400,000 objects"),
         (b'"",', 2_000_001, b"2,000,000 values"),
-        (b"9" * 4000 + b",", 5000, b"bytes outside its texts"),
+        (b"9" * 4000 + b",", 500, b"400 digits"),
     ):
         with server.open(b'{"messages": [%b0]}' % (item * count)) as link:
             assert cause in server.answer(link)[1]
