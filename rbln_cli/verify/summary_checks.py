@@ -39,8 +39,9 @@ def _summary_fault(sides: Sides[Summarizer], generator: Generator) -> str | None
     assert text and decoder
     request: dict[str, Any] = {"truncate": True, "temperature": 0, "ignore_eos": False}
     if generator.tokenizer:
-        request["text"] = inputs.TEXT
-        ids = sides.reference.text_inputs(inputs.TEXT, None, text.max_seq_len)["input_ids"][0]
+        # Short enough to be read whole: the cases compare how a long text is cut.
+        words = request["text"] = inputs.TEXT[: max(1, text.max_seq_len // 2)]
+        ids = sides.reference.text_inputs(words, None, text.max_seq_len)["input_ids"][0]
     else:
         ids = request["prompt_token_ids"] = torch.arange(5, 5 + min(text.max_seq_len, 20))
     asked = sides.reference.recipe.get("generation", {}).get("max_new_tokens")
