@@ -45,7 +45,7 @@ class Engine:
             min([SPARE_SEATS, *(count - decoder.batch_size for count in seats)]),
         )
         self._shapes, self._vocab_size = pools, decoder.vocab_size
-        self._pictures = PictureEncoder(executor)
+        self._pictures, self._most_rows = PictureEncoder(executor), FEWEST_ROWS
         self._entries: dict[Sequence, _Entry] = {}
         self._restart()
 
@@ -83,6 +83,7 @@ class Engine:
             salt=salt if job.use_caches else os.urandom(32),
             most_reused=min(job.watched, default=None),
             group=job.group,
+            most_rows=self._most_rows if job.group else None,  # group 0 has the engine to itself
         )
         entry = _Entry(job, Drafter(self._vocab_size) if job.speculate else None)
         for insert in job.prompt.inserts:
@@ -114,7 +115,7 @@ class Engine:
             step = self._lay_out(plan)
             started = time.monotonic()
             outputs = self.executor.run(step)
-            _pace(plan, len(step.token_ids) / (time.monotonic() - started))
+            self._pace(plan, len(step.token_ids), time.monotonic() - started)
             self._books_open = True
             self._deliver(plan, outputs)
             self._books_open = False
@@ -133,6 +134,14 @@ class Engine:
 
     def measure_bandwidth(self) -> float:
         return self.executor.measure_bandwidth()
+
+    def _pace(self, plan: Plan, rows: int, seconds: float) -> None:
+        """A chunk takes longer as its context grows. A new sequence starts at the latest pace."""
+        if rows >= FEWEST_ROWS:
+            self._most_rows = max(FEWEST_ROWS, int(rows * STEP_SECONDS / seconds))
+            for piece in plan.slices:
+                if piece.sequence.most_rows:
+                    piece.sequence.most_rows = self._most_rows
 
     def _lay_out(self, plan: Plan) -> Step:
         step = Step(plan.graph)
@@ -223,13 +232,6 @@ class Engine:
             self._encoding = encoding
         elif is_in_tile is not None:
             entry.encoding, entry.encoded_at = encoding[1], time.monotonic()
-
-
-def _pace(plan: Plan, rows_per_second: float) -> None:
-    """A chunk takes longer as its context grows. Group 0 has the engine to itself."""
-    for piece in plan.slices:
-        if piece.sequence.group and piece.end - piece.start >= FEWEST_ROWS:
-            piece.sequence.most_rows = max(FEWEST_ROWS, int(rows_per_second * STEP_SECONDS))
 
 
 def _wanted(piece: Slice, job: Job) -> list[int]:

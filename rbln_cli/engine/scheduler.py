@@ -150,7 +150,10 @@ class Scheduler:
                 room -= len(plan.slices)
             elif self._oldest_sat_out and sequence.pending > room:
                 break  # it would only delay the first token of the short one
-            rows = min(room, sequence.most_rows or room) if plan.graph == "prefill" else room
+            rows = room
+            if sequence.most_rows and plan.graph == "prefill":
+                taken = sum(s.end - s.start for s in plan.slices if s.sequence.pending > 1)
+                rows = min(room, sequence.most_rows - taken)
             end = min(len(sequence.tokens), sequence.computed + rows)
             for span in sequence.spans_ahead:
                 if (

@@ -26,7 +26,7 @@ class Sequence:
     most_reused: int | None = None  # positions from here on must be computed, not found
     group: int = 0  # sequences that share one are served in order, and groups take turns
     held: bool = False  # its next token is being decided, so it sits steps out
-    most_rows: int | None = None  # of its prompt in one step, if fewer than a chunk
+    most_rows: int | None = None  # of prompts in a step that reads its own, if not a whole chunk
 
     computed: int = 0  # positions whose keys and values are in the cache
     reused: int | None = None  # how many of them it found there when it first ran
