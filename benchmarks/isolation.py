@@ -72,7 +72,7 @@ CHATS: dict[str, Hostile] = {
     "60 MB of `{},`": lambda: b'{"messages": [%b{}]}' % (b"{}," * 20_000_000),
     "60 MB of escapes": lambda: b'{"user": "%b"}' % (b"\\u00e9" * 10_000_000),
     "399,000 keys": lambda: {f"key{n}": None for n in range(399_000)},
-    "60 MB of long numbers": lambda: b'{"n": [%b0]}' % ((b"9" * 100 + b",") * 600_000),
+    "2 million numbers": lambda: b'{"n": [%b0]}' % ((b"9" * 18 + b",") * 1_999_000),
     "A prompt of 7,500 tokens": lambda: chat(" a" * 7450, max_tokens=1),
     "16 stops of 1,000 characters, `n: 8`": lambda: chat(stop=[" 1" * 500] * 16, n=8),
     "`n: 128`": lambda: chat(n=128),

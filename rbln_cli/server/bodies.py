@@ -10,6 +10,7 @@ from rbln_cli.server.limits import ApiError
 
 SLICE_BYTES = 256 << 10  # between chances for another thread to take the GIL
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LONG = b"0" * 19
 
 
 def parse(body: bytes) -> dict[str, Any]:
@@ -22,15 +23,15 @@ def parse(body: bytes) -> dict[str, Any]:
 
 
 def _check_cost(body: bytes) -> None:
-    values = nodes = 0
+    values = nodes = digits = 0
     for piece in _outside_texts(body):
         values += piece.count(b",")
         nodes += sum(map(piece.count, b"{[:"))
-        if b"0" * (limits.MAX_DIGITS + 1) in piece.translate(_DIGITS_TO_ZERO):
-            raise ApiError(f"a number is past the limit of {limits.MAX_DIGITS} digits; shorten it")
+        digits += len(_LONG) * piece.translate(_DIGITS_TO_ZERO, b".").count(_LONG)
         for count, most, what in (
             (values, limits.MAX_JSON_VALUES, "values"),
             (nodes, limits.MAX_JSON_NODES, "objects, lists and keys"),
+            (digits, limits.MAX_LONG_DIGITS, "digits in long numbers"),
         ):
             if count > most:
                 raise ApiError(

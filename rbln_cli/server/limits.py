@@ -9,7 +9,7 @@ SMALL_BODY_BYTES = 256 << 10  # one like this is taken past that total, and neve
 # Parsing holds the GIL, so these keep it to a fraction of a second. Texts cost next to nothing.
 MAX_JSON_VALUES = 2_000_000
 MAX_JSON_NODES = 400_000  # objects, lists and keys
-MAX_DIGITS = 100  # of a number, whose cost grows with their square
+MAX_LONG_DIGITS = 500_000  # in numbers too long for 64 bits, which are parsed the slow way
 MAX_MESSAGES = 10_000  # and parts in one
 MAX_NAME_CHARACTERS = 256
 MAX_PICTURES = 16

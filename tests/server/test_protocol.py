@@ -130,7 +130,7 @@ def test_a_body_that_is_slow_to_parse_is_refused_unparsed(server):
     for item, count, cause in (
         (b"{},", 400_001, b"400,000 objects"),
         (b'"",', 2_000_001, b"2,000,000 values"),
-        (b"9" * 4000 + b",", 500, b"100 digits"),
+        (b"9" * 4000 + b",", 500, b"digits in long numbers"),
     ):
         with server.open(b'{"messages": [%b0]}' % (item * count)) as link:
             assert cause in server.answer(link)[1]
