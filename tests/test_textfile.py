@@ -38,7 +38,16 @@ def read(content):
 
 @pytest.mark.parametrize("encoding", MARKED + UNMARKED)
 def test_every_promised_form_is_read_however_slowly_it_comes(encoding):
-    for text in ("", "a", "a\n", "\n\nb", "é猫\U0001f600", "x0 y0 z0", "a: 猫は何ですか\r\nb\rc"):
+    for text in (
+        "",
+        "a",
+        "a\n",
+        "\n\nb",
+        "é猫\U0001f600",
+        "x0 y0 z0",
+        "2020",
+        "a: 猫は何ですか\r\nb\rc",
+    ):
         assert read(text.encode(encoding)) == text.replace("\r\n", "\n").replace("\r", "\n")
 
 

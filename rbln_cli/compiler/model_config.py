@@ -61,7 +61,9 @@ HARMLESS = (
     id2label label2id num_labels _num_labels problem_type token_classification_bias embedding_size
     projection_size image_text_hidden_size use_qformer_text_input unpadded_vocab_size
     chain_hidden_post_norm mtp_hidden_states_first mtp_layer_types logits_mup_width_multiplier
-    cross_attention_hidden_size tie_encoder_decoder sep_token_id _pad_token_id
+    cross_attention_hidden_size tie_encoder_decoder sep_token_id _pad_token_id mlp_layer_types
+    first_k_dense_replace mtp_mlp_layer_types mtp_per_layer_config num_mtp_layers ple_layer_ids
+    number_of_conv_states qk_head_dim pretrained_cfg
     """)
     # Labels, figures that follow from others, and leftovers that transformers does not read.
     | words("""

@@ -58,8 +58,8 @@ def stored_image_settings(source: Source) -> dict[str, Any]:
         return stored
     theirs = getattr(transformers, f"{kind}ImageProcessorPil")
     crops = bool(getattr(theirs, "do_center_crop", False))
-    defaults = {"resample": int(theirs.resample), "do_center_crop": crops}
-    found = defaults | {key: list(getattr(theirs, key)) for key in ("image_mean", "image_std")}
+    found: dict[str, Any] = {"resample": int(theirs.resample), "do_center_crop": crops}
+    found |= {key: list(getattr(theirs, key)) for key in ("image_mean", "image_std")}
     found |= {key: value for key, value in stored.items() if value is not None}
     if type(side := found.get("size")) is int:
         is_square = found.get("default_to_square", theirs.default_to_square)

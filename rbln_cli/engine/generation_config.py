@@ -112,7 +112,8 @@ def _checked(key: str, value: Any) -> Any:
 def sampling(config: Mapping[str, Any]) -> Sampling:
     """`config` is from `honoured`. What it leaves out has transformers' default."""
     given = {key: config[key] for key in _SAMPLING if key in config}
-    return Sampling(**{"temperature": 1.0, "top_k": 50} | given)
+    defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 50}
+    return Sampling(**defaults | given)
 
 
 def in_use(stored: Mapping[str, Any], neutral: Mapping[str, Any]) -> list[str]:

@@ -51,7 +51,7 @@ class PromptBuilder(Preparer):
         fields = [repr(message.fields) for message in messages if message.fields]
         guard = self._checked_tokenizer(texts + fields, pictures).guard
         unused = {key for message in messages for key in message.unused}
-        notes = []
+        notes: list[str] = []
         if self.template:
             text = self.template.render(messages, guard)
             notes += self.template.omissions(messages, restore(text))

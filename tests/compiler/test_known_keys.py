@@ -39,7 +39,7 @@ def optional_keys(source):
     found = re.findall(
         r'[gh][ea][ts]attr\(\s*(?:\w+\.)*(?:text_|layer_|decoder_)?config, "(\w+)"', source
     )
-    return {*found, *re.findall(r'"(\w+)" in config_dict', source)}
+    return {*found, *re.findall(r'"(\w+)" in config_dict(?!\[)', source)}
 
 
 def assert_classed(theirs, ours):
