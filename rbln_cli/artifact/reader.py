@@ -38,8 +38,10 @@ class Snapshot(PosixPath):
 
 
 class Artifact:
+    _is_closed = False
+
     def __init__(self, path: Path, manifest_only: bool = False) -> None:
-        self.path, self._is_closed = path, False
+        self.path = path
         recover(path)
         while True:
             try:
