@@ -99,7 +99,7 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_picture: bool) -> Float
 def _prompt_fault(sides: Sides[Embedder]) -> str | None:
     with failing_as("sentence-transformers cannot encode a text"):
         theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST)[1]
-    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(inputs.REQUEST)
+    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(inputs.REQUEST, truncate=True)
     return inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers")
 
 

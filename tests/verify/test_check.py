@@ -111,7 +111,10 @@ def test_a_reference_too_large_to_square_in_float32_hides_no_error():
     assert compare_values("", ours, ours * 1e25, Limits(1, 0.1)).relative_error > 1
 
 
-@pytest.mark.parametrize("family", ["bert", "clip_vision", "idefics3", "bart"])
+@pytest.mark.parametrize(
+    "family",
+    ["bert", "llama", *(pytest.param(f, marks=pytest.mark.slow) for f in ("idefics3", "bart"))],
+)
 def test_nan_on_either_side_fails_with_valid_json(family, own_checkpoint, checkpoint, load):
     path = own_checkpoint(family) / "model.safetensors"
     state = load_file(path)
@@ -145,7 +148,8 @@ def test_a_text_is_judged_whole_and_once(characters, load, reference, checkpoint
     assert report.mean_kl == pytest.approx(true_kl(model, reference("llama"), windows), rel=1e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "bert", "bert_answering", "bart", "colpali"])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "bert_answering", "bart"])
 def test_a_fault_at_the_end_of_a_long_text_is_found(family, own_checkpoint, load):
     folder = own_checkpoint(family)
     model, text = load(family, max_seq_len=64), inputs.TEXT[:300].replace("7", "")

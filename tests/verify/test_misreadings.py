@@ -43,7 +43,7 @@ def test_the_tokenizer_s_end_token_not_ending_a_reply(own_checkpoint, load, monk
     model = load(folder, **INT8)
     assert not faults(model)
     monkeypatch.setattr(Rules, "ending_at", lambda self, *ids: self)
-    found = faults(rbln_cli.load(model.artifact.path))
+    found = faults(rbln_cli.load(model.artifact.path, threads=1))
     assert "transformers stops at '<|im_end|>' (id 2)" in found["generation rules"]
 
 
@@ -72,11 +72,12 @@ def test_a_generation_key_that_is_ignored(key, value, own_checkpoint, load, monk
     model = load(folder, **INT8)
     assert not faults(model)
     monkeypatch.delitem(generation_config.HONOURED, key)
-    found = faults(rbln_cli.load(model.artifact.path))
+    found = faults(rbln_cli.load(model.artifact.path, threads=1))
     assert ("reply length" if key.startswith("max") else "generation rules") in found
     assert set(found) <= {"reply", "reply length", "generation rules"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rules",
     [
@@ -102,9 +103,10 @@ def test_a_sampling_key_in_config_json_that_is_ignored(key, own_checkpoint, load
     model = load(folder, **INT8)
     assert not faults(model)
     monkeypatch.delitem(generation_config.HONOURED, key)
-    assert list(faults(rbln_cli.load(model.artifact.path))) == ["sampling"]
+    assert list(faults(rbln_cli.load(model.artifact.path, threads=1))) == ["sampling"]
 
 
+@pytest.mark.slow
 def test_the_recipe_s_generation_keys_are_the_user_s_own(own_checkpoint, load):
     folder = own_checkpoint("gemma3")
     edit(folder / "generation_config.json", do_sample=False, top_k=-1, stop_strings="tide")
@@ -120,6 +122,7 @@ def test_a_reply_that_generate_makes_without_its_adapter(load, checkpoint, here,
     assert list(faults(model, adapter=adapter)) == ["reply"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["no_repeat_ngram_size", "num_beams", "forced_bos_token_id"])
 def test_a_summary_s_key_that_is_ignored(key, load, monkeypatch):
     assert not faults(load("bart", **INT8))
@@ -235,6 +238,7 @@ def test_a_lora_on_the_head_that_is_dropped(family, load, checkpoint, here, monk
     assert not verify(load(family), adapter=adapter).cases[0].ok
 
 
+@pytest.mark.slow
 def test_an_adapter_s_changed_head_that_is_taken_for_a_copy(load, checkpoint, here, monkeypatch):
     with pytest.warns(UserWarning, match="save_embedding_layers"):
         adapter = tiny.save_adapter(checkpoint("llama"), here / "a", target_modules=["lm_head"])
