@@ -10,9 +10,16 @@ FILES = (TEMPLATE, TOKENS, "chat_template.json", "processor_config.json", "speci
 
 
 class Files(Protocol):
+    """A checkpoint, an artifact or an adapter's folder."""
+
     def has(self, name: str) -> bool: ...
     def text(self, name: str) -> str: ...
     def json(self, name: str) -> dict[str, Any]: ...
+
+
+def stored(files: Files, name: str) -> dict[str, Any]:
+    """An absent file is an empty one."""
+    return files.json(name) if files.has(name) else {}
 
 
 @dataclass(frozen=True)
@@ -22,21 +29,18 @@ class ChatFormat:
 
 
 def read(files: Files, has_processor: bool) -> ChatFormat:
-    def stored(name: str) -> dict[str, Any]:
-        return files.json(name) if files.has(name) else {}
-
     # A processor and a tokenizer each have their own order, and we fall back on the other's.
     order = [TEMPLATE, TOKENS, "chat_template.json", "processor_config.json"]
     if has_processor:
-        order = ["chat_template.json", TEMPLATE, "processor_config.json", TOKENS]
+        order = ["processor_config.json", "chat_template.json", TEMPLATE, TOKENS]
     templates = (
         files.text(name) if name == TEMPLATE else _default(files.json(name).get("chat_template"))
         for name in order
         if files.has(name)
     )
-    named = stored(TOKENS)
+    named = stored(files, TOKENS)
     if "added_tokens_decoder" not in named:  # only then does transformers read the older file
-        named = named | stored("special_tokens_map.json")
+        named = named | stored(files, "special_tokens_map.json")
     spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
     tokens = {k: v for k, v in spelt.items() if k.endswith("_token") and isinstance(v, str)}
     return ChatFormat(next(filter(None, templates), None), tokens)

@@ -6,6 +6,7 @@ template there. Where they repeat the model's, they are dropped.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +122,8 @@ def with_chat_format(
     own = _Folder(folder)
     if not any(map(own.has, (*PROMPT_FILES, "modules.json"))):
         return lora
-    _check_added_tokens(lora.name, own, base)
     theirs, ours = (chat_format.read(files, bool(vision)) for files in (own, base))
+    _check_added_tokens(lora.name, own, base, _mere_padding(theirs))
     template = theirs.template if theirs.template != ours.template else None
     tokens = {
         k: v for k, v in theirs.tokens.items() if k != "pad_token" and v != ours.tokens.get(k)
@@ -138,8 +139,16 @@ def with_chat_format(
     return lora
 
 
-def _check_added_tokens(adapter: str, own: Files, base: Files) -> None:
-    if not (theirs := _added_tokens(own)) or not base.has("tokenizer.json"):
+def _mere_padding(format: ChatFormat) -> str | None:
+    """Trainers often add a pad token, which no prompt ever holds."""
+    pad, template = format.tokens.get("pad_token"), format.template or ""
+    is_used = list(format.tokens.values()).count(pad or "") > 1 or "pad_token" in template
+    return None if not pad or is_used or pad in template else pad
+
+
+def _check_added_tokens(adapter: str, own: Files, base: Files, padding: str | None) -> None:
+    theirs = {text: id for text, id in _added_tokens(own).items() if text != padding}
+    if not theirs or not base.has("tokenizer.json"):
         return
     ours = _added_tokens(base)
     if new := [text for text, id in theirs.items() if ours.get(text) != id]:
@@ -155,10 +164,7 @@ def _check_added_tokens(adapter: str, own: Files, base: Files) -> None:
 
 def _added_tokens(files: Files) -> dict[str, int]:
     """The id of each."""
-
-    def stored(name: str) -> dict[str, Any]:
-        return files.json(name) if files.has(name) else {}
-
+    stored = partial(chat_format.stored, files)
     try:
         listed = stored(chat_format.TOKENS).get("added_tokens_decoder") or {}
         found = stored("added_tokens.json") | {t["content"]: int(i) for i, t in listed.items()}

@@ -44,11 +44,8 @@ class ChatSession:
         self, chat: Chat, pictures: list[Picture], files: Sequence[Attachment] = ()
     ) -> None:
         chat.model.prompts.check_pictures(pictures)
-        self.chat, self.pictures, self.files = (
-            chat,
-            pictures,
-            files,
-        )  # both go with the next message
+        self.chat = chat
+        self.pictures, self.files = pictures, files  # both go with the next message
         self.last: reply.Completion | None = None
 
     def run(self) -> None:

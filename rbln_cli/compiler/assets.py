@@ -16,6 +16,7 @@ from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import Model
 from rbln_cli.prompt import tiling
 from rbln_cli.prompt.template import ChatTemplate
+from rbln_cli.prompt.tokenizer import guardable
 from rbln_cli.recipe.schema import Recipe
 
 
@@ -98,4 +99,7 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     stored = source.json("tokenizer_config.json")
     stored = {k: v for k, v in stored.items() if k not in ("chat_template", "added_tokens_decoder")}
     stored["truncation_side"] = tokenizer.truncation_side  # tokenizer.json may have set it
-    return {"tokenizer.json": backend.to_str(), "tokenizer_config.json": _json(stored | named)}
+    return {
+        "tokenizer.json": guardable(backend).to_str(),
+        "tokenizer_config.json": _json(stored | named),
+    }

@@ -84,13 +84,13 @@ def _check_generation(recipe: Recipe, source: Source, stored: Mapping[str, objec
 
 def _check_adapter_beside(recipe: Recipe, source: Source) -> None:
     """transformers applies an adapter that lies in a model's own folder."""
-    listed = {adapter.path for adapter in recipe.adapters.values()}
-    if source.has(lora.CONFIG) and source.name not in listed:
+    is_local = source.folder.commit is None
+    place = str(source.path) if is_local or recipe.subfolder else source.name
+    if source.has(lora.CONFIG) and place not in {own.path for own in recipe.adapters.values()}:
         raise RecipeError(
             f"{source.name} holds an adapter ({lora.CONFIG}) beside its weights, which "
-            "transformers would apply. If the weights already have it merged in, move the "
-            f"adapter's files out; if not, add 'adapters: {{tuned: {source.name}}}' to the recipe "
-            "and run with --adapter tuned"
+            f"transformers would apply; add 'adapters: {{tuned: {place}}}' to the recipe. Then run "
+            "with --adapter tuned, or without it if the weights already have it merged in"
         )
 
 
@@ -110,7 +110,8 @@ def _cache_caveats(source: Source, model: Model) -> Iterator[str]:
     if absent := list(filter(source.folder.cannot_tell, wanted)):
         yield (
             f"It was compiled offline from a download cache that lacks {listing(absent, 10)}; if "
-            f"{source.name} has any of them, answers may be wrong, so compile it again online"
+            f"{source.name} has any of them, answers may be wrong, so compile it again "
+            "online, with --force"
         )
 
 

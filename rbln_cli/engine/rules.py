@@ -88,11 +88,14 @@ class Rules:
 
     def _banned(self, tokens: Sequence[int], written: int) -> Iterator[int]:
         yield from self.suppressed
-        follows_forced = self.forced_first is not None and len(tokens) - written == 1
-        if written == follows_forced:
+        prompt_length = len(tokens) - written
+        first_free = 1 if self.forced_first is not None and prompt_length == 1 else 0
+        if written == first_free:
             yield from self.suppressed_first
         fewest = self.min_new_tokens
-        if len(tokens) < self.min_length if fewest is None else written < fewest:
+        if fewest is None:
+            fewest = self.min_length - prompt_length
+        if written < fewest:
             yield from self.end_ids
         if 0 < (size := self.no_repeat_ngram_size) <= len(tokens):
             runs = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)

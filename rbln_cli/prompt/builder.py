@@ -51,10 +51,8 @@ class PromptBuilder(Preparer):
         fields = [repr(message.fields) for message in messages if message.fields]
         guard = self._checked_tokenizer(texts + fields, pictures).guard
         unused = {key for message in messages for key in message.unused}
-        notes: list[str] = []
         if self.template:
             text = self.template.render(messages, guard)
-            notes += self.template.omissions(messages, restore(text))
         elif [message.role for message in messages] == ["user"]:
             if len(pictures) > 1:
                 raise RequestError("this model has no chat template, so it takes one picture")
@@ -65,11 +63,12 @@ class PromptBuilder(Preparer):
                 "this model has no chat template, so it takes one prompt and no system prompt or "
                 "history; use an instruction-tuned model to chat"
             )
-        notes += [f"A message's '{key[:40]}' has no effect here" for key in sorted(unused)]
+        notes = [f"A message's '{key[:40]}' has no effect here" for key in sorted(unused)]
         # A template writes its own BOS. transformers' processors add one if it did not.
         starts = text.startswith(self._tokens.get("bos_token", "\0"))
         add_bos = not starts and (not self.template or bool(self._vision))
         prompt = self._encode(text, pictures, add_bos)
+        notes += self.template.omissions(messages, guard) if self.template else ()
         return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
 
     def from_raw_text(self, text: str, pictures: Sequence[Picture]) -> Prompt:

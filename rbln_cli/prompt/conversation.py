@@ -1,6 +1,7 @@
 """Renders messages with a chat template, as transformers would, and notes what it leaves out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from rbln_cli.prompt.guard import Guard
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.template import ChatTemplate
 
+MOST_PROBES = 8  # of a request's fields, and of its system prompts; each costs a rendering
 _PROBES = {
     "system": ("system", "user"),
     "user": ("user",),
@@ -30,14 +32,26 @@ class Renderer:
     def render(self, messages: Sequence[Message], guard: Guard) -> str:
         return self._template.render([self._as_dict(message, guard) for message in messages])
 
-    def omissions(self, messages: Sequence[Message], text: str) -> Iterator[str]:
-        """`text` is what the messages were rendered as."""
-        for name in sorted({name for message in messages for name in message.fields}):
-            if name not in self.source:
+    def omissions(self, messages: Sequence[Message], guard: Guard) -> Iterator[str]:
+        """Renders them again with a change, to see whether the template shows it."""
+
+        def is_passed_over(changed: Iterable[Message]) -> bool:
+            try:
+                return self.render(list(changed), guard) == whole()
+            except RequestError:
+                return False
+
+        whole = cache(lambda: self.render(messages, guard))
+        names = sorted({name for message in messages for name in message.fields})
+        for name in names[:MOST_PROBES]:
+            if is_passed_over(_without(name, message) for message in messages):
                 yield f"The chat template has no use for a message's '{name[:40]}'; it is left out"
-        words = (m.text.split(None, 1)[:1] for m in messages if m.role == "system")
-        if any(word[0].isalnum() and word[0] not in text for word in words if word):
-            yield "The chat template leaves a system prompt out; put it in a user's message"
+        systems = [message for message in messages if message.role == "system" and message.text]
+        for system in systems[:MOST_PROBES]:
+            other = replace(system, parts=("Xylophone", *system.parts))
+            if is_passed_over(other if message is system else message for message in messages):
+                yield "The chat template leaves a system prompt out; put it in a user's message"
+                return
 
     def _as_dict(self, message: Message, guard: Guard) -> dict[str, Any]:
         as_parts = self._takes_parts
@@ -66,3 +80,7 @@ class Renderer:
             return False
         is_dumped = any(f"{quote}{words[0]}{quote}" in text for quote in "'\"")
         return all(word in text for word in words) and not is_dumped
+
+
+def _without(name: str, message: Message) -> Message:
+    return replace(message, fields={k: v for k, v in message.fields.items() if k != name})

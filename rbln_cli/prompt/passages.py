@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.chat_format import TEMPLATE, TOKENS
 from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.artifact.reader import Artifact
@@ -28,10 +29,9 @@ class Question:
 class PassageBuilder(Preparer):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
-        stored = artifact.json(name) if artifact.has(name := "processor_config.json") else {}
+        stored = chat_format.stored(artifact, "processor_config.json")
         self._processor = {key: value for key, value in stored.items() if isinstance(value, str)}
-        stored = artifact.json(TOKENS) if artifact.has(TOKENS) else {}
-        self._keeps_end = stored.get("truncation_side") == "left"
+        self._keeps_end = chat_format.stored(artifact, TOKENS).get("truncation_side") == "left"
         self._embedding = artifact.manifest.embedding or Embedding()
         if self._embedding.messages:
             try:
@@ -61,6 +61,8 @@ class PassageBuilder(Preparer):
         before, after = self.frame
         ids = self._encode(text)
         if self._embedding.messages:  # the template has written what comes after
+            if len(ids) <= limit:
+                return self._framed(ids, [], [], truncate)
             ids = ids[: len(ids) - len(after)]
         if truncate and self._keeps_end:
             ids = ids[-max(1, limit - len(before) - len(after)) :]

@@ -55,10 +55,11 @@ class Tokenizer:
             return encoding.ids
         ids = []
         for index, id in enumerate(encoding.ids):
-            span = encoding.token_to_chars(index) if id in self.special else None
             spelling = self.special.get(id, "")
-            source = text[span[0] : span[1] + len(MARK) * (len(spelling) == 1)] if span else ""
-            if MARK in source and spelling in restore(source):
+            start, end = (spelling and encoding.token_to_chars(index)) or (0, 0)
+            if len(spelling) == 1:  # its mark comes after it
+                end += len(MARK)
+            if MARK in text[start:end] and spelling in restore(text[start:end]):
                 ids += [letter for c in spelling for letter in self._letter(c)]
             else:
                 ids.append(id)
@@ -123,19 +124,24 @@ class Tokenizer:
         return Guard(self.special.values())
 
 
-def _build(definition: str) -> tokenizers.Tokenizer:
+def guardable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A guard's mark works on control tokens that are looked for before normalizing. Unless the
-    normalizer changes the ends of a text, that finds the same ones as looking afterwards."""
-    tokenizer = tokenizers.Tokenizer.from_str(definition)
-    own = tokenizer.normalizer
-    added = tokenizer.get_added_tokens_decoder().values()
-    if any(token.special and token.normalized for token in added) and (
-        own is None or own.normalize_str(" a ") == " a "
-    ):
-        stored = json.loads(definition)
-        for token in stored["added_tokens"]:
-            token["normalized"] &= not token["special"]
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(stored))
-    unmark = normalizers.Replace(MARK, "")
+    normalizer changes the ends of a text, that finds the same ones as looking afterwards.
+
+    A compile stores the result, so that a load has nothing to do here.
+    """
+    own, added = tokenizer.normalizer, tokenizer.get_added_tokens_decoder().values()
+    keeps_ends = own is None or own.normalize_str(" a ") == " a "
+    if not (keeps_ends and any(token.special and token.normalized for token in added)):
+        return tokenizer
+    stored = json.loads(tokenizer.to_str())
+    for token in stored["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    return tokenizers.Tokenizer.from_str(json.dumps(stored))
+
+
+def _build(definition: str) -> tokenizers.Tokenizer:
+    tokenizer = guardable(tokenizers.Tokenizer.from_str(definition))
+    own, unmark = tokenizer.normalizer, normalizers.Replace(MARK, "")
     tokenizer.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
     return tokenizer

@@ -100,8 +100,12 @@ class Embedder(Encoding):
         return _POOLINGS[embedding.pooling](rows[first:])
 
     def _finished(self, vectors: Floats) -> Floats:
+        """A checkpoint's own step normalizes before the cut; a recipe asks for length 1."""
         vectors = unit(vectors) if self._embedding.normalize else vectors
-        return vectors[:, : self._embedding.dimensions]
+        if not self._embedding.dimensions:
+            return vectors
+        vectors = vectors[:, : self._embedding.dimensions]
+        return unit(vectors) if self.manifest.recipe.get("normalize") else vectors
 
 
 class Classifier(Embedder):

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 from weakref import WeakKeyDictionary
 
@@ -198,16 +198,20 @@ class Model(Task[Runner]):
             raise RequestError(f"a reply to a JSON Schema ends where its value does; drop {early}")
         return replace(found, stop=None, ignore_eos=None)
 
-    def constraint(self, fields: Mapping[str, Any]) -> Constraint | None:
-        schema = fields.get("json_schema")
-        return None if schema is None else self._grammars.constraint(schema)
+    def constraint(
+        self, fields: Mapping[str, Any], end_ids: tuple[int, ...] | None = None
+    ) -> Constraint | None:
+        """`end_ids` may end a value that could also go on, as a number can."""
+        if (schema := fields.get("json_schema")) is None:
+            return None
+        return self._grammars(end_ids or self.rules.end_ids).constraint(schema)
 
     @cached_property
-    def _grammars(self) -> Grammars:
+    def _grammars(self) -> Callable[[tuple[int, ...]], Grammars]:
         if (tokenizer := self.prompts.tokenizer) is None:
             raise RequestError("this model was compiled without a tokenizer, which a schema needs")
-        size = max(tokenizer.size, self.decoder.vocab_size)
-        return Grammars(self.artifact.text("tokenizer.json"), size, self.rules.end_ids)
+        size, artifact = max(tokenizer.size, self.decoder.vocab_size), self.artifact
+        return cache(lambda end_ids: Grammars(artifact.text("tokenizer.json"), size, end_ids))
 
     def prepare(self, given: Mapping[str, Any]) -> Reply:
         return self.prepare_choices(given, 1, time.perf_counter())[0]
@@ -222,7 +226,7 @@ class Model(Task[Runner]):
             rules = rules.ending_at(builder.end_id)
         common = (builder.tokenizer, rules, self.decoder.max_seq_len, started)
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
-        constraint = partial(self.constraint, fields)
+        constraint = partial(self.constraint, fields, rules.end_ids)
         return [
             Reply(prompt, lora, replace(sampling, seed=seed), *common, constraint) for seed in seeds
         ]

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,4 +92,5 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
         raise RequestError(f"{path} is damaged: {fault}") from None
     if [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):
         raise RequestError(f"{path} is damaged: its messages must alternate, user then assistant")
-    return settings, messages
+    # The file has lists of parts, whatever shape the chat gave its template.
+    return settings, [replace(message, has_parts=None) for message in messages]

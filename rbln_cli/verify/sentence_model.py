@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,11 @@ def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any])
     if pooling := recipe.get("pooling"):
         mode = "lasttoken" if pooling == "last" else pooling
         own = Pooling(model[0].auto_model.config.hidden_size, pooling_mode=mode)
+        own.include_prompt = all(getattr(step, "include_prompt", True) for step in steps)
         steps = [own, *(step for step in steps if not isinstance(step, Pooling))]
     if (normalize := recipe.get("normalize")) is not None:
         steps = [step for step in steps if not isinstance(step, Normalize)]
-        steps += [Normalize()] if normalize else []
+        model.encode = partial(model.encode, normalize_embeddings=normalize)
     del model[1:]
     return model.extend(steps).eval()
 

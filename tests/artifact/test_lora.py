@@ -219,6 +219,7 @@ def test_an_unknown_key_is_noted(checkpoint, artifact, recipe, notes, tmp_path):
 def test_an_adapter_brings_its_template_and_its_end_token(checkpoint, load, tmp_path):
     adapter = tiny.save_adapter(checkpoint("llama"), tmp_path / "tuned")
     tokenizer = vocabularies.byte_level_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     tokenizer.save_pretrained(adapter)
     assert load("llama", adapters={"a": adapter}).manifest.format_version == 1
 
@@ -232,6 +233,12 @@ def test_an_adapter_brings_its_template_and_its_end_token(checkpoint, load, tmp_
     for model, name in ((compiled, "b"), (load("llama"), adapter)):
         reply = model.prepare({"prompt": "Hi", "adapter": name})
         assert reply.prompt.token_ids == theirs and reply.end_ids == (2, tokenizer.eos_token_id)
+        number = model.prepare(
+            {"prompt": "Hi", "adapter": name, "json_schema": {"type": "integer"}}
+        )
+        for token in (tokenizer.convert_tokens_to_ids("7"), tokenizer.eos_token_id):
+            number.next_token(np.eye(333, dtype=np.float32)[token])
+        assert (number.completion().text, number.finish_reason) == ("7", "stop")
         assert model.build_prompt("Hi").text.startswith("<|im_start|>user")
 
     tokenizer.add_special_tokens({"extra_special_tokens": ["<|turn|>"]})

@@ -116,6 +116,9 @@ def test_of_several_templates_transformers_choice_is_taken(family, kind, own_che
         (folder / "chat_template.jinja").unlink()
     theirs = getattr(tf, kind).from_pretrained(folder, backend="pil").chat_template
     assert load(folder).build_prompt("Hi").text == theirs
+    tiny.amend(folder / "processor_config.json", chat_template="from the processor")
+    theirs = getattr(tf, kind).from_pretrained(folder, backend="pil").chat_template
+    assert load(folder).build_prompt("Hi").text == theirs
 
 
 def test_an_adapter_in_the_model_s_folder_is_not_passed_over(own_checkpoint, load, tmp_path):
@@ -124,7 +127,7 @@ def test_an_adapter_in_the_model_s_folder_is_not_passed_over(own_checkpoint, loa
     with pytest.raises(RecipeError, match=r"adapters: \{tuned: "):
         load(folder)
     theirs = tf.AutoModelForCausalLM.from_pretrained(folder)
-    model = load(folder, adapters={"tuned": folder})
+    model = load(folder.parent, subfolder=folder.name, adapters={"tuned": folder})
     oracle.assert_matches(model, theirs, prompt_token_ids=IDS, adapter="tuned")
 
 
@@ -173,7 +176,7 @@ def test_a_cache_that_may_lack_files_says_so(checkpoint, recipe, tmp_path):
     (repository / "refs/main").write_text(commit)
     keys = {"model": "org/name", "cache_dir": str(tmp_path), "local_files_only": True}
     (caveat,) = rbln_cli.compile(recipe("bert"), overrides=keys).manifest.caveats
-    assert "lacks modules.json" in caveat and "online" in caveat
+    assert "lacks modules.json" in caveat and "online, with --force" in caveat
     (repository / ".no_exist" / commit).mkdir(parents=True)
     (repository / ".no_exist" / commit / "modules.json").touch()
     assert rbln_cli.compile(recipe("bert"), overrides=keys).manifest.caveats == []

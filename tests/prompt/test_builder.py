@@ -216,7 +216,7 @@ def test_parts_are_joined_for_a_template_that_would_spoil_them(content, own_chec
 
 
 def test_what_the_prompt_leaves_out_is_said_once(own_checkpoint, artifact, notes):
-    template = "{{ messages[-1].content }}"
+    template = "{% set own = namespace() %}Be brief. {{ messages[-1].content }}"
     (folder := own_checkpoint("llama")).joinpath("chat_template.jinja").write_text(template)
     model = rbln_cli.load(artifact(folder), progress=notes)
     for fields, cause in (

@@ -113,3 +113,17 @@ def test_loading_says_which_settings_it_changed(artifact, notes, tmp_path):
         "The saved chat changed system from Be brief to the default; temperature from 0.9 to 0.5; "
         "top_k from the default to 3"
     ]
+
+
+def test_a_loaded_chat_gives_the_template_what_the_saved_one_did(own_checkpoint, load, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.content if m.content is string else "
+        "'parts: ' + m.content | map(attribute='text') | join }}{% endfor %}"
+    )
+    (folder := own_checkpoint("llama")).joinpath("chat_template.jinja").write_text(template)
+    chat = (model := load(folder)).chat(max_new_tokens=2)
+    chat.send("Hi")
+    before = model.build_prompt(messages=chat.messages).text
+    chat.save(tmp_path / "chat.json")
+    chat.load(tmp_path / "chat.json")
+    assert model.build_prompt(messages=chat.messages).text == before

@@ -7,6 +7,7 @@ import pytest
 
 import rbln_cli
 from rbln_cli import RecipeError
+from rbln_cli.verify.check import verify
 from tests import oracle, tiny
 
 TEXTS = ["The tide came in.", "Bread needs flour, water and salt. " * 9]
@@ -28,14 +29,14 @@ def saved(checkpoint, tmp_path):
     return save
 
 
-def assert_same_vectors(folder, recipe, notes, format_version=1):
+def assert_same_vectors(folder, recipe, notes, format_version=1, texts=TEXTS):
     from sentence_transformers import SentenceTransformer
 
     outcome = rbln_cli.compile(
         recipe(folder, max_seq_len=None, kvcache_block_size=None), progress=notes
     )
-    ours = rbln_cli.load(outcome).embed(TEXTS, truncate=True)
-    theirs = SentenceTransformer(str(folder)).encode(TEXTS, batch_size=1)
+    ours = rbln_cli.load(outcome).embed(texts, truncate=True)
+    theirs = SentenceTransformer(str(folder)).encode(texts, batch_size=1)
     np.testing.assert_allclose(ours, theirs, atol=oracle.TOLERANCE)
     assert notes == [] and outcome.manifest.format_version == format_version
 
@@ -72,6 +73,21 @@ def test_steps_are_found_where_modules_json_says(saved, recipe, notes):
     (folder / OWN).unlink()
     tiny.amend(folder / "sentence_roberta_config.json", max_seq_length=9)
     assert_same_vectors(folder, recipe, notes)
+
+
+def test_a_text_s_last_token_may_merge_with_the_template_s(saved, recipe, notes):
+    folder = saved("qwen3_bare", length=400)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}he end")
+    assert_same_vectors(folder, recipe, notes, 2, ["Come in at t", "Come in"])
+
+
+def test_a_recipe_that_normalizes_gets_length_1_after_the_cut(saved, load):
+    from sentence_transformers import SentenceTransformer
+
+    model = load(folder := saved("bert", truncate_dim=12), normalize=True, max_seq_len=40)
+    theirs = SentenceTransformer(str(folder)).encode(TEXTS, normalize_embeddings=True)
+    np.testing.assert_allclose(model.embed(TEXTS, truncate=True), theirs, atol=oracle.TOLERANCE)
+    assert verify(model).ok
 
 
 def reorder(folder):
