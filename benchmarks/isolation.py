@@ -1,6 +1,6 @@
 """How long a steady client and /health wait while `rbln serve` has one hostile request in hand.
 
-Name sections to run only those: chat, alone, pictures, embed.
+Name sections to run only those: chat, alone, pictures, embed. It exits 1 if any wait is too long.
 """
 
 import base64
@@ -8,6 +8,7 @@ import http.client
 import io
 import json
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,10 +25,12 @@ from rbln_cli import machine
 from rbln_cli.verify.inputs import TEXT
 
 WATCH_SECONDS = 8  # then the hostile client hangs up
+MOST_SECONDS = 1
 CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
 WORDS = TEXT.split()
 Body = dict[str, Any]
-Hostile = Callable[[], Body | bytes]
+Hostile = Callable[[], Body | bytes | None]
+WAITS: list[float] = []  # the longest of each client, beside each request
 
 
 def chat(content: Any = "Count.", **more: Any) -> Body:
@@ -61,7 +64,7 @@ def pictures(count: int, side: int, format: str = "PNG", noisy: bool = False) ->
 
 LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 CHATS: dict[str, Hostile] = {
-    "None": dict,
+    "None": lambda: None,
     "A schema of 4,000 chained `$ref`s": partial(chain, 4000),
     "A `pattern` of 30,000 `a?`": lambda: pattern("a?" * 30_000),
     "Slow masks in mid-reply, `n: 8`": lambda: pattern("b" + "a?" * 10_000, n=8),
@@ -75,6 +78,7 @@ CHATS: dict[str, Hostile] = {
     "2 million numbers": lambda: b'{"n": [%b0]}' % ((b"9" * 18 + b",") * 1_999_000),
     "A prompt of 7,500 tokens": lambda: chat(" a" * 7450, max_tokens=1),
     "16 stops of 1,000 characters, `n: 8`": lambda: chat(stop=[" 1" * 500] * 16, n=8),
+    "`speculate`, `n: 8`": lambda: chat("one two three " * 12, speculate=True, n=8),
     "`n: 128`": lambda: chat(n=128),
     "`n: 128` of 7,500 tokens": lambda: chat(" b" * 7450, n=128, repetition_penalty=1.1),
 }
@@ -84,13 +88,13 @@ ALONE: dict[str, Hostile] = {
     name: CHATS[name] for name in ("None", "`n: 128`", "A prompt of 7,500 tokens")
 }
 PICTURES: dict[str, Hostile] = {
-    "None": dict,
+    "None": lambda: None,
     "A picture of 127 million pixels": partial(pictures, 1, 11_300),
     "A picture of 60 MB": partial(pictures, 1, 6700, "BMP", noisy=True),
     "4 pictures": partial(pictures, 4, 2000),
 }
 EMBEDDINGS: dict[str, Hostile] = {
-    "None": dict,
+    "None": lambda: None,
     "2,048 inputs of 250 tokens": lambda: {"input": ["a " * 250] * 2048},
     "2,048 inputs of one word": lambda: {"input": ["a"] * 2048},
     "15 inputs of 4 million characters": lambda: {"input": ["a" * 4_000_000] * 15},
@@ -122,9 +126,9 @@ def steady(path: str, number: int) -> Body:
     return {"input": text} if path == EMBED else chat(text, max_tokens=4, stream=True)
 
 
-def hostile_status(port: int, path: str, body: bytes, patience: float | None) -> str:
+def hostile_status(port: int, path: str, body: bytes | None, patience: float | None) -> str:
     """It reads the answer without parsing it, to leave this process's GIL to the others."""
-    if body == b"{}":
+    if body is None:
         time.sleep(2)
         return ""
     with suppress(TimeoutError), sent(port, path, body) as link:
@@ -136,7 +140,7 @@ def hostile_status(port: int, path: str, body: bytes, patience: float | None) ->
     return "Hung up"
 
 
-def beside(port: int, path: str, body: bytes, patience: float | None) -> list[str]:
+def beside(port: int, path: str, body: bytes | None, patience: float | None) -> list[str]:
     done, waits = threading.Event(), {path: [0.0], "/health": [0.0]}
 
     def keep_asking(route: str) -> None:
@@ -157,6 +161,7 @@ def beside(port: int, path: str, body: bytes, patience: float | None) -> list[st
         done.set()
     for client in clients:
         client.join()
+    WAITS.extend(map(max, waits.values()))
     return [status, *(f"{max(seconds):.2f} s" for seconds in waits.values())]
 
 
@@ -166,7 +171,7 @@ def rows(
     with started(*RBLN, "serve", artifact, *flags) as port:
         longest_wait(port, path, steady(path, 0))
         for name, make in hostiles.items():
-            body = given if isinstance(given := make(), bytes) else json.dumps(given).encode()
+            body = json.dumps(given).encode() if isinstance(given := make(), dict) else given
             patience = None if name == LONG_ANSWER else WATCH_SECONDS
             yield [name, *beside(port, path, body, patience)]
 
@@ -199,3 +204,4 @@ if __name__ == "__main__":
     }
     print(f"{machine.processor_name()}, {machine.default_threads()} threads\n")
     print_sections(sections)
+    sys.exit(max(WAITS) > MOST_SECONDS)

@@ -90,7 +90,7 @@ def compiled(
                 return opened(output, artifact)
             cause = change
     raise ArtifactError(
-        f"other compiles keep replacing {shown(output)}; give {name} an output: of its own"
+        f"other compiles keep replacing {shown(output)}; give {name} another output"
     )
 
 

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO, TextIO
 from rbln_cli.errors import RblnError, RequestError
 
 PATH_BYTES, NAME_BYTES = 4000, 255
-# Kana, and the alphabets whose high byte in UTF-16 is a control character; then their company.
-_LETTERS = ((0x370, 0x6FF), (0xE00, 0xE7F), (0x3041, 0x30FF))
-_OTHERS = ((0x9, 0x7E), (0x2010, 0x2027), (0x3000, 0x301F), (0x4E00, 0x9FFF), (0xFF01, 0xFFEF))
+# Ranges of code points. The alphabets are those whose high byte in UTF-16 is a control character.
+_ALPHABETS = ((0x370, 0x6FF), (0xE00, 0xE7F))
+_KANA, _IDEOGRAPHS = ((0x3041, 0x30FF),), ((0x4E00, 0x9FFF),)
+_PUNCTUATION = ((0x9, 0x7E), (0x2010, 0x2027), (0x3000, 0x301F), (0xFF01, 0xFFEF))
 
 
 def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestError) -> Path:
@@ -92,7 +93,9 @@ def _is_ambiguous(start: str, encoding: str) -> bool:
 
     for other in {"utf-16-le", "utf-16-be"} - {encoding}:
         rival = start.encode(encoding).decode(other, "replace")
-        if count(rival, _LETTERS) > 1 and count(rival, _LETTERS + _OTHERS) == len(rival):
+        is_japanese = count(rival, _KANA) > 1 and count(rival, _IDEOGRAPHS) > 0
+        is_whole = count(rival, _ALPHABETS + _KANA + _IDEOGRAPHS + _PUNCTUATION) == len(rival)
+        if is_whole and (is_japanese or count(rival, _ALPHABETS) > 1):
             return True
     return False
 

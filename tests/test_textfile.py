@@ -45,6 +45,8 @@ def test_every_promised_form_is_read_however_slowly_it_comes(encoding):
         "\n\nb",
         "é猫\U0001f600",
         "x0 y0 z0",
+        "x0y0",
+        "0x0a0b",
         "2020",
         "a: 猫は何ですか\r\nb\rc",
     ):

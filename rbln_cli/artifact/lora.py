@@ -33,9 +33,15 @@ _COPY = re.compile(
     r"(?:\.base_layer)?\.weight"
 )
 HEAD, TABLE = "decoder.lm_head", "decoder.embed_tokens"
+_POOLER = "text.pooler.dense"  # BERT's, which "all-linear" takes in and no task reads
 MERGE = "merge it into the model with PEFT's merge_and_unload, and compile the result"
 # What a trainer saves beside an adapter, to say how its prompts were made.
-PROMPT_FILES = (*chat_format.FILES, "tokenizer.json", "added_tokens.json")
+PROMPT_FILES = (
+    *chat_format.FILES,
+    "tokenizer.json",
+    "added_tokens.json",
+    "preprocessor_config.json",
+)
 
 HONOURED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
 HONOURED |= {"init_lora_weights"}
@@ -182,6 +188,7 @@ def read_lora(
     if not pairs:
         raise refuse("has no tensors; save it again")
     layers = {module: our_name(module + ".", prefixes) or "." for module in pairs}
+    shapes = {_POOLER: None, **shapes}
     if HEAD not in shapes and TABLE in shapes:  # the head is the table, read as a linear
         layers = {m: f"{TABLE}." if layer == f"{HEAD}." else layer for m, layer in layers.items()}
     if unknown := [module for module, layer in layers.items() if layer[:-1] not in shapes]:

@@ -128,15 +128,39 @@ def with_chat_format(
     tokens = {
         k: v for k, v in theirs.tokens.items() if k != "pad_token" and v != ours.tokens.get(k)
     }
-    if task == "chat":
-        return replace(lora, chat=ChatFormat(template, tokens)) if template or tokens else lora
-    if template or own.has("modules.json"):
-        note = (
-            f"Adapter '{lora.name}' has a chat template or sentence-transformers settings of its "
-            f"own, and the model's are used instead; if they differ, {MERGE}"
+    notes = list(lora.notes)
+    if vision and (keys := _other_image_settings(own, base)):
+        notes.append(
+            f"Adapter '{lora.name}' was saved with another {listing(keys)} for pictures, and the "
+            "model's are used instead; to match it, set them under the recipe's image"
         )
-        return replace(lora, notes=[*lora.notes, note])
-    return lora
+    if not (theirs.template or ours.template) and _frames_differ(own, base):
+        notes.append(
+            f"The tokenizer of adapter '{lora.name}' may put other tokens around a text, and the "
+            f"model's is used instead; to match it, {MERGE} with that tokenizer"
+        )
+    if task != "chat" and (template or own.has("modules.json")):
+        notes.append(
+            f"Adapter '{lora.name}' runs with the model's pooling, prompt and template, not with "
+            "any in its own folder; if you changed those in training, compile a merged model"
+        )
+    chat = ChatFormat(template, tokens) if task == "chat" and (template or tokens) else None
+    return replace(lora, chat=chat, notes=notes)
+
+
+def _other_image_settings(own: Files, base: Files) -> list[str]:
+    name = "preprocessor_config.json"
+    theirs = chat_format.stored(own, "processor_config.json").get("image_processor")
+    theirs, ours = theirs or chat_format.stored(own, name), chat_format.stored(base, name)
+    shared = (key for key in theirs if key in ours and not key.endswith(("_type", "_class")))
+    return [key for key in shared if theirs[key] not in (None, ours[key])]
+
+
+def _frames_differ(own: Files, base: Files) -> bool:
+    if not (own.has("tokenizer.json") and base.has("tokenizer.json")):
+        return False
+    theirs, ours = (files.json("tokenizer.json").get("post_processor") for files in (own, base))
+    return theirs != ours
 
 
 def _mere_padding(format: ChatFormat) -> str | None:

@@ -153,9 +153,9 @@ class Batch:
         answers = cluster.run_on_cluster(address, artifact, job, source, workers, progress)
         with self._lock, closing(answers):
             first = list(islice(answers, 1))  # a cluster that fails leaves the output alone
-            every = chain(first, answers)
+            every: Iterator[Answered] = chain(first, answers)
             if self._is_file:  # Ray reads the file itself, so its lines are noted as they return
-                every = chain(answer for answer, _ in zip(every, self._lines, strict=False))
+                every = (answer for answer, _ in zip(every, self._lines, strict=False))
             self._write(every)
 
     def _write(self, answers: Iterator[Answered]) -> None:
@@ -171,7 +171,8 @@ class Batch:
         ):
             for answered in answers:
                 if add_entry:
-                    add_entry(self._entries.popleft())
+                    essence = batch_output.essence(answered.record, self._as_array)
+                    add_entry(self._entries.popleft().answered(essence))
                 write(answered)
                 update(done := done + 1)
                 record = answered.record

@@ -2,10 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,17 @@ from rbln_cli.errors import RblnError
 from rbln_cli.tasks.batch_file import Answered, Line, parse_line
 
 Write = Callable[[Answered], None]
-Check = Callable[[Line, bool], None]  # takes a line that is kept, and whether it had failed
+Check = Callable[[Line, bytes | None], None]  # takes a line that is kept, and its `essence`
+
+
+def essence(record: Mapping[str, Any], as_array: bool) -> bytes | None:
+    """What must be the same in an answer that is read back. None for an error."""
+    if "error" in record:
+        return None
+    if as_array:
+        return np.array(record["embeddings"], "<f4").tobytes()
+    kept = {key: value for key, value in record.items() if key not in ("id", "usage", "timings")}
+    return json.dumps(kept, sort_keys=True).encode()
 
 
 @dataclass
@@ -48,7 +59,7 @@ def kept_records(path: Path, lines: Iterator[Line], check: Check = lambda *_: No
                 same = False
             if not same or not text.endswith(b"\n"):
                 raise cannot_resume(path, f"its record {kept.lines + 1} is not for line {line[0]}")
-            check(line, "error" in record)
+            check(line, essence(record, as_array=False))
             kept.count(line, len(text), "error" in record)
     return kept
 
@@ -68,7 +79,7 @@ def kept_rows(
             kept.rest = itertools.chain([line], lines)
             return kept
         failed = bool(np.isnan(rows[kept.size, 0]))
-        check(line, failed)
+        check(line, None if failed else rows[kept.size : kept.size + count].tobytes())
         kept.count(line, count, failed)
     if kept.size < len(rows):
         raise cannot_resume(path, "it has more rows than the input asks for")

@@ -1,7 +1,7 @@
 """The record beside a batch's output, which says what made it, so that two jobs are never mixed.
 
 `.<output>.job` opens with a line of JSON for the artifact and the flags. Each line that has been
-answered then has an entry: a hash of its text, and a hash of the files that it names.
+answered then has an entry: hashes of its text, of the files that it names, and of its answer.
 """
 
 import hashlib
@@ -30,9 +30,13 @@ GONE = "-" * DIGITS  # in place of the hash of files, when one of them is missin
 class Entry(NamedTuple):
     text: str
     files: str
+    answer: str = GONE
+
+    def answered(self, essence: bytes | None) -> "Entry":
+        return self._replace(answer=hashlib.sha256(essence or b"").hexdigest()[:DIGITS])
 
     def encode(self) -> bytes:
-        return f"{self.text} {self.files}\n".encode()
+        return f"{self.text} {self.files} {self.answer}\n".encode()
 
 
 class Inputs:
@@ -144,7 +148,7 @@ class JobRecord:
         self._flags = hashlib.sha256(
             json.dumps(flags, sort_keys=True, default=str).encode()
         ).hexdigest()
-        self._header = {
+        self._header = {  # these keys are stored, so they cannot be reworded
             "artifact": fingerprint(artifact),
             "set of flags": self._flags,
             "adapter or picture under the name that a flag gives": _hash_files(
@@ -152,19 +156,23 @@ class JobRecord:
             ),
         }
         self._kept_bytes = 0
+        self._unchecked = 0  # answers that name a file which is gone
         self._unrecorded: list[Entry] = []  # for lines that are kept on the word of their ids
 
     @contextmanager
     def checking(self, input_hash: str | None, is_array: bool) -> Iterator[Callable[..., None]]:
-        """Gives a function to call with each line that is kept, and whether it had failed."""
+        """Gives a function to call with each line that is kept, and the essence of its answer."""
         with ExitStack() as stack:
             file = stack.enter_context(self._path.open("rb")) if self._path.exists() else None
             if file:
                 self._check_header(file)
-            else:
-                self._check_marker(input_hash)
-            yield lambda line, failed: self._check_line(file, line, failed, is_array)
-        if self._unrecorded:
+            is_vouched_for = not file and self._check_marker(input_hash)
+            yield lambda line, essence: self._check_line(file, line, essence, is_array)
+        if self._unchecked:
+            aside(
+                f"{self._unchecked:,} answered lines name a file that is gone, so none of their files is checked"
+            )
+        if self._unrecorded and not is_vouched_for:
             aside(
                 f"There is no record of what made {len(self._unrecorded):,} of the answers in "
                 f"{self._output}, so they are kept on the word of their ids"
@@ -178,31 +186,39 @@ class JobRecord:
         self._compare(before, self._header)
         self._kept_bytes = file.tell()
 
-    def _check_marker(self, input_hash: str | None) -> None:
-        """Release 0.1 kept a marker instead, and only while its job was unfinished."""
+    def _check_marker(self, input_hash: str | None) -> bool:
+        """Release 0.1 kept a marker instead, and only while its job was unfinished. True if there
+        is one, and it covers the input."""
         try:
             before = read_json(_beside(self._output, "unfinished"), 1 << 10)
         except RblnError:
-            return
+            return False
         now = {"artifact": self._artifact.digest, "input": input_hash, "set of flags": self._flags}
         self._compare(before, {key: own for key, own in now.items() if own and before.get(key)})
+        return bool(input_hash and before.get("input"))
 
     def _compare(self, before: Mapping[str, Any], now: Mapping[str, str]) -> None:
         for key, digest in now.items():
             if before.get(key) != digest:
                 raise cannot_resume(self._output, f"it was begun with another {key}")
 
-    def _check_line(self, file: BinaryIO | None, line: Line, failed: bool, is_array: bool) -> None:
-        now = self._inputs.entry(line)
+    def _check_line(
+        self, file: BinaryIO | None, line: Line, essence: bytes | None, is_array: bool
+    ) -> None:
+        now, failed = self._inputs.entry(line).answered(essence), essence is None
         stored = file.read(len(now.encode())) if file else b""
         if len(stored) < len(now.encode()):
             self._unrecorded.append(now)
             return
         self._kept_bytes += len(stored)
-        text, _, files = stored.decode(errors="replace").strip().partition(" ")
+        text, files, answer, *_ = [*stored.decode(errors="replace").split(), "", "", ""]
         if text != now.text:
             cause = f"it was begun with another input, which differs at line {line[0]}"
             raise cannot_resume(self._output, cause)
+        if answer != now.answer:
+            cause = f"something else has written over its answer to line {line[0]}"
+            raise cannot_resume(self._output, cause)
+        self._unchecked += now.files == GONE and not failed
         # An answer stays right when its files are cleared away, and an error is no answer. But
         # the rows of an array are counted from the files, and must not shift.
         excused = (failed or now.files == GONE) and not is_array

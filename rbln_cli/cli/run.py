@@ -196,7 +196,7 @@ def _stdin_advice(task: str, input: str | None) -> str:
         return "pass --image /dev/stdin for a picture"
     if task in ("answer", "summarize"):
         return f"pass --file - in place of {'--context' if task == 'answer' else '-p or --text'}"
-    return "pass --file - to add its text"
+    return "pass --file - to add its text, or --image /dev/stdin for a picture"
 
 
 def _check_flags(task: str, given: list[str], ref: str | None) -> None:

@@ -117,9 +117,14 @@ def _cache_caveats(source: Source, model: Model) -> Iterator[str]:
 
 def _file_notes(recipe: Recipe, source: Source, model: Model) -> Iterator[str]:
     if source.has(sentence_transformers.MODULES) and not (model.embedding or recipe.task):
+        way = "to embed with it, set the recipe's task to embed"
+        try:
+            sentence_transformers.read(source, pools_rows=True, has_own_pooling=False)
+        except RecipeError:
+            way = "the steps in them are not supported, so use that library for what they give"
         yield (
             f"{source.name} has sentence-transformers' files, and its task here is "
-            f"{source.family.task}; to embed with it, set the recipe's task to embed"
+            f"{source.family.task}; {way}"
         )
     if source.has("custom_generate/generate.py"):
         yield f"{source.name} has a custom_generate/generate.py, which is never run"

@@ -73,7 +73,7 @@ HARMLESS = (
     task_specific_params is_llama_config perceiver_config pixel_shuffle_factor use_resampler
     use_base_siglip size max_image_size use_image_newline_parameter backbone backbone_kwargs
     use_pretrained_backbone use_timm_backbone sbert_ce_default_activation_function
-    sentence_transformers
+    sentence_transformers language name
     """)
 )
 # transformers acts on these for any model, and we do not. Each is harmless at the value given.

@@ -110,7 +110,7 @@ def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
     """The recipe's artifact if it matches the files that are here, or else why it does not. The
     network is left alone."""
     output, offline = _output(recipe), msgspec.structs.replace(recipe, local_files_only=True)
-    old = _of_recipe(recipe, output, progress)
+    old = _of_recipe(recipe, output, progress, any_release=True)
     if isinstance(old, str):
         return old
     recorded, whole = old.manifest.source, True
@@ -129,7 +129,8 @@ def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
         return change
     if not whole:
         progress.note(f"The sources of {output} are not here; using it as it was compiled")
-    return old
+        return old
+    return _other_release(old) or old
 
 
 def _output(recipe: Recipe) -> Path:
@@ -160,13 +161,22 @@ def _check_room(output: Path, planned: manifest.Manifest) -> None:
         )
 
 
-def _intact(output: Path, progress: Progress) -> Artifact | str:
+def _other_release(artifact: Artifact) -> str | None:
+    version = artifact.manifest.rbln_version
+    return (
+        None
+        if version == __version__
+        else f"rbln {version} made the artifact, and this is {__version__}"
+    )
+
+
+def _intact(output: Path, progress: Progress, any_release: bool = False) -> Artifact | str:
     """The artifact at `output`, if this release wrote it and every file is as it was written.
     Otherwise, what is wrong with it."""
     try:
         artifact = Artifact(output)
-        if (version := artifact.manifest.rbln_version) != __version__:
-            return f"rbln {version} made the artifact, and this is {__version__}"
+        if not any_release and (cause := _other_release(artifact)):
+            return cause
         files = artifact.manifest.files
         found = state.hash_files([output / name for name in files], progress)
     except (RblnError, OSError) as fault:
@@ -175,8 +185,10 @@ def _intact(output: Path, progress: Progress) -> Artifact | str:
     return f"the artifact's {damaged[0]} is damaged" if damaged else artifact
 
 
-def _of_recipe(recipe: Recipe, output: Path, progress: Progress) -> Artifact | str:
-    old = _intact(output, progress)
+def _of_recipe(
+    recipe: Recipe, output: Path, progress: Progress, any_release: bool = False
+) -> Artifact | str:
+    old = _intact(output, progress, any_release)
     return old if isinstance(old, str) else staleness.recipe_change(old.manifest, recipe) or old
 
 

@@ -85,7 +85,7 @@ class Source:
 
     @cached_property
     def family(self) -> Family:
-        if not self.has("config.json") and self.has("modules.json"):
+        if not self.has("config.json") and self.has("modules.json") and not self.has(lora.CONFIG):
             raise RecipeError(
                 f"{self.name} has no config.json at its top; load it with sentence-transformers "
                 "and save it again, which moves the model there"

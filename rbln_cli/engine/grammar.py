@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
-from threading import Thread
+from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,7 @@ MAX_SCHEMA_CHARACTERS = 1_000_000
 COMPILE_SECONDS, TOKEN_SECONDS = 5, 2  # of processor time
 MEMORY_BYTES = 2 << 30
 KEPT_SCHEMAS = 32
+QUICK_SECONDS = 0.5  # a schema that takes longer to compile is large too, so only one is kept
 _TOO_COSTLY = (
     f"it nests too deeply, or needs more than the limits of {COMPILE_SECONDS} s to compile, "
     f"{TOKEN_SECONDS} s for a token and {MEMORY_BYTES >> 30} GB of memory"
@@ -47,6 +48,11 @@ class _Process:
                 "if files ran out, or else load the model again"
             ) from None
         return _Process(ours)
+
+    @property
+    def has_ended(self) -> bool:
+        """For one that only forks, and so has nothing else to say."""
+        return self.connection.poll(0)
 
     def send(self, *message: Any) -> None:
         with suppress(OSError):  # it has ended, as `receive` will find
@@ -112,13 +118,32 @@ class Grammars:
     def __init__(self, definition: str, vocab_size: int, end_ids: Sequence[int]) -> None:
         """`definition` is a tokenizer.json, and `vocab_size` covers it and the logits."""
         require_extra("schema", "a JSON Schema", "llguidance", "jsonschema")
-        vocabulary = _start()
+        vocabulary = self._vocabulary = _start()
         vocabulary.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
         try:
             vocabulary.receive("the process that reads it ended; check that memory is not short")
         except ValueError as fault:
             raise RequestError(f"this model's tokenizer cannot follow a schema: {fault}") from None
-        self._compiled = lru_cache(KEPT_SCHEMAS)(partial(_compile, vocabulary))
+        self._kept: dict[str, tuple[_Process, bytes]] = {}  # least recently used first
+        self._large, self._lock = "", Lock()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._vocabulary.has_ended
+
+    def _compiled(self, schema: str) -> tuple[_Process, bytes]:
+        started, found = time.monotonic(), self._kept.get(schema)
+        if found is None or found[0].has_ended:
+            found = _compile(self._vocabulary, schema)
+        with self._lock:
+            if time.monotonic() - started > QUICK_SECONDS:
+                self._kept.pop(self._large, None)
+                self._large = schema
+            self._kept.pop(schema, None)
+            self._kept[schema] = found
+            if len(self._kept) > KEPT_SCHEMAS:
+                del self._kept[next(iter(self._kept))]
+        return found
 
     def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         try:

@@ -7,6 +7,7 @@ Both are prevented here, and a whole reply is validated too, for whatever else i
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -73,7 +74,8 @@ def violation(schema: dict[str, Any], text: bytes) -> str | None:
     own = {key: value for key, value in schema.items() if key != "$schema"}
     try:
         validator = _Validator(own, registry=referencing.Registry())  # which fetches nothing
-        error = next(validator.iter_errors(json.loads(text)), None)
+        with warnings.catch_warnings(action="error", category=FutureWarning):  # of [[:alpha:]]
+            error = next(validator.iter_errors(json.loads(text)), None)
     except Exception:  # only llguidance reads it: a pattern with \p{L}, or an older draft's form
         return None
     return error and f"at {error.json_path}, {error.message}"

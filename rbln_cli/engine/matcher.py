@@ -36,8 +36,16 @@ class Vocabulary:
 
     def __init__(self, definition: str, size: int, end_ids: list[int]) -> None:
         self._theirs = theirs = LLTokenizer(definition, size, end_ids or None, [])
-        added = json.loads(definition).get("added_tokens") or ()
-        plain = {token["id"]: token["content"].encode() for token in added if not token["special"]}
+        stored = json.loads(definition)
+        # A decoder that reads U+2581 as a space does so in an added token too.
+        space = (
+            " " if "\u2581" in json.dumps(stored.get("decoder"), ensure_ascii=False) else "\u2581"
+        )
+        plain = {
+            token["id"]: token["content"].replace("\u2581", space).encode()
+            for token in stored.get("added_tokens") or ()
+            if not token["special"] and token["id"] not in end_ids
+        }
         self.tokens = [plain.get(id) or theirs.decode_bytes([id]) for id in range(size)]
         self.special_token_ids = [
             id for id in range(size) if theirs.is_special_token(id) and id not in plain
@@ -78,6 +86,9 @@ class Matcher:
         """A bit for each token that may come next."""
         bits = bytearray(self._matcher.compute_bitmask())
         self._check()
+        if not self._matcher.is_accepting():  # an end token may also be an ordinary word
+            for id in self._vocabulary.end_ids:
+                bits[id // 8] &= ~(1 << id % 8)
         if self._keys and self._keys.nesting:
             ids = self._vocabulary.ids
             starts = (rest[:end] for rest in self._keys.rests() for end in range(1, len(rest) + 1))

@@ -120,7 +120,7 @@ class Reply(Job):
         continues = not prompt.is_chat and any(
             id not in tokenizer.special for id in prompt.token_ids if tokenizer
         )
-        self._stream = TextStream(tokenizer, stops, continues)
+        self._stream = TextStream(tokenizer, stops, continues, prompt.is_chat)
         self._written, self._is_done = 0, False
         self._offered: int | None = None  # the next token, once the constraint is at work on it
         pieces: list[str] = []  # another thread may be reading the ones that we have
@@ -183,8 +183,6 @@ class Reply(Job):
         if self._is_done:
             text += self._stream.flush()
             self.close()
-        if self.prompt.is_chat and not pieces:  # a model writes the space after "Assistant:"
-            text = text.lstrip(" ")
         if text:
             pieces.append(text)
         was_forced = is_last and token in self._rules.forced_last

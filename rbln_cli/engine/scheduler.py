@@ -23,6 +23,7 @@ from rbln_cli.units import ceil_div
 # A sequence is short beside one that has so many times its tokens. What the long one loses by
 # giving way is then only the end of its cache.
 SHORT_RATIO = 8
+LEAST_PROGRESS = 8  # tokens, between two times that a long sequence gives way
 MOST_OVERTAKEN = 32  # then nothing more is admitted until a sequence has its blocks
 
 
@@ -90,7 +91,9 @@ class Scheduler:
         if plan is None and replies:
             plan = self._plan_decode(replies)
         if plan:
-            self._replies_sat_out = bool(replies) and plan.slices[0] is not replies[0]
+            self._replies_sat_out = bool(replies) and (
+                plan.slices[0].sequence is not replies[0].sequence
+            )
             self._steps += 1
             for piece in plan.slices:
                 self._extend(piece.sequence, piece.end)
@@ -242,14 +245,16 @@ class Scheduler:
         if (
             longest.group == sequence.group
             or len(sequence.tokens) * SHORT_RATIO > len(longest.tokens)
-            or reached <= longest.displaced_at
+            or reached <= longest.protected_until
             or not self._seat_in_place_of(longest, sequence)
         ):
             return False
-        longest.displaced_at = reached
+        longest.protected_until = reached + LEAST_PROGRESS
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Nothing then overtakes it, which would push all that it has computed out of the cache."""
+        sequence.overtaken = MOST_OVERTAKEN
         self.remove(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1

@@ -34,7 +34,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after `tokens`
     last_step: int = 0  # the last that had rows of it
     overtaken: int = 0  # by how many others while it waited for blocks
-    displaced_at: int = -1  # what it had computed when it last gave its blocks to a short one
+    protected_until: int = -1  # it gives its blocks to a short one only past this position
     _keys: list[bytes] = field(default_factory=list)
 
     @property

@@ -62,14 +62,25 @@ class Detokenizer:
         return self._tokenizer.decode(self._context + self._fresh)[len(shown) :]
 
 
+def _concerns(stop: str, spelling: str) -> bool:
+    """A stop such as "<|" is meant to match a special token, and "end" is not."""
+    return spelling in stop or (len(stop) > 1 and spelling.startswith(stop))
+
+
 class TextStream:
     """Ends at a stop text, and shows none of it. A stop may spell a special token, which is never
     shown either."""
 
     def __init__(
-        self, tokenizer: Tokenizer | None, stops: Sequence[str] = (), continues: bool = False
+        self,
+        tokenizer: Tokenizer | None,
+        stops: Sequence[str] = (),
+        continues: bool = False,
+        is_chat: bool = False,
     ) -> None:
-        """`continues` says that the tokens go on from earlier text."""
+        """`continues` says that the tokens go on from earlier text. In a chat, a model writes the
+        space after "Assistant:", which is no part of its reply."""
+        self._drops_spaces = is_chat
         self._tokenizer, self._stops = tokenizer, stops
         self._text = Detokenizer(tokenizer, continues) if tokenizer else None
         self._held = ""  # text that may turn out to begin a stop
@@ -81,13 +92,14 @@ class TextStream:
             return ""
         if (spelling := self._tokenizer.special.get(token)) is None:
             self._hold(self._text.push(token, piece), visible=True)
-        elif any(spelling in stop or stop in spelling for stop in self._stops):
+        elif any(_concerns(stop, spelling) for stop in self._stops):
             self._hold(self._text.unsettled(), visible=True)
             self._hold(spelling, visible=False)
             self._text = Detokenizer(self._tokenizer, continues=True)
         if not self._stops:
             return self._release(len(self._held))
         unsettled = self._text.unsettled().rstrip("\ufffd")
+        unsettled = unsettled.lstrip(" ") if self._drops_spaces else unsettled
         if any(stop in self._held + unsettled for stop in self._stops):
             self._hold(unsettled, visible=True)
             return self._stop()
@@ -103,6 +115,9 @@ class TextStream:
         return self._release(len(self._held))
 
     def _hold(self, text: str, visible: bool) -> None:
+        if self._drops_spaces:
+            text = text.lstrip(" ")
+            self._drops_spaces = not text
         self._held += text
         self._visible += [visible] * len(text)
 

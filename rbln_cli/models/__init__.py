@@ -58,8 +58,17 @@ _HOLDERS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMa
 
 
 def _declared(related: list[Family], declared: Sequence[str] | None) -> list[Family]:
+    """Trainers rename a class, as in FSDPLlamaForCausalLM, and the Auto classes do not mind."""
     names = [_HOLDERS.get(name, name).lower() for name in declared or ()]
-    return [family for family in related if not names or family.architecture.lower() in names]
+    exact = [family for family in related if not names or family.architecture.lower() in names]
+    return exact or [
+        family for family in related if any(name.endswith(_ending(family)) for name in names)
+    ]
+
+
+def _ending(family: Family) -> str:
+    _, has_head, head = family.architecture.partition("For")
+    return (f"For{head}" if has_head else family.architecture).lower()
 
 
 def has_unsupported_head(model_type: object, declared: Sequence[str] | None) -> bool:

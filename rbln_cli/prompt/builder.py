@@ -57,7 +57,7 @@ class PromptBuilder(Preparer):
             if len(pictures) > 1:
                 raise RequestError("this model has no chat template, so it takes one picture")
             text = self._placeholder * len(pictures) + guard.escape(texts[0])
-            unused |= messages[0].fields.keys()
+            unused.update(messages[0].filled)
         else:
             raise RequestError(
                 "this model has no chat template, so it takes one prompt and no system prompt or "
@@ -68,7 +68,9 @@ class PromptBuilder(Preparer):
         starts = text.startswith(self._tokens.get("bos_token", "\0"))
         add_bos = not starts and (not self.template or bool(self._vision))
         prompt = self._encode(text, pictures, add_bos)
-        notes += self.template.omissions(messages, guard) if self.template else ()
+        if self.template:
+            self.template.check_escaping(messages, text)
+            notes += self.template.omissions(messages, guard)
         return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
 
     def from_raw_text(self, text: str, pictures: Sequence[Picture]) -> Prompt:

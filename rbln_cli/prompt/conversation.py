@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.guard import Guard
+from rbln_cli.prompt.guard import MARK, Guard, restore
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.template import ChatTemplate
 
@@ -32,6 +32,15 @@ class Renderer:
     def render(self, messages: Sequence[Message], guard: Guard) -> str:
         return self._template.render([self._as_dict(message, guard) for message in messages])
 
+    def check_escaping(self, messages: Sequence[Message], text: str) -> None:
+        """`text` is their rendering. A template may look for a control token in a message, as
+        some do to drop earlier reasoning, and would not find one that is escaped."""
+        if MARK in text and restore(text) != self.render(messages, Guard(())):
+            raise RequestError(
+                "a message spells a control token that the chat template acts on, and users' text "
+                "is never read as control tokens; take it out, or write the whole prompt with raw"
+            )
+
     def omissions(self, messages: Sequence[Message], guard: Guard) -> Iterator[str]:
         """Renders them again with a change, to see whether the template shows it."""
 
@@ -42,7 +51,7 @@ class Renderer:
                 return False
 
         whole = cache(lambda: self.render(messages, guard))
-        names = sorted({name for message in messages for name in message.fields})
+        names = sorted({name for message in messages for name in message.filled})
         for name in names[:MOST_PROBES]:
             if is_passed_over(_without(name, message) for message in messages):
                 yield f"The chat template has no use for a message's '{name[:40]}'; it is left out"

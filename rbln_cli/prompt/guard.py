@@ -22,6 +22,9 @@ class Guard:
         firsts = "".join({re.escape(text[0]) for text in self._spellings})
         self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
+    def is_spelt_in(self, text: str) -> bool:
+        return bool(self._first.search(text)) and any(s in text for s in self._spellings)
+
     def escape(self, text: str) -> str:
         if not self._first.search(text):
             return text

@@ -28,6 +28,11 @@ class Message:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
+    def filled(self) -> list[str]:
+        """Its fields, less the empty ones that clients send unasked."""
+        return [name for name, value in self.fields.items() if value not in ("", [], {})]
+
+    @property
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 

@@ -30,6 +30,7 @@ _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG200
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
 SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF's tag, and its bits for what is no page
+_ICC_PROFILE, _PHOTOMETRIC, _WHITE_IS_ZERO = 34675, 262, 0
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 
 
@@ -167,6 +168,8 @@ def _decode(content: bytes, name: str, most_pixels: int) -> list[Picture]:
         for number, frame in enumerate(pages, 1):
             if image.format == "TIFF":
                 image.seek(frame)
+                # Pillow leaves an earlier page's profile in place.
+                image.info["icc_profile"] = image.getexif().get(_ICC_PROFILE)
             viewed = _as_viewed(image, name)
             if len(pages) == 1:
                 return [Picture(viewed, name, content)]
@@ -244,10 +247,11 @@ def _as_viewed(image: "Image", name: str) -> "Image":
     if not image.width or not image.height:
         raise RequestError(f"{name} has no pixels")
     stretch = viewing.pixel_aspect(image)
+    is_negative = image.format == "TIFF" and image.getexif().get(_PHOTOMETRIC) == _WHITE_IS_ZERO
     image = ImageOps.exif_transpose(image)  # a copy, so the caller's is never shared
     info = image.info
     if image.mode.startswith("I") or image.mode == "F":
-        image = _narrow(image)
+        image = ImageOps.invert(_narrow(image)) if is_negative else _narrow(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     image = viewing.in_srgb(image, info)
     if alpha:

@@ -97,11 +97,11 @@ class Tokenizer:
         piece = self.piece(id) or ""
         if byte := BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
+        if not self._is_byte_level:
+            return (piece if id in self.special else piece.replace("\u2581", " ")).encode()
         if id in self._added:
             return piece.encode()
-        if self._is_byte_level:
-            return piece.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
-        return piece.replace("\u2581", " ").encode()
+        return piece.translate(_HIDDEN_BYTES).encode("latin-1", "replace")
 
     @cached_property
     def _is_byte_level(self) -> bool:

@@ -52,9 +52,10 @@ class Origins:
         elif origin is None or (self._has_key and scope["method"] != "OPTIONS"):
             await self._app(scope, receive, send)
         else:
+            value = origin[:200] if origin == "null" or _ORIGIN.fullmatch(origin) else "'*'"
             error = ApiError(
                 f"pages from {origin[:200]} may not use this server; to let them, start it with "
-                f"--allow-origin {origin[:200]}",
+                f"--allow-origin {value}",
                 status=403,
                 code="origin_not_allowed",
             )

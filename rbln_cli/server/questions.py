@@ -239,6 +239,7 @@ def _inputs(given: Any, param: str, most: int) -> list[Input]:
 def _messages(given: list[dict[str, Any]]) -> list[Message]:
     checked = []
     for number, fields in enumerate(given):
+        fields.pop("parsed", None)  # the openai package's own reading of `content`
         message = _read(fields, _Message, place := f"messages[{number}].")
         parts = [] if isinstance(message.content, str) else message.content
         parts = [_part(part, f"{place}content[{i}].") for i, part in enumerate(parts)]

@@ -27,6 +27,7 @@ class Embedder(Encoding):
     USAGE = '--text "A cat." [--text ...] [--image cat.jpg ...]'
     METHOD = "embed"
     FIELDS: ClassVar[tuple[str, ...]] = ("text", "images", *ID_FIELDS)
+    _has_noted = False
 
     def embed(
         self,
@@ -62,6 +63,16 @@ class Embedder(Encoding):
     @property
     def _embedding(self) -> Embedding:
         return self.manifest.embedding or Embedding()
+
+    def _passage(self, text: str, truncate: bool) -> Passage:
+        passage, tokenizer = super()._passage(text, truncate), self.passages.tokenizer
+        if tokenizer and not self._has_noted and tokenizer.guard.is_spelt_in(text):
+            self._has_noted = True
+            self.progress.note(
+                "A text spells a control token, which is read as plain text; to have it read as "
+                "that token, as sentence-transformers does, give prompt_token_ids"
+            )
+        return passage
 
     def for_head(self, passage: Passage) -> Passage:
         if self._embedding.pooling != "end":

@@ -204,7 +204,10 @@ class Model(Task[Runner]):
         """`end_ids` may end a value that could also go on, as a number can."""
         if (schema := fields.get("json_schema")) is None:
             return None
-        return self._grammars(end_ids or self.rules.end_ids).constraint(schema)
+        end_ids = end_ids or self.rules.end_ids
+        if self._grammars(end_ids).has_ended:  # killed, as for want of memory
+            del self._grammars
+        return self._grammars(end_ids).constraint(schema)
 
     @cached_property
     def _grammars(self) -> Callable[[tuple[int, ...]], Grammars]:
@@ -226,7 +229,8 @@ class Model(Task[Runner]):
             rules = rules.ending_at(builder.end_id)
         common = (builder.tokenizer, rules, self.decoder.max_seq_len, started)
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
-        constraint = partial(self.constraint, fields, rules.end_ids)
+        schema = {"json_schema": fields.get("json_schema")}  # a reply must not keep the pictures
+        constraint = partial(self.constraint, schema, rules.end_ids)
         return [
             Reply(prompt, lora, replace(sampling, seed=seed), *common, constraint) for seed in seeds
         ]
@@ -286,7 +290,8 @@ class Model(Task[Runner]):
             shown = 0
             while not reply.finished or shown < len(reply.pieces):
                 if shown < len(reply.pieces):
-                    yield reply.pieces[(shown := shown + 1) - 1]
+                    shown += 1
+                    yield reply.pieces[shown - 1]
                 else:
                     self.step()
             if reply.error:

@@ -11,7 +11,7 @@ from rbln_cli.prompt.picture import Picture
 from rbln_cli.prompt.record import Prompt
 from rbln_cli.tasks.model import Model
 from rbln_cli.verify import inputs
-from rbln_cli.verify.measure import Case, compare, for_windows, merge
+from rbln_cli.verify.measure import Case, compare, for_steps, for_windows, merge
 from rbln_cli.verify.sides import Sides
 
 OTHER_IDS = "the token ids are not the reference's"
@@ -86,7 +86,7 @@ def _user_text_cases(sides: Sides[Model], text: str) -> Iterator[Case]:
             ours = logits(sides, Prompt(window), positions)
             windows.append(compare("", ours, theirs, for_windows(sides.limits), fault))
             if not done:  # the whole text decides the mean KL, and these few positions do not
-                few = replace(sides, limits=for_windows(sides.limits))
+                few = replace(sides, limits=for_steps(sides.limits))
                 steps += _decode_cases(few, window, positions, theirs)
             done += len(positions)
             update(done)

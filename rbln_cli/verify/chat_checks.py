@@ -9,7 +9,7 @@ from rbln_cli.errors import PromptTooLongError
 from rbln_cli.tasks.model import Model
 from rbln_cli.verify import chat_cases, inputs, rule_checks
 from rbln_cli.verify.generation import Generator
-from rbln_cli.verify.measure import Check, compare, for_windows
+from rbln_cli.verify.measure import Check, compare, for_steps
 from rbln_cli.verify.reference import ReferenceFailure
 from rbln_cli.verify.sides import Sides
 
@@ -42,7 +42,7 @@ def _prompt_fault(sides: Sides[Model]) -> str | None:
     ours = model.build_prompt(inputs.REQUEST, adapter=sides.adapter).token_ids
     if fault := _other_ids(sides, ours, reference.chat_inputs(first)["input_ids"][0].tolist()):
         return fault
-    turns = [{"role": "assistant", "content": "Tides."}, {"role": "user", "content": "Go on."}]
+    turns = [{"role": "assistant", "content": "Tides."}, {"role": "user", "content": inputs.UNTIDY}]
     instructed = [{"role": "system", "content": "Be brief."}, first[-1]]
     for messages in (first + turns, instructed) if reference.chat_template else ():
         try:
@@ -104,7 +104,7 @@ def _reply_fault(sides: Sides[Model], generator: Generator) -> str | None:
         return f"transformers' reply ends after {len(scores)} tokens, and ours after {len(tokens)}"
     theirs = torch.cat(found.logits).float().numpy()
     ours = chat_cases.logits(sides, prompt, range(start - 1, start + len(tokens) - 1), tokens[:-1])
-    if fault := compare("", ours, theirs, for_windows(sides.limits)).fault:
+    if fault := compare("", ours, theirs, for_steps(sides.limits)).fault:
         return fault
     penalty = model.sampling({}).repetition_penalty or 1
     slack = 2 * max(penalty, 1 / penalty) * np.abs(ours - theirs).max() + 1e-4

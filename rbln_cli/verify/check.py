@@ -5,12 +5,14 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import transformers
 
 from rbln_cli import machine
+from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
@@ -148,6 +150,7 @@ def _load_reference(sides: Sides[Any]) -> None:
     model, reference, name = sides.model, sides.reference, sides.adapter
     if getattr(reference.config, "auto_map", None):
         sides.note("The checkpoint names code of its own, which is not run: transformers' class is")
+    _note_changes(sides, "The checkpoint", reference.folder, model.manifest.source.files)
     if not (sides.lora and name):
         reference.load()
         return
@@ -160,12 +163,24 @@ def _load_reference(sides: Sides[Any]) -> None:
             raise RblnError(f"this folder does not hold adapter '{name}' to compare with")
         sides.note(f"The folder that adapter '{name}' came from is not here; using the artifact's")
         folder = model.adapters.folder(name)
+    else:
+        _note_changes(sides, f"Adapter '{name}'", folder, model.manifest.source.adapters.get(name))
     if reference.has_sentence_files and (folder / "modules.json").is_file():
         sides.note(f"Adapter '{name}' has sentence-transformers' files, which are not compared")
     reference.load()
     factor = entry.scaling_factor if entry else 1.0
     if not reference.add_adapter(folder, factor, model.manifest.prefixes):
         sides.note(f"PEFT does not find all of adapter '{name}' by its names, so they are renamed")
+
+
+def _note_changes(
+    sides: Sides[Any], what: str, folder: Path, recorded: dict[str, str] | None
+) -> None:
+    """A small change, or one that our inputs do not meet, would pass unseen."""
+    before = {folder / name: digest for name, digest in (recorded or {}).items()}
+    now = state.hash_files(filter(Path.is_file, before), sides.model.progress)
+    if names := [str(path.relative_to(folder)) for path in now if now[path] != before[path]]:
+        sides.note(f"{what} has another {listing(names)} than was compiled; compile it again")
 
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:

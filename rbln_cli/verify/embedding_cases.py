@@ -97,9 +97,10 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_picture: bool) -> Float
 
 
 def _prompt_fault(sides: Sides[Embedder]) -> str | None:
+    text = inputs.REQUEST + inputs.UNTIDY
     with failing_as("sentence-transformers cannot encode a text"):
-        theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST)[1]
-    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(inputs.REQUEST, truncate=True)
+        theirs = sentence_model.encode(sides.reference.sentence_model, text)[1]
+    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(text, truncate=True)
     return inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers")
 
 

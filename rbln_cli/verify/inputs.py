@@ -12,6 +12,7 @@ from rbln_cli.prompt.picture import Picture, read_picture
 
 QUESTION = "What is in this picture?"
 REQUEST = "Name a Tide."
+UNTIDY = " Café 潮汐\n"  # for what a template trims and a tokenizer normalizes
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
 SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
 MOST_CHARACTERS = 1_000_000  # of a user's text

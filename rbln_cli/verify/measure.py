@@ -125,6 +125,13 @@ def for_windows(limits: Limits) -> Limits:
     return Limits(np.inf, limits.relative_error)
 
 
+def for_steps(limits: Limits) -> Limits:
+    """For a few positions that are part of no larger mean. They always keep some limit."""
+    if limits.relative_error is None:
+        return Limits(10 * limits.mean_kl, None)
+    return for_windows(limits)
+
+
 def mean(cases: Sequence[Case], field: str) -> float | None:
     """Over the positions of the cases that have this figure."""
     found = [case for case in cases if getattr(case, field) is not None]

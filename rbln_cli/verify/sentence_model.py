@@ -1,8 +1,8 @@
 """sentence-transformers' side of an embedder, with the recipe's own keys over the checkpoint's."""
 
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 

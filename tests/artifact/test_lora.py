@@ -245,3 +245,21 @@ def test_an_adapter_brings_its_template_and_its_end_token(checkpoint, load, tmp_
     tokenizer.save_pretrained(adapter)
     with pytest.raises(RequestError, match=r"tokenizer lacks: <\|turn\|>"):
         load("llama").generate("Hi", adapter=adapter)
+
+
+def test_an_embedder_s_adapter_may_change_the_pooler(checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(checkpoint("bert"), tmp_path, target_modules="all-linear")
+    theirs = tiny.load_reference(checkpoint("bert"), adapter)(torch.tensor([IDS]))
+    ours = load("bert").encode(token_ids=IDS, adapter=str(adapter))["last_hidden_state"]
+    np.testing.assert_allclose(ours, theirs.last_hidden_state[0].detach(), atol=oracle.TOLERANCE)
+
+
+def test_an_adapter_s_other_image_settings_are_noted(checkpoint, artifact, notes, tmp_path):
+    model = rbln_cli.load(artifact("idefics3"), progress=notes)
+    for splits in (True, False):
+        adapter = tiny.save_adapter(checkpoint("idefics3"), tmp_path / str(splits))
+        options = {"backend": "pil", "do_image_splitting": splits}
+        tf.AutoProcessor.from_pretrained(checkpoint("idefics3"), **options).save_pretrained(adapter)
+        notes.clear()
+        model.build_prompt("Hi", adapter=adapter)
+        assert ["another do_image_splitting for" in note for note in notes] == [True] * (not splits)

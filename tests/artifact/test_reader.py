@@ -32,7 +32,7 @@ def test_each_truncated_or_missing_file_is_named(own_artifact):
 def test_a_newer_format_names_both_versions(own_artifact):
     folder = own_artifact("llama")
     edit(folder, "manifest.json", lambda manifest: manifest.update(format_version=7, decoder="new"))
-    with pytest.raises(ArtifactError, match=r"version 7.*version 1"):
+    with pytest.raises(ArtifactError, match=r"version 7.*version 2"):
         rbln_cli.load(folder)
 
 

@@ -234,3 +234,19 @@ def test_each_page_of_a_tiff_has_a_row_even_when_its_line_fails(load, here):
     np.save("out.npy", whole[:7])
     run_job(model, output="out.npy")
     assert np.array_equal(np.load("out.npy"), whole, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "line", "output"),
+    [("llama", {"prompt": "a"}, "out.jsonl"), ("bert", {"text": "a"}, "out.npy")],
+)
+def test_answers_that_another_command_put_in_the_output_are_refused(
+    family, line, output, load, here
+):
+    model = load(family)
+    run_job(model, [dict.fromkeys(line, "something else")], f"other-{output}")
+    run_job(model, [line], output)
+    assert run_job(model, output=output) == 0
+    Path(f"other-{output}").replace(output)
+    with pytest.raises(RblnError, match="written over its answer to line 1"):
+        run_job(model, output=output)

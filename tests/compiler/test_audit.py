@@ -49,7 +49,7 @@ def test_what_would_change_the_answer_is_refused(
         ("config.json", {"my_scale": 2}, "config.json has my_scale,", False),
         ("generation_config.json", {"my_scale": 2}, "generation_config.json has my_scale,", False),
         (TOKENIZER, {"my_scale": 2}, "tokenizer_config.json has my_scale,", False),
-        ("modules.json", {}, "task to embed", False),
+        ("modules.json", {}, "sentence-transformers' files", False),
         ("config.json", {"auto_map": {"AutoModel": "mine.Model"}}, "auto_map", True),
         ("config.json", {"sliding_window": 64}, "sliding_window", True),
         ("generation_config.json", {"num_beams": 4}, "num_beams 4", True),
@@ -180,3 +180,23 @@ def test_a_cache_that_may_lack_files_says_so(checkpoint, recipe, tmp_path):
     (repository / ".no_exist" / commit).mkdir(parents=True)
     (repository / ".no_exist" / commit / "modules.json").touch()
     assert rbln_cli.compile(recipe("bert"), overrides=keys).manifest.caveats == []
+
+
+def test_a_class_that_a_trainer_renamed_is_its_family_s(own_checkpoint, load, reference):
+    folder = own_checkpoint("llama")
+    tiny.amend(folder / "config.json", architectures=["FSDPLlamaForCausalLM"])
+    oracle.assert_matches(model := load(folder), reference("llama"), prompt_token_ids=IDS)
+    assert model.manifest.caveats == []
+
+
+@pytest.mark.parametrize(("last_step", "advised"), [("Pooling", True), ("SpladePooling", False)])
+def test_the_task_embed_is_advised_only_if_it_works(
+    last_step, advised, own_checkpoint, recipe, notes
+):
+    folder = own_checkpoint("bert_masked")
+    steps = [{"type": f"sentence_transformers.models.{s}"} for s in ("Transformer", last_step)]
+    (folder / "modules.json").write_text(json.dumps(steps))
+    (folder / "1_Pooling").mkdir()
+    tiny.amend(folder / "1_Pooling/config.json", pooling_mode="mean")
+    rbln_cli.compile(recipe(folder), dry_run=True, progress=notes)
+    assert ("task to embed" in notes[-1]) == advised

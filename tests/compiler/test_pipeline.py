@@ -313,3 +313,16 @@ def test_a_layer_is_fused_into_nine_ops(recipe):
     graph = rbln_cli.compile(recipe("llama3"), dry_run=True).graphs["decoder"]["prefill"]
     kinds = "rms_norm linear rotary rotary paged_attention linear rms_norm linear linear"
     assert [op.kind for op in graph.ops[2:11]] == kinds.split()
+
+
+def test_an_earlier_release_s_artifact_runs_where_it_cannot_be_compiled_again(
+    own_checkpoint, recipe, notes
+):
+    path = recipe(folder := own_checkpoint("llama"))
+    manifest = rbln_cli.compile(path).path / "manifest.json"
+    tiny.amend(manifest, rbln_version="0.1.0")
+    moved = folder.rename(folder.with_name("elsewhere"))
+    assert rbln_cli.load(path, progress=notes).manifest.rbln_version == "0.1.0"
+    assert "using it as it was compiled" in notes[0]
+    moved.rename(folder)
+    assert rbln_cli.load(path).manifest.rbln_version == rbln_cli.__version__

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import random
 
@@ -11,6 +12,7 @@ import pytest
 
 from rbln_cli import RequestError
 from rbln_cli.engine import grammar
+from tests import vocabularies
 
 WORD = {"type": "string", "maxLength": 5}
 RECEIPT = {
@@ -226,3 +228,29 @@ def test_a_slow_mask_holds_only_its_own_reply_and_changes_nothing(model, monkeyp
     monkeypatch.setattr(grammar.Constraint, "wait", lambda *a: draw.random() < 0.5 and wait(*a))
     model.finish(slow)
     assert slow.token_ids == expected
+
+
+def test_added_tokens_count_as_what_they_decode_to_and_an_end_token_only_ends():
+    tokenizer = vocabularies.gemma_tokenizer()
+    tokenizer.add_tokens(["▁▁▁", "<|end|>"])
+    quote, spaces, end = tokenizer.convert_tokens_to_ids(["<0x22>", "▁▁▁", "<|end|>"])
+    grammars = grammar.Grammars(tokenizer.backend_tokenizer.to_str(), len(tokenizer), [1, end])
+    for pattern, allows_spaces in (("^.+$", True), ("^[^ ]+$", False)):
+        inside = grammars.constraint({"type": "string", "pattern": pattern})
+        inside.advance(quote)
+        scores = inside.masked(np.zeros(len(tokenizer), np.float32))
+        assert (scores[spaces] == 0) == allows_spaces and scores[end] == -np.inf
+
+
+def test_a_pattern_that_python_reads_otherwise_is_left_to_llguidance(model):
+    reply = model.generate("Hi", json_schema={"type": "string", "pattern": "^[[:alpha:]]{3}$"})
+    assert json.loads(reply.text).isalpha() and reply.finish_reason == "stop"
+
+
+def test_a_process_that_was_killed_is_started_again(load):
+    model = load("llama")
+    assert model.generate("Hi", json_schema={"const": 1}).text == "1"
+    grammars = model._grammars(model.rules.end_ids)
+    grammars._vocabulary.connection, other_end = multiprocessing.Pipe()
+    other_end.close()
+    assert model.generate("Hi", json_schema={"const": 2}).text == "2"

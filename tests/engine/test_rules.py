@@ -118,3 +118,4 @@ def test_a_raw_reply_keeps_its_first_space_and_a_chat_s_has_none(own_checkpoint,
     spaced = tf.AutoTokenizer.from_pretrained(folder := own_checkpoint("qwen2")).encode(" the")
     tiny.amend(folder / FILE, sequence_bias=[[spaced, 50.0]], max_new_tokens=2)
     assert load(folder).generate("Hi").text == "the the"
+    assert load(folder).generate("Hi", stop=" ").text == "the"

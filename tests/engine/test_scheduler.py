@@ -251,3 +251,42 @@ def test_a_group_that_fills_the_pool_gives_way_to_short_ones_and_still_ends():
         waits.append(steps_to_finish(world, world.add([2, 2], 3, group=2 + len(waits))))
         assert len(waits) < 50
     assert waits[0] == 2 and max(waits) <= 8
+
+
+def test_a_reply_with_drafts_lets_another_group_s_prompt_in():
+    scheduler = scheduler_for(sizes=[1])
+    scheduler.add(reply := Sequence([1, 1], group=1))
+    prompt = Sequence([2, 2, 2], group=2)
+    for step in range(8):
+        if step == 4:
+            scheduler.add(prompt)
+        for piece in scheduler.plan().slices:
+            scheduler.advance(piece.sequence, piece.end)
+            if piece.sequence is reply:
+                reply.tokens += [1] * (piece.end - len(reply.tokens) + 1)
+                reply.draft = [1, 1]
+    assert prompt.computed == 3
+
+
+def test_steady_short_requests_cost_a_long_one_only_the_end_of_its_cache():
+    world = World(scheduler_for(block=2, sizes=[1], spare=0))
+    long, rows = world.add([1] * 42, MAX_LENGTH, group=1), 0
+    for group in range(2, 2000):
+        if plan := world.step():
+            rows += sum(piece.end - piece.start for piece in plan.slices if piece.sequence is long)
+        if long not in world.goals:
+            break
+        if len(world.goals) < 3 and rows >= 42:
+            world.add([group] * 4, 6, group=group)
+    assert long not in world.goals and rows < 2 * MAX_LENGTH
+
+
+def test_a_long_request_ends_among_steady_short_ones_in_a_small_pool():
+    world = World(scheduler_for(block=2, spare=2))
+    for group in range(2, 400):
+        if group == 20:
+            long = world.add([1] * 42, MAX_LENGTH, group=1)
+        if len(world.goals) < 6:
+            world.add([group] * 3, 12, group=group)
+        world.step()
+    assert long not in world.goals

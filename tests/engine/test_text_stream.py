@@ -70,6 +70,7 @@ def test_a_long_run_of_byte_tokens_is_streamed_in_linear_work(kind, monkeypatch)
         ("<|", "a b"),
         ("<|im_start|>d", "a bc"),
         ("<image>", "a bc"),
+        ("start", "a bc"),
     ],
 )
 def test_a_stop_may_spell_a_special_token(stop, shown):

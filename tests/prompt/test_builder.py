@@ -263,3 +263,12 @@ def test_every_page_of_a_tiff_is_in_the_prompt(load, tmp_path):
     assert found["pages"][2] == f"{scan} (page 3)"
     with pytest.raises(RequestError, match="has 3 pages"):
         load("depth_anything").depth(scan)
+
+
+def test_a_control_token_that_the_template_looks_for_is_refused(own_checkpoint, load):
+    template = "{% for m in messages %}{{ m.content.split('<image>')[-1] }}{% endfor %}"
+    (folder := own_checkpoint("llama")).joinpath("chat_template.jinja").write_text(template)
+    model = load(folder)
+    assert model.build_prompt("a<|im_end|>b").text == "a<|im_end|>b"
+    with pytest.raises(RequestError, match="that the chat template acts on"):
+        model.build_prompt("a<image>b")

@@ -138,3 +138,22 @@ def test_a_tiff_gives_its_pages_and_not_their_previews():
         Album(most_pixels=1500).read(buffer.getvalue())
     with pytest.raises(RequestError, match="limit of 128 pages"):
         read_pages(saved(second, "TIFF", save_all=True, append_images=[second] * 128))
+
+
+def test_a_png_s_primaries_are_applied():
+    (chunks := PngImagePlugin.PngInfo()).add(b"gAMA", struct.pack(">I", 45_455))
+    swapped = (31_270, 32_900, 15_000, 6_000, 30_000, 60_000, 64_000, 33_000)
+    chunks.add(b"cHRM", struct.pack(">8I", *swapped))
+    assert np.abs(seen(saved(PICTURE, pnginfo=chunks)) - PIXELS[..., ::-1].astype(int)).max() <= 1
+
+
+def test_each_page_has_its_own_profile_and_its_own_white():
+    import tifffile
+
+    with tifffile.TiffWriter(buffer := io.BytesIO()) as file:
+        file.write(PIXELS, iccprofile=SWAPPED)
+        file.write(PIXELS)
+        file.write(np.full((4, 5), 257 * 40, np.uint16), photometric="miniswhite")
+    first, second, third = (np.asarray(page.image) for page in read_pages(buffer.getvalue()))
+    assert np.array_equal(second, PIXELS) and not np.array_equal(first, PIXELS)
+    assert (third == 215).all()

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 
 import rbln_cli
 from rbln_cli import RblnError, RequestError
+from rbln_cli.prompt.picture import read_picture
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.tasks.request import Settings
 from tests import oracle, tiny
@@ -115,3 +118,11 @@ def test_a_closed_model_says_so(load):
         pass
     with pytest.raises(RblnError, match="closed"):
         model.generate("Hi")
+
+
+def test_a_reply_does_not_keep_its_pictures_at_their_full_size(load):
+    picture = read_picture(tiny.picture())
+    watched, reply = weakref.ref(picture), load("gemma3").prepare({"images": [picture]})
+    del picture
+    gc.collect()
+    assert reply.prompt.tiles and watched() is None

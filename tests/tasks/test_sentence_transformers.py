@@ -114,3 +114,9 @@ def test_what_cannot_be_followed_is_refused(change, cause, saved, load):
     change(folder := saved("bert"))
     with pytest.raises(RecipeError, match=cause):
         load(folder)
+
+
+def test_a_control_token_in_a_text_is_noted_once(artifact, notes):
+    model = rbln_cli.load(artifact("bert"), progress=notes)
+    model.embed(["a [b", "a [SEP] b", "a [MASK]"])
+    assert sum("spells a control token" in note for note in notes) == 1

@@ -50,8 +50,8 @@ def test_settings_are_read_from_either_file(file, own_checkpoint, load):
             model.summarize(text).token_ids
             == oracle_tasks.summary(theirs, folder, text)["token_ids"]
         )
-    (folder / file).write_text(json.dumps(stored | {"bad_words_ids": [[9]]}))
-    with pytest.raises(RecipeError, match="bad_words_ids"):
+    (folder / file).write_text(json.dumps(stored | {"encoder_repetition_penalty": 2.0}))
+    with pytest.raises(RecipeError, match="encoder_repetition_penalty"):
         load(folder)
 
 

@@ -180,3 +180,23 @@ def test_the_limits_allow_for_inputs_that_avx512bf16_rounds(load, monkeypatch):
     assert limits_for(narrow, "bfloat16", "float32", "avx2") == Limits(1e-6, 1e-3)
     assert limits_for(narrow, "bfloat16", "float32", "avx512bf16") == Limits(2.001e-3, 0.061)
     assert limits_for(wide, "float32", "float32", "avx512bf16") == Limits(1e-6, 1e-3)
+
+
+def test_a_limit_on_kl_for_a_text_still_catches_a_broken_decode_step(load, monkeypatch):
+    executor = (model := load("llama")).runner.executor
+    run = executor.run
+
+    def broken(step):
+        found = run(step)
+        return found if step.graph == "prefill" else found | {"logits": -found["logits"]}
+
+    monkeypatch.setattr(executor, "run", broken)
+    report = verify(model, text=inputs.TEXT[:300], max_kl=0.01)
+    assert [case.ok for case in report.cases] == [True, False]
+
+
+def test_a_source_that_has_changed_since_the_compile_is_noted(own_checkpoint, load):
+    model = load(folder := own_checkpoint("llama"))
+    with (folder / "chat_template.jinja").open("a") as template:
+        template.write("{# a change that no input shows #}")
+    assert any("another chat_template.jinja than was compiled" in n for n in verify(model).notes)
