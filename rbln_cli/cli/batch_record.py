@@ -170,7 +170,8 @@ class JobRecord:
             yield lambda line, essence: self._check_line(file, line, essence, is_array)
         if self._unchecked:
             aside(
-                f"{self._unchecked:,} answered lines name a file that is gone, so none of their files is checked"
+                f"{self._unchecked:,} answered lines name a file that is gone, so none of their "
+                "files is checked"
             )
         if self._unrecorded and not is_vouched_for:
             aside(

@@ -5,6 +5,7 @@ A TIFF is a picture for each of its pages. An animation is its first frame.
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".
 SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # a TIFF's tag, and its bits for what is no page
 _ICC_PROFILE, _PHOTOMETRIC, _WHITE_IS_ZERO = 34675, 262, 0
+_SLICE, _NOT_BASE64 = 1 << 18, re.compile("[^A-Za-z0-9+/=]+")  # such as line breaks
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 
 
@@ -134,12 +136,19 @@ def _content(given: str | os.PathLike[str] | bytes) -> tuple[bytes, str]:
 
 
 def _data_url(url: str) -> bytes:
+    """In slices, since decoding holds the GIL, which other requests need."""
     import base64
 
+    if (start := url.find(";base64,", 0, _SLICE)) < 0:
+        raise RequestError("a picture's data: URL must start like data:image/png;base64,")
+    pieces, rest = [], ""
     try:
-        return base64.b64decode(url.split(";base64,", 1)[1])
-    except IndexError:
-        raise RequestError("a picture's data: URL must start like data:image/png;base64,") from None
+        for at in range(start + len(";base64,"), len(url), _SLICE):
+            digits = rest + _NOT_BASE64.sub("", url[at : at + _SLICE])
+            whole = len(digits) - len(digits) % 4
+            pieces.append(base64.b64decode(digits[:whole]))
+            rest = digits[whole:]
+        return b"".join([*pieces, base64.b64decode(rest) if rest.strip("=") else b""])
     except ValueError as fault:
         raise RequestError(f"a picture's data: URL is not base64: {fault}") from None
 

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from rbln_cli.engine.blocks import BlockPool
-from rbln_cli.engine.scheduler import Limits, Scheduler
+from rbln_cli.engine.scheduler import LEAST_PROGRESS, Limits, Scheduler
 from rbln_cli.engine.sequence import NO_BLOCK, Sequence, Span
 from rbln_cli.units import ceil_div
 
@@ -250,7 +250,7 @@ def test_a_group_that_fills_the_pool_gives_way_to_short_ones_and_still_ends():
     while long in world.goals:
         waits.append(steps_to_finish(world, world.add([2, 2], 3, group=2 + len(waits))))
         assert len(waits) < 50
-    assert waits[0] == 2 and max(waits) <= 8
+    assert waits[0] == 2 and max(waits) <= 2 + LEAST_PROGRESS
 
 
 def test_a_reply_with_drafts_lets_another_group_s_prompt_in():

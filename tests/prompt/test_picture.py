@@ -1,3 +1,4 @@
+import base64
 import io
 import struct
 import sys
@@ -157,3 +158,11 @@ def test_each_page_has_its_own_profile_and_its_own_white():
     first, second, third = (np.asarray(page.image) for page in read_pages(buffer.getvalue()))
     assert np.array_equal(second, PIXELS) and not np.array_equal(first, PIXELS)
     assert (third == 215).all()
+
+
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_a_long_data_url_is_decoded_whole_with_or_without_line_breaks(encode):
+    large = tiny.picture(0, 400, 401)
+    assert np.array_equal(seen(f"data:image/png;base64,{encode(saved(large)).decode()}"), large)
+    with pytest.raises(RequestError, match="not base64"):
+        read_picture("data:image/png;base64,AAAAA")
