@@ -75,10 +75,10 @@ def read_stream(stream: BinaryIO, name: str, limit: int, error: type[RblnError] 
     text = decoder.read(limit + 1)
     if text.startswith("%PDF-"):
         raise error(f"{name} is a PDF, not text; extract its text first, as pdftotext does")
-    if not is_valid(text) or "\0" in text:
-        raise error(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8")
     if len(text) > limit:
         raise error(f"{name} is longer than the limit of {limit:,} characters")
+    if not is_valid(text) or "\0" in text:
+        raise error(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8")
     if _is_ambiguous(text[:256], decoder.encoding):
         raise error(f"{name} seems to be UTF-16 with no BOM; save it as UTF-8, or with a BOM")
     return text

@@ -165,17 +165,17 @@ def run(
         elif files and input is not None:
             raise RequestError("--input holds the prompts, so put the text of --file in its lines")
 
+        # A bad picture is refused before standard input is waited for.
+        defaults = fields if ray is not None else ready_defaults(model, fields)
         piped = None if stdin_taken or input is not None else _piped_field(task, fields)
         if piped and (piped_text := stdin.read()) is not None:
-            fields[piped] = piped_text
+            defaults[piped] = piped_text
         elif not (piped or stdin_taken):
             stack.enter_context(stdin.left_unread(_stdin_advice(task, input)))
 
         if input is not None and ray is not None:
             Batch(artifact, input, output, fields, resume).run_on_ray(ray, runtime, workers)
-            return
-        defaults = ready_defaults(model, fields)
-        if input is not None:
+        elif input is not None:
             Batch(artifact, input, output, fields, resume).run_here(model, defaults)
         elif isinstance(model, Model):
             talk(model, defaults, files, show_prompt, json, output)
