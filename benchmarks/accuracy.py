@@ -88,16 +88,14 @@ def decoders() -> Iterator[tuple[str, str, str]]:
 def towers() -> Iterator[tuple[str, str, str]]:
     """Over the float32 model's own 48-token descriptions of six of scikit-image's photos."""
     names = ("chelsea", "astronaut", "coffee", "rocket", "camera", "page")
-    pictures = [getattr(skimage.data, name)() for name in names]
+    images = [getattr(skimage.data, name)() for name in names]
     exact = rbln_cli.load(
         compiled("accuracy-exact", "smolvlm", dtype="float32", quantization=None, vision_tower=None)
     )
-    replies = [
-        exact.generate(images=[picture], max_new_tokens=48).token_ids for picture in pictures
-    ]
+    replies = [exact.generate(images=[image], max_new_tokens=48).token_ids for image in images]
 
     def logits(model: rbln_cli.Model) -> Any:
-        prompts = [model.build_prompt(images=[picture]) for picture in pictures]
+        prompts = [model.build_prompt(images=[image]) for image in images]
         probes = (
             Probe(p, None, range(len(p.token_ids) - 1, len(p.token_ids) + len(r)), ["logits"], r)
             for p, r in zip(prompts, replies, strict=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import rbln_cli
-from rbln_cli.compiler.source import find_source
+from rbln_cli.checkpoint.source import find_source
 from rbln_cli.refs import read_recipe
 
 CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()

@@ -22,12 +22,12 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 import rbln_cli
 from benchmarks.common import CACHE, alternate, compiled, downloaded, print_sections
-from rbln_cli import machine
-from rbln_cli.engine.executor import look
-from rbln_cli.prompt.record import Passage
+from rbln_cli import platform
+from rbln_cli.engine.executor import encode_image
+from rbln_cli.prompt.record import TextInput
 from rbln_cli.verify.inputs import TEXT
 
-THREADS, TOKENS = machine.default_threads(), 128
+THREADS, TOKENS = platform.default_threads(), 128
 FORMATS = {"float32": None, "int8": "int8"}
 
 
@@ -130,13 +130,13 @@ def row(
 def read(model: Any, ids: Any) -> list[Any]:
     return [
         found["last_hidden_state"]
-        for found in model.read([Passage(own) for own in ids.tolist()], None)
+        for found in model.encode_texts([TextInput(own) for own in ids.tolist()], None)
     ]
 
 
 def see(model: Any, tile: Any) -> Any:
     def work() -> Any:
-        yield (yield from look(model.runner.executor, tile, None))
+        yield (yield from encode_image(model.runner.executor, tile, None))
 
     return list(work())[-1]["image_features"]
 
@@ -213,6 +213,6 @@ if __name__ == "__main__":
         "bart": (("BART", "rbln", "transformers", "Ratio", "The same summary"), bart_rows),
     }
     print(
-        f"{machine.processor_name()}, {THREADS} threads, ONNX Runtime {onnxruntime.__version__}\n"
+        f"{platform.processor_name()}, {THREADS} threads, ONNX Runtime {onnxruntime.__version__}\n"
     )
     print_sections(sections)

@@ -13,7 +13,7 @@ import numpy as np
 
 import rbln_cli
 from benchmarks.common import CACHE, RBLN, alternate, compiled, print_table
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.verify.inputs import TEXT
 
 Row = tuple[str, str, str, str]
@@ -124,7 +124,7 @@ def crowded(artifact: Path) -> Row:
         model = rbln_cli.load(artifact, threads=threads)
         return model.generate("Hi", max_new_tokens=128, ignore_eos=True).timings.decode_tokens_per_s
 
-    cores = machine.default_threads()
+    cores = platform.default_threads()
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:
         try:
             every, rest = alternate(

@@ -86,7 +86,7 @@ def main() -> None:
         "transformers, static cache": (partial(their_rates, theirs, False), facts),
         "transformers, static cache, compiled": (partial(their_rates, theirs, True), facts),
     }
-    picture = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
+    image = np.random.default_rng(0).integers(256, size=(480, 640, 3), dtype=np.uint8)
     more = []
     for weights in (None, "int8", "int4"):
         model, size = ours(source, weights)
@@ -98,7 +98,7 @@ def main() -> None:
         sides[name] = (partial(our_rates, bench), [format_bytes(size), error(logits, exact)])
         others = (
             Bench(model, Case(BATCH, PROMPT_TOKENS, NEW_TOKENS)),
-            Bench(model, Case(1, 1, 1), [picture]),
+            Bench(model, Case(1, 1, 1), [image]),
         )
         batch, seen = ([other.sample() for _ in range(2)][-1] for other in others)
         more.append([name, f"{batch.decode_tokens_per_s:,.0f}", f"{seen.ttft_ms:.0f} ms"])
@@ -130,7 +130,7 @@ def main() -> None:
             for (name, (_, known)), (prefill, decode) in zip(sides.items(), rates, strict=True)
         ),
     )
-    print_table(("", f"Decode, {BATCH} sequences", "Picture to first token"), more)
+    print_table(("", f"Decode, {BATCH} sequences", "Image to first token"), more)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How long a steady client and /health wait while `rbln serve` has one hostile request in hand.
 
-Name sections to run only those: chat, alone, pictures, embed. It exits 1 if any wait is too long.
+Name sections to run only those: chat, alone, images, embed. It exits 1 if any wait is too long.
 """
 
 import base64
@@ -21,11 +21,11 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.common import RBLN, compiled, print_sections, started
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.verify.inputs import TEXT
 
 WATCH_SECONDS = 8  # then the hostile client hangs up
-MOST_SECONDS = 1
+MAX_SECONDS = 1
 CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
 WORDS = TEXT.split()
 Body = dict[str, Any]
@@ -51,7 +51,7 @@ def chain(length: int) -> Body:
     return constrained({"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 1}}})
 
 
-def pictures(count: int, side: int, format: str = "PNG", noisy: bool = False) -> Body:
+def images(count: int, side: int, format: str = "PNG", noisy: bool = False) -> Body:
     def part(shade: int) -> Body:
         size = (side, side)
         image = Image.effect_noise(size, 99) if noisy else Image.new("L", size, shade)
@@ -87,11 +87,11 @@ CHATS[LONG_ANSWER] = lambda: chat(n=8, max_tokens=960, **LOGPROBS)
 ALONE: dict[str, Hostile] = {
     name: CHATS[name] for name in ("None", "`n: 128`", "A prompt of 7,500 tokens")
 }
-PICTURES: dict[str, Hostile] = {
+IMAGES: dict[str, Hostile] = {
     "None": lambda: None,
-    "A picture of 127 million pixels": partial(pictures, 1, 11_300),
-    "A picture of 60 MB": partial(pictures, 1, 6700, "BMP", noisy=True),
-    "4 pictures": partial(pictures, 4, 2000),
+    "An image of 127 million pixels": partial(images, 1, 11_300),
+    "An image of 60 MB": partial(images, 1, 6700, "BMP", noisy=True),
+    "4 images": partial(images, 4, 2000),
 }
 EMBEDDINGS: dict[str, Hostile] = {
     "None": lambda: None,
@@ -186,8 +186,8 @@ def alone_rows() -> Iterator[list[str]]:
     )
 
 
-def picture_rows() -> Iterator[list[str]]:
-    return rows(compiled("smolvlm-served", "smolvlm"), CHAT, PICTURES)
+def image_rows() -> Iterator[list[str]]:
+    return rows(compiled("smolvlm-served", "smolvlm"), CHAT, IMAGES)
 
 
 def embedding_rows() -> Iterator[list[str]]:
@@ -199,9 +199,9 @@ if __name__ == "__main__":
     sections = {
         "chat": (("Hostile request to SmolLM2", *columns), chat_rows),
         "alone": (("With `batch_size: 1`", *columns), alone_rows),
-        "pictures": (("To SmolVLM", *columns), picture_rows),
+        "images": (("To SmolVLM", *columns), image_rows),
         "embed": (("To MiniLM, with `--truncate`", *columns), embedding_rows),
     }
-    print(f"{machine.processor_name()}, {machine.default_threads()} threads\n")
+    print(f"{platform.processor_name()}, {platform.default_threads()} threads\n")
     print_sections(sections)
-    sys.exit(max(WAITS) > MOST_SECONDS)
+    sys.exit(max(WAITS) > MAX_SECONDS)

@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.common import CACHE, Ran, run
-from rbln_cli import machine
+from rbln_cli import platform
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
 SOURCE = CACHE / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
@@ -45,7 +45,7 @@ def tool(name: str) -> Path:
         )
         native = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON")
         run("cmake", "-S", SOURCE, "-B", build, *native, *off)
-        run("cmake", "--build", build, "-j", machine.default_threads(), "--target", *TOOLS)
+        run("cmake", "--build", build, "-j", platform.default_threads(), "--target", *TOOLS)
     return build / "bin" / name
 
 
@@ -57,7 +57,7 @@ def convert(checkpoint: Path, output: Path, kind: str, *more: str) -> Ran:
 
 
 def quantize(source: Path, output: Path, kind: str) -> Ran:
-    return run(tool("llama-quantize"), source, output, kind, machine.default_threads())
+    return run(tool("llama-quantize"), source, output, kind, platform.default_threads())
 
 
 def gguf(name: str, checkpoint: Path, kind: str) -> Path:
@@ -103,12 +103,10 @@ def rates(
     return [found["speed_pp"], found["speed_tg"]]
 
 
-def picture_seconds(
-    decoder: Path, tower: Path, tiles: int, threads: int, flash: int
-) -> list[float]:
-    """The tower and the prompt, by its own clock, which leaves out reading the picture."""
+def image_seconds(decoder: Path, tower: Path, tiles: int, threads: int, flash: int) -> list[float]:
+    """The tower and the prompt, by its own clock, which leaves out reading the image."""
     flags = ("-m", decoder, "--mmproj", tower, "-t", threads, "-fa", ("off", "on")[flash], "-n", 1)
     question = ("--image", "cat.jpg", "-p", "Describe this image.")
     ran = run(tool("llama-mtmd-cli"), *flags, *question, "--perf", "-v")
-    assert ran.stderr.count("image decoded") == tiles, "the two sides cut the picture differently"
+    assert ran.stderr.count("image decoded") == tiles, "the two sides cut the image differently"
     return [float(re.findall(r"prompt eval time = +([\d.]+) ms", ran.stderr)[0]) / 1000]

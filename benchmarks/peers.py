@@ -1,7 +1,7 @@
 """Us against llama.cpp, OpenVINO GenAI and transformers, with the same threads and bit width.
 
 The sides take turns, and each figure is a median. llama.cpp runs with flash attention on and off,
-and gets the better of the two. Name sections to run only those: text, bandwidth, pictures,
+and gets the better of the two. Name sections to run only those: text, bandwidth, images,
 costs.
 """
 
@@ -22,12 +22,12 @@ from benchmarks.other_peers import (
     openvino_peer,
     transformers_peer,
 )
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.bench.report import measure
 from rbln_cli.bench.sweep import Bench, Case
 from rbln_cli.units import format_bytes
 
-THREADS = machine.default_threads()
+THREADS = platform.default_threads()
 ROUNDS, NEW_TOKENS = 3, 64
 Side = Callable[[], Sequence[float]]
 
@@ -134,7 +134,7 @@ def bandwidth_rows() -> Iterator[list[object]]:
         yield [work.label, f"{limit / 1e9:.1f} GB/s", f"{result.bandwidth_share:.0%}"]
 
 
-def picture_rows() -> Iterator[list[object]]:
+def image_rows() -> Iterator[list[object]]:
     def ours(path: Path) -> Side:
         model = rbln_cli.load(path)
         model.generate("Hi", max_new_tokens=2)
@@ -156,7 +156,7 @@ def picture_rows() -> Iterator[list[object]]:
         {
             "ours": [ours(compiled("smolvlm-split", "smolvlm", image__do_image_splitting=True))],
             "llama.cpp": [
-                partial(llama_cpp.picture_seconds, decoder, tower, 13, THREADS, flash)
+                partial(llama_cpp.image_seconds, decoder, tower, 13, THREADS, flash)
                 for flash in (0, 1)
             ],
             "transformers": [theirs(small)],
@@ -201,11 +201,13 @@ if __name__ == "__main__":
             text_rows,
         ),
         "bandwidth": (("Decode", "The limit", "Our share"), bandwidth_rows),
-        "pictures": (
-            ("Picture to first token", "rbln", "llama.cpp", "transformers", "Ratio"),
-            picture_rows,
+        "images": (
+            ("Image to first token", "rbln", "llama.cpp", "transformers", "Ratio"),
+            image_rows,
         ),
         "costs": (("Cost", "rbln", "llama.cpp"), cost_rows),
     }
-    print(f"{machine.processor_name()}, {THREADS} threads; torch is best in {best_torch_dtype()}\n")
+    print(
+        f"{platform.processor_name()}, {THREADS} threads; torch is best in {best_torch_dtype()}\n"
+    )
     print_sections(sections)

@@ -1,7 +1,7 @@
 """Times transformers or OpenVINO GenAI once, and prints JSON. It runs in that peer's environment.
 
 python python_peer.py transformers|openvino MODEL THREADS DTYPE DEPTH BATCH PROMPT NEW
-python python_peer.py picture MODEL THREADS DTYPE FILE
+python python_peer.py image MODEL THREADS DTYPE FILE
 """
 
 import json
@@ -73,7 +73,7 @@ def rates(generate: Generate, depth: int, batch: int, prompt: int, new: int) -> 
     return [batch * prompt / prefill, batch * (new - 1) / decoding]
 
 
-def picture_seconds(path: str, threads: int, dtype: str, file: str) -> float:
+def image_seconds(path: str, threads: int, dtype: str, file: str) -> float:
     import torch
     import transformers
 
@@ -100,7 +100,7 @@ def picture_seconds(path: str, threads: int, dtype: str, file: str) -> float:
 if __name__ == "__main__":
     kind, model_path, thread_count, precision, *rest = sys.argv[1:]
     if kind == "picture":
-        print(json.dumps([picture_seconds(model_path, int(thread_count), precision, rest[0])]))
+        print(json.dumps([image_seconds(model_path, int(thread_count), precision, rest[0])]))
     else:
         work = [int(word) for word in rest]
         if kind == "openvino":

@@ -32,7 +32,7 @@ def long_prompt(count: int) -> list[object]:
     return [path, *ONE_TOKEN, *batch(iter([{"prompt_token_ids": ids}]))]
 
 
-def pictures(count: int) -> list[object]:
+def images(count: int) -> list[object]:
     """Each has 12 million pixels, and none is like another."""
     flags: list[object] = [compiled("smolvlm", "smolvlm"), *ONE_TOKEN]
     for number in range(count):
@@ -56,7 +56,7 @@ def replies(count: int) -> list[object]:
 def growth_rows() -> Iterator[list[object]]:
     jobs: dict[str, tuple[Callable[[int], list[object]], int]] = {
         "prompt tokens, Gemma 3 270M shape": (long_prompt, 3200),
-        "photos of 12 million pixels, SmolVLM": (pictures, 1),
+        "photos of 12 million pixels, SmolVLM": (images, 1),
         "lines to embed, MiniLM": (embeddings, 10_000),
         "lines to answer, a tiny Llama": (replies, 10_000),
     }
@@ -80,11 +80,11 @@ def seconds_to_stop(command: Sequence[object], after: float) -> float:
 def interrupt_rows() -> Iterator[list[object]]:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # if ignored, children would ignore it
     source = shapes.gemma3("4b")
-    large, picture = compiled("gemma3-4b", "gemma3", model=source), ("--image", "cat.jpg")
+    large, image = compiled("gemma3-4b", "gemma3", model=source), ("--image", "cat.jpg")
     commands: dict[str, Sequence[object]] = {
         "compile": ("compile", "gemma3", "--set", f"model={source}", "-o", SCRATCH / "unfinished"),
-        "run, in the tower": ("run", large, *picture),
-        "run, in the tower, on one thread": ("run", large, *picture, "--threads", 1),
+        "run, in the tower": ("run", large, *image),
+        "run, in the tower, on one thread": ("run", large, *image, "--threads", 1),
         "bench": ("bench", large),
         "verify": ("verify", large, "--reference-dtype", "bfloat16"),
     }

@@ -19,11 +19,11 @@ import numpy as np
 import rbln_cli
 from benchmarks import llama_cpp
 from benchmarks.common import RBLN, compiled, downloaded, print_sections, started
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.units import format_bytes
 from rbln_cli.verify.inputs import TEXT
 
-THREADS = machine.default_threads()
+THREADS = platform.default_threads()
 CLIENTS, TURNS, PROMPT_WORDS, NEW_TOKENS, ROUNDS = 8, 3, 80, 128, 3
 SOAK_CLIENTS, SOAK_REQUESTS, SOAK_KINDS = 64, 2000, 100
 WORDS = TEXT.split()
@@ -181,5 +181,5 @@ if __name__ == "__main__":
         "peers": (("", "Tokens/s", "Our ratio", "First token, p50", "p99"), peer_rows),
         "soak": (("Requests", "Right answers", "Blocks held after", "Memory"), soak_rows),
     }
-    print(f"{machine.processor_name()}, {THREADS} threads\n")
+    print(f"{platform.processor_name()}, {THREADS} threads\n")
     print_sections(sections)

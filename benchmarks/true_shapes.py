@@ -16,7 +16,7 @@ from tests import vocabularies
 
 VERIFIED_PARAMETERS = 1e9
 CHAT = ["-p", "What is this?", "--max-new-tokens", "16", "--ignore-eos"]
-PICTURE, TEXT = ["--image", "cat.jpg"], ["--text", "A cat.", "--text", "A dog."]
+IMAGE, TEXT = ["--image", "cat.jpg"], ["--text", "A cat.", "--text", "A dog."]
 
 
 def sizes(hidden: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -45,18 +45,18 @@ SHAPES: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     "qwen3": ("Qwen3ForCausalLM", QWEN3, CHAT),
     "qwen3-embed": ("Qwen3Model", QWEN3, TEXT),
     "opt": ("OPTForCausalLM", {}, CHAT),
-    "clip": ("CLIPModel", {}, PICTURE + TEXT),
+    "clip": ("CLIPModel", {}, IMAGE + TEXT),
     "depth-anything": (
         "DepthAnythingForDepthEstimation",
         {},
-        [*PICTURE, "-o", str(CACHE / "depth.png")],
+        [*IMAGE, "-o", str(CACHE / "depth.png")],
     ),
     "gemma": ("GemmaForCausalLM", GEMMA, CHAT),
     "gemma2": ("Gemma2ForCausalLM", {}, CHAT),
-    "blip2": ("Blip2ForConditionalGeneration", BLIP2, PICTURE + CHAT),
-    "colpali": ("ColPaliForRetrieval", {"vlm_config": PALIGEMMA}, PICTURE + TEXT),
+    "blip2": ("Blip2ForConditionalGeneration", BLIP2, IMAGE + CHAT),
+    "colpali": ("ColPaliForRetrieval", {"vlm_config": PALIGEMMA}, IMAGE + TEXT),
     "mistral": ("MistralForCausalLM", MISTRAL, CHAT),
-    "llava-next": ("LlavaNextForConditionalGeneration", LLAVA, PICTURE + CHAT),
+    "llava-next": ("LlavaNextForConditionalGeneration", LLAVA, IMAGE + CHAT),
 }
 PROCESSORS: dict[str, dict[str, Any]] = {
     "clip": {"image_processor_type": "CLIPImageProcessor"},
@@ -89,7 +89,7 @@ def measure(name: str) -> list[str]:
     scratch = CACHE / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     if name == "gemma3":
-        source, small, flags = shapes.gemma3("4b"), False, PICTURE + CHAT
+        source, small, flags = shapes.gemma3("4b"), False, IMAGE + CHAT
     else:
         source, flags = scratch / "checkpoint", SHAPES[name][2]
         small = write(name, source)

@@ -16,16 +16,16 @@ from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
     from rbln_cli.api import compile, load, push
-    from rbln_cli.artifact.upload import Pushed
     from rbln_cli.compiler.pipeline import Outcome
     from rbln_cli.engine.reply import Completion
+    from rbln_cli.hub.push import Pushed
     from rbln_cli.progress import Progress
-    from rbln_cli.tasks.chat import Chat
+    from rbln_cli.tasks.base.conversation import Chat
+    from rbln_cli.tasks.base.encoder import Encoded
+    from rbln_cli.tasks.base.request import Request
+    from rbln_cli.tasks.chat import Forward, Model, Stream
     from rbln_cli.tasks.depth import DepthEstimator
     from rbln_cli.tasks.embed import Classifier, Embedder
-    from rbln_cli.tasks.model import Forward, Model, Stream
-    from rbln_cli.tasks.reading import Encoded
-    from rbln_cli.tasks.request import Request
     from rbln_cli.tasks.retrieve import Retriever
     from rbln_cli.tasks.spans import Answerer, MaskFiller
     from rbln_cli.tasks.summarize import Summarizer
@@ -34,20 +34,20 @@ _HOMES = {
     "compile": "api",
     "load": "api",
     "push": "api",
-    "Chat": "tasks.chat",
+    "Chat": "tasks.base.conversation",
     "Completion": "engine.reply",
-    "Forward": "tasks.model",
-    "Model": "tasks.model",
+    "Forward": "tasks.chat",
+    "Model": "tasks.chat",
     "Outcome": "compiler.pipeline",
     "Progress": "progress",
-    "Pushed": "artifact.upload",
-    "Request": "tasks.request",
-    "Stream": "tasks.model",
+    "Pushed": "hub.push",
+    "Request": "tasks.base.request",
+    "Stream": "tasks.chat",
     "Answerer": "tasks.spans",
     "Classifier": "tasks.embed",
     "DepthEstimator": "tasks.depth",
     "Embedder": "tasks.embed",
-    "Encoded": "tasks.reading",
+    "Encoded": "tasks.base.encoder",
     "MaskFiller": "tasks.spans",
     "Retriever": "tasks.retrieve",
     "Summarizer": "tasks.summarize",

@@ -14,11 +14,11 @@ from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.tasks.task import task_class
+from rbln_cli.tasks.base.model import task_class
 
 if TYPE_CHECKING:
-    from rbln_cli.artifact.upload import Pushed
     from rbln_cli.compiler.pipeline import Outcome
+    from rbln_cli.hub.push import Pushed
 
 
 def compile(
@@ -88,14 +88,14 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
 
     `ref` is as for `load`. `private` makes a new repository private, and refuses a public one.
     """
-    from rbln_cli.artifact import upload
+    from rbln_cli.hub import push
 
     _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
-    repo = upload.check_destination(repo)  # before a compile that may take minutes
+    repo = push.check_destination(repo)  # before a compile that may take minutes
     path = _find(ref, progress)
     artifact = path.artifact if isinstance(path, refs.Opened) else Artifact(path)
     progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
-    return upload.push(artifact, repo, private, progress)
+    return push.push(artifact, repo, private, progress)
 
 
 def _find(ref: Ref | None, progress: Progress) -> Path:
@@ -128,8 +128,8 @@ def _assignments(overrides: Any) -> list[str]:
                 f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
                 for key, value in overrides.items()
             ]
-        except (TypeError, ValueError) as fault:
-            raise RblnError(f"overrides must hold what a recipe's YAML could: {fault}") from None
+        except (TypeError, ValueError) as error:
+            raise RblnError(f"overrides must hold what a recipe's YAML could: {error}") from None
     is_list = isinstance(overrides, Iterable) and not isinstance(overrides, str)
     texts = list(overrides) if is_list else []
     _expect("overrides", overrides, is_list and all(isinstance(t, str) for t in texts), wanted)

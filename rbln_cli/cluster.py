@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import api, machine, targets
+from rbln_cli import api, platform, targets
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
@@ -33,8 +33,8 @@ from rbln_cli.textfile import as_text
 
 LOCAL = "local"
 # A chunk is long enough that the rows left idle at its end cost little.
-CHUNK_BATCHES, MOST_CHUNK_LINES, CHUNK_CHARACTERS = 16, 256, 4 << 20
-MOST_THREADS = 8  # in an actor, by default: more actors scale better than more threads
+CHUNK_BATCHES, MAX_CHUNK_LINES, CHUNK_CHARACTERS = 16, 256, 4 << 20
+MAX_THREADS = 8  # in an actor, by default: more actors scale better than more threads
 CONNECT_SECONDS = 10
 RETRIES = 5  # of a chunk whose actor has died
 QUEUED_BYTES_PER_ACTOR = 8 << 20
@@ -68,8 +68,8 @@ class Engine:
         try:
             self._model = self._model or self._load()
             return index, list(run_lines(self._model, iter(lines), job.folder, self._defaults))
-        except (RblnError, OSError) as fault:
-            return index, f"a worker on {os.uname().nodename} cannot run this batch: {fault}"
+        except (RblnError, OSError) as error:
+            return index, f"a worker on {os.uname().nodename} cannot run this batch: {error}"
 
     def _load(self) -> Any:
         job = self._job
@@ -92,7 +92,7 @@ def _connected(address: str) -> Iterator[None]:
 
     options: dict[str, Any] = {}
     if address == LOCAL:
-        options = {"num_cpus": machine.default_threads(), "include_dashboard": False}
+        options = {"num_cpus": platform.default_threads(), "include_dashboard": False}
         options |= {"object_store_memory": LOCAL_STORE_BYTES, "_node_ip_address": "127.0.0.1"}
     elif "://" in address:
         raise RblnError("Ray Data cannot run over a client link; give HOST:PORT, auto or local")
@@ -101,8 +101,8 @@ def _connected(address: str) -> Iterator[None]:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    except (OSError, ValueError, OverflowError) as fault:
-        cause = str(fault).partition("\n")[0].rstrip(".")
+    except (OSError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise RblnError(
             f"cannot reach Ray at '{address}': {cause}; give the HOST:PORT of a cluster that this "
             "machine is a node of, or local"
@@ -134,7 +134,7 @@ def run_on_cluster(
         progress.note(f"Running on Ray, with {workers} worker{'s' * (workers > 1)}")
         manifest = artifact.manifest
         batch = manifest.decoder or manifest.text
-        size = min(MOST_CHUNK_LINES, CHUNK_BATCHES * (batch.batch_size if batch else 1))
+        size = min(MAX_CHUNK_LINES, CHUNK_BATCHES * (batch.batch_size if batch else 1))
         _configure(workers)
         dataset = _chunks(source[0].resolve(), source[1], size).map_batches(
             Engine,
@@ -182,7 +182,7 @@ def _place(
     if name == "CPU":
         if options.threads is None:
             cores = [int(node[name]) for node in nodes if node.get(name, 0) >= 1]
-            options = replace(options, threads=min([MOST_THREADS, *cores]))
+            options = replace(options, threads=min([MAX_THREADS, *cores]))
         count = max(1, options.threads or 1)
     elif options.device == "cpu":
         name = "CPU"

@@ -7,11 +7,12 @@ from pathlib import Path, PosixPath
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli import targets
-from rbln_cli.artifact import remote, state
+from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
 from rbln_cli.artifact.reader import Artifact, Snapshot
 from rbln_cli.artifact.writer import recover, reserved
 from rbln_cli.errors import ArtifactError, RecipeError
+from rbln_cli.hub import pull
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import read_json, user_path
 
@@ -53,14 +54,14 @@ def find_artifact(
     recover(path)
     if path.is_dir():
         return path
-    if os.fspath(ref).startswith(remote.PREFIX) and not path.exists():
-        return remote.fetch(remote.parse(os.fspath(ref)), progress)
+    if os.fspath(ref).startswith(pull.PREFIX) and not path.exists():
+        return pull.fetch(pull.parse(os.fspath(ref)), progress)
     try:
         recipe = read_recipe(ref)
-    except RecipeError as fault:
+    except RecipeError as error:
         if path.exists() or not (built := Path("artifacts", path)).is_dir():
             raise
-        raise ArtifactError(f"there is no {path}; did you mean {built}?") from fault
+        raise ArtifactError(f"there is no {path}; did you mean {built}?") from error
     if compile:
         return compiled(recipe, os.fspath(ref), lambda: compile(ref), progress)
     return _as_it_stands(recipe, os.fspath(ref), progress)
@@ -128,7 +129,7 @@ def open_artifact(path: Path, progress: Progress) -> Artifact:
     elif (config := vendor_made(path)) is None:
         artifact = Artifact(path)
     else:
-        from rbln_cli.compiler.npu.foreign import VendorArtifact
+        from rbln_cli.targets.npu.vendor_artifact import VendorArtifact
 
         artifact = VendorArtifact(path, config)
     progress.note(f"Using {shown(path)} (target {artifact.manifest.target})")
@@ -146,5 +147,5 @@ def vendor_made(path: Path) -> dict[str, Any] | None:
 def shown(path: Path) -> str:
     """A path as the user would type it."""
     if isinstance(path, Snapshot):
-        return remote.spell(path.repo, path.name)
+        return pull.spell(path.repo, path.name)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

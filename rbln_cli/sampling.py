@@ -101,8 +101,8 @@ def read_settings(given: Mapping[str, Any], kind: type[Kind]) -> Kind:
             value = value.item()
         try:
             checked[key] = msgspec.convert(value, types[key], strict=False)
-        except msgspec.ValidationError as fault:
-            raise RequestError(f"{key} cannot be {value!r}: {explain(fault)}") from None
+        except msgspec.ValidationError as error:
+            raise RequestError(f"{key} cannot be {value!r}: {explain(error)}") from None
     return kind(**checked)
 
 

@@ -1,4 +1,4 @@
-# BLIP-2 with OPT 2.7B: captions a picture, or answers in the form that it was trained on.
+# BLIP-2 with OPT 2.7B: captions an image, or answers in the form that it was trained on.
 #   rbln compile blip2.yaml
 #   rbln run --image cat.jpg </dev/null
 #   rbln run --image cat.jpg -p "Question: what colour is it? Answer:"

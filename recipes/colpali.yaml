@@ -1,4 +1,4 @@
-# ColPali: ranks pictures of pages for a query.
+# ColPali: ranks images of pages for a query.
 #   rbln compile colpali.yaml
 #   rbln run --text "What was the revenue?" --image pages/
 model: vidore/colpali-v1.3-hf

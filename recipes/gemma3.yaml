@@ -1,4 +1,4 @@
-# Gemma 3 4B: a strong model for pictures and text, sized here for a laptop with 8 GB.
+# Gemma 3 4B: a strong model for images and text, sized here for a laptop with 8 GB.
 # It is gated: accept the licence at https://huggingface.co/google/gemma-3-4b-it,
 # then run `hf auth login`.
 #   rbln compile gemma3.yaml
@@ -8,11 +8,11 @@ model: google/gemma-3-4b-it
 # The model can reach 131072. Each 8192 tokens cost 160 MB of cache when they are used.
 max_seq_len: 8192
 
-# A picture is 256 tokens, which must be read in one step.
+# An image is 256 tokens, which must be read in one step.
 prefill_chunk_size: 256
 image_prefill_chunk_size: 256
 
-# Pan and scan adds up to four crops of a wide or tall picture. It helps with documents, and each
+# Pan and scan adds up to four crops of a wide or tall image. It helps with documents, and each
 # crop costs another pass of the vision tower.
 image:
   do_pan_and_scan: false

@@ -1,9 +1,9 @@
-# LLaVA-NeXT 7B: answers questions about pictures, in up to five tiles each.
+# LLaVA-NeXT 7B: answers questions about images, in up to five tiles each.
 #   rbln compile llava-next.yaml
 #   rbln run --image cat.jpg
 model: llava-hf/llava-v1.6-mistral-7b-hf
 
-# A picture takes up to 2,928 tokens.
+# An image takes up to 2,928 tokens.
 max_seq_len: 8192
 
 generation:

@@ -1,4 +1,4 @@
-# SigLIP's vision model: embeds pictures.
+# SigLIP's vision model: embeds images.
 #   rbln compile siglip.yaml
 #   rbln run --image cat.jpg -o cat.npy
 model: google/siglip-base-patch16-224

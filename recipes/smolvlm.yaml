@@ -1,11 +1,11 @@
-# SmolVLM 256M: answers questions about pictures, and is quick on any laptop.
+# SmolVLM 256M: answers questions about images, and is quick on any laptop.
 #   rbln compile smolvlm.yaml
 #   rbln run --image cat.jpg
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 
 max_seq_len: 8192
 
-# The checkpoint cuts a picture into as many as 17 tiles, and each costs a pass of the vision tower.
+# The checkpoint cuts an image into as many as 17 tiles, and each costs a pass of the vision tower.
 # One tile suits photos. For small print, `--set image.do_image_splitting=true`.
 image:
   do_image_splitting: false

@@ -34,7 +34,7 @@ def their_inputs(checkpoint, content, **image_options):
 
 @torch.no_grad()
 def their_logits(reference, ids, inputs=None):
-    """`inputs` are a processor's, for the pictures in `ids`."""
+    """`inputs` are a processor's, for the images in `ids`."""
     given = {
         name: value
         for name, value in (inputs or {}).items()

@@ -9,13 +9,13 @@ from tests import tiny
 from tests.oracle import TOLERANCE
 
 TEXTS = ["The tide was high.", "Fishing boats still shelter behind the wall, in 2 rows!"]
-PICTURES = [tiny.picture(0), tiny.picture(1, 31, 53)]
+IMAGES = [tiny.image(0), tiny.image(1, 31, 53)]
 
 
 def example(manifest, source):
-    """Flags for `rbln run`, whose pictures it saves in this directory, and the right record."""
-    for number, picture in enumerate(PICTURES):
-        picture.save(f"{number}.png")
+    """Flags for `rbln run`, whose images it saves in this directory, and the right record."""
+    for number, image in enumerate(IMAGES):
+        image.save(f"{number}.png")
     texts = [word for text in TEXTS for word in ("--text", text)] * bool(manifest.text)
     images = ["--image", "0.png", "--image", "1.png"] * bool(manifest.vision)
     model = tiny.load_reference(source)
@@ -26,13 +26,13 @@ def example(manifest, source):
                     "mean" if model.config.model_type in ("bert", "bart") or images else "last"
                 )
                 found = [
-                    embedding(model, source, own, pooling) for own in (TEXTS if texts else PICTURES)
+                    embedding(model, source, own, pooling) for own in (TEXTS if texts else IMAGES)
                 ]
                 return texts + images, {"embeddings": found}
             case "classify":
-                return texts + images, {"scores": classes(model, source, PICTURES, TEXTS)}
+                return texts + images, {"scores": classes(model, source, IMAGES, TEXTS)}
             case "retrieve":
-                return texts + images, {"scores": retrieval(model, source, TEXTS, PICTURES)}
+                return texts + images, {"scores": retrieval(model, source, TEXTS, IMAGES)}
             case "fill-mask":
                 text = "The [MASK] was [MASK] at noon."
                 return ["--text", text], {"predictions": predictions(model, source, text)}
@@ -43,7 +43,7 @@ def example(manifest, source):
             case "depth":
                 record = {"output": "d.npy", "width": 37, "height": 29}
                 return [*images[:2], "-o", "d.npy"], record | {
-                    "file": depth(model, source, PICTURES[0])
+                    "file": depth(model, source, IMAGES[0])
                 }
 
 
@@ -80,8 +80,8 @@ def embedding(model, source, given, pooling="mean"):
     return (rows[-1] if pooling == "last" else rows.mean(0)).numpy()
 
 
-def classes(model, source, pictures, labels):
-    pixels = image_processor(source)(pictures, return_tensors="pt")
+def classes(model, source, images, labels):
+    pixels = image_processor(source)(images, return_tensors="pt")
     logits = [model(**tokens(source, label), **pixels).logits_per_image for label in labels]
     return torch.cat(logits, 1).softmax(1).numpy()
 
@@ -121,9 +121,9 @@ def summary(model, source, text, **settings):
     return {"token_ids": ids, "text": decoded}
 
 
-def depth(model, source, picture, **options):
+def depth(model, source, image, **options):
     processor = image_processor(source, **options)
-    found = model(**processor(picture, return_tensors="pt"))
-    return processor.post_process_depth_estimation(found, [picture.size[::-1]])[0][
+    found = model(**processor(image, return_tensors="pt"))
+    return processor.post_process_depth_estimation(found, [image.size[::-1]])[0][
         "predicted_depth"
     ].numpy()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer.main
 
-from rbln_cli.cli.chat import COMMANDS
+from rbln_cli.cli.common.repl import COMMANDS
 from rbln_cli.cli.main import app
 from rbln_cli.recipe.reference import describe_keys
 

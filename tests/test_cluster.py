@@ -50,7 +50,7 @@ def answers(text):
 
 
 def test_a_local_cluster_gives_the_single_process_s_answers(artifact, rbln, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     lines = [{"prompt": f"Line {n}", "seed": n, "images": ["a.png"] * (n % 2)} for n in range(150)]
     write_lines([{"images": ["absent.png"]}, None, *lines])
     flags = ("run", artifact("gemma3", batch_size=2), *SAMPLED, "--threads", 1, "--input")
@@ -96,7 +96,7 @@ def test_a_killed_worker_or_command_loses_and_repeats_no_line(address, artifact,
     ],
 )
 def test_every_task_runs(family, line, address, artifact, rbln, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     write_lines([line] * 2)
     flags = ("run", artifact(family), "--input", "in.jsonl")
     assert answers(rbln(*flags, "--ray", address).stdout) == answers(rbln(*flags).stdout)

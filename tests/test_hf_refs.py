@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 import rbln_cli
 from rbln_cli import ArtifactError, refs
-from rbln_cli.artifact import remote
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli.main import app
+from rbln_cli.hub import pull
 from rbln_cli.progress import SILENT
 from rbln_cli.targets.npu.loader import _mirror
 from rbln_cli.verify.check import verify
@@ -93,7 +93,7 @@ def test_revisions_and_one_commit_for_all_files(hub, files, newer):
 
 def test_the_cache_stands_in_for_the_hub(hub, files, notes, monkeypatch):
     snapshot, released = find(), threading.Event()
-    monkeypatch.setattr(remote, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(pull, "_PATIENCE_SECONDS", 0.05)
     hub.before = lambda path: released.wait(5)
     assert find(REF, notes) == snapshot and len(notes) == 1
     released.set()

@@ -9,7 +9,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
 import rbln_cli
-from rbln_cli.hub import Location, download_bar, fetch
+from rbln_cli.hub.client import Location, download_bar, fetch
 from tests import tiny
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Refusal, contents
 from tests.loopback_hub import hub as hub

@@ -11,9 +11,9 @@ from markdown_it import MarkdownIt
 
 import rbln_cli
 from rbln_cli import ArtifactError
-from rbln_cli.artifact.card import write_card
-from rbln_cli.artifact.manifest import Source
+from rbln_cli.artifact.manifest import Provenance
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.hub.card import write_card
 from rbln_cli.units import format_bytes
 from tests import tiny
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Refusal, contents
@@ -94,7 +94,9 @@ def test_local_paths_stay_here(hub, adapted, tmp_path_factory):
     assert root in before["manifest.json"]
     model = rbln_cli.load(rbln_cli.push(adapted, REPO).ref)
     assert [name for name, content in hub.files(REPO).items() if root in content] == []
-    assert contents(adapted) == before and model.defaults["system"] == "/no_think"
+    assert (
+        contents(adapted) == before and model.manifest.recipe["generation"]["system"] == "/no_think"
+    )
     asked = {"adapter": "a", "max_new_tokens": 5, "temperature": 0}
     assert model.generate("Hi", **asked).text == rbln_cli.load(adapted).generate("Hi", **asked).text
 
@@ -197,7 +199,7 @@ def test_the_card_gives_the_facts_and_keeps_text_as_text(adapted):
     manifest = Artifact(adapted).manifest
     odd = "a: b\n---\n`` <img src=x> [link](x) *bold*"
     changes = {"target": odd, "adapters": {"_a_": manifest.adapters["a"]}}
-    manifest = msgspec.structs.replace(manifest, source=Source(model="org/base"), **changes)
+    manifest = msgspec.structs.replace(manifest, source=Provenance(model="org/base"), **changes)
     _, header, body = ("\n" + write_card(manifest, REPO, 3 << 20).decode()).split("\n---\n")
     assert yaml.safe_load(header) == {
         "library_name": "rbln",

@@ -114,7 +114,7 @@ def test_the_manual_s_ci_scripts_run(here):
     Path("model.yaml").write_text(dict(blocks)["yaml"])
     script = "".join(text for language, text in blocks if language == "sh")
     # No test judges speed, so the gate lets any pass.
-    env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "MOST_SLOWER": "100"}
+    env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "MAX_SLOWER": "100"}
     done = subprocess.run(
         ["bash", "-eo", "pipefail", "-c", script],
         env=os.environ | env,

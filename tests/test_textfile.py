@@ -60,8 +60,8 @@ def test_text_with_no_ascii_at_its_start_is_right_or_refused(text):
     for encoding in UNMARKED:
         try:
             assert read(text.encode(encoding)) == text
-        except RblnError as fault:
-            assert "save it as UTF-8" in str(fault)
+        except RblnError as error:
+            assert "save it as UTF-8" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def gemma3_text(**changes):
 
 
 def gemma3(side=3, **changes):
-    """`side` squared is a picture's tokens."""
+    """`side` squared is an image's tokens."""
     tokenizer = gemma_tokenizer()
     config = tf.Gemma3Config(
         text_config=GEMMA | changes,
@@ -326,7 +326,7 @@ def load_reference(checkpoint, adapter=None):
     return model.eval()
 
 
-def picture(seed=0, width=37, height=29):
+def image(seed=0, width=37, height=29):
     return Image.fromarray(
         np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     )

@@ -14,13 +14,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import hub, lfs
+from rbln_cli import lfs
 from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.chat_format import ChatFormat
 from rbln_cli.artifact.manifest import Module, our_name
 from rbln_cli.artifact.tensors import Array, is_float, open_tensors
 from rbln_cli.errors import RblnError, listing
 from rbln_cli.graph import Graph
+from rbln_cli.hub import client as hub
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import read_json
 
@@ -140,8 +141,8 @@ def open_adapter(folder: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     lfs.refuse_pointers([config, weights, *others], RblnError)
     try:
         return read_json(config, 1 << 24), open_tensors(weights)
-    except (OSError, ValueError) as fault:
-        raise RblnError(f"cannot read {weights}: {fault}; save or download it again") from None
+    except (OSError, ValueError) as error:
+        raise RblnError(f"cannot read {weights}: {error}; save or download it again") from None
 
 
 def split_copies(
@@ -206,8 +207,8 @@ def read_lora(
             rank = int(_for_module(config, "rank_pattern", module, config.get("r", 8)))
             alpha = float(_for_module(config, "alpha_pattern", module, config.get("lora_alpha", 8)))
             scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as fault:
-            raise refuse(f"has a bad rank, alpha or pattern in {CONFIG}: {fault}") from None
+        except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+            raise refuse(f"has a bad rank, alpha or pattern in {CONFIG}: {error}") from None
         if (shape := shapes[layer]) is None:
             continue
         outputs, inputs = shape

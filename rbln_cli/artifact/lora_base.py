@@ -131,7 +131,7 @@ def with_chat_format(
     notes = list(lora.notes)
     if vision and (keys := _other_image_settings(own, base)):
         notes.append(
-            f"Adapter '{lora.name}' was saved with another {listing(keys)} for pictures, and the "
+            f"Adapter '{lora.name}' was saved with another {listing(keys)} for images, and the "
             "model's are used instead; to match it, set them under the recipe's image"
         )
     if not (theirs.template or ours.template) and _frames_differ(own, base):
@@ -195,7 +195,7 @@ def _added_tokens(files: Files) -> dict[str, int]:
         return found | {
             t["content"]: t["id"] for t in stored("tokenizer.json").get("added_tokens", ())
         }
-    except (AttributeError, LookupError, TypeError, ValueError) as fault:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RblnError(
-            f"a tokenizer's added tokens are damaged: {fault!r}; save it again"
+            f"a tokenizer's added tokens are damaged: {error!r}; save it again"
         ) from None

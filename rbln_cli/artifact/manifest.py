@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rbln_cli.graph import Count, Index, Offset
 from rbln_cli.units import parse_budget
@@ -29,7 +29,7 @@ class File(Struct, frozen=True, kw_only=True):
     sha256: str
 
 
-class Source(Struct, frozen=True, kw_only=True):
+class Provenance(Struct, frozen=True, kw_only=True):
     """What a compile read. `verify` looks for the checkpoint here; a run needs none of it."""
 
     model: str = ""
@@ -92,7 +92,7 @@ class Vision(Struct, frozen=True, kw_only=True):
     width: Count
     tokens_per_tile: Count
     image_token_id: Index | None = None  # if its rows stand in for tokens
-    two_way: bool = False  # whether a tile's tokens all see each other
+    bidirectional: bool = field(default=False, name="two_way")  # among a tile's tokens
 
 
 class Embedding(Struct, frozen=True, kw_only=True):
@@ -130,7 +130,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     architecture: str
     dtype: str
     recipe: dict[str, Any] = {}
-    source: Source = Source()
+    source: Provenance = Provenance()
     modules: dict[str, Module]  # by role: decoder, text, vision
     # From the starts of tensor names in checkpoints and adapters to the starts of ours.
     prefixes: dict[str, str]

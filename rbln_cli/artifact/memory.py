@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.artifact.manifest import Decoder, Manifest, Text
 from rbln_cli.units import ceil_div, format_bytes, parse_budget, round_up
 
@@ -104,7 +104,7 @@ def plan_memory(
         slots = text.batch_size * source_block_size(text)
         parts["kv_cache"] = slots * len(decoder.windows) * _slot_bytes(decoder)
     asked = decoder.memory_budget if decoder else None
-    budget = parse_budget(asked or DEFAULT_BUDGET, memory_bytes or machine.memory_bytes())
+    budget = parse_budget(asked or DEFAULT_BUDGET, memory_bytes or platform.memory_bytes())
     pools = pool_shapes(decoder, budget - sum(parts.values())) if decoder else []
     parts["kv_cache"] += sum(pool.size_bytes for pool in pools)
     return MemoryPlan(pools, parts, budget, f"memory_budget {asked}" if asked else place)

@@ -46,8 +46,8 @@ class Artifact:
         while True:
             try:
                 folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            except OSError as fault:
-                raise ArtifactError(f"cannot open {path}: {fault.strerror}") from None
+            except OSError as error:
+                raise ArtifactError(f"cannot open {path}: {error.strerror}") from None
             try:
                 self._open_manifest(folder)
                 if not manifest_only:
@@ -120,22 +120,22 @@ class Artifact:
             if not stat.S_ISREG(status.st_mode):
                 raise self.damaged(name, "it is not a plain file")
             return map_file(opened[-1], status.st_size)
-        except OSError as fault:
-            if fault.errno == errno.ELOOP:
+        except OSError as error:
+            if error.errno == errno.ELOOP:
                 raise ArtifactError(
                     f"{self.path / name} is a symbolic link; an artifact must hold its own files "
                     "(copy it with cp -rL)"
                 ) from None
-            if fault.errno == errno.ENOMEM:
+            if error.errno == errno.ENOMEM:
                 raise MemoryError from None
-            if fault.errno in (errno.EACCES, errno.EMFILE):
-                raise ArtifactError(f"cannot read {self.path / name}: {fault.strerror}") from None
-            if name == MANIFEST and fault.errno == errno.ENOENT:
+            if error.errno in (errno.EACCES, errno.EMFILE):
+                raise ArtifactError(f"cannot read {self.path / name}: {error.strerror}") from None
+            if name == MANIFEST and error.errno == errno.ENOENT:
                 raise ArtifactError(
                     f"{self.path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes "
                     "one from a recipe"
                 ) from None
-            raise self.damaged(name, str(fault.strerror).lower()) from None
+            raise self.damaged(name, str(error.strerror).lower()) from None
         finally:
             for descriptor in opened[1:]:
                 os.close(descriptor)
@@ -166,8 +166,8 @@ class Artifact:
     def text(self, name: str) -> str:
         try:
             text = str(content := self.read(name), "utf-8")
-        except UnicodeDecodeError as fault:
-            raise self.damaged(name, fault) from None
+        except UnicodeDecodeError as error:
+            raise self.damaged(name, error) from None
         if isinstance(content, mmap.mmap):
             content.madvise(mmap.MADV_DONTNEED)  # it is read once, and may be tens of megabytes
         return text
@@ -175,8 +175,8 @@ class Artifact:
     def decode(self, name: str, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(self.read(name), type=kind)
-        except (ValueError, RecursionError) as fault:
-            raise self.damaged(name, fault) from None
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(name, error) from None
 
     def json(self, name: str) -> dict[str, Any]:
         return self.decode(name, dict[str, Any])
@@ -184,8 +184,8 @@ class Artifact:
     def tensors(self, name: str) -> dict[str, Array]:
         try:
             return view_tensors(self.read(name))
-        except (ValueError, RecursionError) as fault:
-            raise self.damaged(name, fault) from None
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(name, error) from None
 
     def weights(self, module: Module) -> dict[str, Array]:
         return self.tensors(module.path(WEIGHTS))

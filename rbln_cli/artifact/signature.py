@@ -11,7 +11,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.graph import Extent, Graph, decoder_graph
 
 POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
-# What a text's or a picture's graph must give, by task.
+# What a text's or an image's graph must give, by task.
 _RESULTS = {
     "text": {
         "fill-mask": {"logits"},
@@ -23,7 +23,7 @@ _RESULTS = {
 }
 
 
-class End(NamedTuple):
+class TensorSpec(NamedTuple):
     rows: int | Extent
     width: int = 1
     dtype: Literal["float32", "int32"] = "int32"
@@ -31,8 +31,8 @@ class End(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    inputs: dict[str, End]  # a graph may leave some out
-    outputs: dict[str, End]  # those whose shape is known; it may have more
+    inputs: dict[str, TensorSpec]  # a graph may leave some out
+    outputs: dict[str, TensorSpec]  # those whose shape is known; it may have more
     capacities: dict[str, dict[Extent, int]]  # for each graph
 
 
@@ -41,17 +41,19 @@ def signatures(
 ) -> dict[str, Signature]:
     found, fed = {}, decoder or text
     if vision:
-        pixels = {"pixel_values": End(vision.height * vision.width, 3, "float32")}
+        pixels = {"pixel_values": TensorSpec(vision.height * vision.width, 3, "float32")}
         features = {}
         if fed and vision.image_token_id is not None:
-            features["image_features"] = End(vision.tokens_per_tile, fed.hidden_size, "float32")
+            features["image_features"] = TensorSpec(
+                vision.tokens_per_tile, fed.hidden_size, "float32"
+            )
         found["vision"] = Signature(pixels, features, {"compiled_model": {}})
     if text:
         names = ("input_ids", "position_ids", "token_type_ids", "sequence_ids", "decoder_input_ids")
-        rows = End("rows", text.hidden_size, "float32")
+        rows = TensorSpec("rows", text.hidden_size, "float32")
         found["text"] = Signature(
-            dict.fromkeys(names, End("rows"))
-            | {"inputs_embeds": rows, "query_position": End("wanted")},
+            dict.fromkeys(names, TensorSpec("rows"))
+            | {"inputs_embeds": rows, "query_position": TensorSpec("wanted")},
             {"last_hidden_state": rows},
             {"encoder" if decoder else "compiled_model": _rows(text.step_rows)},
         )
@@ -65,16 +67,16 @@ def _rows(count: int) -> dict[Extent, int]:
 
 
 def _decoder(decoder: Decoder, source: Text | None) -> Signature:
-    inputs = dict.fromkeys(("input_ids", "cache_position", "attention_end"), End("rows"))
-    inputs["query_position"] = End("wanted")
-    logits = {"logits": End("wanted", decoder.vocab_size, "float32")}
+    inputs = dict.fromkeys(("input_ids", "cache_position", "attention_end"), TensorSpec("rows"))
+    inputs["query_position"] = TensorSpec("wanted")
+    logits = {"logits": TensorSpec("wanted", decoder.vocab_size, "float32")}
     if source:
-        inputs |= dict.fromkeys(("source_slot", "source_end"), End("rows"))
-        inputs["encoder_hidden_states"] = End("source", source.hidden_size, "float32")
+        inputs |= dict.fromkeys(("source_slot", "source_end"), TensorSpec("rows"))
+        inputs["encoder_hidden_states"] = TensorSpec("source", source.hidden_size, "float32")
         capacity = _rows(decoder.batch_size)
         capacity["source"] = source.max_seq_len
         return Signature(inputs, logits, {"decoder": capacity})
-    inputs["inputs_embeds"] = End("rows", decoder.hidden_size, "float32")
+    inputs["inputs_embeds"] = TensorSpec("rows", decoder.hidden_size, "float32")
     sizes = {
         "prefill": decoder.prefill_chunk_size,
         "image_prefill": decoder.image_prefill_chunk_size,
@@ -99,7 +101,7 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
 
 
 def _pools_alike(artifact: Artifact) -> bool:
-    """Texts and pictures give vectors of one width, and a text that pools is told at which row."""
+    """Texts and images give vectors of one width, and a text that pools is told at which row."""
     widths, embedding = set(), artifact.manifest.embedding
     for role, graphs in artifact.all_graphs().items():
         for graph in graphs.values():
@@ -112,11 +114,11 @@ def _pools_alike(artifact: Artifact) -> bool:
 
 
 def _has_ends(graph: Graph, expected: Signature, may_omit: bool) -> bool:
-    def end(index: int) -> End | None:
+    def end(index: int) -> TensorSpec | None:
         value = graph.values[index]
         if value.extent and value.rows != expected.capacities[graph.name].get(value.extent):
             return None
-        return End(value.extent or value.rows, value.width, value.dtype)
+        return TensorSpec(value.extent or value.rows, value.width, value.dtype)
 
     if graph.name not in expected.capacities:
         return False

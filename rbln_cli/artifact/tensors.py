@@ -94,8 +94,8 @@ def open_tensors(path: Path) -> dict[str, Array]:
             name: (t.view(torch.uint16) if t.dtype == torch.bfloat16 else t).detach().numpy()
             for name, t in state.items()
         }
-    except Exception as fault:  # torch.load raises whatever its parsers do
-        raise ValueError("it is damaged, or holds more than tensors") from fault
+    except Exception as error:  # torch.load raises whatever its parsers do
+        raise ValueError("it is damaged, or holds more than tensors") from error
 
 
 def is_float(tensor: Array) -> bool:

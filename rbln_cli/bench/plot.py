@@ -1,9 +1,9 @@
-"""A benchmark as a picture."""
+"""A benchmark as an image."""
 
 from importlib import util
 from pathlib import Path
 
-from rbln_cli.bench.gate import describe_case
+from rbln_cli.bench.baseline import describe_case
 from rbln_cli.bench.report import Report
 from rbln_cli.errors import RblnError
 

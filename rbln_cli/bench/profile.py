@@ -9,12 +9,12 @@ from typing import Any
 from rbln_cli.bench.sweep import Timed
 from rbln_cli.engine.executor import OpEvent
 from rbln_cli.errors import RblnError
-from rbln_cli.tasks.task import Task
+from rbln_cli.tasks.base.model import LoadedModel
 
 PROFILED_TOKENS = 32  # a longer reply would only make the trace larger
 
 
-def check_profilable(model: Task[Any]) -> None:
+def check_profilable(model: LoadedModel[Any]) -> None:
     if not hasattr(model.runner, "executor"):
         raise RblnError(
             f"target {model.manifest.target} cannot honour --profile, since its graphs hide their "

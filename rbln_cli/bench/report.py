@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.artifact.memory import ELEMENT_BYTES
-from rbln_cli.bench import reading, sweep
+from rbln_cli.bench import encoders, sweep
 from rbln_cli.bench.sweep import REPEATS, Bench, Case, Result, Timed
-from rbln_cli.prompt.picture import PictureLike
-from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.reading import Reading
+from rbln_cli.prompt.images.loading import ImageInput
+from rbln_cli.tasks.base.encoder import EncoderModel
+from rbln_cli.tasks.chat import Model
 from rbln_cli.version import __version__
 
-Loaded = Model | Reading[Any]
+Loaded = Model | EncoderModel[Any]
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -27,14 +27,14 @@ def plan_cases(model: Loaded, asked: Mapping[str, Sequence[int] | None]) -> list
     return (
         sweep.plan_cases(model, asked)
         if isinstance(model, Model)
-        else reading.plan_cases(model, asked)
+        else encoders.plan_cases(model, asked)
     )
 
 
 def prepare(
-    model: Loaded, cases: Sequence[Case], images: Sequence[PictureLike], adapter: str | None
+    model: Loaded, cases: Sequence[Case], images: Sequence[ImageInput], adapter: str | None
 ) -> list[Timed]:
-    kind: Any = Bench if isinstance(model, Model) else reading.ReadingBench
+    kind: Any = Bench if isinstance(model, Model) else encoders.ReadingBench
     return [kind(model, case, images, adapter) for case in cases]
 
 
@@ -42,7 +42,7 @@ def measure(
     model: Loaded,
     cases: Sequence[Case],
     repeats: int | None = None,
-    images: Sequence[PictureLike] = (),
+    images: Sequence[ImageInput] = (),
     adapter: str | None = None,
 ) -> Report:
     repeats = repeats or model.manifest.recipe.get("bench", {}).get("repeats", REPEATS)
@@ -56,15 +56,15 @@ def measure(
             for done in range(1, repeats + 1):
                 update(len(results) * (repeats + 1) + done)
                 samples.append(sample := bench.sample())
-                peak = max(peak, machine.peak_memory_bytes())
+                peak = max(peak, platform.peak_memory_bytes())
                 # On a shared machine the limit moves, so each sample is held against its own.
                 if limit := model.runner.measure_bandwidth():
                     limits.append(limit)
                     if sample.tpot_ms and isinstance(model, Model):
                         shares.append(1000 * step_bytes(model, bench.case) / sample.tpot_ms / limit)
-                machine.reset_peak_memory()
+                platform.reset_peak_memory()
             results.append(bench.result(samples, peak, _median(shares)))
-    facts: dict[str, Any] = {"cpu": machine.processor_name(), "target": model.manifest.target}
+    facts: dict[str, Any] = {"cpu": platform.processor_name(), "target": model.manifest.target}
     facts |= {"isa": None, "threads": None, "memory_bandwidth_bytes_per_s": _median(limits)}
     return Report(facts | model.runner.describe() | {"rbln_version": __version__}, results)
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import RblnError
-from rbln_cli.prompt.picture import PictureLike
-from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.task import Task
+from rbln_cli.prompt.images.loading import ImageInput
+from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.tasks.chat import Model
 from rbln_cli.units import ceil_div
 
 PROMPT_TOKENS, NEW_TOKENS, REPEATS = 512, 128, 3
@@ -60,7 +60,7 @@ class Result(Sample, frozen=True, kw_only=True):
     bandwidth_share: float | None = None
 
 
-def sweeps(model: Task[Any], asked: Mapping[str, Sequence[int] | None]) -> dict[str, Any]:
+def sweeps(model: LoadedModel[Any], asked: Mapping[str, Sequence[int] | None]) -> dict[str, Any]:
     """Flags beat the recipe's `bench:`."""
     return model.manifest.recipe.get("bench", {}) | {k: v for k, v in asked.items() if v}
 
@@ -72,7 +72,7 @@ def combinations(*lists: Sequence[int]) -> list[Case]:
 class Timed(ABC):
     """One case, ready to be timed again and again."""
 
-    model: Task[Any]
+    model: LoadedModel[Any]
     case: Case
     _adapter: str | None
     _image_tokens: int
@@ -82,7 +82,7 @@ class Timed(ABC):
 
     def warm_up(self) -> None:
         """Brings the weights in from disk, and touches the pages that such a prompt uses."""
-        machine.reset_peak_memory()
+        platform.reset_peak_memory()
         self.sample(min(self.case.new_tokens, 4))
 
     def result(self, samples: list[Sample], peak_bytes: int, share: float | None) -> Result:
@@ -147,10 +147,10 @@ class Bench(Timed):
         self,
         model: Model,
         case: Case,
-        images: Sequence[PictureLike] = (),
+        images: Sequence[ImageInput] = (),
         adapter: str | None = None,
     ) -> None:
-        """With pictures, a prompt is the template's around them, filled up to `prompt_tokens`."""
+        """With images, a prompt is the template's around them, filled up to `prompt_tokens`."""
         self.model, self._images, self._adapter = model, images, adapter
         self._random = np.random.default_rng()
         opening = model.build_prompt("", images=images) if images else None

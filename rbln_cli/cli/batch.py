@@ -17,13 +17,13 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli import batch_output, batch_record
 from rbln_cli.cli.batch_output import Kept
 from rbln_cli.cli.batch_record import Entry, Inputs, JobRecord, fields_of
-from rbln_cli.cli.destination import check_not_input, is_array_file
-from rbln_cli.cli.terminal import TerminalProgress, aside
+from rbln_cli.cli.common.destination import check_not_input, is_array_file
+from rbln_cli.cli.common.terminal import TerminalProgress, aside
 from rbln_cli.errors import RblnError
 from rbln_cli.targets import RuntimeOptions
+from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.batch_file import Answered, Line, fingerprint, parse_line, read_lines, run_lines
-from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.reading import Reading
+from rbln_cli.tasks.chat import Model
 from rbln_cli.textfile import as_text, user_path
 
 SHOWN_ERRORS = 5
@@ -69,8 +69,8 @@ class Batch:
     def _open(self) -> BinaryIO:
         try:
             return os.fdopen(os.dup(0), "rb") if self._name == "-" else self._path.open("rb")
-        except OSError as fault:
-            raise RblnError(f"cannot read {self._path}: {fault.strerror}") from None
+        except OSError as error:
+            raise RblnError(f"cannot read {self._path}: {error.strerror}") from None
 
     def _read_again(self) -> Iterator[Line]:
         with as_text(self._open()) as stream:
@@ -138,7 +138,7 @@ class Batch:
                 self._entries.append(self._inputs.entry(line))
             yield line
 
-    def run_here(self, model: Model | Reading[Any], defaults: dict[str, Any]) -> None:
+    def run_here(self, model: Model | EncoderModel[Any], defaults: dict[str, Any]) -> None:
         with self._lock:
             self._write(run_lines(model, self._lines, self._folder, defaults, not self._is_file))
 

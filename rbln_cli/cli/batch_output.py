@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rbln_cli.cli.destination import array_file, destination
-from rbln_cli.cli.terminal import print_json
+from rbln_cli.cli.common.destination import array_file, destination
+from rbln_cli.cli.common.terminal import print_json
 from rbln_cli.errors import RblnError
 from rbln_cli.tasks.batch_file import Answered, Line, parse_line
 

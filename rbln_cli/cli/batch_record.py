@@ -15,12 +15,12 @@ from typing import Any, BinaryIO, NamedTuple
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli.batch_output import cannot_resume
-from rbln_cli.cli.terminal import TerminalProgress, aside
+from rbln_cli.cli.common.terminal import TerminalProgress, aside
 from rbln_cli.errors import RblnError
-from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.recipe.schema import BASE_NAMES
-from rbln_cli.tasks.adapters import Adapters
-from rbln_cli.tasks.batch_file import Line, anchored, fingerprint, named_pictures, parse_line
+from rbln_cli.tasks.base.adapters import Adapters
+from rbln_cli.tasks.batch_file import Line, anchored, fingerprint, named_images, parse_line
 from rbln_cli.textfile import read_json, user_path
 
 DIGITS = 16  # of each hash in an entry
@@ -49,9 +49,9 @@ class Inputs:
         self._first_seen: dict[str, str] = {}
 
     def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
-        """Those that are missing are listed too. A folder of pages stands for its pictures."""
+        """Those that are missing are listed too. A folder of pages stands for its images."""
         folder, found = folder or self._folder, []
-        names = named_pictures(fields)
+        names = named_images(fields)
         if isinstance(schema := fields.get("json_schema"), str) and schema.lstrip()[:1] != "{":
             names.append(schema)
         for name in names:
@@ -224,7 +224,7 @@ class JobRecord:
         # the rows of an array are counted from the files, and must not shift.
         excused = (failed or now.files == GONE) and not is_array
         if files != now.files and not excused:
-            cause = f"an adapter, schema or picture of line {line[0]} has changed since"
+            cause = f"an adapter, schema or image of line {line[0]} has changed since"
             raise cannot_resume(self._output, cause)
 
     @contextmanager
@@ -232,9 +232,9 @@ class JobRecord:
         """Add a line's entry before its answer, so that no answer is without one."""
         try:
             file = self._path.open("ab", buffering=0)
-        except OSError as fault:
+        except OSError as error:
             if self._path.exists():
-                raise RblnError(f"cannot write {self._path}: {fault.strerror}") from None
+                raise RblnError(f"cannot write {self._path}: {error.strerror}") from None
             aside(f"Cannot write {self._path}, so --resume will have only ids to go by")
             yield lambda entry: None
             return

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rbln_cli.cli import options
-from rbln_cli.cli.options import option
-from rbln_cli.cli.terminal import aside, complain, harmless, print_json, print_table
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.options import option
+from rbln_cli.cli.common.terminal import aside, complain, harmless, print_json, print_table
 from rbln_cli.errors import RblnError
 from rbln_cli.units import format_bytes
 
 if TYPE_CHECKING:
-    from rbln_cli.bench.gate import Baseline
+    from rbln_cli.bench.baseline import Baseline
     from rbln_cli.bench.report import Report
 
 MAX_REGRESSION_PERCENT = 10.0
@@ -58,11 +58,11 @@ def bench(
     import msgspec
 
     from rbln_cli import refs
-    from rbln_cli.bench import gate
     from rbln_cli.bench import plot as plotting
     from rbln_cli.bench import profile as profiling
+    from rbln_cli.bench.baseline import Baseline
     from rbln_cli.bench.report import measure, plan_cases, prepare
-    from rbln_cli.cli.destination import check_not_input, destination
+    from rbln_cli.cli.common.destination import check_not_input, destination
 
     lists = {
         "prompt_tokens": prompt_tokens,
@@ -78,7 +78,7 @@ def bench(
     if json and csv:
         raise RblnError("--json and --csv both go to stdout; choose one")
     allowed = _allowed_percent(max_regression, baseline)
-    earlier = gate.Baseline(baseline) if baseline else None
+    earlier = Baseline(baseline) if baseline else None
     if plot:
         plotting.check_plottable(plot)
     for output in filter(None, (plot, profile)):

@@ -1,7 +1,7 @@
 import textwrap
 
-from rbln_cli.cli import options
-from rbln_cli.cli.terminal import harmless, print_json, styled
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.terminal import harmless, print_json, styled
 
 
 def doctor(json: options.Json = False) -> None:

@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rbln_cli.cli import options
-from rbln_cli.cli.terminal import TerminalProgress, aside, print_json, print_table
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.terminal import TerminalProgress, aside, print_json, print_table
 from rbln_cli.errors import ArtifactError, suggest
 from rbln_cli.units import format_bytes
 
@@ -93,7 +93,7 @@ def print_summary(summary: dict[str, Any]) -> None:
         "Text": "max_seq_len" in taken
         and f"up to {taken['max_seq_len']} tokens, batch size {taken['batch_size']}",
         "Pooling": "pooling" in taken and taken["pooling"] + ", normalised" * taken["normalize"],
-        "Pictures": "image_size" in taken and "{} high by {} wide".format(*taken["image_size"]),
+        "Images": "image_size" in taken and "{} high by {} wide".format(*taken["image_size"]),
         "Missing": ", ".join(summary.get("missing", ())),
     }
     print_table([fact for fact in facts.items() if fact[1]])

@@ -8,20 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rbln_cli.cli import (
-    bench,
-    compile,
-    doctor,
-    inspect,
-    interrupt,
-    options,
-    push,
-    run,
-    schema,
-    serve,
-    verify,
-)
-from rbln_cli.cli.terminal import complain
+from rbln_cli.cli import bench, compile, doctor, inspect, push, run, schema, serve, verify
+from rbln_cli.cli.common import interrupt, options
+from rbln_cli.cli.common.terminal import complain
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
 
@@ -92,13 +81,13 @@ def main() -> NoReturn:
         _leave_quietly()
     except KeyboardInterrupt:
         os._exit(interrupt.INTERRUPTED)
-    except RblnError as fault:
-        complain(str(fault))
+    except RblnError as error:
+        complain(str(error))
     except MemoryError:
         complain(OUT_OF_MEMORY)
-    except OSError as fault:
-        cause = OUT_OF_MEMORY if fault.errno == errno.ENOMEM else fault.strerror or str(fault)
-        complain(f"{fault.filename}: {cause}" if fault.filename else cause)
+    except OSError as error:
+        cause = OUT_OF_MEMORY if error.errno == errno.ENOMEM else error.strerror or str(error)
+        complain(f"{error.filename}: {cause}" if error.filename else cause)
     sys.exit(FIXABLE)
 
 

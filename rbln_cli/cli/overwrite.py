@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rbln_cli import hub
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.cli import stdin
-from rbln_cli.cli.destination import check_not_input
+from rbln_cli.cli.common import stdin
+from rbln_cli.cli.common.destination import check_not_input
 from rbln_cli.errors import RblnError
-from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.hub import client as hub
+from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.textfile import user_path
 
 # What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.
@@ -37,7 +37,7 @@ def check_output(
     inputs = [stdin.PATH, artifact.path / MANIFEST, *_recipe(ref)]
     inputs += [artifact.path / name for name in artifact.manifest.files]
     for name in named:
-        with suppress(RblnError):  # a schema or a picture may be given whole, in place of a path
+        with suppress(RblnError):  # a schema or an image may be given whole, in place of a path
             path = user_path(name)
             inputs += [path, *_pages(path)]
     source = artifact.manifest.source

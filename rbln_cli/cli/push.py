@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from rbln_cli.cli import options
-from rbln_cli.cli.terminal import TerminalProgress, aside, harmless, print_json
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.terminal import TerminalProgress, aside, harmless, print_json
 from rbln_cli.units import format_bytes
 
 

@@ -7,26 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from rbln_cli.cli.destination import array_file, destination, is_array_file
-from rbln_cli.cli.terminal import aside, harmless, print_json, print_table
+from rbln_cli.cli.common.destination import array_file, destination, is_array_file
+from rbln_cli.cli.common.terminal import aside, harmless, print_json, print_table
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.picture import Picture, count_pages, read_pages
+from rbln_cli.prompt.images.loading import LoadedImage, count_pages, load_pages
+from rbln_cli.tasks.base.encoder import EncoderModel, Fields
 from rbln_cli.tasks.batch_file import as_json
-from rbln_cli.tasks.reading import Fields, Reading
 from rbln_cli.textfile import user_path
 
 SHOWN_CHARACTERS, SHOWN_NUMBERS = 48, 4
 
 
 def run_once(
-    model: Reading[Any], fields: dict[str, Any], files: list[str], json: bool, output: Path | None
+    model: EncoderModel[Any],
+    fields: dict[str, Any],
+    files: list[str],
+    json: bool,
+    output: Path | None,
 ) -> None:
     """`files` are the names of the last of the texts."""
     task = model.manifest.task
     requests, shown = [fields], dict(fields)
     if "images" in fields and task != "retrieve":  # which names its own pages
         pages = [page for name in fields["images"] for page in _as_pages(name)]
-        shown["images"] = [page.name if isinstance(page, Picture) else page for page in pages]
+        shown["images"] = [page.name if isinstance(page, LoadedImage) else page for page in pages]
         requests = [fields | {"images": pages}]
         if task == "depth" and len(fields["images"]) == 1:
             requests = _depth_requests(fields, pages, output)
@@ -60,7 +64,7 @@ def run_once(
 def _as_pages(name: str) -> list[Any]:
     """A file of one page stays a name, so that it is decoded only in its turn."""
     is_file = not name.startswith("data:") and user_path(name).is_file()
-    return [name] if is_file and count_pages(name) == 1 else read_pages(name)
+    return [name] if is_file and count_pages(name) == 1 else load_pages(name)
 
 
 def _depth_requests(
@@ -111,7 +115,7 @@ def _ranking(
 
 
 def _labels(result: Any, fields: Fields) -> None:
-    header = ("Picture", "Rank", "Label", "Score")
+    header = ("LoadedImage", "Rank", "Label", "Score")
     _ranking(fields["images"], list(map(_short, fields["text"])), result["scores"], header, ".1%")
 
 

@@ -3,9 +3,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
-from rbln_cli.cli import options
-from rbln_cli.cli.options import option
-from rbln_cli.cli.terminal import TerminalProgress
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.options import option
+from rbln_cli.cli.common.terminal import TerminalProgress
 from rbln_cli.errors import RequestError, require_extra
 
 
@@ -41,7 +41,7 @@ def run(
         option("Carry on past the end-of-reply token.", "--ignore-eos/--no-ignore-eos"),
     ] = None,
     logprobs: Annotated[
-        int | None, option("With --json: log-probabilities, and N rivals of each.", metavar="N")
+        int | None, option("With --json: log-probabilities, and the top N of each.", metavar="N")
     ] = None,
     json_schema: Annotated[
         str | None, option("Reply with JSON that fits this JSON Schema.", metavar="FILE")
@@ -99,15 +99,16 @@ def run(
     than chat takes --text, --file or --image.
     """
     from rbln_cli import refs
-    from rbln_cli.cli import attachments, stdin
+    from rbln_cli.cli import attachments
     from rbln_cli.cli.batch import Batch
+    from rbln_cli.cli.common import stdin
     from rbln_cli.cli.overwrite import check_output
     from rbln_cli.cli.results import run_once
     from rbln_cli.cli.talk import talk
     from rbln_cli.sampling import Search, read_settings
+    from rbln_cli.tasks.base.request import read_schema
     from rbln_cli.tasks.batch_file import ready_defaults
-    from rbln_cli.tasks.model import Model
-    from rbln_cli.tasks.request import read_schema
+    from rbln_cli.tasks.chat import Model
 
     sampling = {
         "max_new_tokens": max_new_tokens,
@@ -165,7 +166,7 @@ def run(
         elif files and input is not None:
             raise RequestError("--input holds the prompts, so put the text of --file in its lines")
 
-        # A bad picture is refused before standard input is waited for.
+        # A bad image is refused before standard input is waited for.
         defaults = fields if ray is not None else ready_defaults(model, fields)
         piped = None if stdin_taken or input is not None else _piped_field(task, fields)
         if piped and (piped_text := stdin.read()) is not None:
@@ -193,14 +194,14 @@ def _stdin_advice(task: str, input: str | None) -> str:
     if input is not None:
         return "pass --input - to answer its lines"
     if task == "depth":
-        return "pass --image /dev/stdin for a picture"
+        return "pass --image /dev/stdin for an image"
     if task in ("answer", "summarize"):
         return f"pass --file - in place of {'--context' if task == 'answer' else '-p or --text'}"
-    return "pass --file - to add its text, or --image /dev/stdin for a picture"
+    return "pass --file - to add its text, or --image /dev/stdin for an image"
 
 
 def _check_flags(task: str, given: list[str], ref: str | None) -> None:
-    from rbln_cli.tasks.task import task_class
+    from rbln_cli.tasks.base.model import task_class
 
     model = task_class(task)
     known = {*model.FIELDS, "adapter", "show_prompt" if task == "chat" else "truncate"}

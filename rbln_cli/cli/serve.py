@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from rbln_cli.cli import options
-from rbln_cli.cli.options import option
-from rbln_cli.cli.terminal import aside
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.options import option
+from rbln_cli.cli.common.terminal import aside
 from rbln_cli.errors import RblnError, require_extra
 from rbln_cli.server.limits import MAX_QUEUE
 
@@ -67,8 +67,8 @@ def serve(
     require_extra("serve", "rbln serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from rbln_cli.server import app, origins
     from rbln_cli.server.service import Service
+    from rbln_cli.tasks.chat import Model
     from rbln_cli.tasks.embed import Embedder
-    from rbln_cli.tasks.model import Model
 
     if api_key is not None and not (api_key := api_key.strip()):
         raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
@@ -84,7 +84,7 @@ def serve(
             raise RblnError("--truncate cuts inputs to embed, and this model writes text; drop it")
         if not (isinstance(model, Model) or model.manifest.text):
             raise RblnError(
-                "this model embeds only pictures, and OpenAI's protocol sends only text; use `rbln "
+                "this model embeds only images, and OpenAI's protocol sends only text; use `rbln "
                 "run --input -`, which answers each line as it comes"
             )
         name = model_name or model.artifact.name

@@ -7,13 +7,13 @@ from typing import Any, TextIO
 
 import msgspec
 
-from rbln_cli.cli import stdin
 from rbln_cli.cli.attachments import Attachment, as_message
-from rbln_cli.cli.destination import destination
-from rbln_cli.cli.terminal import harmless, harmless_json, print_json
-from rbln_cli.cli.typed_paths import mentioned_pictures
+from rbln_cli.cli.common import stdin
+from rbln_cli.cli.common.destination import destination
+from rbln_cli.cli.common.terminal import harmless, harmless_json, print_json
+from rbln_cli.cli.typed_paths import mentioned_images
 from rbln_cli.errors import RequestError
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.chat import Model
 
 _CUT = "The reply was cut off at the token limit"
 
@@ -26,24 +26,24 @@ def talk(
     json: bool,
     output: Path | None,
 ) -> None:
-    prompt, pictures, raw = fields.pop("prompt", None), fields["images"], "raw" in fields
+    prompt, images, raw = fields.pop("prompt", None), fields["images"], "raw" in fields
     if prompt is None and stdin.is_terminal() and not (json or show_prompt or output or raw):
-        from rbln_cli.cli.chat import ChatSession
+        from rbln_cli.cli.common.repl import ChatSession
 
         if files:  # one that is too long is refused now, and not after the user has typed
             model.build_prompt(as_message(files, None), **fields)
         del fields["images"]
-        ChatSession(model.chat(**fields), pictures, files).run()
+        ChatSession(model.chat(**fields), images, files).run()
         return
-    if prompt is None and not (pictures or files):
+    if prompt is None and not (images or files):
         if stdin.is_terminal():
             raise RequestError(
                 "--json, --raw, --show-prompt and -o take one prompt; give it with -p"
             )
         raise RequestError("there is no prompt: pass -p TEXT, pipe text in, or run on a terminal")
-    if model.manifest.vision and not pictures and (names := mentioned_pictures(prompt or "")):
+    if model.manifest.vision and not images and (names := mentioned_images(prompt or "")):
         model.progress.note(
-            f"The model is given only the name {names[0]}; to show it the picture, pass --image "
+            f"The model is given only the name {names[0]}; to show it the image, pass --image "
             f"{shlex.quote(names[0])}"
         )
     if files:

@@ -6,10 +6,10 @@ from itertools import islice
 from urllib.parse import unquote
 
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.picture import SUFFIXES
+from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.textfile import PATH_BYTES, user_path
 
-MOST_MENTIONS, MOST_WORDS = 20, 12  # that are tried: a pasted listing may hold thousands
+MAX_MENTIONS, MAX_WORDS = 20, 12  # that are tried: a pasted listing may hold thousands
 
 
 def _exists(name: str) -> bool:
@@ -32,14 +32,14 @@ def dragged_paths(text: str) -> list[str]:
     return words if not _exists(text) and (len(words) == 1 or any(map(_exists, words))) else [text]
 
 
-def mentioned_pictures(text: str) -> list[str]:
-    """The picture files here that a sentence names."""
+def mentioned_images(text: str) -> list[str]:
+    """The image files here that a sentence names."""
     found = []
     suffixes = re.finditer(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", text, re.IGNORECASE)
-    for suffix in islice(suffixes, MOST_MENTIONS):
+    for suffix in islice(suffixes, MAX_MENTIONS):
         before = text[max(0, suffix.end() - PATH_BYTES) : suffix.end()]
         starts = [gap.end() for gap in re.finditer(r"""^|[\s"'`(\[<@:=,]""", before)]
-        spellings = [before[start:] for start in starts[-MOST_WORDS:]]
+        spellings = [before[start:] for start in starts[-MAX_WORDS:]]
         unescaped = [_from_url(re.sub(r"\\(.)", r"\1", spelling)) for spelling in spellings]
         if name := next(filter(_exists, unescaped), None):
             found.append(name)

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from rbln_cli.cli import options
-from rbln_cli.cli.terminal import print_json, print_table, styled
+from rbln_cli.cli.common import options
+from rbln_cli.cli.common.terminal import print_json, print_table, styled
 
 
 def verify(

@@ -15,19 +15,19 @@ from rbln_cli.artifact import chat_format, lora, lora_base
 from rbln_cli.artifact.manifest import Adapter, Manifest
 from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
-from rbln_cli.compiler.assets import collect, image_settings
-from rbln_cli.compiler.audit import audit
-from rbln_cli.compiler.checkpoint import Checkpoint
+from rbln_cli.checkpoint.assets import collect, image_settings
+from rbln_cli.checkpoint.audit import audit
+from rbln_cli.checkpoint.source import Source
+from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.compiler.encoder_settings import (
     check_task_keys,
     embedding_settings,
     text_settings,
     tower_size,
 )
-from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
-from rbln_cli.models.family import Model
+from rbln_cli.models.family import TorchModel
 from rbln_cli.progress import Progress
 from rbln_cli.prompt.template import ChatTemplate
 from rbln_cli.recipe.schema import Recipe
@@ -85,15 +85,15 @@ class Build(ABC):
     ) -> None:
         """`source` now has its weights. `reusable` describes the intact artifact being replaced."""
 
-    def open_checkpoint(self, source: Source) -> Checkpoint:
+    def open_checkpoint(self, source: Source) -> CheckpointTensors:
         """Checks its tensors, which may show that `model` needs a head of its own."""
 
-        def untied() -> Model:
+        def untied() -> TorchModel:
             for config in (self.config, self.config.get_text_config()):
                 config.tie_word_embeddings = False
             return source.family.build(self.config, self._size)
 
-        checkpoint = Checkpoint(source, self.model.prefixes)
+        checkpoint = CheckpointTensors(source, self.model.prefixes)
         self.model = checkpoint.fit(self.model, untied)
         for name, copies in self._copies.items():
             lora_base.check_copies(name, copies, checkpoint.tensors)
@@ -116,10 +116,10 @@ class Build(ABC):
                 found = lora_base.with_chat_format(found, folder, _Assets(self), task, self.vision)
                 if found.chat and found.chat.template:
                     ChatTemplate(found.chat.template, {})
-            except ValueError as fault:
-                raise RecipeError(f"the chat template in {folder} is broken: {fault}") from None
-            except RblnError as fault:
-                raise RecipeError(str(fault)) from None
+            except ValueError as error:
+                raise RecipeError(f"the chat template in {folder} is broken: {error}") from None
+            except RblnError as error:
+                raise RecipeError(str(error)) from None
             if most and found.rank > most:
                 raise RecipeError(
                     f"adapter '{name}' has rank {found.rank}; raise max_lora_rank {most}"

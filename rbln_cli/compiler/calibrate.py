@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rbln_cli.artifact.packing import GROUP
-from rbln_cli.artifact.signature import End
+from rbln_cli.artifact.signature import TensorSpec
 from rbln_cli.artifact.tensors import Array, to_bfloat16, to_float32
 from rbln_cli.compiler.capture import Node, capture
 from rbln_cli.models import ops
@@ -44,7 +44,10 @@ summarize this in one sentence, please? Of course! Here is a shorter version.
 
 @torch.inference_mode()
 def input_power(
-    decoder: Decoder, inputs: dict[str, End], read: Callable[[str], Array], tokenizer: str | None
+    decoder: Decoder,
+    inputs: dict[str, TensorSpec],
+    read: Callable[[str], Array],
+    tokenizer: str | None,
 ) -> dict[str, Array]:
     """The mean square of each input of each linear but the head, by its weight's name."""
     config, trace = decoder.config, capture(decoder, "decoder", inputs)

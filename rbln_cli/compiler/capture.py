@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from rbln_cli.artifact.signature import End
+from rbln_cli.artifact.signature import TensorSpec
 from rbln_cli.graph import Attribute, Extent
 from rbln_cli.models import ops
 
@@ -59,7 +59,7 @@ class _Tracer(fx.Tracer):
         return False
 
 
-def capture(module: nn.Module, role: str, inputs: dict[str, End]) -> Trace:
+def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trace:
     """`role` starts the name of each weight."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     trace = Trace({}, [], {})

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import msgspec
 
 from rbln_cli.artifact.manifest import Embedding, Text
-from rbln_cli.compiler import sentence_transformers
-from rbln_cli.compiler.assets import stored_generation_config
-from rbln_cli.compiler.processor_config import stored_image_settings
-from rbln_cli.compiler.source import Source
+from rbln_cli.checkpoint import sentence_transformers
+from rbln_cli.checkpoint.assets import stored_generation_config
+from rbln_cli.checkpoint.processor_config import stored_image_settings
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError, suggest
-from rbln_cli.models.family import Model
-from rbln_cli.prompt.tiler import final_size
+from rbln_cli.models.family import TorchModel
+from rbln_cli.prompt.images.processor import final_size
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.sampling import SEARCH_KEYS
 
@@ -22,7 +22,7 @@ MAX_STEP_ROWS = 1 << 17
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
-def tower_size(recipe: Recipe, source: Source, model: Model) -> tuple[int, int] | None:
+def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, int] | None:
     """The size to build the tower for, if it is not the one that `model` has."""
     if model.vision is None:
         return None
@@ -45,12 +45,12 @@ def tower_size(recipe: Recipe, source: Source, model: Model) -> tuple[int, int] 
     return size
 
 
-def check_task_keys(recipe: Recipe, source: Source, model: Model) -> None:
+def check_task_keys(recipe: Recipe, source: Source, model: TorchModel) -> None:
     if faults := list(_task_faults(recipe, source, model)):
         raise RecipeError("\n".join(faults))
 
 
-def _task_faults(recipe: Recipe, source: Source, model: Model) -> Iterator[str]:
+def _task_faults(recipe: Recipe, source: Source, model: TorchModel) -> Iterator[str]:
     task = source.family.task
     searched = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
     if task == "chat" and searched:
@@ -65,7 +65,7 @@ def _task_faults(recipe: Recipe, source: Source, model: Model) -> Iterator[str]:
             yield f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}"
 
 
-def keys_for_other_models(recipe: Recipe, model: Model) -> list[str]:
+def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
     """Keys that the recipe gives, and that concern a part which this model lacks."""
     parts = {
         ("image", "vision_tower", "image_size", "interpolate_pos_encoding"): model.vision,
@@ -79,7 +79,7 @@ def keys_for_other_models(recipe: Recipe, model: Model) -> list[str]:
     return [key for key in given if getattr(recipe, key) not in (None, {})]
 
 
-def text_settings(recipe: Recipe, source: Source, model: Model) -> Text | None:
+def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:
     if model.text is None:
         return None
     config, key = model.text.config, "max_seq_len"
@@ -115,7 +115,7 @@ def num_beams(recipe: Recipe, source: Source) -> int:
     return asked or stored.get("num_beams", 1)
 
 
-def summary_length(recipe: Recipe, model: Model) -> int:
+def summary_length(recipe: Recipe, model: TorchModel) -> int:
     assert model.decoder
     length, limit = recipe.dec_max_seq_len, model.decoder.config.max_positions
     if length and not 2 <= length <= limit:
@@ -123,7 +123,7 @@ def summary_length(recipe: Recipe, model: Model) -> int:
     return length or limit
 
 
-def embedding_settings(recipe: Recipe, source: Source, model: Model) -> Embedding | None:
+def embedding_settings(recipe: Recipe, source: Source, model: TorchModel) -> Embedding | None:
     if model.embedding is None:
         return None
     own = model.embedding.pooling == "end"
@@ -134,14 +134,14 @@ def embedding_settings(recipe: Recipe, source: Source, model: Model) -> Embeddin
     stored = sentence_settings(recipe, source, model).embedding
     try:
         return msgspec.convert(msgspec.structs.asdict(model.embedding) | stored | given, Embedding)
-    except msgspec.ValidationError as fault:
+    except msgspec.ValidationError as error:
         raise RecipeError(
-            f"a sentence-transformers file of {source.name} is damaged: {fault}; save it again"
+            f"a sentence-transformers file of {source.name} is damaged: {error}; save it again"
         ) from None
 
 
 def sentence_settings(
-    recipe: Recipe, source: Source, model: Model
+    recipe: Recipe, source: Source, model: TorchModel
 ) -> sentence_transformers.Settings:
     if model.embedding is None:
         return sentence_transformers.Settings()

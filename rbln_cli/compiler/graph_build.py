@@ -12,12 +12,12 @@ from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import signatures
 from rbln_cli.artifact.tensors import Array, serialize
 from rbln_cli.artifact.writer import Staging
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import calibrate, settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.build import Build
 from rbln_cli.compiler.capture import capture
 from rbln_cli.compiler.fuse import fuse, prune
-from rbln_cli.compiler.source import Source
 from rbln_cli.compiler.vendor_config import vendor_configs
 from rbln_cli.compiler.weights import WeightPlan
 from rbln_cli.errors import RecipeError
@@ -39,7 +39,7 @@ class GraphBuild(Build):
     def _plan(self, dtype: str) -> None:
         recipe, model, self._dtype = self.recipe, self.model, dtype
         decoder = settings.decoder_settings(recipe, self.source, model, self.text, dtype)
-        self.notes = [self.no_effect(key) for key in settings.idle_keys(recipe, model, decoder)]
+        self.notes = [self.no_effect(key) for key in settings.unused_keys(recipe, model, decoder)]
         self.graphs = {}
         self._weights: dict[str, WeightPlan] = {}
         self._signatures = signatures(decoder, self.text, self.vision)

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from rbln_cli import hub, targets
+from rbln_cli import targets
 from rbln_cli.artifact import manifest, state
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
+from rbln_cli.checkpoint.source import Source, find_adapters, find_source
 from rbln_cli.compiler import staleness
-from rbln_cli.compiler.source import Source, find_adapters, find_source
 from rbln_cli.errors import ArtifactError, RblnError, RecipeError
 from rbln_cli.graph import Graph
+from rbln_cli.hub import client as hub
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.units import format_bytes
@@ -57,7 +58,9 @@ def compile_recipe(
     adapters = find_adapters(recipe, progress)
     if dry_run:
         build = _plan(recipe, settings_only, adapters, progress)
-        unhashed = manifest.Source(model=settings_only.name, revision=settings_only.folder.commit)
+        unhashed = manifest.Provenance(
+            model=settings_only.name, revision=settings_only.folder.commit
+        )
         build.amend(recipe=staleness.record(recipe), source=unhashed)
         return Outcome("dry_run", output, build.manifest, build.vendor_config, build.graphs, recipe)
 
@@ -93,14 +96,14 @@ def compile_recipe(
             build.amend(recipe=staleness.record(recipe), source=origin)
             staging.commit(build.manifest)
             outcome = _outcome("compiled", Artifact(output), recipe)
-    except OSError as fault:
+    except OSError as error:
         advice = {
             errno.ENOSPC: "free some space, or choose another output",
             errno.EDQUOT: "free some space, or choose another output",
-        }.get(fault.errno or 0, "check that path, or choose another output")
-        place = f" ({fault.filename})" if fault.filename else ""
+        }.get(error.errno or 0, "check that path, or choose another output")
+        place = f" ({error.filename})" if error.filename else ""
         raise ArtifactError(
-            f"cannot compile into {output}: {fault.strerror or fault}{place}; {advice}"
+            f"cannot compile into {output}: {error.strerror or error}{place}; {advice}"
         ) from None
     state.remember_artifact(output)
     return outcome
@@ -179,8 +182,8 @@ def _intact(output: Path, progress: Progress, any_release: bool = False) -> Arti
             return cause
         files = artifact.manifest.files
         found = state.hash_files([output / name for name in files], progress)
-    except (RblnError, OSError) as fault:
-        return str(fault).partition("; ")[0]
+    except (RblnError, OSError) as error:
+        return str(error).partition("; ")[0]
     damaged = [name for name, entry in files.items() if found[output / name] != entry.sha256]
     return f"the artifact's {damaged[0]} is damaged" if damaged else artifact
 

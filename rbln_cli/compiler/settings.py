@@ -6,10 +6,10 @@ import msgspec
 
 from rbln_cli.artifact import manifest
 from rbln_cli.artifact.memory import blocks_per_sequence
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
-from rbln_cli.compiler.source import Source
 from rbln_cli.errors import RecipeError
-from rbln_cli.models.family import Model
+from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe, VisionTower
 from rbln_cli.targets import RUNTIME_KEYS
 
@@ -27,7 +27,7 @@ NPU_KEYS = (
 )
 
 
-def weight_format(recipe: Recipe, model: Model, role: str, dtype: str) -> str:
+def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> str:
     """A tower that feeds a language model is not quantized along with it."""
     quantization = recipe.quantization
     if model.vision and role == "vision":
@@ -43,12 +43,16 @@ def weight_format(recipe: Recipe, model: Model, role: str, dtype: str) -> str:
 
 
 def decoder_settings(
-    recipe: Recipe, source: Source, model: Model, text: manifest.Text | None, dtype: str
+    recipe: Recipe, source: Source, model: TorchModel, text: manifest.Text | None, dtype: str
 ) -> manifest.Decoder | None:
     if model.decoder is None:
         return None
     config, (batch_size, sizes) = model.decoder.config, recipe.batch_sizes()
-    tile = model.vision.spec.tokens_per_tile if model.vision and model.vision.spec.two_way else None
+    tile = (
+        model.vision.spec.tokens_per_tile
+        if model.vision and model.vision.spec.bidirectional
+        else None
+    )
     cache = recipe.quantization.kv_caches if recipe.quantization else None
     narrow = "bfloat16" if recipe.target == "cuda" and not cache else "float16"
     exact = "float32" if dtype == "float32" and not cache else narrow
@@ -89,7 +93,7 @@ def phases(settings: manifest.Decoder) -> list[str]:
     return ["prefill", *["image_prefill"] * bool(settings.image_prefill_chunk_size), "decode"]
 
 
-def _size_faults(settings: manifest.Decoder, model: Model, limit: int) -> Iterator[str]:
+def _size_faults(settings: manifest.Decoder, model: TorchModel, limit: int) -> Iterator[str]:
     blocks = settings.kvcache_num_blocks
     if settings.max_seq_len > limit:
         yield f"max_seq_len {settings.max_seq_len} is past the model's {limit} positions; lower it"
@@ -121,11 +125,13 @@ def _size_faults(settings: manifest.Decoder, model: Model, limit: int) -> Iterat
         )
 
 
-def _derived_key_faults(recipe: Recipe, settings: manifest.Decoder, model: Model) -> Iterator[str]:
+def _derived_key_faults(
+    recipe: Recipe, settings: manifest.Decoder, model: TorchModel
+) -> Iterator[str]:
     """Our graphs always take ids, embeddings and positions, mask by position, and return the
     logits of any rows. That honours these keys, unless they ask for something else."""
     if recipe.use_inputs_embeds is False and model.vision:
-        yield "use_inputs_embeds cannot be false: pictures enter as embeddings; leave it out"
+        yield "use_inputs_embeds cannot be false: images enter as embeddings; leave it out"
     if (recipe.logits_to_keep or 0) > 1:
         yield "logits_to_keep must be 1, or 0 for every position"
     if recipe.phases is not None and set(recipe.phases) != set(phases(settings)):
@@ -134,7 +140,7 @@ def _derived_key_faults(recipe: Recipe, settings: manifest.Decoder, model: Model
         yield "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
 
 
-def idle_keys(recipe: Recipe, model: Model, settings: manifest.Decoder | None) -> list[str]:
+def unused_keys(recipe: Recipe, model: TorchModel, settings: manifest.Decoder | None) -> list[str]:
     """Keys that the recipe gives and that change nothing for this model on this target."""
     idle = [key for key in NPU_KEYS if getattr(recipe, key) is not None]
     tower = recipe.vision_tower or VisionTower()

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli import hub
 from rbln_cli.artifact import lora, manifest, state
-from rbln_cli.compiler.source import Source
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import listing
+from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import Recipe
 
@@ -33,9 +33,9 @@ def record(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in found.items() if key not in _UNRECORDED}
 
 
-def origin(source: Source, adapters: Mapping[str, Path], progress: Progress) -> manifest.Source:
+def origin(source: Source, adapters: Mapping[str, Path], progress: Progress) -> manifest.Provenance:
     paths = [source.path / name for name in source.folder.names]
-    return manifest.Source(
+    return manifest.Provenance(
         model=source.name,
         revision=source.folder.commit,
         files=_hashes(source.path, paths, progress),
@@ -70,7 +70,7 @@ def recipe_change(old: manifest.Manifest, recipe: Recipe) -> str | None:
     return "; ".join(changes) or None
 
 
-def source_change(old: manifest.Source, new: manifest.Source) -> str | None:
+def source_change(old: manifest.Provenance, new: manifest.Provenance) -> str | None:
     if old.revision != new.revision:
         return f"{new.model} is at commit {new.revision}, and the artifact is of {old.revision}"
     if names := [name for name, _, _ in _differences(old.files, new.files)]:
@@ -82,7 +82,7 @@ def source_change(old: manifest.Source, new: manifest.Source) -> str | None:
     return None
 
 
-def has_same_weights(old: manifest.Manifest, recipe: Recipe, new: manifest.Source) -> bool:
+def has_same_weights(old: manifest.Manifest, recipe: Recipe, new: manifest.Provenance) -> bool:
     keys = {key.partition(".")[0] for key, _, _ in _differences(old.recipe, record(recipe))}
     names = {name for name, _, _ in _differences(old.source.files, new.files)}
     return keys <= _KEYS_APART_FROM_WEIGHTS and names <= _FILES_APART_FROM_WEIGHTS

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.tensors import Array, Planned, to_float32
 from rbln_cli.compiler.calibrate import balance
@@ -109,8 +109,8 @@ class WeightPlan:
 
             try:
                 yield from _in_parallel(piece, range(0, panels, step))
-            except ValueError as fault:
-                raise RecipeError(f"cannot pack {weights[0].name}: {fault}") from None
+            except ValueError as error:
+                raise RecipeError(f"cannot pack {weights[0].name}: {error}") from None
 
         def bias() -> list[Array]:
             parts = [to_float32(self._read(part.name)) for part in node.weights["bias"]]
@@ -164,7 +164,7 @@ def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
 
 def _in_parallel(work: Callable[[int], Array], items: range) -> Iterator[Array]:
     """`map`, a few items ahead of its reader. numpy releases the GIL."""
-    threads = min(8, machine.default_threads())
+    threads = min(8, platform.default_threads())
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[Array]] = deque()
         for item in items:

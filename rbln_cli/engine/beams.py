@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbln_cli.engine.job import Beam, Floats
+from rbln_cli.engine.job import Floats
+from rbln_cli.engine.protocols import Beam
 from rbln_cli.engine.reply import TokenLogprobs
 from rbln_cli.engine.rules import Rules
 from rbln_cli.engine.sampler import Sampler, check_finite, likeliest, log_normaliser, penalised

@@ -10,9 +10,10 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
-from rbln_cli.engine.executor import GIVEN, Executor, Step, look
-from rbln_cli.engine.job import Beam, Floats, Outputs
-from rbln_cli.prompt.record import Passage, Tile
+from rbln_cli.engine.executor import EMBEDDED, Executor, Step, encode_image
+from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.engine.protocols import Beam
+from rbln_cli.prompt.record import TextInput, Tile
 
 
 class GraphEncoder:
@@ -29,31 +30,31 @@ class GraphEncoder:
     def measure_bandwidth(self) -> float | None:
         return None  # reading a whole text is bound by arithmetic
 
-    def look(self, tile: Tile, lora: Lora | None) -> Outputs:
-        return _finish(look(self.executor, tile, lora))
+    def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
+        return _finish(encode_image(self.executor, tile, lora))
 
-    def read(self, passages: Sequence[Passage], lora: Lora | None) -> list[Outputs]:
-        return [found for step in self._steps(passages) for found in self._read(step, lora)]
+    def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
+        return [found for step in self._steps(text_inputs) for found in self._read(step, lora)]
 
-    def _steps(self, passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+    def _steps(self, text_inputs: Sequence[TextInput]) -> Iterator[list[TextInput]]:
         assert self._manifest.text
-        step: list[Passage] = []
+        step: list[TextInput] = []
         rows = 0
-        for passage in passages:
-            if (rows := rows + len(passage.token_ids)) > self._manifest.text.step_rows and step:
+        for text_input in text_inputs:
+            if (rows := rows + len(text_input.token_ids)) > self._manifest.text.step_rows and step:
                 yield step
-                step, rows = [], len(passage.token_ids)
-            step.append(passage)
+                step, rows = [], len(text_input.token_ids)
+            step.append(text_input)
         yield from [step] if step else ()
 
-    def _read(self, passages: list[Passage], lora: Lora | None) -> list[Outputs]:
+    def _read(self, text_inputs: list[TextInput], lora: Lora | None) -> list[Outputs]:
         graph = self._graph
         starts = {
-            "rows": [0, *accumulate(len(p.token_ids) for p in passages)],
-            "wanted": [0, *accumulate(len(p.wanted) for p in passages)],
+            "rows": [0, *accumulate(len(p.token_ids) for p in text_inputs)],
+            "wanted": [0, *accumulate(len(p.wanted) for p in text_inputs)],
         }
         each = [
-            self._columns(p, number, starts["rows"][number]) for number, p in enumerate(passages)
+            self._columns(p, number, starts["rows"][number]) for number, p in enumerate(text_inputs)
         ]
         inputs: dict[str, Array] = {
             name: np.array([n for columns in each for n in columns[name]], np.int32)[:, None]
@@ -62,11 +63,11 @@ class GraphEncoder:
         if "inputs_embeds" in graph.inputs:
             width = graph.values[graph.inputs["inputs_embeds"]].width
             given = inputs["inputs_embeds"] = np.zeros((starts["rows"][-1], width), np.float32)
-            for passage, start in zip(passages, starts["rows"], strict=False):
-                if passage.page:
-                    features = self.look(passage.page, lora)["image_features"]
+            for text_input, start in zip(text_inputs, starts["rows"], strict=False):
+                if text_input.page:
+                    features = self.encode_image(text_input.page, lora)["image_features"]
                     given[start : start + len(features)] = features
-                    inputs["input_ids"][start : start + len(features)] = GIVEN
+                    inputs["input_ids"][start : start + len(features)] = EMBEDDED
         found = _finish(self.executor.execute("text", inputs, lora))
         spans = {
             n: list(pairwise(starts[graph.values[i].extent or "rows"]))
@@ -74,19 +75,19 @@ class GraphEncoder:
         }
         return [
             {name: rows[slice(*spans[name][number])] for name, rows in found.items()}
-            for number in range(len(passages))
+            for number in range(len(text_inputs))
         ]
 
-    def _columns(self, passage: Passage, number: int, start: int) -> dict[str, Sequence[int]]:
-        ids, embedding = passage.token_ids, self._manifest.embedding
+    def _columns(self, text_input: TextInput, number: int, start: int) -> dict[str, Sequence[int]]:
+        ids, embedding = text_input.token_ids, self._manifest.embedding
         first = embedding.decoder_start_id if embedding else None
         return {
             "input_ids": ids,
-            "position_ids": passage.position_ids or range(len(ids)),
-            "token_type_ids": passage.token_type_ids or [0] * len(ids),
+            "position_ids": text_input.position_ids or range(len(ids)),
+            "token_type_ids": text_input.token_type_ids or [0] * len(ids),
             "sequence_ids": [number] * len(ids),
             "decoder_input_ids": [first or 0, *ids[:-1]],
-            "query_position": [start + row for row in passage.wanted],
+            "query_position": [start + row for row in text_input.wanted],
         }
 
 
@@ -97,13 +98,13 @@ class GraphSeq2Seq(GraphEncoder):
         super().__init__(executor, artifact)
         decoder, text = artifact.manifest.decoder, artifact.manifest.text
         assert decoder and text
-        self.slots, self.most_beams = text.batch_size, decoder.batch_size // text.batch_size
+        self.slots, self.max_beams = text.batch_size, decoder.batch_size // text.batch_size
         self._length, self._width = decoder.max_seq_len, text.hidden_size
         self._tables: dict[int, dict[Beam, array[int]]] = {}
         self._sources: dict[int, tuple[int, Lora | None]] = {}  # each slot's length and adapter
 
-    def begin(self, slot: int, passage: Passage, start_id: int, lora: Lora | None) -> Floats:
-        states = self.read([passage], lora)[0]["last_hidden_state"]
+    def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
+        states = self.encode_texts([text_input], lora)[0]["last_hidden_state"]
         self._tables[slot], self._sources[slot] = {(): array("i")}, (len(states), lora)
         return self._step({slot: [(start_id,)]}, states)[slot]
 
@@ -114,7 +115,7 @@ class GraphSeq2Seq(GraphEncoder):
         step, sources = Step("decoder"), []
         for slot, own in beams.items():
             before, self._tables[slot] = self._tables[slot], {}
-            for lane, beam in enumerate(own, slot * self.most_beams):
+            for lane, beam in enumerate(own, slot * self.max_beams):
                 block = array("i", [lane * self._length + len(beam) - 1])
                 table = self._tables[slot][beam] = before[beam[:-1]] + block
                 step.token_ids.append(beam[-1])

@@ -11,16 +11,17 @@ from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.artifact.memory import PoolShape, blocks_per_sequence
 from rbln_cli.engine.blocks import BlockPool
 from rbln_cli.engine.drafts import Drafter
-from rbln_cli.engine.executor import GIVEN, Executor, Step
-from rbln_cli.engine.job import Floats, Job, Load
-from rbln_cli.engine.pictures import PictureEncoder
-from rbln_cli.engine.scheduler import Limits, Plan, Scheduler, Slice
+from rbln_cli.engine.encoder_cache import EncoderCache
+from rbln_cli.engine.executor import EMBEDDED, Executor, Step
+from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.protocols import Occupancy
+from rbln_cli.engine.scheduler import Limits, Scheduler, Slice, StepPlan
 from rbln_cli.engine.sequence import Sequence, Span
-from rbln_cli.prompt.record import Mosaic
+from rbln_cli.prompt.record import TiledImage
 
 PATIENCE_SECONDS = 0.05  # in a step, with all the jobs that are slow to decide on a token
 STEP_SECONDS = 0.3  # a group's prompt is read in chunks that keep others waiting about so long
-FEWEST_ROWS = 32  # below this, reading the weights is most of a step
+MIN_ROWS = 32  # below this, reading the weights is most of a step
 SPARE_SEATS = 8  # sequences that may run beyond a batch, taking turns at its rows
 
 
@@ -29,7 +30,7 @@ class _Entry:
     job: Job
     drafter: Drafter | None
     rows: dict[Span, Floats] = field(default_factory=dict)
-    encoding: Iterator[bool] | None = None  # of its pictures, between two tiles
+    encoding: Iterator[bool] | None = None  # of its images, between two tiles
     encoded_at: float = 0.0  # when its last tile was
 
 
@@ -45,7 +46,7 @@ class Engine:
             min([SPARE_SEATS, *(count - decoder.batch_size for count in seats)]),
         )
         self._shapes, self._vocab_size = pools, decoder.vocab_size
-        self._pictures, self._most_rows = PictureEncoder(executor), FEWEST_ROWS
+        self._images, self._max_rows = EncoderCache(executor), MIN_ROWS
         self._entries: dict[Sequence, _Entry] = {}
         self._restart()
 
@@ -81,15 +82,15 @@ class Engine:
         sequence = Sequence(
             tokens=tokens,
             salt=salt if job.use_caches else os.urandom(32),
-            most_reused=min(job.watched, default=None),
+            max_reused=min(job.watched, default=None),
             group=job.group,
-            most_rows=self._most_rows if job.group else None,  # group 0 has the engine to itself
+            max_rows=self._max_rows if job.group else None,  # group 0 has the engine to itself
         )
         entry = _Entry(job, Drafter(self._vocab_size) if job.speculate else None)
-        for insert in job.prompt.inserts:
-            span = Span(insert.start, insert.end, insert.digest, insert.two_way)
+        for insert in job.prompt.placeholders:
+            span = Span(insert.start, insert.end, insert.digest, insert.bidirectional)
             sequence.spans.append(span)
-            if isinstance(insert.content, Mosaic):
+            if isinstance(insert.content, TiledImage):
                 span.ready = False
             else:
                 entry.rows[span] = insert.content
@@ -121,13 +122,13 @@ class Engine:
             self._books_open = False
         elif held and not self._encoding:
             self._entries[held[0]].job.wait(PATIENCE_SECONDS / len(held))
-        self._encode_pictures()
+        self._encode_images()
 
-    def load(self) -> Load:
+    def occupancy(self) -> Occupancy:
         scheduler = self.scheduler
         blocks = sum(pool.num_blocks for pool in scheduler.pools)
         free = sum(pool.num_free_blocks for pool in scheduler.pools)
-        return Load(len(scheduler.running), len(scheduler.waiting), blocks - free, blocks)
+        return Occupancy(len(scheduler.running), len(scheduler.waiting), blocks - free, blocks)
 
     def describe(self) -> dict[str, Any]:
         return self.executor.describe()
@@ -135,15 +136,15 @@ class Engine:
     def measure_bandwidth(self) -> float:
         return self.executor.measure_bandwidth()
 
-    def _pace(self, plan: Plan, rows: int, seconds: float) -> None:
+    def _pace(self, plan: StepPlan, rows: int, seconds: float) -> None:
         """A chunk takes longer as its context grows. A new sequence starts at the latest pace."""
-        if rows >= FEWEST_ROWS:
-            self._most_rows = max(FEWEST_ROWS, int(rows * STEP_SECONDS / seconds))
+        if rows >= MIN_ROWS:
+            self._max_rows = max(MIN_ROWS, int(rows * STEP_SECONDS / seconds))
             for piece in plan.slices:
-                if piece.sequence.most_rows:
-                    piece.sequence.most_rows = self._most_rows
+                if piece.sequence.max_rows:
+                    piece.sequence.max_rows = self._max_rows
 
-    def _lay_out(self, plan: Plan) -> Step:
+    def _lay_out(self, plan: StepPlan) -> Step:
         step = Step(plan.graph)
         for number, piece in enumerate(plan.slices):
             sequence, start, end = piece.sequence, piece.start, piece.end
@@ -158,15 +159,15 @@ class Engine:
             step.loras.append(entry.job.lora)
             for span in sequence.spans:
                 if (low := max(start, span.start)) < (high := min(end, span.end)):
-                    step.token_ids[shift + low : shift + high] = [GIVEN] * (high - low)
+                    step.token_ids[shift + low : shift + high] = [EMBEDDED] * (high - low)
                     rows = entry.rows[span][low - span.start : high - span.start]
                     step.embeddings.append((shift + low, rows))
-                    if span.two_way:
+                    if span.bidirectional:
                         step.ends[shift + low : shift + high] = [span.end] * (high - low)
             step.wanted += [shift + position for position in _wanted(piece, entry.job)]
         return step
 
-    def _deliver(self, plan: Plan, outputs: dict[str, Floats]) -> None:
+    def _deliver(self, plan: StepPlan, outputs: dict[str, Floats]) -> None:
         first, places = 0, []
         for piece in plan.slices:
             job = self._entries[piece.sequence].job
@@ -215,7 +216,7 @@ class Engine:
         del self._entries[sequence]
         self.scheduler.remove(sequence)
 
-    def _encode_pictures(self) -> None:
+    def _encode_images(self) -> None:
         """A tower takes seconds, so it runs in slices between the steps of other requests, and
         groups take turns at it, a tile each."""
         encoding, self._encoding = self._encoding, None
@@ -226,7 +227,7 @@ class Engine:
             sequence = min(oldest.values(), key=lambda s: self._entries[s].encoded_at)
             entry = self._entries[sequence]
             work, entry.encoding = entry.encoding, None
-            encoding = sequence, work or self._pictures.encode(entry.job, sequence, entry.rows)
+            encoding = sequence, work or self._images.encode(entry.job, sequence, entry.rows)
         entry, is_in_tile = self._entries[encoding[0]], next(encoding[1], None)
         if is_in_tile:
             self._encoding = encoding

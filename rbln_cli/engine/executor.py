@@ -11,7 +11,7 @@ from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.graph import Op
 from rbln_cli.prompt.record import Tile
 
-GIVEN = -1  # the token id of a row that comes as an embedding
+EMBEDDED = -1  # the token id of a row that comes as an embedding
 
 
 @dataclass
@@ -55,5 +55,7 @@ class Executor(Protocol):
         run in between. An input has the rows to use, and the outputs are the caller's."""
 
 
-def look(executor: Executor, tile: Tile, lora: Lora | None) -> Generator[float, None, Outputs]:
+def encode_image(
+    executor: Executor, tile: Tile, lora: Lora | None
+) -> Generator[float, None, Outputs]:
     return executor.execute("vision", {"pixel_values": tile.values().reshape(-1, 3)}, lora)

@@ -42,9 +42,9 @@ class _Process:
             ours, theirs = Pipe()
             with theirs:
                 reduction.send_handle(self.connection, theirs.fileno(), 0)
-        except OSError as fault:
+        except OSError as error:
             raise RequestError(
-                f"cannot start a process for the JSON Schema: {fault.strerror}; raise `ulimit -n` "
+                f"cannot start a process for the JSON Schema: {error.strerror}; raise `ulimit -n` "
                 "if files ran out, or else load the model again"
             ) from None
         return _Process(ours)
@@ -101,10 +101,10 @@ class Constraint:
         self._is_offered = False
         try:
             self._mask = self._process.receive()
-        except ValueError as fault:
+        except ValueError as error:
             self.close()
             raise RequestError(
-                f"the JSON Schema could not be followed: {fault}; simplify that part"
+                f"the JSON Schema could not be followed: {error}; simplify that part"
             ) from None
         return not self._mask
 
@@ -122,8 +122,8 @@ class Grammars:
         vocabulary.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
         try:
             vocabulary.receive("the process that reads it ended; check that memory is not short")
-        except ValueError as fault:
-            raise RequestError(f"this model's tokenizer cannot follow a schema: {fault}") from None
+        except ValueError as error:
+            raise RequestError(f"this model's tokenizer cannot follow a schema: {error}") from None
         self._kept: dict[str, tuple[_Process, bytes]] = {}  # least recently used first
         self._large, self._lock = "", Lock()
 
@@ -150,8 +150,8 @@ class Grammars:
             text = json.dumps(schema, allow_nan=False, default=_as_dict)
         except RecursionError:
             raise _unsupported("it nests too deeply") from None
-        except (TypeError, ValueError) as fault:
-            raise RequestError(f"json_schema is not JSON: {fault}") from None
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"json_schema is not JSON: {error}") from None
         if len(text) > MAX_SCHEMA_CHARACTERS:
             raise RequestError(
                 f"the JSON Schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters"
@@ -183,8 +183,8 @@ def _compile(vocabulary: _Process, schema: str) -> tuple[_Process, bytes]:
     compiled.send(schema, COMPILE_SECONDS)
     try:
         return compiled, compiled.receive()
-    except ValueError as fault:
-        raise _unsupported(str(fault)) from None
+    except ValueError as error:
+        raise _unsupported(str(error)) from None
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

@@ -1,14 +1,13 @@
 """What an engine runs: a prompt, and whatever decides each token after it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Passage, Prompt, Tile
+from rbln_cli.prompt.record import Prompt
 
 Floats = NDArray[np.float32]
 Outputs = dict[str, Floats]  # under transformers' names, each a matrix
@@ -29,7 +28,7 @@ class Job:
         self.error: RequestError | None = None
         self.cached_tokens = 0
         self.vision_seconds = 0.0
-        self.vision_share = 0.0  # how much of the work on its pictures is done
+        self.vision_share = 0.0  # how much of the work on its images is done
         self.prefill_share = 0.0
 
     def record(self, position: int, outputs: dict[str, Floats]) -> None:
@@ -47,8 +46,8 @@ class Job:
         """Takes the logits after all tokens so far. None finishes the job."""
         try:
             return self._advance(logits)
-        except RequestError as fault:
-            self.error = fault
+        except RequestError as error:
+            self.error = error
             return None
 
     def resume(self) -> list[int] | None:
@@ -90,59 +89,3 @@ class Probe(Job):
             return None
         self.token_ids.append(self._forced[len(self.token_ids)])
         return self.token_ids[-1]
-
-
-class Load(NamedTuple):
-    running: int = 0
-    waiting: int = 0
-    used_blocks: int = 0
-    num_blocks: int = 0
-
-
-class Device(Protocol):
-    def describe(self) -> dict[str, Any]:
-        """What it runs on, for a benchmark."""
-
-    def measure_bandwidth(self) -> float | None:
-        """How many bytes a second it can read from its memory, if it can tell."""
-
-
-class Runner(Device, Protocol):
-    """What each target gives the task chat. It is not thread-safe."""
-
-    batch_size: int
-
-    def submit(self, job: Job) -> None: ...
-
-    def cancel(self, job: Job) -> None:
-        """Frees what the job holds. One that has finished is left alone."""
-
-    def step(self) -> None:
-        """Does a little of the work in hand, and returns soon."""
-
-    def load(self) -> Load: ...
-
-
-class Encoder(Device, Protocol):
-    """What each target gives the other tasks. It is not thread-safe."""
-
-    def read(self, passages: Sequence[Passage], lora: Lora | None) -> list[Outputs]:
-        """A head's outputs have a row for each wanted row, and the others one for each token."""
-
-    def look(self, tile: Tile, lora: Lora | None) -> Outputs: ...
-
-
-Beam = tuple[int, ...]  # a decoder's tokens so far, from its start token on
-
-
-class Seq2Seq(Device, Protocol):
-    """What each target gives the task summarize. Each text in hand has one of the slots."""
-
-    slots: int
-    most_beams: int
-
-    def begin(self, slot: int, passage: Passage, start_id: int, lora: Lora | None) -> Floats:
-        """Reads a text, and gives the logits after the start token, as one row."""
-
-    def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
-        """The logits after each beam, by slot. A beam is one of the last call's, and a token."""

@@ -169,8 +169,8 @@ def _serve(connection: Connection) -> None:
             token, seconds = connection.recv()
             with _within(seconds):
                 connection.send(matcher.advance(token))
-    except (ValueError, OverflowError) as fault:
-        connection.send(str(fault)[:300].rstrip(". "))
+    except (ValueError, OverflowError) as error:
+        connection.send(str(error)[:300].rstrip(". "))
 
 
 if __name__ == "__main__":

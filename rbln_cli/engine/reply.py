@@ -15,7 +15,7 @@ from rbln_cli.engine.rules import Rules
 from rbln_cli.engine.sampler import Sampler, likeliest, log_normaliser
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Mosaic, Prompt
+from rbln_cli.prompt.record import Prompt, TiledImage
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
@@ -57,7 +57,7 @@ class Completion(Struct, frozen=True, omit_defaults=True):
 
 
 def describe_token(
-    tokenizer: Tokenizer | None, logits: Floats, token: int, rivals: int
+    tokenizer: Tokenizer | None, logits: Floats, token: int, num_top_logprobs: int
 ) -> TokenLogprobs:
     normaliser = log_normaliser(logits)
     top = [
@@ -66,7 +66,7 @@ def describe_token(
             token=tokenizer.decode([id], skip_special=False) if tokenizer else "",
             logprob=float(logits[id]) - normaliser,
         )
-        for id in likeliest(logits, rivals)
+        for id in likeliest(logits, num_top_logprobs)
     ]
     return TokenLogprobs(token, float(logits[token]) - normaliser, top)
 
@@ -105,14 +105,14 @@ class Reply(Job):
         if self._is_advancing and not self.error:
             try:
                 self._replay()
-            except RequestError as fault:
-                self.error = fault
+            except RequestError as error:
+                self.error = error
         return None if self._is_done else super().resume()
 
     def _replay(self) -> None:
         """Works out everything that follows from `token_ids`."""
         prompt, tokenizer = self.prompt, self._tokenizer
-        has_ids = all(isinstance(insert.content, Mosaic) for insert in prompt.inserts)
+        has_ids = all(isinstance(insert.content, TiledImage) for insert in prompt.placeholders)
         self._history = list(prompt.token_ids) if has_ids else []
         self._sampler = Sampler(self._sampling, [*self._history, *self.token_ids])
         self._constraint = self._make_constraint()
@@ -151,8 +151,8 @@ class Reply(Job):
         token = self._choose(logits) if self._offered is None else self._offered
         self._offered = None
         if self.logprobs is not None:
-            rivals = self._sampling.logprobs or 0
-            self.logprobs.append(describe_token(self._tokenizer, logits, token, rivals))
+            num_top_logprobs = self._sampling.logprobs or 0
+            self.logprobs.append(describe_token(self._tokenizer, logits, token, num_top_logprobs))
         self.last_token_at = time.perf_counter()
         if not self.token_ids:
             self.first_token_at = self.last_token_at

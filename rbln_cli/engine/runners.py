@@ -5,7 +5,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.encoder import GraphEncoder, GraphSeq2Seq
 from rbln_cli.engine.engine import Engine
 from rbln_cli.engine.executor import Executor
-from rbln_cli.engine.job import Device
+from rbln_cli.engine.protocols import Device
 
 
 def runner_over(executor: Executor, artifact: Artifact, pools: list[PoolShape]) -> Device:

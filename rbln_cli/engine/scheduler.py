@@ -24,7 +24,7 @@ from rbln_cli.units import ceil_div
 # giving way is then only the end of its cache.
 SHORT_RATIO = 8
 LEAST_PROGRESS = 8  # tokens, between two times that a long sequence gives way
-MOST_OVERTAKEN = 32  # then nothing more is admitted until a sequence has its blocks
+MAX_OVERTAKEN = 32  # then nothing more is admitted until a sequence has its blocks
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StepPlan:
     graph: str
     slices: list[Slice]
 
@@ -73,8 +73,8 @@ class Scheduler:
                     pool.release(block)
         sequence.tables, sequence.computed = [], 0
 
-    def plan(self) -> Plan | None:
-        """None if there is nothing to do, or nothing until a picture or a token is ready."""
+    def plan(self) -> StepPlan | None:
+        """None if there is nothing to do, or nothing until an image or a token is ready."""
         self._share_seats()
         replies = [
             Slice(sequence, sequence.computed, sequence.computed + 1)
@@ -113,7 +113,7 @@ class Scheduler:
                 pool.release(table[index])
                 table[index] = NO_BLOCK
 
-    def _plan_decode(self, replies: list[Slice]) -> Plan:
+    def _plan_decode(self, replies: list[Slice]) -> StepPlan:
         """Drafts take spare rows of the prefill graph and spare blocks, and displace nothing."""
         room, slices = self.limits.prefill_chunk_size - len(replies), []
         for reply in replies:
@@ -126,13 +126,13 @@ class Scheduler:
             slices.append(Slice(reply.sequence, reply.start, reply.end + extra))
             room -= extra
         if slices != replies:
-            return Plan("prefill", slices)
-        return Plan(
+            return StepPlan("prefill", slices)
+        return StepPlan(
             decoder_graph(min(n for n in self.limits.decoder_batch_sizes if n >= len(replies))),
             replies,
         )
 
-    def _plan_prefill(self, replies: list[Slice]) -> Plan | None:
+    def _plan_prefill(self, replies: list[Slice]) -> StepPlan | None:
         """Prompts fill the rows that replies leave. Where too few are left, the two take turns."""
         plan, room = None, 0
         for sequence in self._readers():
@@ -141,26 +141,26 @@ class Scheduler:
                     (s for s in sequence.spans_ahead if s.start <= sequence.computed), None
                 )
                 graph, room, least = "prefill", self.limits.prefill_chunk_size, 1
-                if image and image.two_way:
+                if image and image.bidirectional:
                     graph, least = "image_prefill", image.end - sequence.computed
                     room = self.limits.image_prefill_chunk_size or 0
                 fits = room - len(replies) >= least and len(replies) < self.batch_size
                 if not fits and self._replies_sat_out and replies:
                     return None
-                plan = Plan(graph, list(replies) if fits else [])
+                plan = StepPlan(graph, list(replies) if fits else [])
                 oldest = next((s for s in self.running if s.pending > 1 and s.ready), sequence)
                 self._oldest_sat_out = sequence is not oldest
                 room -= len(plan.slices)
             elif self._oldest_sat_out and sequence.pending > room:
                 break  # it would only delay the first token of the short one
             rows = room
-            if sequence.most_rows and plan.graph == "prefill":
+            if sequence.max_rows and plan.graph == "prefill":
                 taken = sum(s.end - s.start for s in plan.slices if s.sequence.pending > 1)
-                rows = min(room, sequence.most_rows - taken)
+                rows = min(room, sequence.max_rows - taken)
             end = min(len(sequence.tokens), sequence.computed + rows)
             for span in sequence.spans_ahead:
                 if (
-                    span.two_way
+                    span.bidirectional
                     and span.start < end
                     and (span.end > end or plan.graph == "prefill")
                 ):
@@ -212,7 +212,7 @@ class Scheduler:
                 for passed in blocked:
                     passed.overtaken += 1
                 return
-            if sequence.overtaken >= MOST_OVERTAKEN:
+            if sequence.overtaken >= MAX_OVERTAKEN:
                 return
             blocked.append(sequence)
 
@@ -254,7 +254,7 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Nothing then overtakes it, which would push all that it has computed out of the cache."""
-        sequence.overtaken = MOST_OVERTAKEN
+        sequence.overtaken = MAX_OVERTAKEN
         self.remove(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
@@ -292,7 +292,7 @@ class Scheduler:
     def _longest_cached(self, sequence: Sequence) -> int:
         """The most blocks that can be skipped: every pool still has what the next row would see."""
         size, last = self.limits.block_size, len(sequence.tokens) - 1  # its logits are needed
-        most = last if sequence.most_reused is None else min(last, sequence.most_reused)
+        most = last if sequence.max_reused is None else min(last, sequence.max_reused)
         best, gaps = 0, [0] * len(self.pools)  # one past the last block that each pool lacks
         for count in range(1, most // size + 1):
             key = sequence.block_key(count - 1, size)

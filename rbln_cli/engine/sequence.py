@@ -9,12 +9,12 @@ NO_BLOCK = -1  # in a block table, where the window has passed
 
 @dataclass(eq=False)
 class Span:
-    """Positions whose rows come from outside the embedding table, such as a picture's."""
+    """Positions whose rows come from outside the embedding table, such as an image's."""
 
     start: int
     end: int
     key: bytes
-    two_way: bool = False  # its rows see each other, so what is left of it goes in one step
+    bidirectional: bool = False  # its rows see each other, so what is left of it goes in one step
     ready: bool = True
 
 
@@ -23,10 +23,10 @@ class Sequence:
     tokens: list[int]
     salt: bytes = b""  # whatever else its keys and values depend on: the adapter
     spans: list[Span] = field(default_factory=list)
-    most_reused: int | None = None  # positions from here on must be computed, not found
+    max_reused: int | None = None  # positions from here on must be computed, not found
     group: int = 0  # sequences that share one are served in order, and groups take turns
     held: bool = False  # its next token is being decided, so it sits steps out
-    most_rows: int | None = None  # of prompts in a step that reads its own, if not a whole chunk
+    max_rows: int | None = None  # of prompts in a step that reads its own, if not a whole chunk
 
     computed: int = 0  # positions whose keys and values are in the cache
     reused: int | None = None  # how many of them it found there when it first ran

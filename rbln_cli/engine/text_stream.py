@@ -12,7 +12,7 @@ from itertools import compress
 
 from rbln_cli.prompt.tokenizer import BYTE_TOKEN, Tokenizer
 
-MOST_HELD_TOKENS = 24
+MAX_HELD_TOKENS = 24
 
 
 class Detokenizer:
@@ -28,7 +28,7 @@ class Detokenizer:
         """The text that is now settled."""
         is_byte = bool(BYTE_TOKEN.fullmatch(piece))
         self._fresh.append(token)
-        if self._long_run is None and len(self._fresh) > MOST_HELD_TOKENS:
+        if self._long_run is None and len(self._fresh) > MAX_HELD_TOKENS:
             self._long_run = codecs.getincrementaldecoder("utf-8")()
         if self._long_run:
             text = self._stream_bytes(self._long_run, is_byte)

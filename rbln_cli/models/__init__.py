@@ -1,4 +1,4 @@
-"""Model families, in PyTorch over a small op set. Choosing one does not load torch."""
+"""TorchModel families, in PyTorch over a small op set. Choosing one does not load torch."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rbln_cli.errors import RecipeError
 
 if TYPE_CHECKING:
-    from rbln_cli.models.family import Model
+    from rbln_cli.models.family import TorchModel
 
 
 class Family(NamedTuple):
     model_type: str
     architecture: str  # the transformers class that we match
     task: str
-    builder: str  # a function from a config, and a tower's size if one is asked for, to a Model
+    builder: (
+        str  # a function from a config, and a tower's size if one is asked for, to a TorchModel
+    )
 
-    def build(self, config: Any, size: tuple[int, int] | None = None) -> "Model":
+    def build(self, config: Any, size: tuple[int, int] | None = None) -> "TorchModel":
         """The model, with its parameters on the meta device."""
         module, function = self.builder.split(".")
         return getattr(import_module(f"{__name__}.{module}"), function)(config, size)
@@ -29,7 +31,10 @@ _ROWS = [
         (kind, f"{name}ForCausalLM", "chat", "decoders.with_head")
         for kind, name in _DECODERS.items()
     ),
-    *((kind, f"{name}Model", "embed", "decoders.headless") for kind, name in _DECODERS.items()),
+    *(
+        (kind, f"{name}TorchModel", "embed", "decoders.headless")
+        for kind, name in _DECODERS.items()
+    ),
     ("gemma3_text", "Gemma3ForCausalLM", "chat", "decoders.with_head"),
     ("gemma3", "Gemma3ForConditionalGeneration", "chat", "gemma3.multimodal"),
     ("idefics3", "Idefics3ForConditionalGeneration", "chat", "idefics3.multimodal"),

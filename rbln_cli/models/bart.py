@@ -7,9 +7,9 @@ from torch import Tensor
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
 from rbln_cli.models.decoders import OPT
-from rbln_cli.models.family import Model
-from rbln_cli.models.text import Decoder, Packed, Reader, TextConfig
-from rbln_cli.models.transformer import LayerConfig, Outputs, Source, Uncached
+from rbln_cli.models.family import TorchModel
+from rbln_cli.models.text import Decoder, Packed, TextConfig, TextEncoder
+from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs, Uncached
 
 TEXT = {"tokens": "embed_tokens", "positions": "embed_positions"}
 TEXT |= {"embed_norm": "layernorm_embedding", "layers": "layers"}
@@ -54,33 +54,35 @@ class Writer(Decoder):
 
         x, source = (
             self.embed(input_ids, None, cache_position),
-            Source(encoder_hidden_states, attend),
+            EncoderStates(encoder_hidden_states, attend),
         )
         return self.decode(x, cache_position, attention_end, query_position, source)
 
 
-class Both(Reader):
+class Both(TextEncoder):
     """The decoder is fed the text again, one token late."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(_half(config, "encoder"))
-        self.decoder = Reader(_half(config, "decoder"))
+        self.decoder = TextEncoder(_half(config, "decoder"))
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
-        encoded = super().read(rows)["last_hidden_state"]
-        source = Source(encoded, Uncached(self.decoder.config.layer, None, rows.sequence_ids))
-        found = self.decoder.read(rows._replace(input_ids=rows.decoder_input_ids), source)
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
+        encoded = super().encode(rows)["last_hidden_state"]
+        source = EncoderStates(
+            encoded, Uncached(self.decoder.config.layer, None, rows.sequence_ids)
+        )
+        found = self.decoder.encode(rows._replace(input_ids=rows.decoder_input_ids), source)
         return found | {"encoder_last_hidden_state": encoded}
 
 
-def _model(role: str, **parts: Any) -> Model:
+def _model(role: str, **parts: Any) -> TorchModel:
     """The one table of tokens may be under any of four names. `role` is the decoder's."""
     ours = {"encoder.": "text.", "decoder.": f"{role}.", "shared.": "shared."}
     prefixes = {root + name: to for root in ("", "model.") for name, to in ours.items()}
     prefixes |= {name: f"decoder.{name}" for name in ("lm_head.", "final_logits_bias")}
     tables = ("text.embed_tokens.weight", f"{role}.embed_tokens.weight")
     copies = dict.fromkeys(tables, ("shared.weight", *tables, "decoder.lm_head.weight"))
-    return Model(
+    return TorchModel(
         prefixes,
         unused=r"shared\.weight|decoder\.(lm_head\.weight|final_logits_bias)|.*\.version",
         copies=copies | {"decoder.final_logits_bias": ()},
@@ -88,15 +90,15 @@ def _model(role: str, **parts: Any) -> Model:
     )
 
 
-def summarizer(config: Any, _: object) -> Model:
+def summarizer(config: Any, _: object) -> TorchModel:
     return _model(
         "decoder",
-        text=Reader(_half(config, "encoder")),
+        text=TextEncoder(_half(config, "encoder")),
         decoder=Writer(_half(config, "decoder"), head_bias=True),
         submodules={"text": ("encoder", "BartModel")},
     )
 
 
-def bare(config: Any, _: object) -> Model:
+def bare(config: Any, _: object) -> TorchModel:
     embedding = Embedding(decoder_start_id=config.decoder_start_token_id)
     return _model("text.decoder", text=Both(config), embedding=embedding)

@@ -5,10 +5,10 @@ from typing import Any
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import ops
-from rbln_cli.models.family import Model
+from rbln_cli.models.family import TorchModel
 from rbln_cli.models.layers import Linear, Table, parameter
-from rbln_cli.models.text import Packed, Reader, TextConfig
-from rbln_cli.models.transformer import LayerConfig, Outputs, Source
+from rbln_cli.models.text import Packed, TextConfig, TextEncoder
+from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs
 
 TEXT = {
     "tokens": "embeddings.word_embeddings",
@@ -27,7 +27,7 @@ def attention_names(block: str, inner: str) -> dict[str, str]:
     return {role: f"{block}.{path}" for role, path in names.items()}
 
 
-class Bert(Reader):
+class Bert(TextEncoder):
     def __init__(self, config: Any) -> None:
         if (
             config.is_decoder
@@ -59,8 +59,8 @@ class MaskedLM(Bert):
             None if self.config.tied_head else Table(config.vocab_size, config.hidden_size)
         )
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
-        found = super().read(rows)
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
+        found = super().encode(rows)
         x = self.dense(ops.select_rows(found["last_hidden_state"], rows.query_position))
         x = self.LayerNorm(ops.activate(x, self.config.layer.activation))
         return found | {"logits": ops.linear(x, (self.decoder or self["tokens"]).weight, self.bias)}
@@ -71,30 +71,30 @@ class SpanFinder(Bert):
         super().__init__(config)
         self.qa_outputs = Linear(config.hidden_size, 2)
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
-        found = super().read(rows)
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
+        found = super().encode(rows)
         both = self.qa_outputs(found["last_hidden_state"])
         start, end = (ops.slice_columns(both, column, 1) for column in (0, 1))
         return found | {"start_logits": start, "end_logits": end}
 
 
-def bare(config: Any, _: object) -> Model:
-    return Model(PREFIXES, text=Bert(config), unused=HEADS, embedding=Embedding())
+def bare(config: Any, _: object) -> TorchModel:
+    return TorchModel(PREFIXES, text=Bert(config), unused=HEADS, embedding=Embedding())
 
 
-def masked(config: Any, _: object) -> Model:
+def masked(config: Any, _: object) -> TorchModel:
     tie = ("text.decoder.weight", f"text.{TEXT['tokens']}.weight")
     if config.tie_word_embeddings:
         copies = {"text.bias": ("text.decoder.bias",)}
-        return Model(PREFIXES, text=MaskedLM(config), unused=HEADS, copies=copies, tie=tie)
+        return TorchModel(PREFIXES, text=MaskedLM(config), unused=HEADS, copies=copies, tie=tie)
     # Untied, the bias that counts is the head's own.
     own_bias = {
         "cls.predictions.decoder.bias": "text.bias",
         "cls.predictions.bias": "text.cls.bias",
     }
     copies = {"text.bias": ("text.cls.bias",)}
-    return Model(PREFIXES | own_bias, text=MaskedLM(config), unused=HEADS, copies=copies)
+    return TorchModel(PREFIXES | own_bias, text=MaskedLM(config), unused=HEADS, copies=copies)
 
 
-def answering(config: Any, _: object) -> Model:
-    return Model(PREFIXES, text=SpanFinder(config), unused=HEADS)
+def answering(config: Any, _: object) -> TorchModel:
+    return TorchModel(PREFIXES, text=SpanFinder(config), unused=HEADS)

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import bert, decoders, ops
-from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import Linear, parameter
-from rbln_cli.models.transformer import Layer, LayerConfig, Source, Uncached
+from rbln_cli.models.transformer import EncoderStates, Layer, LayerConfig, Uncached
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
 
 TOWER_LAYER = {role: path for role, path in LAYER.items() if role not in ("q", "k", "v")}
@@ -49,11 +49,11 @@ class QFormer(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         x, attention = self.layernorm(ops.constant(self.query_tokens)), Uncached(self.config)
         for layer in self.layer:
-            x = layer(x, attention, Source(patches, attention), None)
+            x = layer(x, attention, EncoderStates(patches, attention), None)
         return self.language_projection(x)
 
 
-def multimodal(config: Any, size: Size | None) -> Model:
+def multimodal(config: Any, size: Size | None) -> TorchModel:
     if config.image_token_id is None:
         raise RecipeError(
             "this BLIP-2 checkpoint has no image_token_index, which transformers needs too; use "
@@ -71,7 +71,7 @@ def multimodal(config: Any, size: Size | None) -> Model:
         tokens_per_tile=config.num_query_tokens,
         image_token_id=config.image_token_id,
     )
-    return Model(
+    return TorchModel(
         text_prefixes("decoder") | tower_prefixes("vision_model") | PREFIXES,
         decoder=decoder,
         vision=vision,

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
-from rbln_cli.models.family import ImageEncoder, Model
+from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import Linear, parameter
-from rbln_cli.models.text import Packed, Reader, TextConfig
-from rbln_cli.models.transformer import LayerConfig, Outputs, Source
+from rbln_cli.models.text import Packed, TextConfig, TextEncoder
+from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
 
 TEXT = {"tokens": "embeddings.token_embedding", "positions": "embeddings.position_embedding"}
@@ -31,7 +31,7 @@ class VisionModel(ImageEncoder):
         projector = Linear(config.hidden_size, projected, bias=False) if projected else None
         super().__init__(tower(config, size), "clip", projector)
 
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         pooled = self.tower["norm"](ops.slice_rows(states[-1], 0, 1))
         found = found | {"last_hidden_state": states[-1]}
         if self.projector is None:
@@ -39,7 +39,7 @@ class VisionModel(ImageEncoder):
         return found | {"image_embeds": self.projector(pooled)}
 
 
-class TextModel(Reader):
+class TextModel(TextEncoder):
     def __init__(self, config: Any, projected: int | None) -> None:
         super().__init__(
             TextConfig(
@@ -56,8 +56,8 @@ class TextModel(Reader):
         end = None if config.eos_token_id == 2 else config.eos_token_id
         self.embedding = Embedding(pooling="end", end_token_id=end)
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
-        found = super().read(rows)
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
+        found = super().encode(rows)
         found["last_hidden_state"] = self.final_layer_norm(found["last_hidden_state"])
         pooled = ops.select_rows(found["last_hidden_state"], rows.query_position)
         if self.projection is None:
@@ -65,9 +65,9 @@ class TextModel(Reader):
         return found | {"text_embeds": self.projection(pooled)}
 
 
-def both(config: Any, size: Size | None) -> Model:
+def both(config: Any, size: Size | None) -> TorchModel:
     reader = TextModel(config.text_config, config.projection_dim)
-    model = Model(
+    model = TorchModel(
         TEXT_PREFIXES | VISION_PREFIXES,
         text=reader,
         vision=VisionModel(config.vision_config, size, config.projection_dim),
@@ -82,13 +82,13 @@ def both(config: Any, size: Size | None) -> Model:
     return model
 
 
-def text(config: Any, _: object, projected: bool = False) -> Model:
+def text(config: Any, _: object, projected: bool = False) -> TorchModel:
     reader = TextModel(config, config.projection_dim if projected else None)
-    return Model({"": "text."} | TEXT_PREFIXES, text=reader, embedding=reader.embedding)
+    return TorchModel({"": "text."} | TEXT_PREFIXES, text=reader, embedding=reader.embedding)
 
 
-def vision(config: Any, size: Size | None, projected: bool = False) -> Model:
-    return Model(
+def vision(config: Any, size: Size | None, projected: bool = False) -> TorchModel:
+    return TorchModel(
         {"": "vision.tower."} | VISION_PREFIXES,
         vision=VisionModel(config, size, config.projection_dim if projected else None),
         embedding=Embedding(),

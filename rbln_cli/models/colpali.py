@@ -5,25 +5,25 @@ from typing import Any
 from torch import nn
 
 from rbln_cli.models import decoders, siglip
-from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import Linear
-from rbln_cli.models.text import Packed, Reader
-from rbln_cli.models.transformer import Outputs, Source
+from rbln_cli.models.text import Packed, TextEncoder
+from rbln_cli.models.transformer import EncoderStates, Outputs
 
 
-class Retriever(Reader):
+class Retriever(TextEncoder):
     takes_embeddings = True
 
     def __init__(self, config: Any) -> None:
-        super().__init__(decoders.text_config(config.vlm_config.text_config, two_way=True))
+        super().__init__(decoders.text_config(config.vlm_config.text_config, bidirectional=True))
         self.embedding_proj_layer = Linear(self.config.hidden_size, config.embedding_dim)
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
-        found = super().read(rows)
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
+        found = super().encode(rows)
         return found | {"embeddings": self.embedding_proj_layer(found["last_hidden_state"])}
 
 
-def retriever(config: Any, _: object) -> Model:
+def retriever(config: Any, _: object) -> TorchModel:
     vlm, projector = config.vlm_config, nn.Sequential()
     projector.add_module(
         "linear", Linear(vlm.vision_config.hidden_size, vlm.text_config.hidden_size)
@@ -32,12 +32,15 @@ def retriever(config: Any, _: object) -> Model:
     prefixes = text_prefixes("text", "vlm.") | {
         "embedding_proj_layer.": "text.embedding_proj_layer."
     }
-    return Model(
+    return TorchModel(
         prefixes | tower_prefixes("vision_tower", "multi_modal_projector", "vlm."),
         text=Retriever(config),
         vision=ImageEncoder(tower, "colpali", projector, image_token_id=vlm.image_token_id),
         submodules={
-            "text": ("vlm/language_model", f"{decoders.KINDS[vlm.text_config.model_type][0]}Model"),
+            "text": (
+                "vlm/language_model",
+                f"{decoders.KINDS[vlm.text_config.model_type][0]}TorchModel",
+            ),
             "vision": ("vlm/vision_tower", "SiglipVisionModel"),
         },
         unused=r"text\.lm_head\.weight",

@@ -6,9 +6,9 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
-from rbln_cli.models.family import Model, text_prefixes
+from rbln_cli.models.family import TorchModel, text_prefixes
 from rbln_cli.models.layers import Names
-from rbln_cli.models.text import Decoder, Reader, TextConfig, rope_frequencies
+from rbln_cli.models.text import Decoder, TextConfig, TextEncoder, rope_frequencies
 from rbln_cli.models.transformer import PROJECTIONS, LayerConfig
 
 ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
@@ -127,17 +127,17 @@ KINDS: dict[str, tuple[str, Callable[[Any], TextConfig]]] = {
 }
 
 
-def text_config(config: Any, two_way: bool = False) -> TextConfig:
+def text_config(config: Any, bidirectional: bool = False) -> TextConfig:
     if config.model_type not in KINDS:
         raise RecipeError(
             f"a {config.model_type} language model is not supported; these are: {', '.join(KINDS)}"
         )
     text = KINDS[config.model_type][1](config)
-    if not (text.causal or two_way):
+    if not (text.causal or bidirectional):
         raise RecipeError("use_bidirectional_attention is not supported for this model")
-    if two_way and any(text.windows) and getattr(config, "is_causal", None) is False:
+    if bidirectional and any(text.windows) and getattr(config, "is_causal", None) is False:
         raise RecipeError("is_causal: false is not supported for layers with a sliding window")
-    return replace(text, causal=not two_way)
+    return replace(text, causal=not bidirectional)
 
 
 def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
@@ -146,20 +146,22 @@ def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
     return Decoder(text), f"{KINDS[config.model_type][0]}ForCausalLM"
 
 
-def with_head(config: Any, _: object) -> Model:
+def with_head(config: Any, _: object) -> TorchModel:
     if getattr(config, "is_causal", None) is False:
         raise RecipeError(
             "this checkpoint has is_causal: false, so it reads both ways and cannot chat; if it "
             "was trained to embed, set the recipe's task to embed"
         )
     text = replace(text_config(config), tied_head=config.tie_word_embeddings)
-    return Model(text_prefixes("decoder"), decoder=Decoder(text))
+    return TorchModel(text_prefixes("decoder"), decoder=Decoder(text))
 
 
-def headless(config: Any, _: object) -> Model:
-    return Model(
+def headless(config: Any, _: object) -> TorchModel:
+    return TorchModel(
         text_prefixes("text"),
-        text=Reader(text_config(config, two_way=getattr(config, "is_causal", None) is False)),
+        text=TextEncoder(
+            text_config(config, bidirectional=getattr(config, "is_causal", None) is False)
+        ),
         unused=r"text\.(lm_head|score)\.weight",
         copies={"text.embed_tokens.weight": ("text.lm_head.weight",)},
         embedding=Embedding(pooling="last"),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rbln_cli.models import dinov2, ops
-from rbln_cli.models.family import ImageEncoder, Model
+from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import parameter
 from rbln_cli.models.transformer import Outputs
 from rbln_cli.models.vit import Size
@@ -104,7 +104,7 @@ class Estimator(ImageEncoder):
         self.conv3 = Conv(config.head_hidden_size, 1, size=1)
         self.register_buffer("max_depth", torch.tensor([float(config.max_depth)]), persistent=False)
 
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         config, tower, maps = self.config, self.tower, []
         taken = config.backbone_config.out_indices
         for index, reassemble, conv in zip(taken, self.reassembly, self.convs, strict=True):
@@ -124,9 +124,9 @@ class Estimator(ImageEncoder):
         return {"predicted_depth": ops.multiply(depth, ops.constant(self.max_depth))}
 
 
-def estimator(config: Any, size: Size | None) -> Model:
+def estimator(config: Any, size: Size | None) -> TorchModel:
     prefixes = {"backbone.": "vision.tower.", "neck.": "vision.", "head.": "vision."}
     prefixes["neck.reassemble_stage.layers."] = "vision.reassembly."
     prefixes["neck.fusion_stage.layers."] = "vision.fusion."
     vision = Estimator(config, size)
-    return Model(prefixes, vision=vision, unused=dinov2.UNUSED, interpolation="always")
+    return TorchModel(prefixes, vision=vision, unused=dinov2.UNUSED, interpolation="always")

@@ -7,7 +7,7 @@ from torch import Tensor
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import bert, ops
-from rbln_cli.models.family import ImageEncoder, Model
+from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.transformer import LayerConfig, Outputs
 from rbln_cli.models.vit import Size, VisionTransformer
 
@@ -37,12 +37,12 @@ def tower(config: Any, size: Size | None) -> VisionTransformer:
 
 
 class Embedder(ImageEncoder):
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         return found | {"pooler_output": ops.slice_rows(found["last_hidden_state"], 0, 1)}
 
 
-def vision(config: Any, size: Size | None) -> Model:
-    return Model(
+def vision(config: Any, size: Size | None) -> TorchModel:
+    return TorchModel(
         {"": "vision.tower."},
         vision=Embedder(tower(config, size), "clip"),
         unused=UNUSED,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from rbln_cli.artifact.manifest import Embedding, Vision
-from rbln_cli.models.text import Decoder, Reader
+from rbln_cli.models.text import Decoder, TextEncoder
 from rbln_cli.models.transformer import Outputs
 from rbln_cli.models.vit import VisionTransformer
 
@@ -24,7 +24,7 @@ _NEVER_READ = r".*\.rotary_emb\.inv_freq|.*\.position_ids|vision\.tower\.head\..
 
 
 class ImageEncoder(nn.Module):
-    """From a tile's pixels to rows that stand in for tokens. Other uses override `look`."""
+    """From a tile's pixels to rows that stand in for tokens. Other uses override `outputs`."""
 
     def __init__(
         self,
@@ -40,20 +40,20 @@ class ImageEncoder(nn.Module):
         self.spec = Vision(processor=processor, height=height, width=width, **spec)
 
     def forward(self, pixel_values: Tensor) -> Outputs:
-        return self.look(*self.tower(pixel_values))
+        return self.outputs(*self.tower(pixel_values))
 
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         assert self.projector
         return {"image_features": self.projector(found["last_hidden_state"])}
 
 
-class Model(nn.Module):
+class TorchModel(nn.Module):
     def __init__(
         self,
         prefixes: Mapping[str, str],
         *,
         decoder: Decoder | None = None,
-        text: Reader | None = None,
+        text: TextEncoder | None = None,
         vision: ImageEncoder | None = None,
         submodules: Mapping[str, tuple[str, str]] = {},
         unused: str = "(?!)",

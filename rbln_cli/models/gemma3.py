@@ -1,4 +1,4 @@
-"""Gemma 3 with pictures: a pooled SigLIP tower, whose tokens attend both ways."""
+"""Gemma 3 with images: a pooled SigLIP tower, whose tokens attend both ways."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.models import decoders, ops, siglip
-from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import RMSNorm, parameter
 
 
@@ -25,7 +25,7 @@ class Projector(nn.Module):
         return ops.linear(pooled, self.mm_input_projection_weight, axes=(1, 0))
 
 
-def multimodal(config: Any, _: object) -> Model:
+def multimodal(config: Any, _: object) -> TorchModel:
     tower = siglip.tower(config.vision_config)
     decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(
@@ -34,9 +34,9 @@ def multimodal(config: Any, _: object) -> Model:
         Projector(config, tower.grid[1]),
         tokens_per_tile=config.mm_tokens_per_image,
         image_token_id=config.image_token_id,
-        two_way=True,
+        bidirectional=True,
     )
-    return Model(
+    return TorchModel(
         text_prefixes("decoder") | tower_prefixes("vision_tower", "multi_modal_projector"),
         decoder=decoder,
         vision=vision,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rbln_cli.models import decoders, ops
-from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import Linear
 from rbln_cli.models.transformer import LayerConfig
 from rbln_cli.models.vit import LAYER, TOWER, VisionTransformer
@@ -42,7 +42,7 @@ class Connector(nn.Module):
         return self.modality_projection["proj"](ops.space_to_depth(patches, self.factor, self.side))
 
 
-def multimodal(config: Any, _: object) -> Model:
+def multimodal(config: Any, _: object) -> TorchModel:
     tower = Tower(config.vision_config)
     decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(
@@ -52,7 +52,7 @@ def multimodal(config: Any, _: object) -> Model:
         tokens_per_tile=(tower.grid[1] // config.scale_factor) ** 2,
         image_token_id=config.image_token_id,
     )
-    return Model(
+    return TorchModel(
         text_prefixes("decoder") | tower_prefixes("vision_model", "connector"),
         decoder=decoder,
         vision=vision,

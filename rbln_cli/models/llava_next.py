@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import clip, decoders, ops, siglip
-from rbln_cli.models.family import ImageEncoder, Model, text_prefixes, tower_prefixes
+from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import Linear, activation_named, parameter
 from rbln_cli.models.transformer import Outputs
 
@@ -52,18 +52,18 @@ class Encoder(ImageEncoder):
         )
         self.image_newline = parameter(config.text_config.hidden_size)
 
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         assert self.projector
         joined = reduce(lambda x, y: ops.concat(x, y, 1), (states[i] for i in self.chosen))
         patches = self.projector(self.tower.without_lead(joined))
         return {"image_features": ops.concat(patches, ops.constant(self.image_newline), 0)}
 
 
-def multimodal(config: Any, _: object) -> Model:
+def multimodal(config: Any, _: object) -> TorchModel:
     decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = Encoder(config)
     prefixes = text_prefixes("decoder") | tower_prefixes("vision_tower", "multi_modal_projector")
-    return Model(
+    return TorchModel(
         prefixes | dict.fromkeys(("image_newline", "model.image_newline"), "vision.image_newline"),
         decoder=decoder,
         vision=vision,

@@ -1,7 +1,7 @@
 """The op set. Each function here is an op's definition, and the oracle for its kernels.
 
 Activations are float32 matrices of [rows, width]: tokens or patches, with no batch axis. Indices
-are integer columns of [rows, 1]. A picture or a feature map is a grid, row by row, that is
+are integer columns of [rows, 1]. An image or a feature map is a grid, row by row, that is
 `columns` wide. Argument names are the operand names in a compiled graph.
 """
 
@@ -38,7 +38,7 @@ def convolution(
 
 
 def embed(ids: Tensor, given: Tensor | None, weight: Tensor, scale: float) -> Tensor:
-    """A row whose id is negative is taken from `given`, unscaled: a picture's features."""
+    """A row whose id is negative is taken from `given`, unscaled: an image's features."""
     rows = F.embedding(ids[:, 0].clamp(min=0), weight) * scale
     return rows if given is None else torch.where(ids < 0, given, rows)
 
@@ -154,7 +154,7 @@ def paged_attention(
 ) -> Tensor:
     """A row sees the positions before its `end`, back to `window` - 1 before its own.
 
-    An end is one past the row's position, or past its picture for two-way attention. Here the rows
+    An end is one past the row's position, or past its image for two-way attention. Here the rows
     are one whole sequence; an executor gets them a few at a time and keeps the rest in a cache.
     """
     visible = ends > positions.T

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
-from rbln_cli.models.family import ImageEncoder, Model
+from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import Linear, parameter
 from rbln_cli.models.transformer import Layer, LayerConfig, Outputs
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
@@ -47,19 +47,19 @@ class Embedder(ImageEncoder):
         super().__init__(tower(config, size), "siglip")
         self.head = Pooler(self.tower.config) if getattr(config, "vision_use_head", True) else None
 
-    def look(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         if self.head is None:
             return found
         return found | {"pooler_output": self.head.pool(found["last_hidden_state"])}
 
 
-def vision(config: Any, size: Size | None) -> Model:
+def vision(config: Any, size: Size | None) -> TorchModel:
     prefixes = {
         f"{root}{part}": ours
         for root in ("", "vision_model.")
         for part, ours in (("", "vision.tower."), ("head.", "vision.head."))
     }
-    return Model(
+    return TorchModel(
         prefixes,
         vision=Embedder(getattr(config, "vision_config", config), size),
         unused=r"vision\.tower\.(text_model\..*|logit_scale|logit_bias)",

@@ -1,5 +1,5 @@
 """The one text transformer, in its two uses: a Decoder continues sequences from a cache, and a
-Reader takes whole texts, packed end to end with no padding."""
+TextEncoder takes whole texts, packed end to end with no padding."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import ops
 from rbln_cli.models.layers import Assembly, Linear, Names, Table, parameter
-from rbln_cli.models.transformer import Layer, LayerConfig, Outputs, Source, Uncached, numbered
+from rbln_cli.models.transformer import (
+    EncoderStates,
+    Layer,
+    LayerConfig,
+    Outputs,
+    Uncached,
+    numbered,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +91,7 @@ class TextTransformer(Assembly):
         x: Tensor,
         positions: Tensor,
         attention: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
-        source: Source | None = None,
+        source: EncoderStates | None = None,
         keep: Tensor | None = None,
     ) -> list[Tensor]:
         """What goes into each layer, and then the result, in which only the rows of `keep` are."""
@@ -132,7 +139,7 @@ class Decoder(TextTransformer):
         positions: Tensor,
         ends: Tensor,
         wanted: Tensor,
-        source: Source | None = None,
+        source: EncoderStates | None = None,
     ) -> Outputs:
         """Outputs have a row for each row that `wanted` lists."""
         config, layer = self.config, self.config.layer
@@ -151,7 +158,7 @@ class Decoder(TextTransformer):
 
 
 class Packed(NamedTuple):
-    """A Reader's inputs. The compiler drops those that a family does not use."""
+    """A TextEncoder's inputs. The compiler drops those that a family does not use."""
 
     input_ids: Tensor
     inputs_embeds: Tensor
@@ -162,7 +169,7 @@ class Packed(NamedTuple):
     query_position: Tensor  # the rows that a head is wanted for
 
 
-class Reader(TextTransformer):
+class TextEncoder(TextTransformer):
     """A family with a head overrides `read`."""
 
     takes_embeddings = False
@@ -178,9 +185,9 @@ class Reader(TextTransformer):
         query_position: Tensor,
     ) -> Outputs:
         given = (position_ids, token_type_ids, sequence_ids, decoder_input_ids, query_position)
-        return self.read(Packed(input_ids, inputs_embeds, *given))
+        return self.encode(Packed(input_ids, inputs_embeds, *given))
 
-    def read(self, rows: Packed, source: Source | None = None) -> Outputs:
+    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
         config, given = self.config, rows.inputs_embeds if self.takes_embeddings else None
         # Weights are as wide as the longest text, which is out of reach where RoPE sets no bound.
         keys = None if config.frequencies else config.max_positions

@@ -98,7 +98,7 @@ class Layer(Assembly):
         self.config = config
 
     def forward(
-        self, x: Tensor, attend: Attend, source: "Source | None", keep: Tensor | None
+        self, x: Tensor, attend: Attend, source: "EncoderStates | None", keep: Tensor | None
     ) -> Tensor:
         """Only the rows that `keep` lists go on past the attention."""
         heads = attend(*self._project(self._enter("attention", x)))
@@ -134,7 +134,7 @@ class Layer(Assembly):
 
 
 @dataclass(frozen=True)
-class Source:
+class EncoderStates:
     """What cross-attention reads."""
 
     rows: Tensor

@@ -1,1 +1,1 @@
-"""From messages and pictures to the token ids and pixels that transformers' processors give."""
+"""From messages and images to the token ids and pixels that transformers' processors give."""

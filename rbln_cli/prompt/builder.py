@@ -13,24 +13,26 @@ import numpy as np
 from rbln_cli.artifact.chat_format import TEMPLATE, ChatFormat
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.conversation import Renderer
 from rbln_cli.prompt.guard import restore
+from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.picture import Picture
-from rbln_cli.prompt.preparer import Preparer, check_vocabulary, whole_numbers
-from rbln_cli.prompt.record import Insert, Mosaic, Prompt
+from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, whole_numbers
+from rbln_cli.prompt.record import Placeholder, Prompt, TiledImage
+from rbln_cli.prompt.rendering import Renderer
 
 
-class PromptBuilder(Preparer):
+class PromptBuilder(Preprocessor):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
         assert artifact.manifest.decoder
         self._decoder = artifact.manifest.decoder
-        self._cuts: WeakKeyDictionary[Picture, tuple[list[Mosaic], str]] = WeakKeyDictionary()
+        self._cuts: WeakKeyDictionary[LoadedImage, tuple[list[TiledImage], str]] = (
+            WeakKeyDictionary()
+        )
         try:
             self.template = self._renderer(self._format.template)
-        except ValueError as fault:
-            raise artifact.damaged(TEMPLATE, fault) from None
+        except ValueError as error:
+            raise artifact.damaged(TEMPLATE, error) from None
 
     def with_format(self, format: ChatFormat) -> Self:
         """For an adapter that was trained under its own template, or with its own named tokens."""
@@ -38,25 +40,25 @@ class PromptBuilder(Preparer):
         builder._tokens = self._tokens | dict(format.tokens)
         try:
             builder.template = builder._renderer(format.template or self._format.template)
-        except ValueError as fault:
-            raise RequestError(f"the adapter's chat template is broken: {fault}") from None
+        except ValueError as error:
+            raise RequestError(f"the adapter's chat template is broken: {error}") from None
         return builder
 
     def _renderer(self, source: str | None) -> Renderer | None:
         return Renderer(source, self._tokens, bool(self._vision)) if source else None
 
     def from_messages(self, messages: Sequence[Message]) -> Prompt:
-        pictures = [picture for message in messages for picture in message.pictures]
+        images = [image for message in messages for image in message.images]
         texts = [message.text for message in messages]
         fields = [repr(message.fields) for message in messages if message.fields]
-        guard = self._checked_tokenizer(texts + fields, pictures).guard
+        guard = self._checked_tokenizer(texts + fields, images).guard
         unused = {key for message in messages for key in message.unused}
         if self.template:
             text = self.template.render(messages, guard)
         elif [message.role for message in messages] == ["user"]:
-            if len(pictures) > 1:
-                raise RequestError("this model has no chat template, so it takes one picture")
-            text = self._placeholder * len(pictures) + guard.escape(texts[0])
+            if len(images) > 1:
+                raise RequestError("this model has no chat template, so it takes one image")
+            text = self._placeholder * len(images) + guard.escape(texts[0])
             unused.update(messages[0].filled)
         else:
             raise RequestError(
@@ -67,101 +69,103 @@ class PromptBuilder(Preparer):
         # A template writes its own BOS. transformers' processors add one if it did not.
         starts = text.startswith(self._tokens.get("bos_token", "\0"))
         add_bos = not starts and (not self.template or bool(self._vision))
-        prompt = self._encode(text, pictures, add_bos)
+        prompt = self._encode(text, images, add_bos)
         if self.template:
             self.template.check_escaping(messages, text)
             notes += self.template.omissions(messages, guard)
         return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
 
-    def from_raw_text(self, text: str, pictures: Sequence[Picture]) -> Prompt:
-        self._checked_tokenizer([text], pictures)
+    def from_raw_text(self, text: str, images: Sequence[LoadedImage]) -> Prompt:
+        self._checked_tokenizer([text], images)
         bos = self._tokens.get("bos_token", "\0")
-        if pictures and self._placeholder not in text:
+        if images and self._placeholder not in text:
             head = bos if text.startswith(bos) else ""
-            text = head + self._placeholder * len(pictures) + text.removeprefix(head)
-        return self._encode(text, pictures, add_special_tokens=not text.startswith(bos))
+            text = head + self._placeholder * len(images) + text.removeprefix(head)
+        return self._encode(text, images, add_special_tokens=not text.startswith(bos))
 
-    def from_ids(self, ids: Any, pictures: Sequence[Picture]) -> Prompt:
-        """With pictures, the ids hold each tile's run of image tokens."""
+    def from_ids(self, ids: Any, images: Sequence[LoadedImage]) -> Prompt:
+        """With images, the ids hold each tile's run of image tokens."""
         ids = whole_numbers(ids, "prompt_token_ids")
-        self.check_pictures(pictures)
-        return self._assemble(
-            ids, "", [run for picture in pictures for run in self._cut(picture)[0]]
-        )
+        self.check_images(images)
+        return self._assemble(ids, "", [run for image in images for run in self._cut(image)[0]])
 
     def from_embeddings(self, given: Any) -> Prompt:
         hidden = self._decoder.hidden_size
         try:
             given = given.detach().float().cpu() if hasattr(given, "detach") else given
             rows = np.asarray(given).astype(np.float32, order="C")
-        except (TypeError, ValueError) as fault:
-            raise RequestError(f"inputs_embeds is not an array of numbers: {fault}") from None
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"inputs_embeds is not an array of numbers: {error}") from None
         rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
         if rows.ndim != 2 or rows.shape[1] != hidden or not np.isfinite(rows).all():
             raise RequestError(
                 f"inputs_embeds must be finite and [tokens, {hidden}], not {list(rows.shape)}"
             )
         self._check_length(len(rows), 0)
-        return Prompt([0] * len(rows), "", (Insert(0, len(rows), rows),))
+        return Prompt([0] * len(rows), "", (Placeholder(0, len(rows), rows),))
 
     @cached_property
     def _placeholder(self) -> str:
-        return self._tiler.control_tokens(self._tokens)[0] if self._vision else ""
+        return self._image_processor.control_tokens(self._tokens)[0] if self._vision else ""
 
-    def _cut(self, picture: Picture) -> tuple[list[Mosaic], str]:
-        """A chat shows its pictures again with every turn, so their tiles are kept."""
+    def _cut(self, image: LoadedImage) -> tuple[list[TiledImage], str]:
+        """A chat shows its images again with every turn, so their tiles are kept."""
         assert self._vision
-        if picture not in self._cuts:
+        if image not in self._cuts:
             (tiles, text), order = (
-                self._tiles(picture),
-                self._tiler.order(picture.image, self._vision),
+                self._tiles(image),
+                self._image_processor.order(image.image, self._vision),
             )
-            runs = [Mosaic((t,)) for t in tiles] if order is None else [Mosaic(tuple(tiles), order)]
-            self._cuts[picture] = runs, text
-        return self._cuts[picture]
+            runs = (
+                [TiledImage((t,)) for t in tiles]
+                if order is None
+                else [TiledImage(tuple(tiles), order)]
+            )
+            self._cuts[image] = runs, text
+        return self._cuts[image]
 
-    def _encode(self, text: str, pictures: Sequence[Picture], add_special_tokens: bool) -> Prompt:
+    def _encode(self, text: str, images: Sequence[LoadedImage], add_special_tokens: bool) -> Prompt:
         assert self.tokenizer
         limit = self._decoder.max_seq_len
         if len(self.tokenizer.head(text, limit)) < len(text):
             raise self._too_long(f"more than {limit} tokens")
         text, *rest = text.split(self._placeholder) if self._vision else [text]
-        if len(rest) != len(pictures):
+        if len(rest) != len(images):
             raise RequestError(
-                f"the prompt holds {self._placeholder} {len(rest)} times, for {len(pictures)} "
-                "pictures; it needs one for each"
+                f"the prompt holds {self._placeholder} {len(rest)} times, for {len(images)} "
+                "images; it needs one for each"
             )
         runs = []
-        for picture, after in zip(pictures, rest, strict=True):
-            found, stand_in = self._cut(picture)
+        for image, after in zip(images, rest, strict=True):
+            found, stand_in = self._cut(image)
             runs += found
             text += stand_in + after
             add_special_tokens &= self._tokens.get("bos_token", "\0") not in stand_in
         ids = self.tokenizer.encode(text, add_special_tokens)
         return self._assemble(ids, restore(text), runs)
 
-    def _assemble(self, ids: list[int], text: str, runs: list[Mosaic]) -> Prompt:
-        inserts, plain = [], ids
+    def _assemble(self, ids: list[int], text: str, runs: list[TiledImage]) -> Prompt:
+        placeholders, plain = [], ids
         if runs and (vision := self._vision):
             sizes = [
                 vision.tokens_per_tile if run.order is None else len(run.order) for run in runs
             ]
             places = [i for i, id in enumerate(ids) if id == vision.image_token_id]
             starts = [places[n] for n in accumulate([0, *sizes[:-1]]) if n < len(places)]
-            inserts = [
-                Insert(start, start + size, run, vision.two_way)
+            placeholders = [
+                Placeholder(start, start + size, run, vision.bidirectional)
                 for start, size, run in zip(starts, sizes, runs, strict=False)
             ]
             if len(starts) != len(runs) or places != [
-                p for i in inserts for p in range(i.start, i.end)
+                p for i in placeholders for p in range(i.start, i.end)
             ]:
                 lengths = " or ".join(map(str, dict.fromkeys(sizes)))
                 raise RequestError(
-                    f"the pictures need {len(runs)} runs of {lengths} image tokens (id "
+                    f"the images need {len(runs)} runs of {lengths} image tokens (id "
                     f"{vision.image_token_id}), and the prompt has {len(places)} such tokens"
                 )
             plain = [id for id in ids if id != vision.image_token_id]
-        prompt = Prompt(ids, text, tuple(inserts))
+        prompt = Prompt(ids, text, tuple(placeholders))
         self._check_length(len(ids), prompt.image_tokens)
         check_vocabulary(plain, self._decoder.vocab_size)
         return prompt
@@ -170,7 +174,7 @@ class PromptBuilder(Preparer):
         if tokens == 0:
             raise RequestError("the prompt is empty")
         if tokens > self._decoder.max_seq_len:
-            share = f" ({image_tokens} of them for pictures)" if image_tokens else ""
+            share = f" ({image_tokens} of them for images)" if image_tokens else ""
             raise self._too_long(f"{tokens} tokens{share}")
 
     def _too_long(self, length: str) -> PromptTooLongError:

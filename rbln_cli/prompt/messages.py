@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.picture import Album, Picture
+from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage
 
 ROLES = ("system", "user", "assistant")
-_PICTURE_KEYS = ("image", "path", "url", "image_url")
+_IMAGE_KEYS = ("image", "path", "url", "image_url")
 # Where other programs attach things to a message. A template would pass them over.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
 
@@ -18,7 +18,7 @@ _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachm
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Picture, ...]
+    parts: tuple[str | LoadedImage, ...]
     has_parts: bool | None = None  # whether its content was a list; None if we made the message
     fields: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `name`
     unused: tuple[str, ...] = ()  # keys of its parts that nothing reads
@@ -33,8 +33,8 @@ class Message:
         return [name for name, value in self.fields.items() if value not in ("", [], {})]
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [part for part in self.parts if isinstance(part, Picture)]
+    def images(self) -> list[LoadedImage]:
+        return [part for part in self.parts if isinstance(part, LoadedImage)]
 
 
 def parts_of(given: Any) -> Iterator[Any]:
@@ -45,15 +45,15 @@ def parts_of(given: Any) -> Iterator[Any]:
             yield from (part for part in content if isinstance(part, Mapping))
 
 
-def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list[Message]:
-    """`pictures` fill the image parts that name none. With no such parts, they open the first
+def read_messages(given: Any, images: Sequence[LoadedImage], loader: ImageLoader) -> list[Message]:
+    """`images` fill the image parts that name none. With no such parts, they open the first
     user message, so that a longer conversation still starts the same way."""
     if not isinstance(given, list | tuple) or not given:
         raise RequestError('messages must be a list like [{"role": "user", "content": "Hello"}]')
-    album.check_count(sum(part.get("type") != "text" for part in parts_of(given)))
-    spare = list(pictures)
+    loader.check_count(sum(part.get("type") != "text" for part in parts_of(given)))
+    spare = list(images)
 
-    def read_part(part: Any) -> Sequence[str | Picture]:
+    def read_part(part: Any) -> Sequence[str | LoadedImage]:
         if isinstance(part, str):
             return [part]
         kind = part.get("type") if isinstance(part, Mapping) else None
@@ -62,22 +62,20 @@ def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"
             )
-        named = [key for key in _PICTURE_KEYS if part.get(key) is not None]
+        named = [key for key in _IMAGE_KEYS if part.get(key) is not None]
         named += ["text"] if part.get("text") else []
         if len(named) > 1 or (named and is_text != (named == ["text"])):
             raise RequestError(
                 f"a part of type '{kind}' cannot hold {' and '.join(named)}; give each text and "
-                "each picture a part of its own"
+                "each image a part of its own"
             )
         if is_text:
             return [part["text"]]
         if named:
-            picture = part[named[0]]
-            return album.read(picture.get("url", "") if isinstance(picture, Mapping) else picture)
+            image = part[named[0]]
+            return loader.read(image.get("url", "") if isinstance(image, Mapping) else image)
         if not spare:
-            raise RequestError(
-                f"the messages have more image parts than the {len(pictures)} images"
-            )
+            raise RequestError(f"the messages have more image parts than the {len(images)} images")
         pages = [spare.pop(0)]
         while spare and spare[0].page > 1:
             pages.append(spare.pop(0))
@@ -100,14 +98,14 @@ def read_messages(given: Any, pictures: Sequence[Picture], album: Album) -> list
             str(key)
             for part in parts_of([message])
             for key, value in part.items()
-            if value is not None and key not in ("type", "text", *_PICTURE_KEYS)
+            if value is not None and key not in ("type", "text", *_IMAGE_KEYS)
         }
         return Message(role, parts, True, _fields(message), tuple(sorted(keys)))
 
     messages = [read_message(message) for message in given]
     if spare:
         first = next((i for i, message in enumerate(messages) if message.role == "user"), None)
-        if len(spare) < len(pictures) or first is None:
+        if len(spare) < len(images) or first is None:
             raise RequestError(f"the messages have no place for {len(spare)} of the images")
         parts = (*spare, *messages[first].parts)
         messages[first] = replace(messages[first], parts=parts, has_parts=True)
@@ -120,10 +118,10 @@ def _fields(message: Mapping[str, Any]) -> dict[str, Any]:
     for key in _ATTACHMENTS:
         if key in given and not (isinstance(given[key], list) and not given[key]):
             raise RequestError(
-                f"a message cannot have '{key}'; pictures go in its content, as parts like "
+                f"a message cannot have '{key}'; images go in its content, as parts like "
                 '{"type": "image", "path": "cat.jpg"}'
             )
     try:
         return msgspec.json.decode(msgspec.json.encode(given)) if given else {}
-    except (TypeError, ValueError, RecursionError) as fault:
-        raise RequestError(f"a message's fields must be JSON values: {fault}") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"a message's fields must be JSON values: {error}") from None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """One input of a vision tower: a whole picture, or a crop of one."""
+    """One input of a vision tower: a whole image, or a crop of one."""
 
     pixels: NDArray[np.uint8]  # [height, width, 3]
     levels: NDArray[np.float32]  # [3, 256]: what each byte becomes once it is normalised
@@ -26,7 +26,7 @@ class Tile:
 
 
 @dataclass(frozen=True, eq=False)
-class Mosaic:
+class TiledImage:
     """Tiles whose rows make one run of a prompt."""
 
     tiles: tuple[Tile, ...]
@@ -43,17 +43,17 @@ class Mosaic:
 
 
 @dataclass(frozen=True, eq=False)
-class Insert:
+class Placeholder:
     """Positions whose rows do not come from the embedding table."""
 
     start: int
     end: int
-    content: Mosaic | NDArray[np.float32]  # tiles to encode, or the rows themselves
-    two_way: bool = False
+    content: TiledImage | NDArray[np.float32]  # tiles to encode, or the rows themselves
+    bidirectional: bool = False
 
     @property
     def digest(self) -> bytes:
-        if isinstance(self.content, Mosaic):
+        if isinstance(self.content, TiledImage):
             return self.content.digest
         return hashlib.sha256(self.content.data).digest()
 
@@ -62,22 +62,22 @@ class Insert:
 class Prompt:
     token_ids: list[int]
     text: str = ""
-    inserts: tuple[Insert, ...] = ()
+    placeholders: tuple[Placeholder, ...] = ()
     is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
     notes: tuple[str, ...] = ()  # on what the request gave that it does not hold
 
     @property
     def tiles(self) -> list[Tile]:
-        mosaics = (i.content for i in self.inserts if isinstance(i.content, Mosaic))
-        return [tile for mosaic in mosaics for tile in mosaic.tiles]
+        tiled_images = (i.content for i in self.placeholders if isinstance(i.content, TiledImage))
+        return [tile for tiled_image in tiled_images for tile in tiled_image.tiles]
 
     @property
     def image_tokens(self) -> int:
-        return sum(i.end - i.start for i in self.inserts if isinstance(i.content, Mosaic))
+        return sum(i.end - i.start for i in self.placeholders if isinstance(i.content, TiledImage))
 
 
 @dataclass(frozen=True)
-class Passage:
+class TextInput:
     """A whole text, for a model that reads it at once."""
 
     token_ids: list[int]

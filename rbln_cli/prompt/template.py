@@ -51,15 +51,15 @@ class ChatTemplate:
         )
         try:
             self._template = environment.from_string(source)
-        except (jinja2.TemplateError, RecursionError) as fault:
-            raise ValueError(fault) from None
+        except (jinja2.TemplateError, RecursionError) as error:
+            raise ValueError(error) from None
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
         try:
             return self._template.render(
                 messages=messages, add_generation_prompt=add_generation_prompt
             )
-        except Exception as fault:  # a template is a program, and can fail in any way
+        except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
-                f"the model's chat template refuses these messages: {fault}"
+                f"the model's chat template refuses these messages: {error}"
             ) from None

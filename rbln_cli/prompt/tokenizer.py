@@ -25,8 +25,8 @@ class Tokenizer:
             self._tokenizer = _build(definition)
         except KeyboardInterrupt:
             raise
-        except BaseException as fault:  # the library raises Exception itself, or panics
-            raise ValueError(fault) from None
+        except BaseException as error:  # the library raises Exception itself, or panics
+            raise ValueError(error) from None
         self._added = added = self._tokenizer.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}
 

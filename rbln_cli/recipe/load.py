@@ -13,7 +13,7 @@ from typing import Any, get_args
 import msgspec
 
 from rbln_cli.errors import RecipeError, suggest
-from rbln_cli.hub import folder_or_hub_id
+from rbln_cli.hub.client import folder_or_hub_id
 from rbln_cli.recipe.reader import read_assignment, read_yaml
 from rbln_cli.recipe.schema import BASE_NAMES, Recipe, RecipeFile, TargetName
 from rbln_cli.textfile import read_text, user_path
@@ -21,7 +21,7 @@ from rbln_cli.units import parse_budget
 
 MAX_RECIPE_CHARACTERS = 256_000
 _OTHER_NAMES = {"tensor_parallel_size": "num_devices", "vision_model": "vision_tower"}
-_RIVALS = {"memory_budget": "kvcache_num_blocks", "kvcache_num_blocks": "memory_budget"}
+_TOP_LOGPROBS = {"memory_budget": "kvcache_num_blocks", "kvcache_num_blocks": "memory_budget"}
 
 Layer = dict[str, Any]
 
@@ -62,7 +62,7 @@ def load_recipe(
         for source, folder in sources:
             for layer in (source, (source.get("targets") or {}).get(target) or {}):
                 layer = _anchor_paths(_fold_names(layer), folder)
-                for key, rival in _RIVALS.items():
+                for key, rival in _TOP_LOGPROBS.items():
                     if layer.get(key) and layer.get(rival):
                         raise ValueError("give kvcache_num_blocks or memory_budget, not both")
                     if layer.get(key):
@@ -72,8 +72,8 @@ def load_recipe(
         _settle_sizes(merged)
         merged.setdefault("output", str(Path.cwd() / "artifacts" / path.stem))
         return msgspec.convert(merged | {"target": target}, Recipe)
-    except ValueError as fault:  # msgspec's errors too
-        raise RecipeError(f"{path}: {fault}") from None
+    except ValueError as error:  # msgspec's errors too
+        raise RecipeError(f"{path}: {error}") from None
 
 
 def _merge(below: Layer, above: Layer) -> Layer:
@@ -151,8 +151,8 @@ def _check(recipe: Layer) -> None:
     if "memory_budget" in recipe:
         try:
             parse_budget(recipe["memory_budget"], 1)
-        except ValueError as fault:
-            raise ValueError(f"memory_budget: {fault}") from None
+        except ValueError as error:
+            raise ValueError(f"memory_budget: {error}") from None
     for name, adapter in recipe.get("adapters", {}).items():
         if name in BASE_NAMES:
             raise ValueError(f"'{name}' stands for the model with no adapter; rename the adapter")

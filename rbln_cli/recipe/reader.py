@@ -53,14 +53,14 @@ def _compose(text: str, name: str) -> yaml.Node | None:
             if depth > MAX_DEPTH:
                 raise RecipeError(f"{name} is nested deeper than the limit of {MAX_DEPTH}")
         found = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
-    except yaml.MarkedYAMLError as fault:
-        line = fault.problem_mark.line + 1 if fault.problem_mark else 1
-        problem = fault.problem or ""
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = error.problem or ""
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
         raise RecipeError(f"{name}:{line}: {problem}") from None
-    except yaml.YAMLError as fault:
-        raise RecipeError(f"{name} is not YAML: {str(fault).splitlines()[0]}") from None
+    except yaml.YAMLError as error:
+        raise RecipeError(f"{name} is not YAML: {str(error).splitlines()[0]}") from None
     if len(found) > 1:
         raise RecipeError(f"{name} holds several YAML documents; keep one")
     return found[0] if found else None
@@ -181,8 +181,8 @@ class _Reader:
         try:
             value = text if _bare(kind) is str else _guess(text.strip())
             return msgspec.convert(value, kind, strict=False)
-        except msgspec.ValidationError as fault:
-            self.fault(node, f"{key} cannot be '{text}': {explain(fault)}")
+        except msgspec.ValidationError as error:
+            self.fault(node, f"{key} cannot be '{text}': {explain(error)}")
             return None
 
 

@@ -102,7 +102,7 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     ] = None
     image_prefill_chunk_size: Annotated[
         Count | None,
-        _doc("The same for steps with a Gemma 3 picture. Default: one picture's tokens."),
+        _doc("The same for steps with a Gemma 3 image. Default: one image's tokens."),
     ] = None
     kvcache_block_size: Annotated[
         Count | None, _doc("Tokens in a block of the KV cache. Default: 16.")
@@ -167,7 +167,7 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     ] = None
     image_size: Annotated[
         Side | tuple[Side, ...] | None,
-        _doc("What pictures are resized to: a side, or height and width. Default: the model's."),
+        _doc("What images are resized to: a side, or height and width. Default: the model's."),
     ] = None
     interpolate_pos_encoding: Annotated[
         bool | None, _doc("Lets CLIP, SigLIP and BLIP-2 take another `image_size`.")

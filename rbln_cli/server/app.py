@@ -15,12 +15,12 @@ from starlette.exceptions import HTTPException
 
 from rbln_cli.errors import RblnError
 from rbln_cli.server import limits
-from rbln_cli.server.answers import ChatAnswer, TextAnswer
 from rbln_cli.server.connection import Connection
-from rbln_cli.server.gate import Gate, json_response
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.middleware import Gate, json_response
 from rbln_cli.server.origins import Origins
-from rbln_cli.server.questions import ChatQuestion, TextQuestion
+from rbln_cli.server.requests import ChatQuestion, TextQuestion
+from rbln_cli.server.responses import ChatAnswer, TextAnswer
 from rbln_cli.server.service import Service
 
 # Above the idle time of clients' pools, so that it is never we who close a connection in use.
@@ -105,8 +105,8 @@ def bind(host: str, port: int) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen()
-    except (OSError, UnicodeError) as fault:
-        cause = getattr(fault, "strerror", fault)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", error)
         raise RblnError(
             f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
         ) from None

@@ -18,8 +18,8 @@ def parse(body: bytes) -> dict[str, Any]:
         _check_cost(body)
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (ValueError, RecursionError) as fault:
-        raise ApiError(f"the body must be a JSON object, in UTF-8: {fault}") from None
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the body must be a JSON object, in UTF-8: {error}") from None
 
 
 def _check_cost(body: bytes) -> None:

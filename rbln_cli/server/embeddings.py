@@ -5,9 +5,9 @@ from collections import deque
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.preparer import MAX_PROMPT_CHARACTERS, check_vocabulary
+from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS, check_vocabulary
 from rbln_cli.server.limits import ApiError
-from rbln_cli.server.questions import Input
+from rbln_cli.server.requests import Input
 from rbln_cli.tasks.embed import Embedder
 
 TURN_SECONDS = 0.15
@@ -30,8 +30,8 @@ class Embeddings:
                 except PromptTooLongError:
                     found.append(self._ids(given, truncate=self._may_cut(given, number)))
                     cut += 1
-            except RequestError as fault:
-                raise ApiError(f"input[{number}]: {fault}", "input") from None
+            except RequestError as error:
+                raise ApiError(f"input[{number}]: {error}", "input") from None
         return found, cut
 
     def take_turn(self, waiting: deque[list[int]], adapter: str | None) -> Floats:
@@ -87,9 +87,9 @@ class Embeddings:
             return f"they do not end with {after}"
         try:
             check_vocabulary(ids, vocab_size)
-        except RequestError as fault:
-            return str(fault)
-        if not (before or after) and (tokenizer := self._model.passages.tokenizer):
+        except RequestError as error:
+            return str(error)
+        if not (before or after) and (tokenizer := self._model.input_builder.tokenizer):
             head = ids[:256]
             again = tokenizer.encode(tokenizer.decode(head, skip_special=False), False)
             if again[: len(sure := head[:-_CUT_TOKENS])] != sure:

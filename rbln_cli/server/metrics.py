@@ -12,7 +12,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rbln_cli.engine.job import Load
+from rbln_cli.engine.protocols import Occupancy
 from rbln_cli.engine.reply import Reply
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -30,7 +30,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         counter = partial(Counter, namespace="rbln", registry=self._registry)
         gauge = partial(Gauge, namespace="rbln", registry=self._registry)
-        self.load = Load()  # the engine's, after its last step
+        self.load = Occupancy()  # the engine's, after its last step
         self.requests = counter(
             "requests", "Requests to /v1 that have ended; 499 is a hang-up.", ["status"]
         )

@@ -12,8 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rbln_cli.errors import RblnError
-from rbln_cli.server.gate import NOTE, json_response
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.middleware import NOTE, json_response
 
 OPEN_TO_ALL = ("*", "null")  # any page can make a sandboxed frame, whose origin is null
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(:[0-9]+)?/?")

@@ -19,21 +19,21 @@ from starlette.types import Receive, Scope, Send
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import suggest
-from rbln_cli.server import answers, limits, questions
-from rbln_cli.server.answers import Answer, Json
+from rbln_cli.server import limits, requests, responses
 from rbln_cli.server.embeddings import Embeddings
-from rbln_cli.server.gate import Visit, as_api_error, json_response, note_header
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
-from rbln_cli.server.questions import Generation, Kind, read_question
+from rbln_cli.server.middleware import Visit, as_api_error, json_response, note_header
+from rbln_cli.server.requests import Generation, Kind, read_question
+from rbln_cli.server.responses import Answer, Json
 from rbln_cli.server.worker import Mark, Ticket, Worker
+from rbln_cli.tasks.chat import Model
 from rbln_cli.tasks.embed import Embedder
-from rbln_cli.tasks.model import Model
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "pictures", "schemas", "answers", "embedder"]
-# A thread for pictures may hold a request's pixels. The embedder has one, so turns come in order.
-THREADS: dict[Lane, int] = {"small": 4, "large": 3, "pictures": 3, "schemas": 4}
+Lane = Literal["small", "large", "images", "schemas", "answers", "embedder"]
+# A thread for images may hold a request's pixels. The embedder has one, so turns come in order.
+THREADS: dict[Lane, int] = {"small": 4, "large": 3, "images": 3, "schemas": 4}
 THREADS |= {"answers": 3, "embedder": 1}
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 QUICK_TOKENS = 64  # whose log-probabilities the event loop writes out itself
@@ -79,8 +79,8 @@ class Service:
             question.includes_usage,
             question.stream,
         )
-        if question.has_pictures:
-            lane = "pictures"
+        if question.has_images:
+            lane = "images"
         elif question.has_schema:
             lane = "schemas"
         replies = await self._aside(lane, self._prepare, model, question, visit.arrived)
@@ -106,7 +106,7 @@ class Service:
     async def embed(self, visit: Visit) -> Response:
         if (embeddings := self._embeddings) is None:
             raise ApiError("this model gives text; serve one whose task is embed", "model")
-        question, lane = await self._read(visit, questions.EmbeddingQuestion)
+        question, lane = await self._read(visit, requests.EmbeddingQuestion)
         name = self._named(question.model)
         ids, cut = await self._aside(lane, lambda: embeddings.tokenize(question.inputs()))
         waiting, tokens = deque(ids), sum(map(len, ids))
@@ -121,7 +121,7 @@ class Service:
         visit.leave_queue()
         lane = "small" if len(vectors) <= QUICK_VECTORS else "answers"
         encoding = question.encoding_format
-        record = await self._aside(lane, answers.embeddings, name, vectors, tokens, encoding)
+        record = await self._aside(lane, responses.embeddings, name, vectors, tokens, encoding)
         notes = [f"{cut} of {len(ids)} inputs were cut to the model's limit"] if cut else []
         return json_response(record, headers=note_header(notes))
 
@@ -143,7 +143,7 @@ class Service:
 
     def _prepare(self, model: Model, question: Generation, arrived: float) -> list[Reply]:
         settings = question.settings() | {"adapter": self.adapters[self._named(question.model)]}
-        if isinstance(question, questions.TextQuestion) and not settings["max_new_tokens"]:
+        if isinstance(question, requests.TextQuestion) and not settings["max_new_tokens"]:
             settings["max_new_tokens"] = model.defaults.get("max_new_tokens", TEXT_TOKENS)
         sources = question.sources()
         if (count := len(sources) * question.n) > limits.MAX_CHOICES:
@@ -153,7 +153,7 @@ class Service:
             for source in sources
             for reply in model.prepare_choices(settings | source, question.n, arrived)
         ]
-        for insert in replies[0].prompt.inserts:
+        for insert in replies[0].prompt.placeholders:
             _ = insert.digest  # which is kept, so the engine's thread need not hash the pixels
         return replies
 
@@ -172,8 +172,8 @@ class Service:
             async for marks in ticket.progress():
                 if events := await self._write(answer, news, marks):
                     yield events
-        except Exception as fault:
-            yield _event(as_api_error(fault).body())
+        except Exception as error:
+            yield _event(as_api_error(error).body())
             return
         yield b"".join(map(_event, answer.closing())) + b"data: [DONE]\n\n"
 

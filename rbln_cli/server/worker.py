@@ -18,7 +18,7 @@ from rbln_cli.engine.reply import Reply
 from rbln_cli.server import limits
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.chat import Model
 
 
 class Mark(NamedTuple):
@@ -161,7 +161,10 @@ class Worker:
         return fault
 
     def _measure_load(self) -> None:
-        load, unstarted = self._model.runner.load(), sum(len(t.unstarted) for t in self._tickets)
+        load, unstarted = (
+            self._model.runner.occupancy(),
+            sum(len(t.unstarted) for t in self._tickets),
+        )
         self._metrics.load = load._replace(waiting=load.waiting + unstarted)
 
     def _send(self, updates: list[Update]) -> None:

@@ -9,7 +9,7 @@ from rbln_cli.errors import RblnError, suggest
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
-    from rbln_cli.engine.job import Device
+    from rbln_cli.engine.protocols import Device
 
 RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a recipe may hold these
 
@@ -70,7 +70,7 @@ _TARGETS = {
         resource="GPU",
     ),
     "npu": Target(
-        build="compiler.npu.build.NpuBuild",
+        build="targets.npu.build.NpuBuild",
         open="targets.npu.loader.open_runner",
         summarize="targets.npu.summary.summarize",
         options=RUNTIME_KEYS,

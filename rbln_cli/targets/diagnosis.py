@@ -6,7 +6,7 @@ from importlib import util
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.errors import RblnError
 from rbln_cli.targets.npu import sdk
 from rbln_cli.units import format_bytes
@@ -20,16 +20,16 @@ def diagnose() -> dict[str, State]:
 
 
 def _cpu() -> State:
-    state: State = {"processor": machine.processor_name(), "threads": machine.default_threads()}
-    state |= {"memory": format_bytes(machine.memory_bytes()), "missing": []}
+    state: State = {"processor": platform.processor_name(), "threads": platform.default_threads()}
+    state |= {"memory": format_bytes(platform.memory_bytes()), "missing": []}
     try:
         from rbln_cli.targets.cpu import _native, executor
 
         state |= {"supported_isas": _native.supported_isas(), "isa": executor.chosen_isa()}
-    except ImportError as fault:
-        state["missing"].append(f"The kernels do not load ({fault}); install rbln-cli again.")
-    except RblnError as fault:
-        state["missing"].append(str(fault))
+    except ImportError as error:
+        state["missing"].append(f"The kernels do not load ({error}); install rbln-cli again.")
+    except RblnError as error:
+        state["missing"].append(str(error))
     return state
 
 

@@ -18,13 +18,13 @@ from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RequestError
+from rbln_cli.prompt.images.loading import ImageLoader, count_pages
 from rbln_cli.prompt.messages import parts_of
-from rbln_cli.prompt.picture import Album, count_pages
 from rbln_cli.recipe.schema import BASE_NAMES
+from rbln_cli.tasks.base.encoder import EncoderModel, Item, Record
+from rbln_cli.tasks.chat import Model
 from rbln_cli.tasks.depth import depth_name
 from rbln_cli.tasks.embed import Embedder
-from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.reading import Item, Reading, Record
 from rbln_cli.textfile import is_valid, parse_json
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -95,8 +95,8 @@ def parse_line(line: Line) -> Entry:
             raise RequestError("it is not UTF-8 text; save the file as UTF-8")
         fields = parse_json(text, "it", RequestError)
         _check_id(fields.get("id"))
-    except RequestError as fault:
-        return Entry(number, number, fault.with_traceback(None))
+    except RequestError as error:
+        return Entry(number, number, error.with_traceback(None))
     return Entry(number, fields.pop("id", number), fields)
 
 
@@ -108,18 +108,18 @@ def _check_id(id: Any) -> None:
         raise RequestError("its id cannot be written back as JSON; put it in quotes") from None
 
 
-def ready_defaults(model: Model | Reading[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+def ready_defaults(model: Model | EncoderModel[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """A fault in the command's flags is found here, once, and not again on every line."""
     model.adapters.find(flags.get("adapter"))
     if not isinstance(model, Model):
         return dict(flags)
     model.sampling(flags)
-    model.constraint(flags)
-    return {**flags, "images": Album().read_all(flags.get("images", ()))}
+    model.constraint(flags.get("json_schema"))
+    return {**flags, "images": ImageLoader().read_all(flags.get("images", ()))}
 
 
 def run_lines(
-    model: Model | Reading[Any],
+    model: Model | EncoderModel[Any],
     lines: Iterator[Line],
     folder: Path,
     defaults: Mapping[str, Any],
@@ -154,7 +154,7 @@ def _embedding_width(model: Embedder) -> int:
     with suppress(RequestError):
         if text is None:
             return model.embed(images=np.zeros((32, 32, 3), np.uint8)).shape[1]
-        if model.passages.tokenizer:
+        if model.input_builder.tokenizer:
             return model.embed("a", truncate=True).shape[1]
         return model.run(prompt_token_ids=[0])["embeddings"].shape[1]
     return text.hidden_size if text else 1
@@ -174,8 +174,8 @@ def _when_ready(lines: Iterator[Line], wait: Callable[[], bool]) -> Iterator[Lin
             for line in lines:
                 ready.put(line)
             ready.put(None)
-        except Exception as fault:
-            ready.put(fault)
+        except Exception as error:
+            ready.put(error)
 
     Thread(target=read, daemon=True).start()
     while True:
@@ -189,13 +189,13 @@ def _when_ready(lines: Iterator[Line], wait: Callable[[], bool]) -> Iterator[Lin
             yield line
 
 
-def _request(entry: Entry, folder: Path, model: Model | Reading[Any]) -> Item:
+def _request(entry: Entry, folder: Path, model: Model | EncoderModel[Any]) -> Item:
     if isinstance(fields := entry.fields, RequestError):
         return fields
     try:
         _anchor_paths(fields, folder, model)
-    except RequestError as fault:
-        return fault
+    except RequestError as error:
+        return error
     if model.manifest.task == "depth" and fields.get("output") is None:
         # Photos may share a name, and the line's number tells them apart on any worker.
         fields["output"] = depth_name(next(iter(fields.get("images") or ()), ""), entry.number)
@@ -210,8 +210,8 @@ def anchored(name: str, folder: Path) -> str:
         return name
 
 
-def named_pictures(fields: Mapping[str, Any]) -> list[str]:
-    """The paths of a request's pictures, as it spells them."""
+def named_images(fields: Mapping[str, Any]) -> list[str]:
+    """The paths of a request's images, as it spells them."""
     names = list(_listed(fields.get("images")))
     for part in parts_of(fields.get("messages")):
         for key in ("image", "path", "url", "image_url"):
@@ -219,18 +219,18 @@ def named_pictures(fields: Mapping[str, Any]) -> list[str]:
     return [name for name in names if isinstance(name, str) and not name.startswith("data:")]
 
 
-def _anchor_paths(fields: dict[str, Any], folder: Path, model: Model | Reading[Any]) -> None:
-    def picture(name: Any) -> str:
+def _anchor_paths(fields: dict[str, Any], folder: Path, model: Model | EncoderModel[Any]) -> None:
+    def image(name: Any) -> str:
         if not isinstance(name, str):
-            raise RequestError(f"a picture must be a path or a data: URL, not {name!r:.40}")
+            raise RequestError(f"an image must be a path or a data: URL, not {name!r:.40}")
         return anchored(name, folder)
 
     if (images := fields.get("images")) is not None:
-        fields["images"] = list(map(picture, _listed(images)))
+        fields["images"] = list(map(image, _listed(images)))
     if isinstance(name := fields.get("adapter"), str) and name not in model.manifest.adapters:
         fields["adapter"] = name if name in BASE_NAMES else anchored(name, folder)
     if isinstance(name := fields.get("json_schema"), str):
         fields["json_schema"] = anchored(name, folder)
     for part in parts_of(fields.get("messages")):
         if part.get("type") == "image":
-            part |= {key: picture(part[key]) for key in ("image", "path", "url") if part.get(key)}
+            part |= {key: image(part[key]) for key in ("image", "path", "url") if part.get(key)}

@@ -1,165 +1,307 @@
-"""A conversation. Each turn renders the whole history; the prefix cache makes that cheap."""
+"""A loaded artifact that generates text."""
 
-import json
-from bisect import bisect_left
-from collections.abc import Generator, Sequence
-from functools import cache
-from os import PathLike
-from typing import TYPE_CHECKING, Any, Unpack
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, Unpack
+from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine import generation_config
+from rbln_cli.engine.grammar import Constraint, Grammars
+from rbln_cli.engine.job import Floats, Job, Probe
+from rbln_cli.engine.protocols import Runner
 from rbln_cli.engine.reply import Completion, Reply
-from rbln_cli.errors import PromptTooLongError, RequestError, suggest
-from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.picture import Album, PictureLike
-from rbln_cli.tasks import saved_chat
-from rbln_cli.tasks.model import Stream
-from rbln_cli.tasks.request import Settings, given_fields
-from rbln_cli.textfile import user_path
+from rbln_cli.engine.rules import Rules
+from rbln_cli.errors import RequestError
+from rbln_cli.progress import SILENT
+from rbln_cli.prompt.builder import PromptBuilder
+from rbln_cli.prompt.record import Prompt
+from rbln_cli.sampling import Sampling
+from rbln_cli.tasks.base import request
+from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.tasks.base.request import Inputs, Request, Settings
 
 if TYPE_CHECKING:
-    from rbln_cli.tasks.model import Model
+    from rbln_cli.tasks.base.conversation import Chat
 
-REPLY_ROOM = 256  # tokens kept free for a reply whose length has no limit
-SHOWN_CHARACTERS = 60  # of a setting, in a note
+# Results that may wait for an earlier, slower request before no more are read, for each batch row.
+LOOKAHEAD = 64
+MAX_NOTES = 64  # different ones about requests; each is said once
 
 
-class Chat:
-    """`messages` always alternate: a turn that fails, or is stopped before its first word, leaves
-    no trace, and one stopped later keeps what was said."""
+@dataclass(frozen=True)
+class Forward:
+    logits: Floats  # [positions, vocab_size]
+    # Each [positions, hidden_size]. The last is after the final norm. It stands alone unless the
+    # recipe has `output_hidden_states`; then the list is transformers', from the embeddings on.
+    hidden_states: list[Floats]
 
-    def __init__(self, model: "Model", **settings: Unpack[Settings]) -> None:
-        self.model = model
-        self.settings: dict[str, Any] = {}
-        self.messages: list[Message] = []
-        self._forgotten = 0  # messages that no longer fit the context; `save` still has them
-        self._unanswered: Message | None = None
-        self.set(**settings)
 
-    def set(self, **settings: Unpack[Settings]) -> None:
-        """Changes settings for the turns to come, or none of them if one is bad."""
-        for key in settings:
-            if key not in Settings.__annotations__:
-                raise RequestError(
-                    f"unknown setting '{key}'; {suggest(key, Settings.__annotations__)}"
-                )
-        merged = given_fields({**self.settings, **settings})
-        self.model.sampling(merged)
-        self.model.constraint(merged)
-        self.model.adapters.find(merged.get("adapter"))
-        self.settings = merged
+class Stream(Iterator[str]):
+    """A reply's text, piece by piece. Closing it, or dropping it, cancels the reply."""
 
-    def send(self, text: str, images: Sequence[PictureLike] = ()) -> Completion:
-        return self.stream(text, images).result()
+    def __init__(
+        self, pieces: Generator[str, None, None], completion: Callable[[], Completion]
+    ) -> None:
+        self._pieces, self._completion = pieces, completion
 
-    def stream(self, text: str, images: Sequence[PictureLike] = ()) -> Stream:
-        given_fields({"prompt": text})
-        pictures = Album().read_all(images)
-        return self._answer(self.messages, Message("user", (*pictures, text)))
+    def __next__(self) -> str:
+        return next(self._pieces)
 
-    def retry(self) -> Stream:
-        """Answers the last message again. The old answer stays until the new one has begun."""
-        if self._unanswered:
-            return self._answer(self.messages, self._unanswered)
-        if not self.messages:
-            raise RequestError("there is nothing to retry yet")
-        return self._answer(self.messages[:-2], self.messages[-2])
+    def close(self) -> None:
+        self._pieces.close()
 
-    def clear(self) -> None:
-        self.messages, self._forgotten, self._unanswered = [], 0, None
+    def __enter__(self) -> Self:
+        return self
 
-    def save(self, path: str | PathLike[str]) -> None:
-        saved_chat.write(user_path(path), self.settings, self.messages)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def load(self, path: str | PathLike[str]) -> None:
-        """Replaces the history and the settings, or nothing if the file does not suit the model."""
-        settings, messages = saved_chat.read(user_path(path))
-        self.model.prompts.check_pictures([p for message in messages for p in message.pictures][:1])
-        before, self.settings = self.settings, Chat(self.model, **settings).settings
-        self.clear()
-        self.messages = messages
-        if changes := _changes(before, self.settings):
-            self.model.progress.note(f"The saved chat changed {'; '.join(changes)}")
+    def result(self) -> Completion:
+        """Finishes the reply, unless it was closed, and gives its record."""
+        deque(self._pieces, maxlen=0)
+        return self._completion()
 
-    def _answer(self, history: list[Message], question: Message) -> Stream:
-        reply, forgotten = self._fit(history, question)
-        if turns := max(0, forgotten - self._forgotten) // 2:
-            self.model.progress.note(
-                f"The chat has outgrown the context of {self.model.decoder.max_seq_len} "
-                f"tokens; dropped the oldest {f'{turns} turns' if turns > 1 else 'turn'}"
-            )
 
-        def pieces() -> Generator[str, None, None]:
-            said: list[str] = []
-            source = self.model.pieces(reply)
-            try:
-                for piece in source:
-                    said.append(piece)
-                    yield piece
-            finally:
-                source.close()
-                if not reply.error and (said or reply.finished):
-                    answer = Message("assistant", ("".join(said),))
-                    self.messages, self._forgotten = [*history, question, answer], forgotten
-                    self._unanswered = None
-                elif history is self.messages:
-                    self._unanswered = question
+class Model(LoadedModel[Runner]):
+    """Threads may share one. Their requests are then batched, and each gets its own answer."""
 
-        return Stream(pieces(), reply.completion)
+    USAGE = '-p "What is this?" [--image cat.jpg]'
+    METHOD = "generate"
+    FIELDS = tuple(Request.__annotations__)
 
-    def _fit(self, history: list[Message], question: Message) -> tuple[Reply, int]:
-        """The reply, and how many of the oldest messages are left out to make room for it.
+    def _open(self) -> None:
+        artifact, decoder = self.artifact, self.manifest.decoder
+        assert decoder
+        self.prompts, self.decoder = PromptBuilder(artifact), decoder
+        stored = generation_config.load(artifact, self.progress)
+        config = generation_config.honoured(stored)
+        self._checkpoint_sampling = generation_config.sampling(config)
+        self._samples = bool(config.get("do_sample"))
+        # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
+        self.rules = Rules.read(stored).ending_at(self.prompts.end_id)
+        self._abandoned: deque[Job] = deque()
+        self._builders: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
+        self._noted: set[str] = set()
 
-        Leaving any out changes the prompt's start, so all the rest is prefilled again. The history
-        is therefore cut to half of its room, and the turns that follow hit the prefix cache.
+    def generate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
+        return self.stream(prompt, **inputs).result()
+
+    def stream(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Stream:
+        """A bad request is refused here. The work is done as the stream is read."""
+        reply = self.prepare({"prompt": prompt, **inputs})
+        return Stream(self.pieces(reply), reply.completion)
+
+    def generate_batch(
+        self, requests: Iterable[Request | str | RequestError | None], **defaults: Unpack[Inputs]
+    ) -> Iterator[Completion | RequestError]:
+        """Runs requests side by side, and yields their results in order. A request that fails
+        yields its error, and the rest go on.
+
+        It reads only a little ahead. A source with nothing ready may yield None, to let those in
+        hand advance.
         """
-        if self.model.manifest.vision and not self.model.prompts.template:
-            # Such a model cannot read a history, so each turn is about the latest picture alone.
-            pictures = [picture for turn in (*history, question) for picture in turn.pictures]
-            alone = Message("user", (*(question.pictures or pictures[-1:]), question.text))
-            return self.model.prepare(self.settings | {"messages": [alone]}), 0
-        limit = self.model.decoder.max_seq_len
-        room = min(self.model.sampling(self.settings).max_new_tokens or REPLY_ROOM, limit // 4)
+        queue: deque[Reply | RequestError] = deque()
+        active: list[Reply] = []
+        most = self.runner.batch_size
 
-        def prepare(first: int) -> Reply:
-            return self.model.prepare(self.settings | {"messages": [*history[first:], question]})
+        def work() -> Iterator[Completion | RequestError]:
+            if active:
+                self.step()
+                active[:] = [reply for reply in active if not reply.finished]
+            while queue and queue[0] not in active:
+                head = queue.popleft()
+                yield head if isinstance(head, RequestError) else head.error or head.completion()
 
-        @cache
-        def attempt(first: int) -> Reply | None:
-            try:
-                return prepare(first)
-            except PromptTooLongError:
-                return None
+        try:
+            for item in requests:
+                if item is None:
+                    yield from work()
+                    continue
+                queue.append(job := self._prepare_or_fail(item, defaults))
+                if isinstance(job, Reply):
+                    active.append(job)
+                    self.submit(job)
+                while len(active) >= most or len(queue) >= LOOKAHEAD * most:
+                    yield from work()
+            while queue:
+                yield from work()
+        finally:
+            self._abandoned.extend(active)
 
-        def fits(first: int, most_tokens: int) -> bool:
-            reply = attempt(first)
-            return reply is not None and len(reply.prompt.token_ids) <= most_tokens
+    run_batch = generate_batch
 
-        first, budget = min(self._forgotten, len(history)), limit - room
-        if not fits(first, budget):
-            shortest = attempt(len(history)) or prepare(len(history))  # which says how long it is
-            half = (len(shortest.prompt.token_ids) + budget) // 2
-            starts = range(first + 2, len(history), 2)
-            first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))
-            first = min(first, len(history))
-            if first == len(history) > 0 and fits(first - 2, budget):
-                first -= 2  # the question is most likely about the last turn
-        return attempt(first) or prepare(first), first
+    def chat(self, **settings: Unpack[Settings]) -> "Chat":
+        from rbln_cli.tasks.base.conversation import Chat
 
+        return Chat(self, **settings)
 
-def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    def spelt(value: Any) -> str:
-        if value is None:
-            return "the default"
-        return (
-            json.dumps(value, default=str) if isinstance(value, dict | list | tuple) else str(value)
+    def forward(
+        self,
+        prompt: str | None = None,
+        *,
+        positions: Sequence[int] | None = None,
+        **inputs: Unpack[Inputs],
+    ) -> Forward:
+        """The logits and hidden states at each position of a prompt, or at those listed."""
+        built = self.build_prompt(prompt, **inputs)
+        length = len(built.token_ids)
+        asked = range(length) if positions is None else positions
+        if not len(asked) or not all(-length <= position < length for position in asked):
+            raise RequestError(f"positions must lie within the prompt's {length} tokens")
+        rows = {p: row for row, p in enumerate(dict.fromkeys(p % length for p in asked))}
+        lora = self.adapters.find(inputs.get("adapter"))
+        outputs = self.probe(
+            Probe(built, lora, list(rows), ("logits", "hidden_states", "last_hidden_state"))
         )
+        if len(rows) < len(asked):
+            outputs = {
+                name: out[[rows[p % length] for p in asked]] for name, out in outputs.items()
+            }
+        return Forward(outputs.pop("logits"), list(outputs.values()))
 
-    def short(text: str) -> str:
-        return f"{text[:SHOWN_CHARACTERS]}..." if len(text) > SHOWN_CHARACTERS else text or "none"
+    def build_prompt(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Prompt:
+        """The text and token ids that the model would be given."""
+        fields = request.given_fields({"prompt": prompt, **inputs})
+        return self._build(self._builder(self.adapters.find(fields.get("adapter"))), fields)
 
-    pairs = {key: (spelt(before.get(key)), spelt(after.get(key))) for key in before | after}
-    return [
-        f"{key} from {short(old)} to {short(new)}"
-        for key, (old, new) in pairs.items()
-        if old != new
-    ]
+    def _builder(self, lora: Lora | None) -> PromptBuilder:
+        if lora is None or lora.chat is None:
+            return self.prompts
+        if lora not in self._builders:
+            self._builders[lora] = self.prompts.with_format(lora.chat)
+        return self._builders[lora]
+
+    def _build(self, builder: PromptBuilder, fields: Mapping[str, Any]) -> Prompt:
+        prompt = request.build_prompt(builder, fields, self.defaults.get("system"))
+        for note in prompt.notes:
+            if note not in self._noted and len(self._noted) < MAX_NOTES:
+                self._noted.add(note)
+                self.progress.note(note)
+                if self.progress is SILENT:
+                    warnings.warn(note, stacklevel=2)
+        return prompt
+
+    def sampling(self, fields: Mapping[str, Any]) -> Sampling:
+        """The settings that a request with these fields would run with."""
+        found = request.resolve_sampling(
+            self._checkpoint_sampling, self._samples, self.defaults, fields
+        )
+        if fields.get("json_schema") is None:
+            return found
+        if early := next((key for key in ("stop", "ignore_eos") if fields.get(key)), None):
+            raise RequestError(f"a reply to a JSON Schema ends where its value does; drop {early}")
+        return replace(found, stop=None, ignore_eos=None)
+
+    def constraint(self, schema: Any, end_ids: tuple[int, ...] | None = None) -> Constraint | None:
+        """`end_ids` may end a value that could also go on, as a number can."""
+        if schema is None:
+            return None
+        end_ids = end_ids or self.rules.end_ids
+        if self._grammars(end_ids).has_ended:  # killed, as for want of memory
+            del self._grammars
+        return self._grammars(end_ids).constraint(schema)
+
+    @cached_property
+    def _grammars(self) -> Callable[[tuple[int, ...]], Grammars]:
+        if (tokenizer := self.prompts.tokenizer) is None:
+            raise RequestError("this model was compiled without a tokenizer, which a schema needs")
+        size, artifact = max(tokenizer.size, self.decoder.vocab_size), self.artifact
+        return cache(lambda end_ids: Grammars(artifact.text("tokenizer.json"), size, end_ids))
+
+    def parse(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        return fields
+
+    def prepare(self, given: Mapping[str, Any]) -> Reply:
+        return self.prepare_choices(given, 1, time.perf_counter())[0]
+
+    def prepare_choices(self, given: Mapping[str, Any], count: int, started: float) -> list[Reply]:
+        """Replies to one prompt. Each has the seed after that of the one before."""
+        fields = request.given_fields(given)
+        sampling, lora = self.sampling(fields), self.adapters.find(fields.get("adapter"))
+        builder = self._builder(lora)
+        prompt, rules = self._build(builder, fields), self.rules
+        if builder is not self.prompts:
+            rules = rules.ending_at(builder.end_id)
+        common = (builder.tokenizer, rules, self.decoder.max_seq_len, started)
+        seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
+        schema = fields.get("json_schema")  # a reply must not keep the images
+        constraint = partial(self.constraint, schema, rules.end_ids)
+        return [
+            Reply(prompt, lora, replace(sampling, seed=seed), *common, constraint) for seed in seeds
+        ]
+
+    def _prepare_or_fail(
+        self, item: Request | str | RequestError, defaults: Mapping[str, Any]
+    ) -> Reply | RequestError:
+        if isinstance(item, RequestError):
+            return item
+        try:
+            return self.prepare(
+                {**defaults, **({"prompt": item} if isinstance(item, str) else item)}
+            )
+        except RequestError as error:
+            return error.with_traceback(None)
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            self.runner.submit(job)
+
+    def abandon(self, job: Job) -> None:
+        """It is cancelled at the next step. A stream can be dropped inside one, by the garbage
+        collector."""
+        if not job.finished:
+            self._abandoned.append(job)
+
+    def step(self) -> None:
+        with self._lock:
+            while self._abandoned:
+                self.runner.cancel(self._abandoned.popleft())
+            self.runner.step()
+
+    def finish(self, job: Job) -> None:
+        try:
+            while not job.finished:
+                self.step()
+        finally:
+            self.abandon(job)
+        if job.error:
+            raise job.error
+
+    def _read_prompt(self, job: Job) -> None:
+        if job.prompt.tiles:
+            with self.progress.task("Looking at the image", 1) as update:
+                while not (job.finished or job.prefill_share or job.vision_share == 1):
+                    self.step()
+                    update(job.vision_share)
+        with self.progress.task("Reading the prompt", 1) as update:
+            while not job.finished and job.prefill_share < 1:
+                self.step()
+                update(job.prefill_share)
+
+    def pieces(self, reply: Reply) -> Generator[str, None, None]:
+        try:
+            self.submit(reply)
+            self._read_prompt(reply)
+            shown = 0
+            while not reply.finished or shown < len(reply.pieces):
+                if shown < len(reply.pieces):
+                    shown += 1
+                    yield reply.pieces[shown - 1]
+                else:
+                    self.step()
+            if reply.error:
+                raise reply.error
+        finally:
+            self.abandon(reply)
+
+    def probe(self, probe: Probe) -> dict[str, Floats]:
+        self.submit(probe)
+        self.finish(probe)
+        return probe.outputs

@@ -1,4 +1,4 @@
-"""The task depth: how near each pixel of a photo is, as an array or a colour picture."""
+"""The task depth: how near each pixel of a photo is, as an array or a colour image."""
 
 import io
 import itertools
@@ -10,15 +10,15 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.picture import Picture, PictureLike, read_picture
-from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record
+from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_image
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Fields, Plan, Record
 from rbln_cli.textfile import user_path
 
 # From the smallest value to the largest, each lighter than the last.
 COLOURS = ((0, 0, 8), (70, 15, 110), (170, 45, 100), (240, 115, 35), (252, 250, 170))
 
 
-class DepthEstimator(Encoding):
+class DepthEstimator(EncoderOnlyModel):
     USAGE = "--image photo.jpg -o depth.png"
     METHOD = "depth"
     FIELDS = ("images", "output")
@@ -27,43 +27,41 @@ class DepthEstimator(Encoding):
         super()._open()
         self._named: set[Path] = set()
 
-    def depth(self, image: PictureLike, *, adapter: str | None = None) -> Floats:
+    def depth(self, image: ImageInput, *, adapter: str | None = None) -> Floats:
         """[height, width] of the photo. Larger is nearer, or for a metric model farther."""
-        return self._estimate(
-            read_picture(image), self._checked({"adapter": adapter}, {})["adapter"]
-        )
+        return self._estimate(load_image(image), self._checked({"adapter": adapter}, {})["adapter"])
 
-    def _estimate(self, picture: Picture, lora: Lora | None) -> Floats:
+    def _estimate(self, image: LoadedImage, lora: Lora | None) -> Floats:
         assert self.manifest.vision
-        found = self.look_at(picture, lora)["predicted_depth"]
+        found = self.image_outputs(image, lora)["predicted_depth"]
         grid = found.reshape(self.manifest.vision.height, self.manifest.vision.width)
-        return _stretch(_stretch(grid.T, picture.image.width).T, picture.image.height)
+        return _stretch(_stretch(grid.T, image.image.width).T, image.image.height)
 
     def _plan(self, fields: Fields) -> Plan:
-        self._require(len(fields.get("images", ())) == 1, "one picture (--input takes many)")
-        picture, given = read_picture(fields["images"][0]), fields.get("output")
-        path = self._free_name(picture) if given is None else user_path(str(given))
+        self._require(len(fields.get("images", ())) == 1, "one image (--input takes many)")
+        image, given = load_image(fields["images"][0]), fields.get("output")
+        path = self._free_name(image) if given is None else user_path(str(given))
         if path.suffix.lower() not in (".png", ".npy"):
             raise RequestError(f"a depth map is written as .png or .npy, and {path} is neither")
-        if path.exists() and Path(picture.name).exists() and path.samefile(picture.name):
+        if path.exists() and Path(image.name).exists() and path.samefile(image.name):
             raise RequestError(
                 f"{path} is the photo, and would be overwritten; choose another output"
             )
 
         def finish(_: list[Outputs]) -> Record:
-            depth = self._estimate(picture, fields["adapter"])
+            depth = self._estimate(image, fields["adapter"])
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(_as_file(depth, path.suffix.lower()))
-            except OSError as fault:
-                raise RequestError(f"cannot write {path}: {fault.strerror}") from None
+            except OSError as error:
+                raise RequestError(f"cannot write {path}: {error.strerror}") from None
             return {"output": str(path), "width": depth.shape[1], "height": depth.shape[0]}
 
         return Plan([], finish)
 
-    def _free_name(self, picture: Picture) -> Path:
+    def _free_name(self, image: LoadedImage) -> Path:
         """Photos in different folders may share a name."""
-        names = (Path(depth_name(picture.name, n)) for n in itertools.count(1))
+        names = (Path(depth_name(image.name, n)) for n in itertools.count(1))
         self._named.add(path := next(name for name in names if name not in self._named))
         return path
 

@@ -1,4 +1,4 @@
-"""The tasks embed and classify: one vector for each text or picture."""
+"""The tasks embed and classify: one vector for each text or image."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +10,17 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.artifact.signature import POOLED
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.prompt.picture import PictureLike, read_pages
-from rbln_cli.prompt.record import Passage
-from rbln_cli.tasks.reading import ID_FIELDS, Encoding, Fields, Plan, Record, softmax, unit
+from rbln_cli.prompt.images.loading import ImageInput, load_pages
+from rbln_cli.prompt.record import TextInput
+from rbln_cli.tasks.base.encoder import (
+    ID_FIELDS,
+    EncoderOnlyModel,
+    Fields,
+    Plan,
+    Record,
+    softmax,
+    unit,
+)
 
 _POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),
@@ -23,7 +31,7 @@ _POOLINGS = {
 }
 
 
-class Embedder(Encoding):
+class Embedder(EncoderOnlyModel):
     USAGE = '--text "A cat." [--text ...] [--image cat.jpg ...]'
     METHOD = "embed"
     FIELDS: ClassVar[tuple[str, ...]] = ("text", "images", *ID_FIELDS)
@@ -32,79 +40,95 @@ class Embedder(Encoding):
     def embed(
         self,
         text: str | Sequence[str] = (),
-        images: "PictureLike | Sequence[PictureLike]" = (),
+        images: "ImageInput | Sequence[ImageInput]" = (),
         *,
         truncate: bool = False,
         adapter: str | None = None,
     ) -> Floats:
-        """A row for each text, and then for each picture."""
+        """A row for each text, and then for each image."""
         fields = self._checked(
             {"text": text, "images": images, "truncate": truncate}, {"adapter": adapter}
         )
         plan = Embedder._plan(self, fields)
-        return plan.finish(self.read(plan.passages, fields["adapter"]))["embeddings"]
+        return plan.finish(self.encode_texts(plan.text_inputs, fields["adapter"]))["embeddings"]
 
     def tokenize(self, text: str, truncate: bool = False) -> list[int]:
         """The ids that a text is embedded as."""
-        return list(self._passage(text, truncate).token_ids)
+        return list(self._text_input(text, truncate).token_ids)
 
     def embed_ids(self, inputs: Sequence[Sequence[int]], adapter: str | None = None) -> Floats:
         """A row for each list of ids, which is taken as it is."""
         lora = self.adapters.find(adapter)
-        passages = [self.passages.from_ids({"prompt_token_ids": ids}) for ids in inputs]
-        found = self.read(list(map(self.for_head, passages)), lora)
+        text_inputs = [self.input_builder.from_ids(ids) for ids in inputs]
+        found = self.encode_texts(list(map(self.for_head, text_inputs)), lora)
         return self._finished(self._vectors(found, (), lora))
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that go before and after every text."""
-        return self.passages.frame
+        return self.input_builder.frame
 
     @property
     def _embedding(self) -> Embedding:
         return self.manifest.embedding or Embedding()
 
-    def _passage(self, text: str, truncate: bool) -> Passage:
-        passage, tokenizer = super()._passage(text, truncate), self.passages.tokenizer
+    def _text_input(self, text: str, truncate: bool) -> TextInput:
+        text_input, tokenizer = super()._text_input(text, truncate), self.input_builder.tokenizer
         if tokenizer and not self._has_noted and tokenizer.guard.is_spelt_in(text):
             self._has_noted = True
             self.progress.note(
                 "A text spells a control token, which is read as plain text; to have it read as "
                 "that token, as sentence-transformers does, give prompt_token_ids"
             )
-        return passage
+        return text_input
 
-    def for_head(self, passage: Passage) -> Passage:
+    def for_head(self, text_input: TextInput) -> TextInput:
         if self._embedding.pooling != "end":
-            return passage
-        ids, end = passage.token_ids, self._embedding.end_token_id
+            return text_input
+        ids, end = text_input.token_ids, self._embedding.end_token_id
         return replace(
-            passage, wanted=[ids.index(max(ids) if end is None else end if end in ids else ids[0])]
+            text_input,
+            wanted=[ids.index(max(ids) if end is None else end if end in ids else ids[0])],
         )
 
     def _plan(self, fields: Fields) -> Plan:
-        passages = [self._passage(text, fields["truncate"]) for text in fields.get("text", ())]
-        passages += [self.passages.from_ids(fields)] if "prompt_token_ids" in fields else []
+        text_inputs = [
+            self._text_input(text, fields["truncate"]) for text in fields.get("text", ())
+        ]
+        text_inputs += (
+            [
+                self.input_builder.from_ids(
+                    fields["prompt_token_ids"],
+                    fields.get("token_type_ids"),
+                    fields.get("position_ids"),
+                    fields["truncate"],
+                )
+            ]
+            if "prompt_token_ids" in fields
+            else []
+        )
         images = fields.get("images", ())
-        self._require(passages or images, "a text or a picture")
+        self._require(text_inputs or images, "a text or an image")
 
         def finish(found: list[Outputs]) -> Record:
             return {"embeddings": self._finished(self._vectors(found, images, fields["adapter"]))}
 
-        return Plan(list(map(self.for_head, passages)), finish)
+        return Plan(list(map(self.for_head, text_inputs)), finish)
 
     def _vectors(
-        self, texts: list[Outputs], images: Sequence[PictureLike], lora: Lora | None
+        self, texts: list[Outputs], images: Sequence[ImageInput], lora: Lora | None
     ) -> Floats:
-        pages = (page for image in images for page in read_pages(image))
-        looks = (self.look_at(page, lora) for page in pages)
+        pages = (page for image in images for page in load_pages(image))
+        looks = (self.image_outputs(page, lora) for page in pages)
         return np.stack([*map(self._pooled, texts), *map(self._pooled, looks)])
 
     def _pooled(self, found: Outputs) -> Floats:
         if own := [found[name][0] for name in POOLED if name in found]:
             return own[0]
         rows, embedding = found["last_hidden_state"], self._embedding
-        first = 0 if embedding.include_prompt else min(self.passages.prompt_length, len(rows) - 1)
+        first = (
+            0 if embedding.include_prompt else min(self.input_builder.prompt_length, len(rows) - 1)
+        )
         if embedding.pooling == "weighted_mean":  # by position
             weights = np.arange(first + 1, len(rows) + 1, dtype=np.float32)
             return weights @ rows[first:] / weights.sum()
@@ -126,17 +150,17 @@ class Classifier(Embedder):
 
     def classify(
         self,
-        images: "PictureLike | Sequence[PictureLike]",
+        images: "ImageInput | Sequence[ImageInput]",
         labels: Sequence[str],
         *,
         truncate: bool = False,
         adapter: str | None = None,
     ) -> Floats:
-        """A row for each picture, with each label's probability."""
+        """A row for each image, with each label's probability."""
         return self.run(images=images, text=labels, truncate=truncate, adapter=adapter)["scores"]
 
     def _plan(self, fields: Fields) -> Plan:
-        self._require(fields.get("text") and fields.get("images"), "a picture and its labels")
+        self._require(fields.get("text") and fields.get("images"), "an image and its labels")
 
         def finish(found: list[Outputs]) -> Record:
             vectors = unit(self._vectors(found, fields["images"], fields["adapter"]))

@@ -7,15 +7,15 @@ import numpy as np
 
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.sampler import likeliest
-from rbln_cli.prompt.record import Passage
+from rbln_cli.prompt.record import TextInput
 from rbln_cli.sampling import read_sampling
-from rbln_cli.tasks.reading import Encoding, Fields, Plan, Record, softmax
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Fields, Plan, Record, softmax
 
 PREDICTIONS = 5
 LONGEST_ANSWER = 15  # in tokens, as in transformers' pipeline
 
 
-class MaskFiller(Encoding):
+class MaskFiller(EncoderOnlyModel):
     USAGE = '--text "Paris is the [MASK] of France."'
     METHOD = "fill_mask"
     FIELDS = ("text", "top_k")
@@ -31,18 +31,18 @@ class MaskFiller(Encoding):
         """The likeliest tokens for each mask. `text` and `mask` number what each belongs to."""
         return self.run(text=text, top_k=top_k, truncate=truncate, adapter=adapter)["predictions"]
 
-    def _passage(self, text: str, truncate: bool) -> Passage:
-        return self.passages.with_masks(text, truncate)
+    def _text_input(self, text: str, truncate: bool) -> TextInput:
+        return self.input_builder.with_masks(text, truncate)
 
-    def for_head(self, passage: Passage) -> Passage:
-        return replace(passage, wanted=range(len(passage.token_ids)))
+    def for_head(self, text_input: TextInput) -> TextInput:
+        return replace(text_input, wanted=range(len(text_input.token_ids)))
 
     def _plan(self, fields: Fields) -> Plan:
         self._require(fields.get("text"), "a text")
         count = read_sampling({"top_k": fields.get("top_k", PREDICTIONS)}).top_k
 
         def finish(found: list[Outputs]) -> Record:
-            tokenizer = self.passages.tokenizer
+            tokenizer = self.input_builder.tokenizer
             assert tokenizer
             predictions = [
                 {"token": tokenizer.decode([id], skip_special=False), "token_id": id}
@@ -53,10 +53,10 @@ class MaskFiller(Encoding):
             ]
             return {"predictions": predictions}
 
-        return Plan([self._passage(text, fields["truncate"]) for text in fields["text"]], finish)
+        return Plan([self._text_input(text, fields["truncate"]) for text in fields["text"]], finish)
 
 
-class Answerer(Encoding):
+class Answerer(EncoderOnlyModel):
     USAGE = '-p "Who wrote it?" --context "It was written by Ada."'
     METHOD = "answer"
     FIELDS = ("prompt", "context")
@@ -69,7 +69,9 @@ class Answerer(Encoding):
 
     def _plan(self, fields: Fields) -> Plan:
         self._require(fields.get("prompt") and "context" in fields, "a question and a context")
-        question = self.passages.question(fields["prompt"], fields["context"], fields["truncate"])
+        question = self.input_builder.question(
+            fields["prompt"], fields["context"], fields["truncate"]
+        )
 
         def finish(found: list[Outputs]) -> Record:
             rows = list(question.words)
@@ -83,4 +85,4 @@ class Answerer(Encoding):
             span = {"answer": fields["context"][start:end], "score": float(scores[first, last])}
             return span | {"start": start, "end": end}
 
-        return Plan([question.passage], finish)
+        return Plan([question.text_input], finish)

@@ -12,14 +12,15 @@ import msgspec
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.beams import BeamSearch
-from rbln_cli.engine.job import Floats, Seq2Seq
+from rbln_cli.engine.job import Floats
+from rbln_cli.engine.protocols import Seq2Seq
 from rbln_cli.engine.reply import Completion, Timings, Usage, describe_token
 from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Passage
+from rbln_cli.prompt.record import TextInput
 from rbln_cli.sampling import SAMPLING_KEYS, SEARCH_KEYS, Search, read_settings
-from rbln_cli.tasks import request
-from rbln_cli.tasks.reading import Fields, Item, Reading
+from rbln_cli.tasks.base import request
+from rbln_cli.tasks.base.encoder import EncoderModel, Fields, Item
 
 _SETTINGS = tuple(key for key in SAMPLING_KEYS + SEARCH_KEYS if key not in ("stop", "speculate"))
 LOOKAHEAD = 64  # results that may wait for an earlier, slower one
@@ -27,7 +28,7 @@ LOOKAHEAD = 64  # results that may wait for an earlier, slower one
 
 @dataclass(eq=False)
 class _Summary:
-    passage: Passage
+    text_input: TextInput
     lora: Lora | None
     search: BeamSearch
     rules: Rules
@@ -36,7 +37,7 @@ class _Summary:
     result: Completion | RequestError | None = None
 
 
-class Summarizer(Reading[Seq2Seq]):
+class Summarizer(EncoderModel[Seq2Seq]):
     USAGE = "< article.txt"
     METHOD = "summarize"
     FIELDS = ("prompt", "text", "prompt_token_ids", *_SETTINGS)
@@ -90,22 +91,29 @@ class Summarizer(Reading[Seq2Seq]):
             self._require(
                 given == 1 and all(map(str.strip, texts)), "one text (--input takes many)"
             )
-            passage = (
-                self.passages.from_text(texts[0], fields["truncate"])
+            text_input = (
+                self.input_builder.from_text(texts[0], fields["truncate"])
                 if texts
-                else self.passages.from_ids(fields)
+                else self.input_builder.from_ids(
+                    fields["prompt_token_ids"],
+                    fields.get("token_type_ids"),
+                    fields.get("position_ids"),
+                    fields["truncate"],
+                )
             )
             settings = self.settings(fields)
-        except RequestError as fault:
-            return fault.with_traceback(None)
-        rules, rivals = self.rules(bool(settings.ignore_eos)), settings.logprobs
+        except RequestError as error:
+            return error.with_traceback(None)
+        rules, num_top_logprobs = self.rules(bool(settings.ignore_eos)), settings.logprobs
         describe = (
             None
-            if rivals is None
-            else partial(describe_token, self.passages.tokenizer, rivals=rivals)
+            if num_top_logprobs is None
+            else partial(
+                describe_token, self.input_builder.tokenizer, num_top_logprobs=num_top_logprobs
+            )
         )
         summary = _Summary(
-            passage, fields["adapter"], BeamSearch(settings, rules, describe), rules, started
+            text_input, fields["adapter"], BeamSearch(settings, rules, describe), rules, started
         )
         self._waiting.append(summary)
         return summary
@@ -134,7 +142,7 @@ class Summarizer(Reading[Seq2Seq]):
         found = read_settings(
             {k: v for layer in layers for k, v in layer.items() if v is not None}, Search
         )
-        beams, most = found.num_beams or 1, self.runner.most_beams
+        beams, most = found.num_beams or 1, self.runner.max_beams
         if beams > most:
             raise RequestError(
                 f"num_beams {beams} is above this artifact's {most}; compile it with --set "
@@ -163,7 +171,7 @@ class Summarizer(Reading[Seq2Seq]):
                     self._running, running = running | {free[0]: summary}, {free[0]: summary}
                     start = summary.rules.start_id
                     found = {
-                        free[0]: self.runner.begin(free[0], summary.passage, start, summary.lora)
+                        free[0]: self.runner.begin(free[0], summary.text_input, start, summary.lora)
                     }
                 else:
                     beams = {
@@ -172,12 +180,12 @@ class Summarizer(Reading[Seq2Seq]):
                     found = self.runner.advance(beams) if beams else {}
                 for slot, logits in found.items():
                     self._advance(running[slot], logits)
-            except BaseException as fault:  # a step cut short leaves its beams in doubt
+            except BaseException as error:  # a step cut short leaves its beams in doubt
                 for summary in running.values():
                     summary.result = summary.result or RequestError(
-                        str(fault) or "it was interrupted"
+                        str(error) or "it was interrupted"
                     )
-                if not isinstance(fault, RequestError):
+                if not isinstance(error, RequestError):
                     raise
             self._running = {slot: own for slot, own in self._running.items() if not own.result}
 
@@ -187,14 +195,14 @@ class Summarizer(Reading[Seq2Seq]):
         summary.first_token_at = summary.first_token_at or now
         if summary.search.running:
             return
-        best, tokenizer = summary.search.best, self.passages.tokenizer
+        best, tokenizer = summary.search.best, self.input_builder.tokenizer
         ids, writing = list(best.tokens[1:]), now - summary.first_token_at
         ended = ids[-1] in summary.rules.end_ids and not summary.search.was_cut(best)
         summary.result = Completion(
             text=tokenizer.decode(ids) if tokenizer else "",
             token_ids=ids,
             finish_reason="stop" if ended else "length",
-            usage=Usage(len(summary.passage.token_ids), 0, 0, len(ids)),
+            usage=Usage(len(summary.text_input.token_ids), 0, 0, len(ids)),
             timings=Timings(
                 vision_ms=0.0,
                 ttft_ms=round(1000 * (summary.first_token_at - summary.started), 3),

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from rbln_cli.engine.job import Floats, Probe
-from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.record import Prompt
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import inputs
 from rbln_cli.verify.measure import Case, compare, for_steps, for_windows, merge
 from rbln_cli.verify.sides import Sides
@@ -17,11 +17,11 @@ from rbln_cli.verify.sides import Sides
 OTHER_IDS = "the token ids are not the reference's"
 
 
-def cases(sides: Sides[Model], text: str | None, pictures: list[Picture]) -> Iterator[Case]:
+def cases(sides: Sides[Model], text: str | None, images: list[LoadedImage]) -> Iterator[Case]:
     model = sides.model
     yield from _user_text_cases(sides, text) if text else _own_text_cases(sides)
-    if pictures or (model.manifest.vision and model.prompts.tokenizer):
-        yield _picture_case(sides, pictures or [inputs.test_card()])
+    if images or (model.manifest.vision and model.prompts.tokenizer):
+        yield _image_case(sides, images or [inputs.test_card()])
     elif model.manifest.vision:
         sides.note("The vision tower is not checked: there is no tokenizer")
 
@@ -112,16 +112,18 @@ def _decode_cases(
         yield compare(name, np.stack(ours), theirs[rows], sides.limits)
 
 
-def _picture_case(sides: Sides[Model], pictures: list[Picture]) -> Case:
-    """Each side prepares the pictures its own way, so this checks the prompt and pixels too."""
+def _image_case(sides: Sides[Model], images: list[LoadedImage]) -> Case:
+    """Each side prepares the images its own way, so this checks the prompt and pixels too."""
     model, reference = sides.model, sides.reference
     assert model.prompts.tokenizer
-    prompt = model.build_prompt(inputs.QUESTION, images=pictures, adapter=sides.adapter)
-    given = reference.chat_inputs(conversation(model, inputs.QUESTION), pictures)
+    prompt = model.build_prompt(inputs.QUESTION, images=images, adapter=sides.adapter)
+    given = reference.chat_inputs(conversation(model, inputs.QUESTION), images)
     their_ids: list[int] = given["input_ids"][0].tolist()
     answer = model.prompts.tokenizer.encode(inputs.ANSWER, add_special_tokens=False)
     answer = answer[: model.decoder.max_seq_len - len(prompt.token_ids)]
-    count = len(answer) + min(len(prompt.token_ids) - prompt.inserts[-1].end + 1, len(their_ids))
+    count = len(answer) + min(
+        len(prompt.token_ids) - prompt.placeholders[-1].end + 1, len(their_ids)
+    )
 
     def last(ids: list[int]) -> range:
         return range(len(ids) + len(answer) - count, len(ids) + len(answer))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rbln_cli.errors import PromptTooLongError
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import chat_cases, inputs, rule_checks
 from rbln_cli.verify.generation import Generator
 from rbln_cli.verify.measure import Check, compare, for_steps

@@ -11,23 +11,23 @@ from typing import Any
 import msgspec
 import transformers
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
-from rbln_cli.prompt.picture import Picture, PictureLike, read_pages
-from rbln_cli.tasks.model import Model
-from rbln_cli.tasks.reading import Reading
+from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_pages
+from rbln_cli.tasks.base.encoder import EncoderModel
+from rbln_cli.tasks.chat import Model
 from rbln_cli.units import format_bytes
 from rbln_cli.verify import (
     chat_cases,
     chat_checks,
     embedding_cases,
+    encoder_cases,
     inputs,
     measure,
     originals,
-    reading_cases,
     summary_checks,
 )
 from rbln_cli.verify.measure import Case, Check, Limits, limits_for
@@ -52,8 +52,8 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def verify(
-    model: Model | Reading[Any],
-    images: Sequence[PictureLike] = (),
+    model: Model | EncoderModel[Any],
+    images: Sequence[ImageInput] = (),
     adapter: str | None = None,
     text: str | None = None,
     source: str | None = None,
@@ -67,13 +67,13 @@ def verify(
         raise RblnError(f"the limit on KL must be 0 or more, and finite; not {max_kl}")
     if max_kl is not None and manifest.task not in _GIVE_LOGITS:
         raise RblnError(f"the task {manifest.task} gives no logits for a limit on KL; drop it")
-    preparer = model.prompts if isinstance(model, Model) else model.passages
+    preparer = model.prompts if isinstance(model, Model) else model.input_builder
     if text is not None and preparer.tokenizer is None:
         raise RblnError("this model has no tokenizer to read text")
     if text is not None and not text.strip():
         raise RblnError("the text is empty")
-    pictures = [page for image in images for page in read_pages(image)]
-    preparer.check_pictures(pictures)
+    loaded = [page for image in images for page in load_pages(image)]
+    preparer.check_images(loaded)
     lora = model.adapters.find(adapter)
     _check_memory(manifest, reference_dtype)
     transformers.logging.set_verbosity_error()
@@ -91,7 +91,7 @@ def verify(
         checks = _hash_checks(sides)
         with model.progress.task("Loading the checkpoint into transformers"):
             _load_reference(sides)
-        cases, more = _compare(sides, text, pictures)
+        cases, more = _compare(sides, text, loaded)
         checks += more
 
     judged = cases[:1] if text else cases
@@ -110,23 +110,23 @@ def verify(
 
 
 def _compare(
-    sides: Sides[Any], text: str | None, pictures: list[Picture]
+    sides: Sides[Any], text: str | None, images: list[LoadedImage]
 ) -> tuple[list[Case], list[Check]]:
     model, task = sides.model, sides.model.manifest.task
-    if text and len(text) > inputs.MOST_CHARACTERS:
+    if text and len(text) > inputs.MAX_CHARACTERS:
         sides.note(
-            f"Left out the last {len(text) - inputs.MOST_CHARACTERS:,} characters of the text: "
-            f"only its first {inputs.MOST_CHARACTERS:,} are compared"
+            f"Left out the last {len(text) - inputs.MAX_CHARACTERS:,} characters of the text: "
+            f"only its first {inputs.MAX_CHARACTERS:,} are compared"
         )
-        text = text[: inputs.MOST_CHARACTERS]
+        text = text[: inputs.MAX_CHARACTERS]
     # A user's text has a bar of its own.
     with nullcontext() if text else model.progress.task("Comparing"):
         if task == "chat":
-            return list(chat_cases.cases(sides, text, pictures)), chat_checks.checks(sides)
-        windows = reading_cases.split(sides, text) if text else None
-        cases = list(reading_cases.cases(sides, windows, pictures))
+            return list(chat_cases.cases(sides, text, images)), chat_checks.checks(sides)
+        windows = encoder_cases.split(sides, text) if text else None
+        cases = list(encoder_cases.cases(sides, windows, images))
         if task == "embed":
-            cases += embedding_cases.cases(sides, windows, pictures)
+            cases += embedding_cases.cases(sides, windows, images)
             return cases, embedding_cases.checks(sides)
         return cases, summary_checks.checks(sides) if task == "summarize" else []
 
@@ -185,7 +185,7 @@ def _note_changes(
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:
     needed = ELEMENT_BYTES[dtype] * sum(module.parameters for module in manifest.modules.values())
-    if (needed := needed + TORCH_BYTES) > (allowed := machine.memory_bytes()):
+    if (needed := needed + TORCH_BYTES) > (allowed := platform.memory_bytes()):
         way = "pass --reference-dtype bfloat16, or " * (dtype == "float32")
         raise RblnError(
             f"transformers needs {format_bytes(needed)} for this model in {dtype}, and the machine "
@@ -193,7 +193,9 @@ def _check_memory(manifest: Manifest, dtype: str) -> None:
         )
 
 
-def _check_same_model(model: Model | Reading[Any], reference: Reference, name: str | None) -> None:
+def _check_same_model(
+    model: Model | EncoderModel[Any], reference: Reference, name: str | None
+) -> None:
     """Another kind or size of model cannot be fed the same inputs."""
 
     def sizes(config: Any) -> list[object]:

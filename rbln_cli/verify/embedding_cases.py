@@ -1,4 +1,4 @@
-"""Follows a text or a picture to its vector, through `embed`."""
+"""Follows a text or an image to its vector, through `embed`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.tasks.embed import Embedder
 from rbln_cli.verify import inputs, sentence_model
 from rbln_cli.verify.measure import ALLOWANCES, Case, Check, Limits, compare_values, merge
@@ -24,7 +24,7 @@ _POOLINGS = {
 
 
 def cases(
-    sides: Sides[Embedder], windows: list[str] | None, pictures: list[Picture]
+    sides: Sides[Embedder], windows: list[str] | None, images: list[LoadedImage]
 ) -> Iterator[Case]:
     model, reference = sides.model, sides.reference
     if reference.has_sentence_files and not reference.sentence_model:
@@ -32,7 +32,7 @@ def cases(
             "The pooling, prompt and length limit are not checked: the checkpoint is "
             "sentence-transformers', which is not installed; pip install sentence-transformers"
         )
-    elif model.manifest.text and not model.passages.tokenizer:
+    elif model.manifest.text and not model.input_builder.tokenizer:
         sides.note("The pooling is not checked: there is no tokenizer")
     elif windows:
         found = [sides.case("", partial(_text_case, sides, "", window)) for window in windows]
@@ -44,15 +44,15 @@ def cases(
         for name, text in (("a sentence", _SHORT), ("a long text", long)):
             name = f"embedding of {name}"
             yield sides.case(name, partial(_text_case, sides, name, text))
-    for picture in (pictures or [inputs.test_card()]) if model.manifest.vision else ():
+    for image in (images or [inputs.test_card()]) if model.manifest.vision else ():
         name = "embedding of a picture"
-        yield sides.case(name, partial(_picture_case, sides, name, picture))
+        yield sides.case(name, partial(_image_case, sides, name, image))
 
 
 def checks(sides: Sides[Embedder]) -> list[Check]:
     """A quantized vector may be as far from the truth as one that was pooled or cut wrongly. These
     do not depend on precision."""
-    if not (sides.reference.sentence_model and sides.model.passages.tokenizer):
+    if not (sides.reference.sentence_model and sides.model.input_builder.tokenizer):
         return []
     return sides.checks(
         {
@@ -72,20 +72,20 @@ def _text_case(sides: Sides[Embedder], name: str, text: str) -> Case:
             theirs = sentence_model.encode(reference.sentence_model, text)[0]
     else:
         given = reference.text_inputs(text, None, model.manifest.text.max_seq_len)
-        theirs = _vector(sides, reference.outputs(given), is_picture=False)
+        theirs = _vector(sides, reference.outputs(given), is_image=False)
     return compare_values(name, ours, theirs, sides.limits)
 
 
-def _picture_case(sides: Sides[Embedder], name: str, picture: Picture) -> Case:
-    outputs = sides.reference.outputs(sides.reference.picture_inputs(picture))
-    ours = sides.model.embed(images=[picture], adapter=sides.adapter)
-    return compare_values(name, ours, _vector(sides, outputs, is_picture=True), sides.limits)
+def _image_case(sides: Sides[Embedder], name: str, image: LoadedImage) -> Case:
+    outputs = sides.reference.outputs(sides.reference.image_inputs(image))
+    ours = sides.model.embed(images=[image], adapter=sides.adapter)
+    return compare_values(name, ours, _vector(sides, outputs, is_image=True), sides.limits)
 
 
-def _vector(sides: Sides[Embedder], outputs: Outputs, is_picture: bool) -> Floats:
+def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
     """For a checkpoint that does not say how to pool: by the recipe, or as the manual has it."""
     recipe, model_type = sides.reference.recipe, sides.reference.config.model_type
-    if is_picture or model_type.startswith("clip"):
+    if is_image or model_type.startswith("clip"):
         names = [key for key in ("image_embeds", "text_embeds", "pooler_output") if key in outputs]
         vector = outputs[names[0]] if names else outputs["last_hidden_state"].mean(axis=0)
     else:

@@ -8,15 +8,15 @@ import numpy as np
 
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.errors import PromptTooLongError
-from rbln_cli.prompt.picture import Picture, read_picture
+from rbln_cli.prompt.images.loading import LoadedImage, load_image
 
 QUESTION = "What is in this picture?"
 REQUEST = "Name a Tide."
 UNTIDY = " Café 潮汐\n"  # for what a template trims and a tokenizer normalizes
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
-SHORTEST, LONGEST, MOST_POSITIONS = 320, 4200, 384
-MOST_CHARACTERS = 1_000_000  # of a user's text
-MOST_LOGITS = 1 << 27  # that each side holds for one window of it
+SHORTEST, LONGEST, MAX_POSITIONS = 320, 4200, 384
+MAX_CHARACTERS = 1_000_000  # of a user's text
+MAX_LOGITS = 1 << 27  # that each side holds for one window of it
 TEXT = """\
 The harbour at the mouth of the river was built twice. The first wall, made of timber and \
 rubble, lasted eleven winters before a storm carried most of it out to sea. The second was cut \
@@ -34,7 +34,7 @@ yeast. Leave the dough overnight in a cool place. In the morning, fold it gently
 once more, and bake it in a very hot oven until the crust is dark and the loaf sounds hollow.
 
 "Did you lock the door?" she asked, halfway to the station. He was sure that he had, and then \
-less sure, and by the time the train came he could picture the key still hanging on its hook.
+less sure, and by the time the train came he could image the key still hanging on its hook.
 
 def mean(values):
     return sum(values) / len(values)
@@ -58,7 +58,7 @@ def text_length(decoder: Decoder) -> int:
 
 
 def window_length(decoder: Decoder) -> int:
-    return min(decoder.max_seq_len, LONGEST, MOST_LOGITS // decoder.vocab_size)
+    return min(decoder.max_seq_len, LONGEST, MAX_LOGITS // decoder.vocab_size)
 
 
 def windows(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
@@ -91,14 +91,14 @@ def describe_difference(
 
 def watched_positions(decoder: Decoder, length: int) -> list[int]:
     """All of a short text. Of a long one, the edges and an even spread: logits are large."""
-    spread = np.linspace(0, length - 1, min(length, MOST_POSITIONS)).round().astype(int).tolist()
+    spread = np.linspace(0, length - 1, min(length, MAX_POSITIONS)).round().astype(int).tolist()
     return sorted({*spread, *(edge + step for edge in edges(decoder) for step in (-2, -1, 0, 1))})
 
 
-def test_card() -> Picture:
+def test_card() -> LoadedImage:
     """Not square and not symmetric, so that a flip or a wrong crop shows."""
     y, x = np.mgrid[:360, :560]
     pixels = np.stack([x * 255 // 560, y * 255 // 360, (x // 40 + y // 90) % 2 * 160], axis=-1)
     pixels[(x - 140) ** 2 + (y - 110) ** 2 < 70**2] = (250, 220, 40)
     pixels[220:320, 330:520] = (20, 30, 140)
-    return read_picture(pixels.astype(np.uint8))
+    return load_image(pixels.astype(np.uint8))

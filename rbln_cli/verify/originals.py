@@ -5,17 +5,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import hub
 from rbln_cli.artifact import lora
 from rbln_cli.errors import RblnError
+from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
-from rbln_cli.tasks.task import Task
+from rbln_cli.tasks.base.model import LoadedModel
 
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja|txt|model)|(additional_chat_templates|\d+_\w+)/[^/]+")
 _WEIGHTS = (r"model[^/]*\.safetensors", r"pytorch_model[^/]*\.bin")  # the first kind that is there
 
 
-def find_checkpoint(model: Task[Any], name: str | None) -> Path:
+def find_checkpoint(model: LoadedModel[Any], name: str | None) -> Path:
     recorded = model.manifest.source
     if not (name or recorded.model):
         raise RblnError("this folder does not record its checkpoint; name it with --source")
@@ -26,14 +26,14 @@ def find_checkpoint(model: Task[Any], name: str | None) -> Path:
         location = hub.Location(recorded.model, recorded.revision, subfolder)
     try:
         folder = _fetch(location, model.progress)
-    except hub.UnreachableError as fault:
-        raise RblnError(f"verify needs the checkpoint: {fault}. Name it with --source") from None
+    except hub.UnreachableError as error:
+        raise RblnError(f"verify needs the checkpoint: {error}. Name it with --source") from None
     if "config.json" not in folder.names:
         raise RblnError(f"{location.name} has no config.json; name a checkpoint with --source")
     return folder.path
 
 
-def find_adapter(model: Task[Any], name: str) -> Path | None:
+def find_adapter(model: LoadedModel[Any], name: str) -> Path | None:
     """None if it is in the artifact, and the folder that it came from is not here."""
     if name not in model.manifest.adapters:
         place = hub.folder_or_hub_id(name, Path.cwd())

@@ -20,7 +20,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats
 from rbln_cli.errors import RblnError
-from rbln_cli.prompt.picture import Picture
+from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.verify import sentence_model
 
 Inputs = dict[str, torch.Tensor]
@@ -49,8 +49,8 @@ def failing_as(what: str) -> Iterator[None]:
         yield
     except (RblnError, MemoryError):
         raise
-    except Exception as fault:  # these libraries raise many kinds
-        raise ReferenceFailure(f"{what}: {' '.join(str(fault).split())}") from None
+    except Exception as error:  # these libraries raise many kinds
+        raise ReferenceFailure(f"{what}: {' '.join(str(error).split())}") from None
 
 
 class Reference:
@@ -98,12 +98,12 @@ class Reference:
         declared = (self.config.architectures or [""])[0]
         if self._task == "embed" and declared.endswith("WithProjection"):  # no Auto class has it
             return getattr(transformers, declared)
-        if self._task == "chat" and self._sees_pictures:
+        if self._task == "chat" and self._sees_images:
             return transformers.AutoModelForImageTextToText
         return getattr(transformers, _AUTO_CLASSES[self._task])
 
     @property
-    def _sees_pictures(self) -> bool:
+    def _sees_images(self) -> bool:
         return getattr(self.config, "vision_config", None) is not None
 
     def add_adapter(self, folder: Path, scaling_factor: float, prefixes: dict[str, str]) -> bool:
@@ -155,39 +155,39 @@ class Reference:
                     template = {entry["name"]: entry["template"] for entry in template}["default"]
                 if template:
                     return template
-        own = self._processor.chat_template if self._sees_pictures else None
+        own = self._processor.chat_template if self._sees_images else None
         template = own or self.base_tokenizer.chat_template
         return template["default"] if isinstance(template, dict) else template
 
-    def chat_inputs(self, messages: Messages, pictures: Sequence[Picture] = ()) -> Inputs:
-        """The pictures open the last message. A model with no template takes only that one."""
-        images, text = [picture.image for picture in pictures], messages[-1]["content"]
+    def chat_inputs(self, messages: Messages, images: Sequence[LoadedImage] = ()) -> Inputs:
+        """The images open the last message. A model with no template takes only that one."""
+        pil_images, text = [image.image for image in images], messages[-1]["content"]
         options: dict[str, Any] = {"return_tensors": "pt"}
         with failing_as("transformers cannot make the prompt"):
-            if not self.chat_template and images:
+            if not self.chat_template and pil_images:
                 llava = self.config.model_type == "llava_next"
-                lead = self._processor.image_token * len(images) if llava else ""
-                return self.processor_inputs(lead + text, pictures)
+                lead = self._processor.image_token * len(pil_images) if llava else ""
+                return self.processor_inputs(lead + text, images)
             if not self.chat_template:
                 return dict(self.tokenizer(text, **options))
             options |= {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
             options["chat_template"] = self.chat_template
-            if not self._sees_pictures:
+            if not self._sees_images:
                 return dict(self.tokenizer.apply_chat_template(list(messages), **options))
             parted: Any = [
                 {"role": one["role"], "content": [{"type": "text", "text": one["content"]}]}
                 for one in messages
             ]
-            parted[-1]["content"][:0] = [{"type": "image", "image": image} for image in images]
-            options["processor_kwargs"] = dict(self._image_options) if images else {}
+            parted[-1]["content"][:0] = [{"type": "image", "image": image} for image in pil_images]
+            options["processor_kwargs"] = dict(self._image_options) if pil_images else {}
             return dict(self._processor.apply_chat_template(parted, **options))
 
-    def processor_inputs(self, text: str | None, pictures: Sequence[Picture]) -> Inputs:
-        images = [picture.image for picture in pictures] or None
+    def processor_inputs(self, text: str | None, images: Sequence[LoadedImage]) -> Inputs:
+        pil_images = [image.image for image in images] or None
         texts = [text] if text else None  # ColPali's would split a string
         with failing_as(f"transformers' processor for {self.folder} fails"):
             options = {"return_tensors": "pt", **self._image_options}
-            return dict(self._processor(images=images, text=texts, **options))
+            return dict(self._processor(images=pil_images, text=texts, **options))
 
     def text_inputs(self, text: str, pair: str | None, most: int) -> Inputs:
         cut = "only_second" if pair else True
@@ -195,11 +195,11 @@ class Reference:
         with failing_as(f"transformers' tokenizer for {self.folder} fails"):
             return dict(self.tokenizer(text, pair, return_tensors="pt", **options))
 
-    def picture_inputs(self, picture: Picture) -> Inputs:
+    def image_inputs(self, image: LoadedImage) -> Inputs:
         with failing_as(f"transformers' processor for {self.folder} fails"):
             options = {"backend": "pil", "trust_remote_code": False, **self._image_options}
             processor = AutoImageProcessor.from_pretrained(self.folder, **options)
-            return dict(processor(picture.image, return_tensors="pt"))
+            return dict(processor(image.image, return_tensors="pt"))
 
     @torch.inference_mode()
     def outputs(self, inputs: Inputs, **wanted: bool) -> dict[str, Floats]:
@@ -220,7 +220,7 @@ class Reference:
 
     @property
     def text_generator(self) -> Any:
-        """The model to give a prompt with no picture. BLIP-2 itself insists on one."""
+        """The model to give a prompt with no image. BLIP-2 itself insists on one."""
         if self.config.model_type != "blip-2":
             return self.model
         self.model.language_model.generation_config = self.model.generation_config
@@ -228,16 +228,16 @@ class Reference:
 
     @torch.inference_mode()
     def logits(
-        self, ids: list[int], positions: Sequence[int], pictures: Inputs | None = None
+        self, ids: list[int], positions: Sequence[int], images: Inputs | None = None
     ) -> Floats:
-        """`pictures` are the processor's inputs for a prompt that `ids` start with."""
+        """`images` are the processor's inputs for a prompt that `ids` start with."""
         inputs = {"input_ids": torch.tensor([ids])}
-        for name, tensor in (pictures or {}).items():
+        for name, tensor in (images or {}).items():
             if name == "token_type_ids":
                 inputs[name] = torch.nn.functional.pad(tensor, (0, len(ids) - tensor.shape[1]))
             elif name.startswith(("pixel_", "image_")):
                 inputs[name] = tensor
-        found = (self.model if pictures else self.text_generator)(
+        found = (self.model if images else self.text_generator)(
             **self._converted(inputs), logits_to_keep=torch.tensor(positions), use_cache=False
         )
         return found.logits[0].float().numpy()

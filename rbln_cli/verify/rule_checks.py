@@ -13,15 +13,15 @@ import numpy as np
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.sampler import Sampler
 from rbln_cli.sampling import Sampling
-from rbln_cli.tasks.model import Model
+from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import inputs
 from rbln_cli.verify.generation import Decoding, Generator
 from rbln_cli.verify.sides import Sides
 
-MOST_ENTRIES = 16  # of each list in a generation config, spread over it
-MOST_STEPS = 1024
+MAX_ENTRIES = 16  # of each list in a generation config, spread over it
+MAX_STEPS = 1024
 MARGIN = 0.01  # by which a wanted token wins or loses: a smaller bias or penalty goes unseen
-MOST_VARIATION = 0.005  # between two distributions: the share of draws that would differ
+MAX_VARIATION = 0.005  # between two distributions: the share of draws that would differ
 
 
 class Script(NamedTuple):
@@ -52,7 +52,7 @@ def _plain_tokens(model: Model, generator: Generator) -> list[int]:
 
 def _spread(entries: Any) -> list[Any]:
     listed = list(entries or ())
-    places = np.linspace(0, len(listed) - 1, min(len(listed), MOST_ENTRIES))
+    places = np.linspace(0, len(listed) - 1, min(len(listed), MAX_ENTRIES))
     return [listed[round(place)] for place in places]
 
 
@@ -62,7 +62,7 @@ def _scripts(model: Model, generator: Generator, plain: list[int]) -> Iterator[S
     tokenizer, ours, word = generator.tokenizer, model.rules, plain[3]
 
     def words(count: int) -> list[int]:
-        return list(islice(cycle(plain[3:]), min(count, MOST_STEPS)))
+        return list(islice(cycle(plain[3:]), min(count, MAX_STEPS)))
 
     def either(*lists: Any) -> list[Any]:
         return list(dict.fromkeys(entry for entries in lists for entry in _spread(entries)))
@@ -173,7 +173,7 @@ def sampling_fault(generator: Generator, ours: Sampling, vocab_size: int) -> str
         if ours.temperature:
             ids, weights = Sampler(ours, ()).distribution(ruled)
             chances = np.bincount(ids, weights / weights.sum(), vocab_size)
-        if (variation := np.abs(chances - theirs).sum() / 2) > MOST_VARIATION:
+        if (variation := np.abs(chances - theirs).sum() / 2) > MAX_VARIATION:
             return (
                 f"{variation:.0%} of draws would differ: transformers "
                 f"{_described(sampled.config, sampled.config.do_sample)}, and the artifact "

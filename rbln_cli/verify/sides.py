@@ -6,12 +6,12 @@ from typing import Any, Generic, TypeVar
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.tasks.task import Task
+from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.verify import measure
 from rbln_cli.verify.measure import Case, Check, Limits
 from rbln_cli.verify.reference import Reference, ReferenceFailure
 
-Loaded = TypeVar("Loaded", bound=Task[Any], covariant=True)
+Loaded = TypeVar("Loaded", bound=LoadedModel[Any], covariant=True)
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Sides(Generic[Loaded]):
             return compare()
         except PromptTooLongError:
             raise
-        except RequestError as fault:
-            return measure.failed(name, f"the artifact gives no answer: {_cause(fault)}")
+        except RequestError as error:
+            return measure.failed(name, f"the artifact gives no answer: {_cause(error)}")
 
     def checks(self, faults: dict[str, Callable[[], str | None]]) -> list[Check]:
         """Each function gives what differs. A check that cannot be made is noted, not passed."""
@@ -43,10 +43,10 @@ class Sides(Generic[Loaded]):
         for name, find_fault in faults.items():
             try:
                 found.append(measure.check(name, find_fault()))
-            except (PromptTooLongError, ReferenceFailure) as fault:
-                self.note(f"Not checked, {name}: {_cause(fault)}")
-            except RequestError as fault:
-                found.append(measure.check(name, f"the artifact gives no answer: {_cause(fault)}"))
+            except (PromptTooLongError, ReferenceFailure) as error:
+                self.note(f"Not checked, {name}: {_cause(error)}")
+            except RequestError as error:
+                found.append(measure.check(name, f"the artifact gives no answer: {_cause(error)}"))
         return found
 
 

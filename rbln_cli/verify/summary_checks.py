@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
-from rbln_cli.prompt.record import Passage
+from rbln_cli.prompt.record import TextInput
 from rbln_cli.tasks.summarize import Summarizer
 from rbln_cli.verify import inputs, rule_checks
 from rbln_cli.verify.generation import Generator
@@ -22,7 +22,7 @@ NEW_TOKENS = 40  # where neither the checkpoint nor the recipe has a limit
 def checks(sides: Sides[Summarizer]) -> list[Check]:
     model, decoder = sides.model, sides.model.manifest.decoder
     assert decoder
-    generator = Generator(sides.reference, model.passages.tokenizer is not None)
+    generator = Generator(sides.reference, model.input_builder.tokenizer is not None)
     return sides.checks(
         {
             "summary": lambda: _summary_fault(sides, generator),
@@ -52,14 +52,14 @@ def _summary_fault(sides: Sides[Summarizer], generator: Generator) -> str | None
         limit["max_new_tokens"] = min(own or NEW_TOKENS, room)
     ours = model.summarize(**request, **limit, adapter=sides.adapter).token_ids
 
-    forward = _on_our_logits(sides, Passage(ids.tolist()), generator.model.forward)
+    forward = _on_our_logits(sides, TextInput(ids.tolist()), generator.model.forward)
     with mock.patch.object(generator.model, "forward", forward):
         found = generator.generate(ids.tolist(), do_sample=False, use_cache=False, **limit)
     theirs = found.sequences[0, 1:].tolist()
     return inputs.describe_difference(generator.tokenizer, ours, theirs, "transformers")
 
 
-def _on_our_logits(sides: Sides[Summarizer], passage: Passage, original: Any) -> Any:
+def _on_our_logits(sides: Sides[Summarizer], text_input: TextInput, original: Any) -> Any:
     runner = sides.model.runner
 
     @functools.wraps(original)  # `generate` reads its signature
@@ -67,7 +67,7 @@ def _on_our_logits(sides: Sides[Summarizer], passage: Passage, original: Any) ->
         beams = [tuple(beam) for beam in decoder_input_ids.tolist()]
         distinct = list(dict.fromkeys(beams))
         if len(beams[0]) == 1:
-            rows = runner.begin(0, passage, beams[0][0], sides.lora)
+            rows = runner.begin(0, text_input, beams[0][0], sides.lora)
         else:
             rows = runner.advance({0: distinct})[0]
         logits: Any = torch.tensor(np.stack([rows[distinct.index(beam)] for beam in beams]))

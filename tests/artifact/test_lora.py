@@ -69,14 +69,14 @@ def test_a_decoder_s_adapter_fits_under_any_names(prefix, checkpoint, load, tmp_
         adapter,
         lambda state: {k.replace("model.language_model.", prefix): v for k, v in state.items()},
     )
-    messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.picture(), "What is it?"])
+    messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.image(), "What is it?"])
     oracle.assert_matches(load("gemma3"), theirs, inputs, messages=messages, adapter=adapter)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava_next", "blip2"])
 def test_an_adapter_that_changes_the_tower_matches(family, checkpoint, load, tmp_path):
     adapter = tiny.save_adapter(checkpoint(family), tmp_path, target_modules="all-linear")
-    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
+    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     model = load(family)
     model.generate(
         messages=messages, max_new_tokens=1
@@ -231,10 +231,10 @@ def test_an_adapter_brings_its_template_and_its_end_token(checkpoint, load, tmp_
     compiled = load("llama", adapters={"b": adapter})
     assert compiled.manifest.format_version == 2
     for model, name in ((compiled, "b"), (load("llama"), adapter)):
-        reply = model.prepare({"prompt": "Hi", "adapter": name})
+        reply = model.prepare(model.parse({"prompt": "Hi", "adapter": name}))
         assert reply.prompt.token_ids == theirs and reply.end_ids == (2, tokenizer.eos_token_id)
         number = model.prepare(
-            {"prompt": "Hi", "adapter": name, "json_schema": {"type": "integer"}}
+            model.parse({"prompt": "Hi", "adapter": name, "json_schema": {"type": "integer"}})
         )
         for token in (tokenizer.convert_tokens_to_ids("7"), tokenizer.eos_token_id):
             number.next_token(np.eye(333, dtype=np.float32)[token])

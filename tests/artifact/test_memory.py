@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 import rbln_cli
-from rbln_cli import RblnError, RecipeError, machine
+from rbln_cli import RblnError, RecipeError, platform
 from rbln_cli.artifact.memory import plan_memory
 
 LARGE = {"batch_size": 64, "max_seq_len": 512}
@@ -48,12 +48,12 @@ def test_the_count_is_fitted_to_the_machine_at_load(artifact, monkeypatch):
     folder = artifact("gemma3_text", **LARGE)
     manifest = rbln_cli.load(folder).manifest
     full = plan_memory(manifest)
-    monkeypatch.setattr(machine, "memory_bytes", lambda: full.total_bytes + (4 << 20))
+    monkeypatch.setattr(platform, "memory_bytes", lambda: full.total_bytes + (4 << 20))
     assert (
         128 <= rbln_cli.load(folder).runner.scheduler.pools[0].num_blocks < full.pools[0].num_blocks
     )
     half = msgspec.structs.replace(manifest.decoder, memory_budget="50%")
     assert plan_memory(msgspec.structs.replace(manifest, decoder=half)).shortfall()
-    monkeypatch.setattr(machine, "memory_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(platform, "memory_bytes", lambda: 1 << 20)
     with pytest.raises(RblnError, match="the machine allows"):
         rbln_cli.load(folder)

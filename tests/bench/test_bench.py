@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from rbln_cli import RblnError
-from rbln_cli.bench.gate import Baseline
-from rbln_cli.bench.reading import ReadingBench
+from rbln_cli.bench.baseline import Baseline
+from rbln_cli.bench.encoders import ReadingBench
 from rbln_cli.bench.sweep import Bench, Case, plan_cases
 from rbln_cli.cli.bench import _allowed_percent
 from tests import tiny
@@ -36,7 +36,7 @@ def test_every_repeat_does_all_the_work_though_the_model_ends_at_once(
     model, encoded = load(folder), itertools.count()
     steps, encode = spy(model, monkeypatch), model.runner.executor.execute
     monkeypatch.setattr(model.runner.executor, "execute", lambda *a: (next(encoded), encode(*a))[1])
-    bench = Bench(model, Case(1, 60, 9), [tiny.picture()])
+    bench = Bench(model, Case(1, 60, 9), [tiny.image()])
     for _ in range(3):
         steps.clear()
         bench.sample()
@@ -141,7 +141,7 @@ def test_a_limit_that_could_not_fail_is_refused_or_named(tmp_path, capsys):
 
 
 def test_each_page_of_a_tiff_is_timed(load, here):
-    tiny.picture(0).save("scan.tif", save_all=True, append_images=[tiny.picture(1)])
+    tiny.image(0).save("scan.tif", save_all=True, append_images=[tiny.image(1)])
     model = load("clip_vision")
     bench = ReadingBench(model, Case(1, 0, 0), ["scan.tif"])
     result = bench.result([bench.sample()], 0, None)
@@ -149,7 +149,7 @@ def test_each_page_of_a_tiff_is_timed(load, here):
 
 
 def test_table_csv_plot_and_profile(artifact, checkpoint, rbln, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     flags = ("bench", artifact("gemma3", batch_size=2), *QUICK, "--batch-sizes", "1,2")
     shown = rbln(
         *flags, "--image", "a.png", "--plot", "out/a.png", "--profile", "trace.json"

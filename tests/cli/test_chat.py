@@ -6,9 +6,9 @@ import pexpect
 import pytest
 
 from rbln_cli import RequestError
-from rbln_cli.cli.chat import ChatSession
-from rbln_cli.cli.terminal import harmless
-from rbln_cli.cli.typed_paths import dragged_paths, mentioned_pictures
+from rbln_cli.cli.common.repl import ChatSession
+from rbln_cli.cli.common.terminal import harmless
+from rbln_cli.cli.typed_paths import dragged_paths, mentioned_images
 from tests import tiny
 
 
@@ -32,8 +32,8 @@ class Terminal:
 
 
 def test_a_chat_on_a_terminal(artifact, checkpoint, here):
-    tiny.picture(0).save("first.png")
-    tiny.picture(1).save("my cat.png")
+    tiny.image(0).save("first.png")
+    tiny.image(1).save("my cat.png")
     folder = artifact(
         "gemma3",
         max_seq_len=512,
@@ -100,14 +100,14 @@ def test_a_dragged_path_is_found(typed, here):
         ("Is .jpg smaller than absent.png, or hotdog.jpg?", []),
     ],
 )
-def test_a_picture_is_found_in_a_sentence(typed, found, here):
+def test_an_image_is_found_in_a_sentence(typed, found, here):
     for name in ("my cat.PNG", "dog.jpg"):
         (here / name).touch()
-    assert mentioned_pictures(typed) == found
+    assert mentioned_images(typed) == found
 
 
-def test_a_typed_picture_gets_a_hint_until_it_is_attached(load, here, capsys):
-    tiny.picture().save(path := here / "a.png")
+def test_a_typed_image_gets_a_hint_until_it_is_attached(load, here, capsys):
+    tiny.image().save(path := here / "a.png")
     session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
     session.handle(f"{path} what is it?")
     assert f"write /image {path}" in capsys.readouterr().err and len(session.chat.messages) == 2
@@ -119,12 +119,12 @@ def test_a_typed_picture_gets_a_hint_until_it_is_attached(load, here, capsys):
 
 
 def test_a_tiff_attaches_every_page_and_is_saved_so(load, here):
-    tiny.picture(0).save("scan.tif", save_all=True, append_images=[tiny.picture(1)])
+    tiny.image(0).save("scan.tif", save_all=True, append_images=[tiny.image(1)])
     session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
     for line in ("/image scan.tif", "What?", "/save chat.json", "/load chat.json"):
         session.handle(line)
-    pages = [picture.image.tobytes() for picture in session.chat.messages[0].pictures]
-    assert pages == [tiny.picture(seed).tobytes() for seed in (0, 1)]
+    pages = [image.image.tobytes() for image in session.chat.messages[0].images]
+    assert pages == [tiny.image(seed).tobytes() for seed in (0, 1)]
 
 
 def test_a_file_goes_with_the_first_message(artifact, here):

@@ -51,7 +51,7 @@ def test_compile_then_inspect_and_run_with_no_ref(recipe, artifact, rbln, here):
     assert rbln("inspect", "--graph", "prefill").stdout.count("paged_attention") == 3
     assert "did you mean 'prefill'" in rbln("inspect", "--graph", "prefil", status=2).stderr
 
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     reply = rbln("run", "--image", "a.png", *SHORT)
     for stream in (done.stdout, done.stderr, reply.stdout, reply.stderr):
         assert "\x1b" not in stream and "\r" not in stream
@@ -81,7 +81,7 @@ def test_the_prompt_may_be_standard_input(artifact, rbln, here):
     assert (
         rbln(*show, input="Héllo\r\n".encode("utf-16")).stdout == rbln(*show, "-p", "Héllo").stdout
     )
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     assert "Describe this image." in rbln(*show, "--image", "a.png").stdout
     assert "no prompt" in rbln(*show, status=2).stderr
 
@@ -107,7 +107,7 @@ def test_run_imports_neither_torch_nor_transformers(recipe, checkpoint, rbln, he
 
     path = recipe("gemma3", adapters={"a": tiny.save_adapter(checkpoint("gemma3"), here / "a")})
     rbln_cli.compile(path)
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     log = rbln("run", path, "--image", "a.png", "--adapter", "a", *SHORT, env=env).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
@@ -133,7 +133,7 @@ def test_it_ignores_an_open_stdin_and_stops_quietly_when_its_reader_goes(artifac
 
 def test_a_batch_keeps_order_and_reports_bad_lines(artifact, load, rbln, here):
     (here / "set").mkdir()
-    tiny.picture().save("set/a.png")
+    tiny.image().save("set/a.png")
     lines = [
         json.dumps({"id": "long", "prompt": "One", "max_new_tokens": "30"}),
         "{not json",
@@ -153,9 +153,7 @@ def test_a_batch_keeps_order_and_reports_bad_lines(artifact, load, rbln, here):
     assert [record["id"] for record in records] == ["long", 2, 7, "lost", 6, 7, 8]
     assert [len(record.get("token_ids", ())) for record in records] == [30, 0, 8, 0, 8, 0, 8]
     assert list(records[3]) == ["id", "error"] and "absent.png" in records[3]["error"]
-    alone = load("gemma3").generate(
-        "Two", images=[tiny.picture()], max_new_tokens=8, ignore_eos=True
-    )
+    alone = load("gemma3").generate("Two", images=[tiny.image()], max_new_tokens=8, ignore_eos=True)
     assert records[2]["token_ids"] == alone.token_ids and records[-1]["usage"]["prompt_tokens"] == 2
     assert done.stdout == "" and "4 of 7" in done.stderr
     assert "overwritten" in rbln(*flags, "-o", "set/in.jsonl", status=2).stderr

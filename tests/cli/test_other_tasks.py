@@ -30,7 +30,7 @@ def test_a_wrong_call_is_shown_the_right_one(family, flags, right, artifact, rbl
 
 
 def test_labels_are_ranked_for_people(artifact, load, rbln, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     labels = ["tide", "\x1b[31mbread", "a wall"]
     done = rbln(
         "run", artifact("clip"), "--image", "a.png", *(f"--text={label}" for label in labels)
@@ -56,7 +56,7 @@ def test_embeddings_go_to_npy_and_a_bad_line_keeps_its_row(artifact, load, rbln,
 def test_depth_maps_have_their_photos_size_and_their_own_names(artifact, load, rbln, here):
     for folder, size in (("a", (37, 29)), ("b", (11, 90))):
         (here / folder).mkdir()
-        tiny.picture(0, *size).save(f"{folder}/photo.png")
+        tiny.image(0, *size).save(f"{folder}/photo.png")
     lines = write_lines(here / "in.jsonl", {"images": ["a/photo.png"]}, {"images": "b/photo.png"})
     done = rbln("run", artifact("depth_anything"), "--input", lines)
     maps = [Image.open(json.loads(line)["output"]) for line in done.stdout.splitlines()]
@@ -80,4 +80,4 @@ def test_bench_and_inspect(family, artifact, rbln):
         "results"
     ]
     assert result["inputs_per_s"] > 0 and bool(result["decode_tokens_per_s"]) == (family == "bart")
-    assert ("Pictures" in rbln("inspect", artifact(family)).stdout) == (family[0] != "b")
+    assert ("Images" in rbln("inspect", artifact(family)).stdout) == (family[0] != "b")

@@ -126,7 +126,7 @@ def test_a_file_that_was_saved_over_stops_a_resume_and_is_no_output(kind, load, 
         if kind == "adapter":
             tiny.save_adapter(checkpoint("gemma3"), here / "tuned", seed=version)
         (here / "s.json").write_text(json.dumps({"const": version}))
-        tiny.picture(version).save("a.png")
+        tiny.image(version).save("a.png")
 
     part = {"type": "image_url", "image_url": {"url": "a.png"}}
     line, named = {
@@ -198,7 +198,7 @@ def test_a_second_job_on_one_output_is_refused(load, here):
 
 def test_a_depth_map_may_not_replace_another_line_s_photo(load, here):
     for name in ("a.png", "b.png"):
-        tiny.picture().save(name)
+        tiny.image().save(name)
     lines = [{"images": "a.png", "output": "b.png"}, {"images": "b.png"}]
     with pytest.raises(RblnError, match="photo of line 2, and line 1 would overwrite"):
         run_job(load("depth_anything"), lines)
@@ -225,7 +225,7 @@ def test_an_array_whose_lines_all_fail_has_rows_of_nan(family, width, load, here
 
 
 def test_each_page_of_a_tiff_has_a_row_even_when_its_line_fails(load, here):
-    model, pages = load("clip_vision"), [tiny.picture(seed) for seed in range(3)]
+    model, pages = load("clip_vision"), [tiny.image(seed) for seed in range(3)]
     pages[0].save("scan.tif", save_all=True, append_images=pages[1:])
     lines = [{"images": "scan.tif", "adapter": "absent"}, *[{"images": "scan.tif"}] * 2]
     run_job(model, lines, "out.npy")

@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 import rbln_cli
 from rbln_cli import RblnError
-from rbln_cli.cli import stdin
+from rbln_cli.cli.common import stdin
+from rbln_cli.cli.common.options import runtime_options
 from rbln_cli.cli.main import app
-from rbln_cli.cli.options import runtime_options
 from tests import tiny
 from tests.oracle_tasks import TEXTS
 
@@ -84,7 +84,7 @@ def test_a_file_is_the_context_of_a_question_or_of_a_batch(texts, artifact, load
     [
         ("llama", "--file paper", "paper is a PDF"),
         ("llama", "--file packed", "packed is not UTF-8"),
-        ("llama", "--file a.png", "a.png is a picture.*--image"),
+        ("llama", "--file a.png", "a.png is an image.*--image"),
         ("llama", "--file empty", "empty holds no text"),
         ("llama", "--file absent", "cannot read absent"),
         ("llama", "--file - --file -", "only once"),
@@ -135,8 +135,8 @@ def test_only_waiting_bytes_are_noted_however_late_they_come(texts, monkeypatch,
         os.close(writer)
 
 
-def test_a_repeated_flag_and_a_picture_s_bare_name_are_noted(artifact, here):
-    tiny.picture().save("a.png")
+def test_a_repeated_flag_and_an_image_s_bare_name_are_noted(artifact, here):
+    tiny.image().save("a.png")
     said = run(artifact("gemma3"), "-p", "One", "-p", "What is a.png?", "--show-prompt").stderr
     assert "--prompt takes one value and was given 2" in said and "pass --image a.png" in said
 
@@ -147,7 +147,7 @@ def test_a_graph_mapped_twice_is_noted(capsys):
 
 
 def test_no_input_is_overwritten(recipe, checkpoint, texts, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     Path("schema.json").write_text("{}")
     Path("in.jsonl").write_text('{"prompt": "Hi"}')
     Path("link").symlink_to("schema.json")
@@ -169,7 +169,7 @@ def test_no_input_is_overwritten(recipe, checkpoint, texts, here):
 
 def test_a_page_or_redirected_standard_input_is_not_overwritten(artifact, rbln, texts, here):
     (here / "pages").mkdir()
-    tiny.picture().save("pages/1.png")
+    tiny.image().save("pages/1.png")
     with pytest.raises(RblnError, match="would be overwritten"):
         run(artifact("colpali"), "--text", "Hi", "--image", "pages", "-o", "pages/1.png")
     with Path("a.txt").open() as source:
@@ -178,7 +178,7 @@ def test_a_page_or_redirected_standard_input_is_not_overwritten(artifact, rbln, 
 
 
 def test_every_page_of_a_tiff_is_used_and_named(artifact, load, here):
-    pages = [tiny.picture(0), tiny.picture(1)]
+    pages = [tiny.image(0), tiny.image(1)]
     pages[0].save("scan.tif", save_all=True, append_images=pages[1:])
     flags = ("--image", "scan.tif", "--text", "a cat")
     for family in ("clip", "colpali"):

@@ -10,7 +10,7 @@ import transformers as tf
 
 import rbln_cli
 from rbln_cli import RecipeError
-from rbln_cli.prompt.picture import read_picture
+from rbln_cli.prompt.images.loading import load_image
 from tests import oracle, tiny
 
 IDS = tiny.token_ids(30)
@@ -100,8 +100,8 @@ def test_pixels_follow_the_image_processor_that_is_named(family, stored, own_che
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     (folder := own_checkpoint(family)).joinpath(IMAGES).write_text(json.dumps(stored))
-    theirs = AutoImageProcessor.from_pretrained(folder, backend="pil")(tiny.picture())
-    ours = load(folder).passages.tile(read_picture(tiny.picture()))
+    theirs = AutoImageProcessor.from_pretrained(folder, backend="pil")(tiny.image())
+    ours = load(folder).input_builder.tile(load_image(tiny.image()))
     assert np.array_equal(ours.values().transpose(2, 0, 1), theirs["pixel_values"][0])
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import rbln_cli
-from rbln_cli import ArtifactError, RblnError, machine
+from rbln_cli import ArtifactError, RblnError, platform
 from rbln_cli.artifact import state, writer
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.compiler import pipeline
@@ -153,7 +153,7 @@ def test_too_little_room_is_reported_before_any_work(recipe, load, here, monkeyp
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(ArtifactError, match=r"needs .* has 1000 B"):
         rbln_cli.compile(recipe("llama"))
-    monkeypatch.setattr(machine, "memory_bytes", lambda: 50 << 20)
+    monkeypatch.setattr(platform, "memory_bytes", lambda: 50 << 20)
     with pytest.raises(RblnError, match="the model needs"):
         load("llama")
     with pytest.raises(RblnError, match="--reference-dtype"):

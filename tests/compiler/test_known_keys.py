@@ -11,10 +11,10 @@ import pytest
 import transformers as tf
 
 from rbln_cli.artifact import lora
-from rbln_cli.compiler import model_config, processor_config, sentence_transformers
+from rbln_cli.checkpoint import model_config, processor_config, sentence_transformers
 from rbln_cli.engine import generation_config
 from rbln_cli.models import FAMILIES
-from rbln_cli.prompt.tiling import TILERS
+from rbln_cli.prompt.images.tiling import IMAGE_PROCESSORS
 
 MODEL_TYPES = {family.model_type for family in FAMILIES}
 MODEL_TYPES |= {
@@ -77,9 +77,12 @@ def test_the_tokenizer():
 def test_the_processors():
     plain = dict.fromkeys(processor_config.PLAIN, "clip")
     own = {kinds[0]: name for name, kinds in processor_config.OWN_KINDS.items()}
-    for kind, tiler in (plain | own).items():
+    for kind, image_processor in (plain | own).items():
         theirs = getattr(tf, f"{kind}ImageProcessorPil").valid_kwargs.__annotations__
-        assert_classed(theirs, processor_config.IMAGE_KNOWN | set(TILERS[tiler].__struct_fields__))
+        assert_classed(
+            theirs,
+            processor_config.IMAGE_KNOWN | set(IMAGE_PROCESSORS[image_processor].__struct_fields__),
+        )
     for kind in ("Gemma3", "Idefics3", "LlavaNext", "Blip2", "ColPali", "CLIP"):
         theirs = inspect.signature(getattr(tf, f"{kind}Processor")).parameters
         assert_classed(theirs, processor_config.PROCESSOR_KNOWN | {"tokenizer", "kwargs"})

@@ -269,7 +269,7 @@ def test_compiles_at_once_give_one_whole_artifact_and_an_open_chat_goes_on(recip
     [
         ({"max_seq_len": 513}, "513 is past the model's 512"),
         ({"batch_size": 2, "decoder_batch_sizes": [4]}, "above batch_size 2"),
-        ({"use_inputs_embeds": False}, "pictures enter as embeddings"),
+        ({"use_inputs_embeds": False}, "images enter as embeddings"),
         ({"phases": ["prefill"]}, r"\[prefill, image_prefill, decode\]"),
         ({"logits_to_keep": 2}, "logits_to_keep"),
         ({"quantization": {"weights": "fp8"}}, "npu only"),

@@ -113,7 +113,7 @@ def replies(model, schema, count=6, **more):
 
 def allows(model, schema, text):
     """Whether the masks let this be a whole reply, fed a character at a time."""
-    constraint, tokenizer = model.constraint({"json_schema": schema}), model.prompts.tokenizer
+    constraint, tokenizer = model.constraint(schema), model.prompts.tokenizer
     ids = [id for character in text for id in tokenizer.encode_plain(character)]
     for id in [*ids, model.rules.end_ids[0]]:
         if constraint.masked(np.zeros(tokenizer.size, np.float32))[id] < 0:
@@ -193,7 +193,7 @@ def test_an_added_token_that_is_not_special_is_text(family, own_checkpoint, load
     assert (reply.text, reply.finish_reason) == ('"<table>"', "stop") and tag[
         "id"
     ] in reply.token_ids
-    inside = model.constraint({"json_schema": {"type": "string"}})
+    inside = model.constraint({"type": "string"})
     inside.advance(*model.prompts.tokenizer.encode_plain('"'))
     scores = inside.masked(np.zeros(model.prompts.tokenizer.size, np.float32))
     special = model.prompts.tokenizer.special
@@ -222,7 +222,7 @@ def test_a_slow_mask_holds_only_its_own_reply_and_changes_nothing(model, monkeyp
     expected = model.generate(**asked).token_ids
     wait, draw = grammar.Constraint.wait, random.Random(0)
     monkeypatch.setattr(grammar.Constraint, "wait", lambda *_: False)
-    model.submit(slow := model.prepare(asked))
+    model.submit(slow := model.prepare(model.parse(asked)))
     assert len(model.generate("Bye", max_new_tokens=9, ignore_eos=True).token_ids) == 9
     assert not slow.token_ids
     monkeypatch.setattr(grammar.Constraint, "wait", lambda *a: draw.random() < 0.5 and wait(*a))

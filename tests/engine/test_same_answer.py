@@ -42,7 +42,7 @@ def mixed_requests(count, seed=0):
         if number % 3 == 0:
             request |= {
                 "prompt": "Look " * draw.randint(1, 4),
-                "images": [tiny.picture(draw.randrange(50))],
+                "images": [tiny.image(draw.randrange(50))],
             }
         else:
             request["prompt_token_ids"] = tiny.token_ids(60, number % 2)[: draw.randint(1, 60)]
@@ -50,7 +50,7 @@ def mixed_requests(count, seed=0):
 
 
 def cold(model, request):
-    reply = model.prepare(request)
+    reply = model.prepare(model.parse(request))
     reply.use_caches = False
     list(model.pieces(reply))
     assert reply.cached_tokens == 0
@@ -63,7 +63,7 @@ def test_chunks_blocks_and_threads_change_no_bit(keys, load):
     for chunk, image_chunk, block, threads in ((300, 300, 16, 1), (7, 9, 5, 3), (64, 20, 32, 2)):
         sizes = {"prefill_chunk_size": chunk, "image_prefill_chunk_size": image_chunk}
         model = load("gemma3", threads, max_seq_len=512, kvcache_block_size=block, **sizes, **keys)
-        request = {"prompt": "The tide. " * 50, "images": [tiny.picture(0), tiny.picture(1)]}
+        request = {"prompt": "The tide. " * 50, "images": [tiny.image(0), tiny.image(1)]}
         found.append(oracle.our_logits(model, tiny.token_ids(10), **request)[1])
     assert len(found[0]) > 256 and all(np.array_equal(found[0], other) for other in found)
 
@@ -137,11 +137,11 @@ def test_decoding_gives_the_bits_of_prefill(load):
 
 
 @pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
-def test_another_picture_at_the_same_path_is_not_a_hit(family, load, tmp_path):
+def test_another_image_at_the_same_path_is_not_a_hit(family, load, tmp_path):
     model, request = load(family), EXACT | {"prompt": "What?", "images": [tmp_path / "a.png"]}
     found = []
     for seed in (0, 1, 0):
-        tiny.picture(seed).save(tmp_path / "a.png")
+        tiny.image(seed).save(tmp_path / "a.png")
         found.append(model.generate(**request))
         assert answer(found[-1]) == cold(load(family), request)
     assert answer(found[0]) != answer(found[1])
@@ -150,7 +150,7 @@ def test_another_picture_at_the_same_path_is_not_a_hit(family, load, tmp_path):
 
 def test_another_adapter_is_not_a_hit(load, adapters):
     model = load("gemma3", adapters=adapters, batch_size=4)
-    request = EXACT | {"prompt": "What?", "images": [tiny.picture()]}
+    request = EXACT | {"prompt": "What?", "images": [tiny.image()]}
     names = ["a", "b", None, "a", adapters["b"]]
     found = [model.generate(**request, adapter=name) for name in names]
     assert list(map(answer, found)) == [cold(model, request | {"adapter": name}) for name in names]
@@ -182,7 +182,7 @@ def test_a_prefix_whose_window_has_passed_equals_the_cold_run(load):
 @pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava_next"])
 def test_a_second_turn_neither_encodes_nor_reads_the_first_again(family, load):
     chat = load(family, max_seq_len=512).chat(**EXACT)
-    first = chat.send("Tell me about the harbour wall.", [tiny.picture()])
+    first = chat.send("Tell me about the harbour wall.", [tiny.image()])
     second = chat.send("And then?")
     assert second.usage.cached_tokens > first.usage.prompt_tokens - 4 > tiny.WINDOW
     assert second.timings.vision_ms == 0
@@ -200,7 +200,7 @@ def test_threads_that_share_a_model_get_their_own_answers(load, adapters):
 
 def test_an_interrupt_at_any_line_of_the_engine_leaves_it_sound(load):
     model = load("gemma3", max_seq_len=48)
-    request = EXACT | {"prompt": "Hi", "images": [tiny.picture()], "max_new_tokens": 3}
+    request = EXACT | {"prompt": "Hi", "images": [tiny.image()], "max_new_tokens": 3}
     expected = cold(model, request)
     for stop in itertools.count(1, 7):
         lines = itertools.count()
@@ -214,7 +214,7 @@ def test_an_interrupt_at_any_line_of_the_engine_leaves_it_sound(load):
                 else None
             )
 
-        stream = model.stream(**request | {"images": [tiny.picture(stop % 2)]})
+        stream = model.stream(**request | {"images": [tiny.image(stop % 2)]})
         sys.settrace(trace)
         try:
             stream.result()
@@ -249,7 +249,7 @@ def test_an_interrupt_in_one_call_leaves_another_reply_as_it_was(settings, load)
             watched = name in ("engine.py", "reply.py", "text_stream.py", "sampler.py")
             return trace if watched and frame.f_code.co_name[0] != "<" else None
 
-        model.submit(other := model.prepare(request))
+        model.submit(other := model.prepare(model.parse(request)))
         stream = model.stream("Bye", max_new_tokens=5, ignore_eos=True)
         sys.settrace(trace)
         try:
@@ -266,7 +266,7 @@ def test_an_interrupt_in_one_call_leaves_another_reply_as_it_was(settings, load)
 
 def test_a_cancelled_reply_can_go_on(load):
     model = load("gemma3")
-    model.submit(reply := model.prepare(EXACT | {"prompt": "Hi"}))
+    model.submit(reply := model.prepare(model.parse(EXACT | {"prompt": "Hi"})))
     while len(reply.token_ids) < 5:
         model.step()
     model.runner.cancel(reply)

@@ -40,8 +40,8 @@ class World:
         del self.goals[sequence]
 
     def history(self, sequence, position):
-        pictures = tuple((s.start, s.key) for s in sequence.spans if s.start <= position)
-        return sequence.salt, tuple(sequence.tokens[: position + 1]), pictures
+        images = tuple((s.start, s.key) for s in sequence.spans if s.start <= position)
+        return sequence.salt, tuple(sequence.tokens[: position + 1]), images
 
     def slot(self, sequence, pool, position):
         block = sequence.tables[pool][position // self.size]
@@ -73,7 +73,7 @@ class World:
         assert 0 < rows <= (capacities.get(plan.graph) or int(plan.graph.rpartition("_")[2]))
         for span in sequence.spans:
             if span.start < piece.end and span.end > piece.start:
-                assert span.ready and (span.end <= piece.end or not span.two_way)
+                assert span.ready and (span.end <= piece.end or not span.bidirectional)
         for index, pool in enumerate(self.scheduler.pools):
             for position in range(piece.start, piece.end):
                 slot = self.slot(sequence, index, position)
@@ -128,7 +128,7 @@ def test_random_streams_leak_nothing_read_right_and_end(seed, groups):
                 salt=salt,
                 spans=spans,
                 group=draw.randrange(groups),
-                most_rows=draw.choice([None, None, 2]),
+                max_rows=draw.choice([None, None, 2]),
             )
         if world.goals and tick < 250 and draw.random() < 0.03:
             world.end(draw.choice(list(world.goals)))
@@ -230,7 +230,7 @@ def test_a_short_prompt_does_not_wait_for_another_group_s_long_one(batch):
 
 def test_a_slow_prompt_is_read_in_smaller_chunks():
     world = World(scheduler_for())
-    world.add([1] * 8, 8, most_rows=3)
+    world.add([1] * 8, 8, max_rows=3)
     assert [plan.slices[0].end for plan in world.finish()] == [3, 6, 8]
 
 

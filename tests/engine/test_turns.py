@@ -6,14 +6,14 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_a_picture_does_not_wait_for_all_of_another_group_s(batch_size, load):
+def test_an_image_does_not_wait_for_all_of_another_group_s(batch_size, load):
     model = load("gemma3", batch_size=batch_size)
-    pictures = [tiny.picture().rotate(10 * number) for number in range(7)]
+    images = [tiny.image().rotate(10 * number) for number in range(7)]
     asked = [
-        {"prompt": "Hi", "images": images, "max_new_tokens": 6, "ignore_eos": True}
-        for images in (pictures[1:], pictures[:1])
+        {"prompt": "Hi", "images": own, "max_new_tokens": 6, "ignore_eos": True}
+        for own in (images[1:], images[:1])
     ]
-    many, one = replies = list(map(model.prepare, asked))
+    many, one = replies = [model.prepare(model.parse(fields)) for fields in asked]
     for group, reply in enumerate(replies, 1):
         reply.group, reply.use_caches = group, False
         model.submit(reply)

@@ -31,18 +31,18 @@ RECIPES = {
 TEXT = "The cat sat on the mat, and looked at the door."
 
 
-def outputs(model, picture):
+def outputs(model, image):
     if (task := model.manifest.task) == "chat":
         adapter = next(iter(model.manifest.adapters), None)
-        return model.forward(TEXT, images=[picture], adapter=adapter, positions=[-2, -1]).logits
+        return model.forward(TEXT, images=[image], adapter=adapter, positions=[-2, -1]).logits
     if task == "summarize":
         reply = model.summarize(TEXT, num_beams=1, max_new_tokens=4, logprobs=20)
         return np.array([rival.logprob for entry in reply.logprobs[:2] for rival in entry.top])
-    return model.depth(picture) if task == "depth" else model.embed(TEXT, picture)
+    return model.depth(image) if task == "depth" else model.embed(TEXT, image)
 
 
 def write(folder):
-    tiny.picture().save(picture := folder / "picture.png")
+    tiny.image().save(image := folder / "image.png")
     for family, keys in RECIPES.items():
         source = tiny.save(family, Path(family))
         if "adapters" in keys:
@@ -51,13 +51,13 @@ def write(folder):
         Path("a.yaml").write_text(json.dumps({"model": family, "target": "cpu"} | sizes | keys))
         model = rbln_cli.load(rbln_cli.compile("a.yaml", output=folder / family))
         assert verify(model, adapter=next(iter(keys.get("adapters", ())), None)).ok, family
-        np.save(folder / f"{family}.npy", outputs(model, picture))
+        np.save(folder / f"{family}.npy", outputs(model, image))
         manifest = folder / family / "manifest.json"
         manifest.write_text(manifest.read_text().replace(f"{Path.cwd()}/", ""))
 
     chat = rbln_cli.load(folder / "gemma3").chat(system="Sé breve.", adapter="a", max_new_tokens=6)
     chat.set(temperature=0.8, seed=1, stop=["END"])
-    chat.send("What is this?", images=[picture])
+    chat.send("What is this?", images=[image])
     chat.save(folder / "chat.json")
     (folder / "reply.json").write_text(json.dumps(chat.send("And now?").token_ids))
 

@@ -39,14 +39,14 @@ def test_an_artifact_gives_what_it_gave(family, isa, frozen, monkeypatch):
     model, expected = rbln_cli.load(frozen / family), np.load(frozen / f"{family}.npy")
     for name in model.manifest.files:
         model.artifact.check(name)
-    error = samples.outputs(model, frozen / "picture.png") - expected
+    error = samples.outputs(model, frozen / "image.png") - expected
     assert np.sqrt(np.mean(error**2)) < tolerance(family, isa) * expected.std()
 
 
 def test_a_saved_chat_goes_on_as_it_did(frozen):
     chat = rbln_cli.load(frozen / "gemma3").chat()
     chat.load(frozen / "chat.json")
-    assert chat.settings["system"] == "Sé breve." and len(chat.messages[0].pictures) == 1
+    assert chat.settings["system"] == "Sé breve." and len(chat.messages[0].images) == 1
     assert chat.send("And now?").token_ids == json.loads((frozen / "reply.json").read_text())
 
 

@@ -27,11 +27,11 @@ def each_seed(attempt):
         Path("seed").write_text(str(seed))  # in the test's folder, since a crash leaves no report
         try:
             attempt(random.Random(seed))
-        except Exception as fault:
-            frames = traceback.extract_tb(fault.__traceback__)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
             ours = [frame for frame in frames if "rbln_cli" in frame.filename] or frames
             place = f"{ours[-1].filename}:{ours[-1].lineno}"
-            faults.setdefault(place, f"{place}: RBLN_FUZZ_SEED={seed} gives {fault!r:.200}")
+            faults.setdefault(place, f"{place}: RBLN_FUZZ_SEED={seed} gives {error!r:.200}")
     assert not faults, "\n".join(faults.values())
 
 

@@ -28,12 +28,12 @@ KINDS = {
     "colpali": {},
     "depth_anything": {},
 }
-PICTURE = tiny.picture()
+IMAGE = tiny.image()
 REQUESTS = {
-    "chat": {"prompt": "The cat sat.", "images": [PICTURE], "max_new_tokens": 3},
+    "chat": {"prompt": "The cat sat.", "images": [IMAGE], "max_new_tokens": 3},
     "summarize": {"prompt": "The cat sat.", "max_new_tokens": 3},
     "fill-mask": {"text": "The [MASK] sat."},
-    "depth": {"images": [PICTURE], "output": "depth.png"},
+    "depth": {"images": [IMAGE], "output": "depth.png"},
 }
 
 
@@ -77,7 +77,7 @@ def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, h
     unread = ("config.json", "rbln_config.json")
     others = [n for n in manifest.files if n not in graphs and n.rpartition("/")[2] not in unread]
     names = {"manifest": ["manifest.json"], "graphs": graphs, "others": others}[subject]
-    request, results = REQUESTS.get(manifest.task, {"text": "A cat", "images": [PICTURE]}), []
+    request, results = REQUESTS.get(manifest.task, {"text": "A cat", "images": [IMAGE]}), []
 
     def replace(name, content):
         (folder / name).unlink()  # it may still be mapped

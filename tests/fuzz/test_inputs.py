@@ -74,7 +74,7 @@ def test_recipes_that_reach_the_compiler(checkpoint, here):
 
 @pytest.mark.parametrize("family", ["gemma3", "bert", "bert_masked"])
 def test_batch_lines(family, load, here):
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     model = load(family)
 
     def attempt(chance):
@@ -87,7 +87,7 @@ def test_batch_lines(family, load, here):
 
 def test_saved_chats(load, here):
     chat = load("gemma3").chat(max_new_tokens=2, system="A", stop=["b"], seed=1)
-    chat.send("Hi", images=[tiny.picture(0, 4, 4)])
+    chat.send("Hi", images=[tiny.image(0, 4, 4)])
     chat.save("a.json")
     whole = json.loads((here / "a.json").read_text())
 

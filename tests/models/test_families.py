@@ -9,8 +9,8 @@ import torch
 
 import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
-from rbln_cli.compiler.checkpoint import Checkpoint
-from rbln_cli.compiler.source import find_source
+from rbln_cli.checkpoint.source import find_source
+from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.recipe.load import load_recipe
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
@@ -22,9 +22,9 @@ def test_compiled_moved_and_reloaded_it_matches(
 ):
     source, request, inputs = own_checkpoint(family), ["-p", "What is it?"], None
     if family in tiny.VISION_FAMILIES:
-        tiny.picture().save("a.png")
+        tiny.image().save("a.png")
         request += ["--image", "a.png"]
-        inputs = oracle.their_inputs(source, [tiny.picture(), "What is it?"])[1]
+        inputs = oracle.their_inputs(source, [tiny.image(), "What is it?"])[1]
     shutil.move(rbln_cli.compile(recipe(source)).path, "moved")
     shutil.rmtree(source)
 
@@ -65,7 +65,7 @@ def test_verify_passes(family, load):
 def test_run_eagerly_it_matches(family, recipe, reference):
     source = find_source(load_recipe(recipe(family)), weights=True)
     model = source.family.build(source.config())
-    checkpoint = Checkpoint(source, model.prefixes)
+    checkpoint = CheckpointTensors(source, model.prefixes)
     checkpoint.fit(model, None)
     state = {
         name: torch.tensor(to_float32(checkpoint.tensors[name])) for name in model.state_dict()
@@ -114,7 +114,7 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
 )
 @pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2"])
 def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoint):
-    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
+    messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference(family), ids, inputs)
     assert 1e-5 < (ours - theirs).std() / theirs.std() < most

@@ -13,8 +13,8 @@ BOI, EOI, SOFT = 7, 8, 385
 IMAGE = [BOI, *[SOFT] * 9, EOI]
 
 
-def pixels(checkpoint, *pictures):
-    return oracle.their_inputs(checkpoint, [*pictures, "x"])[1]
+def pixels(checkpoint, *images):
+    return oracle.their_inputs(checkpoint, [*images, "x"])[1]
 
 
 def edit_json(path, change):
@@ -31,11 +31,11 @@ def test_the_image_token_is_past_the_embedding_table(reference):
 @pytest.mark.parametrize(("chunk", "image_chunk"), [(6, 9), (16, 11), (4, 32)])
 def test_an_image_at_every_offset_matches(chunk, image_chunk, load, reference, checkpoint):
     model = load("gemma3", prefill_chunk_size=chunk, image_prefill_chunk_size=image_chunk)
-    inputs = pixels(checkpoint("gemma3"), tiny.picture())
+    inputs = pixels(checkpoint("gemma3"), tiny.image())
     for offset in range(chunk + 1):
         ids = tiny.token_ids(offset, offset) + IMAGE[1:] + tiny.token_ids(5)
         oracle.assert_matches(
-            model, reference("gemma3"), inputs, prompt_token_ids=ids, images=[tiny.picture()]
+            model, reference("gemma3"), inputs, prompt_token_ids=ids, images=[tiny.image()]
         )
 
 
@@ -49,7 +49,7 @@ def test_the_first_of_two_images_never_sees_the_second(
         IMAGE + tiny.token_ids(gap) + IMAGE,
     )
     found = []
-    for pair in ([tiny.picture(0), tiny.picture(1)], [tiny.picture(0), tiny.picture(2)]):
+    for pair in ([tiny.image(0), tiny.image(1)], [tiny.image(0), tiny.image(2)]):
         inputs = pixels(checkpoint("gemma3"), *pair)
         found.append(
             oracle.assert_matches(
@@ -67,7 +67,7 @@ def test_a_chunk_too_small_for_an_image_is_refused(artifact):
 
 
 def test_pan_and_scan_gives_three_crops_and_the_original(load, reference, checkpoint):
-    content = [tiny.picture(0, 1536, 512), "What is it?"]
+    content = [tiny.image(0, 1536, 512), "What is it?"]
     messages, inputs = oracle.their_inputs(checkpoint("gemma3"), content, do_pan_and_scan=True)
     model = load("gemma3", image={"do_pan_and_scan": True})
     assert len(model.build_prompt(messages=messages).tiles) == len(inputs["pixel_values"]) == 4
@@ -111,7 +111,7 @@ def test_every_naming_of_the_weights_matches(
     }
     state[tower + "head.probe"] = torch.zeros(1, 1, 24)
     save_file(state, folder / "model.safetensors")
-    messages, inputs = oracle.their_inputs(folder, [tiny.picture(), "What is it?"])
+    messages, inputs = oracle.their_inputs(folder, [tiny.image(), "What is it?"])
     oracle.assert_matches(load(folder), reference("gemma3"), inputs, messages=messages)
 
 
@@ -122,7 +122,7 @@ def test_settings_in_their_older_places_give_the_same_prompt(template_file, own_
         folder / "processor_config.json",
         lambda c: c["image_processor"].update(image_mean=[0.2] * 3),
     )
-    expected = load(folder).build_prompt("Hi", images=[tiny.picture()])
+    expected = load(folder).build_prompt("Hi", images=[tiny.image()])
     images = json.loads((folder / "processor_config.json").read_text())["image_processor"]
     (folder / "preprocessor_config.json").write_text(json.dumps(images | {"do_pan_and_scan": None}))
     edit_json(folder / "processor_config.json", lambda config: config.pop("image_processor"))
@@ -132,7 +132,7 @@ def test_settings_in_their_older_places_give_the_same_prompt(template_file, own_
         folder / template_file, lambda config: config.update(chat_template=tiny.GEMMA_TEMPLATE)
     )
 
-    found = load(folder).build_prompt("Hi", images=[tiny.picture()])
+    found = load(folder).build_prompt("Hi", images=[tiny.image()])
     assert found.token_ids == expected.token_ids
     assert np.array_equal(found.tiles[0].values(), expected.tiles[0].values())
     assert found.tiles[0].values().max() > 1.2

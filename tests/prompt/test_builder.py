@@ -26,7 +26,7 @@ SIZES = [(24, 24), (37, 29), (29, 100), (5, 4), (700, 2), (2, 700), (640, 300), 
 def test_ids_and_pixels_equal_the_processor_s(family, options, load, checkpoint):
     model = load(family, image=options, max_seq_len=512)
     for size in SIZES:
-        content = [tiny.picture(0, *size), " Is this the same as ", tiny.picture(1), "? 고양이"]
+        content = [tiny.image(0, *size), " Is this the same as ", tiny.image(1), "? 고양이"]
         messages, theirs = oracle.their_inputs(checkpoint(family), content, **options)
         ours = model.build_prompt(messages=messages)
         assert ours.token_ids == theirs["input_ids"][0].tolist()
@@ -35,11 +35,11 @@ def test_ids_and_pixels_equal_the_processor_s(family, options, load, checkpoint)
 
 
 @pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
-def test_tiny_and_thin_pictures_work(family, load):
+def test_tiny_and_thin_images_work(family, load):
     model = load(family)
     for size in ((1, 1), (3000, 1), (1, 3000)):
         assert model.generate(
-            "What?", images=[tiny.picture(0, *size)], max_new_tokens=1
+            "What?", images=[tiny.image(0, *size)], max_new_tokens=1
         ).usage.image_tokens
 
 
@@ -63,7 +63,7 @@ def test_a_conversation_s_ids_equal_transformers(family, load, checkpoint):
 def test_text_that_spells_a_control_token_stays_text(family, load):
     model = load(family)
     tokenizer = model.prompts.tokenizer
-    images = [tiny.picture()] * (family in tiny.VISION_FAMILIES)
+    images = [tiny.image()] * (family in tiny.VISION_FAMILIES)
 
     def controls(prompt):
         return [id for id in prompt.token_ids if id in tokenizer.special]
@@ -88,10 +88,10 @@ def test_raw_text_may_spell_control_tokens(load):
 
 def test_a_prompt_past_the_limit_is_refused_with_both_numbers_and_the_next_works(load):
     model = load("gemma3")
-    length = len(model.build_prompt("Hi", images=[tiny.picture()]).token_ids)
+    length = len(model.build_prompt("Hi", images=[tiny.image()]).token_ids)
     model = load("gemma3", max_seq_len=length - 1)
     with pytest.raises(PromptTooLongError, match=rf"{length} tokens \(9 of them.* {length - 1}"):
-        model.generate("Hi", images=[tiny.picture()])
+        model.generate("Hi", images=[tiny.image()])
     reply = model.generate("Hi", ignore_eos=True)
     assert reply.finish_reason == "length"
     assert reply.usage.prompt_tokens + reply.usage.completion_tokens == length - 1
@@ -101,7 +101,7 @@ def test_a_prompt_past_the_limit_is_refused_with_both_numbers_and_the_next_works
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
-        ("llama", {"prompt": "Hi", "images": [tiny.picture()]}, "takes no image"),
+        ("llama", {"prompt": "Hi", "images": [tiny.image()]}, "takes no image"),
         ("llama", {"prompt_token_ids": [333]}, "333 is outside"),
         ("llama", {"prompt_token_ids": [-1]}, "-1 is outside"),
         ("llama", {"prompt_token_ids": [1.5]}, "whole numbers"),
@@ -113,8 +113,8 @@ def test_a_prompt_past_the_limit_is_refused_with_both_numbers_and_the_next_works
         ("llama", {"prompt": "a", "temperature": float("nan")}, "temperature cannot be nan"),
         ("llama", {"messages": [{"role": "usr", "content": "a"}]}, "did you mean 'user'"),
         ("gemma3", {"messages": [{"role": "user", "content": "a"}] * 2}, "roles must alternate"),
-        ("gemma3", {"prompt": "<start_of_image>", "raw": True}, "for 0 pictures"),
-        ("gemma3", {"prompt_token_ids": [385] * 8, "images": [tiny.picture()]}, "1 runs of 9"),
+        ("gemma3", {"prompt": "<start_of_image>", "raw": True}, "for 0 images"),
+        ("gemma3", {"prompt_token_ids": [385] * 8, "images": [tiny.image()]}, "1 runs of 9"),
     ],
 )
 def test_a_bad_request_is_refused(family, fields, cause, load):
@@ -247,7 +247,7 @@ def test_a_message_that_would_lose_its_content_is_refused(message, cause, load):
 
 
 def test_every_page_of_a_tiff_is_in_the_prompt(load, tmp_path):
-    pages = [tiny.picture(seed) for seed in range(3)]
+    pages = [tiny.image(seed) for seed in range(3)]
     pages[0].save(scan := tmp_path / "scan.tif", save_all=True, append_images=pages[1:])
     model, slot = load("gemma3"), [{"type": "image"}, {"type": "text", "text": "Hi"}]
     expected = [tile.digest for tile in model.build_prompt("Hi", images=pages).tiles]

@@ -178,10 +178,10 @@ def test_slow_preparing_holds_up_only_requests_of_its_own_kind(serve, path):
 from rbln_cli.server.service import Service
 prepare = Service._prepare
 Service._prepare = lambda *a: threading.Event().wait() if a[2].user else prepare(*a)"""
-    picture = {"type": "image_url", "image_url": "data:,"}
+    image = {"type": "image_url", "image_url": "data:,"}
     kinds = (
         {"messages": [{"role": "user", "content": "a" * 300_000}]},
-        {"messages": [{"role": "user", "content": [picture]}]},
+        {"messages": [{"role": "user", "content": [image]}]},
         {"response_format": {"type": "json_object"}},
     )
     with serve(path, "--threads", "1", first=stuck) as server, ExitStack() as stack:

@@ -41,10 +41,10 @@ def shown(image, **more):
     return {"type": "image_url", "image_url": {"url": url, **more}}
 
 
-def test_a_chat_with_a_picture_is_the_model_s_own_reply(server, model):
-    parts = [shown(tiny.picture(), detail="auto"), {"type": "text", "text": "What <eos>?"}]
+def test_a_chat_with_an_image_is_the_model_s_own_reply(server, model):
+    parts = [shown(tiny.image(), detail="auto"), {"type": "text", "text": "What <eos>?"}]
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
-    expected = model.generate("What <eos>?", images=[tiny.picture()], system="Be brief.", **SAME)
+    expected = model.generate("What <eos>?", images=[tiny.image()], system="Be brief.", **SAME)
     first, again = (server.chat(messages=messages, **LONG) for _ in range(2))
     (choice,) = first.choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
@@ -214,7 +214,7 @@ def schema(given):
         ({"content": url("http://127.0.0.1:1/a.png")}, "fetches no URL"),
         ({"content": url(__file__)}, "reads no file"),
         ({"content": [{"type": "image", "path": __file__}]}, "'text' or 'image_url'"),
-        ({"content": url("data:image/png;base64,AAAA")}, "not a picture"),
+        ({"content": url("data:image/png;base64,AAAA")}, "not an image"),
         ({"content": url("data:,") * 17}, "limit of 16"),
         ({"content": [shown(Image.new("1", (12_000, 12_000)))]}, "128,000,000 pixels"),
         ({"response_format": schema(__file__)}, "json_schema.schema"),

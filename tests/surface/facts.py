@@ -19,7 +19,7 @@ import msgspec
 import typer.main
 
 import rbln_cli
-from rbln_cli.cli.chat import COMMANDS
+from rbln_cli.cli.common.repl import COMMANDS
 from rbln_cli.cli.main import app
 from tests import tiny
 from tests.server.conftest import serving
@@ -128,7 +128,7 @@ def fields(path, value):
 
 def json_fields(artifact):
     """`artifact` compiles a tiny family. Writes in the current directory."""
-    tiny.picture().save("a.png")
+    tiny.image().save("a.png")
     chat, seen, brief = artifact("gemma3"), ("--image", "a.png"), ("--max-new-tokens", 2)
     calls = {
         "run": ("run", chat, "-p", "Hi", *seen, *brief, "--logprobs", 1),

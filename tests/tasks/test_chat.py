@@ -47,8 +47,8 @@ def test_retry_replaces_the_last_answer(load):
     assert [message.text for message in chat.messages] == ["Hi", second.text]
 
 
-def test_a_saved_chat_goes_on_the_same_without_its_picture_file(load, tmp_path):
-    tiny.picture().save(tmp_path / "a.jpg")
+def test_a_saved_chat_goes_on_the_same_without_its_image_file(load, tmp_path):
+    tiny.image().save(tmp_path / "a.jpg")
     chat = load("gemma3").chat(system="Réponds.", **SHORT)
     chat.send("What?", [tmp_path / "a.jpg"])
     chat.save(tmp_path / "chat.json")

@@ -14,7 +14,7 @@ from rbln_cli import PromptTooLongError, RecipeError, RequestError
 from rbln_cli.verify.check import verify
 from rbln_cli.verify.inputs import TEXT
 from tests import oracle, oracle_tasks, tiny
-from tests.oracle_tasks import PICTURES, TEXTS
+from tests.oracle_tasks import IMAGES, TEXTS
 
 
 @pytest.fixture(autouse=True)
@@ -54,10 +54,13 @@ def test_only_the_context_is_cut_and_never_a_mask(load):
 
 
 def test_text_that_spells_a_control_token_stays_text(load):
-    spelled = load("bert_masked").passages.with_masks("[SEP] a [MASK]", False).token_ids
+    spelled = load("bert_masked").input_builder.with_masks("[SEP] a [MASK]", False).token_ids
     assert (spelled.count(3), spelled.count(4)) == (1, 1)
-    assert 4 not in load("bert").passages.from_text("[MASK]", False).token_ids
-    assert load("colpali").passages.query("<image_soft_token><bos>", False).token_ids.count(2) == 1
+    assert 4 not in load("bert").input_builder.from_text("[MASK]", False).token_ids
+    assert (
+        load("colpali").input_builder.query("<image_soft_token><bos>", False).token_ids.count(2)
+        == 1
+    )
 
 
 def test_token_types_and_positions(load, reference):
@@ -78,8 +81,8 @@ def test_hidden_states_and_attentions(family, load, reference, checkpoint):
     if model.manifest.text:
         ours, given = model.encode(TEXTS[1]), oracle_tasks.tokens(source, TEXTS[1])
     else:
-        ours = model.encode(image=PICTURES[1])
-        given = oracle_tasks.image_processor(source)(PICTURES[1], return_tensors="pt")
+        ours = model.encode(image=IMAGES[1])
+        given = oracle_tasks.image_processor(source)(IMAGES[1], return_tensors="pt")
     theirs = reference(family)(**given, **wanted)
     assert_close(ours.hidden_states, torch.cat(theirs.hidden_states))
     assert_close(ours.attentions, torch.cat(theirs.attentions))
@@ -179,20 +182,20 @@ def test_each_line_has_its_own_adapter_and_a_bad_one_fails_alone(load, checkpoin
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 4000), (40_000, 1)])
 @pytest.mark.parametrize("family", ["clip_vision", "siglip", "depth_anything", "colpali"])
-def test_tiny_and_very_thin_pictures_work(family, size, load):
+def test_tiny_and_very_thin_images_work(family, size, load):
     found = load(family).encode(image=Image.new("RGB", size, "red")).outputs
     assert found and all(np.isfinite(rows).all() for rows in found.values())
 
 
 def test_a_folder_stands_for_its_pages_in_order(load, here):
     (here / "pages").mkdir()
-    for number, picture in ((10, PICTURES[0]), (2, PICTURES[1])):
-        picture.save(f"pages/p{number}.PNG")
+    for number, image in ((10, IMAGES[0]), (2, IMAGES[1])):
+        image.save(f"pages/p{number}.PNG")
     for name in ("notes.txt", ".DS_Store", "._p2.PNG"):
         (here / "pages" / name).write_text("x")
     found = load("colpali").run(text=TEXTS, images="pages")
     assert found["pages"] == ["pages/p2.PNG", "pages/p10.PNG"]
-    assert np.array_equal(found["scores"], load("colpali").retrieve(TEXTS, PICTURES[::-1]))
+    assert np.array_equal(found["scores"], load("colpali").retrieve(TEXTS, IMAGES[::-1]))
 
 
 def test_verify_catches_a_wrong_encoder(own_checkpoint, recipe):

@@ -8,9 +8,9 @@ import torch
 
 import rbln_cli
 from rbln_cli import RblnError, RequestError
-from rbln_cli.prompt.picture import read_picture
+from rbln_cli.prompt.images.loading import load_image
 from rbln_cli.sampling import SAMPLING_KEYS
-from rbln_cli.tasks.request import Settings
+from rbln_cli.tasks.base.request import Settings
 from tests import oracle, tiny
 from tests.oracle import answer
 
@@ -43,13 +43,13 @@ def test_a_stop_string_ends_the_reply_and_is_left_out(load):
     assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
 
 
-def test_a_picture_may_be_a_path_an_image_or_an_array(load, tmp_path):
-    tiny.picture().save(tmp_path / "a.png")
+def test_an_image_may_be_a_path_an_image_or_an_array(load, tmp_path):
+    tiny.image().save(tmp_path / "a.png")
     kinds = (
         tmp_path / "a.png",
         str(tmp_path / "a.png"),
-        tiny.picture(),
-        np.asarray(tiny.picture()),
+        tiny.image(),
+        np.asarray(tiny.image()),
     )
     found = [load("idefics3").forward("What?", images=[kind]).logits for kind in kinds]
     assert all(np.array_equal(found[0], other) for other in found)
@@ -120,9 +120,9 @@ def test_a_closed_model_says_so(load):
         model.generate("Hi")
 
 
-def test_a_reply_does_not_keep_its_pictures_at_their_full_size(load):
-    picture = read_picture(tiny.picture())
-    watched, reply = weakref.ref(picture), load("gemma3").prepare({"images": [picture]})
-    del picture
+def test_a_reply_does_not_keep_its_images_at_their_full_size(load):
+    image = load_image(tiny.image())
+    watched, reply = weakref.ref(image), load("gemma3").prepare({"images": [image]})
+    del image
     gc.collect()
     assert reply.prompt.tiles and watched() is None

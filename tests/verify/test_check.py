@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
-from rbln_cli.prompt.tiling import Tiler
+from rbln_cli.prompt.images.tiling import ImageProcessor
 from rbln_cli.verify import inputs
 from rbln_cli.verify.check import verify
 from rbln_cli.verify.measure import Limits, compare, compare_values, limits_for
@@ -30,7 +30,7 @@ def test_a_sound_artifact_passes(family, keys, load):
 
 def test_it_uses_the_recipe_s_image_options(load):
     report = verify(
-        load("gemma3", image={"do_pan_and_scan": True}), images=[tiny.picture(0, 900, 300)]
+        load("gemma3", image={"do_pan_and_scan": True}), images=[tiny.image(0, 900, 300)]
     )
     assert report.ok and int(report.cases[-1].name.split()[1]) > 4 * 9 + 40
 
@@ -45,9 +45,9 @@ def test_a_window_that_is_one_too_long_is_caught(keys, load, own_checkpoint, che
     assert not report.ok and not any(case.ok for case in report.cases)
 
 
-def test_wrong_pixels_fail_the_picture_case_alone(load, monkeypatch):
-    model, levels = load("idefics3"), Tiler.levels
-    monkeypatch.setattr(Tiler, "levels", lambda self: levels(self) + 0.5)
+def test_wrong_pixels_fail_the_image_case_alone(load, monkeypatch):
+    model, levels = load("idefics3"), ImageProcessor.levels
+    monkeypatch.setattr(ImageProcessor, "levels", lambda self: levels(self) + 0.5)
     assert [case.ok for case in verify(model).cases] == [True, True, False]
 
 
@@ -164,13 +164,13 @@ def test_a_fault_at_the_end_of_a_long_text_is_found(family, own_checkpoint, load
 
 
 def test_what_is_left_out_of_a_text_is_said(load, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_CHARACTERS", 100)
+    monkeypatch.setattr(inputs, "MAX_CHARACTERS", 100)
     (note,) = verify(load("llama"), text=inputs.TEXT[:130]).notes
     assert note.startswith("Left out the last 30 characters")
 
 
 def test_each_page_of_a_tiff_is_compared(load, here):
-    tiny.picture(0).save("scan.tif", save_all=True, append_images=[tiny.picture(1)])
+    tiny.image(0).save("scan.tif", save_all=True, append_images=[tiny.image(1)])
     report = verify(load("clip_vision"), images=["scan.tif"])
     assert report.ok and sum(case.name.startswith("picture") for case in report.cases) == 2
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import (
@@ -22,7 +22,8 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
-from rbln_cli.engine.job import Device, Outputs
+from rbln_cli.engine.job import Outputs
+from rbln_cli.engine.protocols import Device
 from rbln_cli.engine.runners import runner_over
 from rbln_cli.errors import RblnError
 from rbln_cli.graph import EXTENTS
@@ -49,7 +50,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
     memory = plan_memory(artifact.manifest)
     if shortfall := memory.shortfall():
         raise RblnError(shortfall)
-    threads = machine.default_threads() if options.threads is None else options.threads
+    threads = platform.default_threads() if options.threads is None else options.threads
     if not 1 <= threads <= MAX_THREADS:
         raise RblnError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
     return runner_over(CpuExecutor(artifact, memory.pools, threads), artifact, memory.pools)
@@ -63,15 +64,15 @@ class CpuExecutor:
         self.events: list[OpEvent] | None = None
         try:
             self._machine = _native.Machine(self.isa, threads)
-        except RuntimeError as fault:
-            raise RblnError(f"cannot start {threads} threads: {fault}; lower --threads") from None
+        except RuntimeError as error:
+            raise RblnError(f"cannot start {threads} threads: {error}; lower --threads") from None
 
     def describe(self) -> dict[str, Any]:
         return {"isa": self.isa, "threads": self.threads}
 
     def measure_bandwidth(self) -> float:
         """The median of a few reads through more memory than any cache holds."""
-        probe, seconds = np.ones(min(PROBE_BYTES, machine.memory_bytes() // 16), np.uint8), []
+        probe, seconds = np.ones(min(PROBE_BYTES, platform.memory_bytes() // 16), np.uint8), []
         for _ in range(7):
             started = time.perf_counter()
             self._machine.read_through(probe)
@@ -143,9 +144,9 @@ class CpuExecutor:
                 return
             while (done := self._machine.run(program.native, step, done, SLICE_SECONDS)) < total:
                 yield done / total
-        except ValueError as fault:
+        except ValueError as error:
             name = self._artifact.manifest.modules[role].path(f"{program.graph.name}.json")
-            raise self._artifact.damaged(name, fault) from None
+            raise self._artifact.damaged(name, error) from None
 
 
 def bind_graphs(
@@ -162,8 +163,8 @@ def bind_graphs(
                 programs[role][name] = Program(
                     graph, tensors, arena, caches if role == "decoder" else {}
                 )
-            except ValueError as fault:
-                raise artifact.damaged(module.path(f"{name}.json"), fault) from None
+            except ValueError as error:
+                raise artifact.damaged(module.path(f"{name}.json"), error) from None
     return programs, caches
 
 

@@ -51,8 +51,8 @@ class Program:
                         raise ValueError("this graph has no cache")
                     operands |= cache  # last: the kernel writes to these
                 self.native.add(op.kind, operands)
-            except (KeyError, TypeError, ValueError, RuntimeError) as fault:
-                cause = f"{fault} is missing" if isinstance(fault, KeyError) else fault
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                cause = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ValueError(f"op {number} ({op.kind}): {cause}") from None
         self.inputs = {name: _view(arena, graph.values[i]) for name, i in graph.inputs.items()}
         self.outputs = {name: _view(arena, graph.values[i]) for name, i in graph.outputs.items()}

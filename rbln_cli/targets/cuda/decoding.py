@@ -52,13 +52,13 @@ class Stepper:
             program.views[graph.inputs[name]] = self._controls.views[name]
         heads = next(graph.values[op.out] for op in graph.ops if op.kind == "paged_attention")
         sharing = heads.width // (decoder.kv_heads * decoder.head_dim)
-        self._most_tile_rows = program.backend.most_tile_rows(sharing, decoder.head_dim)
+        self._max_tile_rows = program.backend.max_tile_rows(sharing, decoder.head_dim)
         self.captured: dict[Bank | None, torch.cuda.CUDAGraph] = {}  # with adapters, and without
 
     def run(self, step: Step, bank: Bank | None, after_each_op: Callable[..., None] | None) -> None:
         """Queues the step, without waiting for it."""
         steady, count = is_steady(step), len(step.token_ids)
-        tile_rows = 1 if count == len(step.block_tables) else min(self._most_tile_rows, count)
+        tile_rows = 1 if count == len(step.block_tables) else min(self._max_tile_rows, count)
         tiles = self._controls.fill(step, steady, tile_rows, bank)
         for first, rows in step.embeddings:
             self.program.upload("inputs_embeds", rows, first)

@@ -7,7 +7,7 @@ from importlib import util
 
 import torch
 
-from rbln_cli import machine
+from rbln_cli import platform
 from rbln_cli.errors import RblnError
 from rbln_cli.targets.cuda.operands import Backend
 from rbln_cli.targets.cuda.plain import Plain
@@ -45,7 +45,7 @@ def find_device(asked: str | Sequence[int] | None) -> torch.device:
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return machine.memory_bytes()
+        return platform.memory_bytes()
     torch.cuda.empty_cache()  # what a closed model left with torch's allocator
     return torch.cuda.mem_get_info(device)[0]
 

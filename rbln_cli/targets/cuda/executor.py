@@ -14,7 +14,8 @@ from rbln_cli.artifact.memory import PoolShape, plan_memory
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
-from rbln_cli.engine.job import Device, Outputs
+from rbln_cli.engine.job import Outputs
+from rbln_cli.engine.protocols import Device
 from rbln_cli.engine.runners import runner_over
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.graph import EXTENTS, Graph, Op

@@ -14,7 +14,7 @@ from rbln_cli.units import ceil_div
 
 STREAMED_ROWS = 2  # past these, reading the weights again for each row costs more than a tile
 BUSY_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 LONGEST_NORM = 1 << 14  # that fits a program's registers
 
 
@@ -127,7 +127,7 @@ class Fused(Plain):
         kv_heads, sharing = keys.shape[1] // dim, q.shape[1] // keys.shape[1]
         splits, partials = 1, None
         if sight.tile_rows == 1:
-            splits = min(MOST_SPLITS, _power_of_two(ceil_div(BUSY_PROGRAMS, len(q) * kv_heads)))
+            splits = min(MAX_SPLITS, _power_of_two(ceil_div(BUSY_PROGRAMS, len(q) * kv_heads)))
         if splits > 1:
             partials = q.new_empty(len(q), kv_heads * sharing, splits, dims + 4)
         types: dict[torch.dtype, Any] = {
@@ -148,5 +148,5 @@ class Fused(Plain):
         if splits > 1:
             attention.merge[len(q), kv_heads * sharing](partials, *_rows(out), dim, dims, splits)
 
-    def most_tile_rows(self, sharing: int, head_dim: int) -> int:
+    def max_tile_rows(self, sharing: int, head_dim: int) -> int:
         return max(1, (32 if head_dim > 128 else 64) // sharing)

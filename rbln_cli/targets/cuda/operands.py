@@ -92,5 +92,5 @@ class Backend(Protocol):
         self, q: Tensor, keys: Tensor, values: Tensor, sight: Sight, heads: Heads, out: Tensor
     ) -> None: ...
 
-    def most_tile_rows(self, sharing: int, head_dim: int) -> int:
+    def max_tile_rows(self, sharing: int, head_dim: int) -> int:
         """`sharing` is the query heads for each KV head."""

@@ -109,7 +109,7 @@ class Plain:
         weights = scores.masked_fill(~visible[:, None, None], -math.inf).softmax(-1)
         out[rows] = (weights.to(heads.dtype) @ v).permute(0, 3, 1, 2, 4).flatten(2).float()
 
-    def most_tile_rows(self, sharing: int, head_dim: int) -> int:
+    def max_tile_rows(self, sharing: int, head_dim: int) -> int:
         return 1 << 24
 
 

@@ -177,7 +177,7 @@ class Program:
                 found = F.scaled_dot_product_attention(q, k, v, scale=heads.scale)
                 out.unflatten(1, (-1, heads.head_dim)).copy_(found[0].transpose(0, 1))
                 return
-            most = self.backend.most_tile_rows(q.shape[1] // k.shape[1], heads.head_dim)
+            most = self.backend.max_tile_rows(q.shape[1] // k.shape[1], heads.head_dim)
             sight = _within(
                 sequences[:, 0].contiguous(),
                 bool(op.attributes.get("causal")),

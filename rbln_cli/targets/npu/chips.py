@@ -8,9 +8,9 @@ class Chip:
     name: str
     prefill_chunk_size: int  # the vendor's default, as is the next
     partition_len: int
-    most_eager_tokens: int
+    max_eager_tokens: int
     longest_partition: int
-    most_window_and_chunk: int
+    max_window_and_chunk: int
     usable_bytes: int  # a device's memory, less what the runtime reserves on one chiplet
 
 

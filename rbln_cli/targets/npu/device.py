@@ -24,8 +24,8 @@ class Npu:
 def call(runtime: Callable[..., Any], *positional: Any, **named: Any) -> Any:
     try:
         return runtime(*positional, **named)
-    except RuntimeError as fault:  # a timeout, or a device that has gone
-        raise RequestError(f"the NPU failed: {fault}; check it with rbln-smi") from None
+    except RuntimeError as error:  # a timeout, or a device that has gone
+        raise RequestError(f"the NPU failed: {error}; check it with rbln-smi") from None
 
 
 def adapter_id(options: Any, lora: Lora | None) -> int:

@@ -1,4 +1,4 @@
-"""Runs the tasks that read whole texts and pictures on an NPU."""
+"""Runs the tasks that read whole texts and images on an NPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,8 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.engine.job import Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Passage, Tile
-from rbln_cli.targets.npu import readers, towers
+from rbln_cli.prompt.record import TextInput, Tile
+from rbln_cli.targets.npu import text_encoders, towers
 from rbln_cli.targets.npu.device import Npu, call, submodule
 
 
@@ -19,26 +19,26 @@ class NpuEncoder(Npu):
         modules = {role: _find(loaded, module.folder) for role, module in manifest.modules.items()}
         self._tower = modules.get("vision")
         if text := modules.get("text"):
-            self._reader = readers.reader_for(text, loaded.get(""), manifest)
+            self._reader = text_encoders.reader_for(text, loaded.get(""), manifest)
 
-    def look(self, tile: Tile, lora: Lora | None) -> Outputs:
-        return call(towers.look, self._tower, tile)
+    def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
+        return call(towers.encode_image, self._tower, tile)
 
-    def read(self, passages: Sequence[Passage], lora: Lora | None) -> list[Outputs]:
-        for passage in passages:
-            self._check(passage)
+    def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
+        for text_input in text_inputs:
+            self._check(text_input)
         size, found = self._reader.batch_size, dict[int, Outputs]()
         # Texts of like length share a batch, so that it can take a short bucket.
-        order = sorted(range(len(passages)), key=lambda index: len(passages[index].token_ids))
+        order = sorted(range(len(text_inputs)), key=lambda index: len(text_inputs[index].token_ids))
         for batch in (order[start : start + size] for start in range(0, len(order), size)):
-            results = call(self._reader.read, [passages[index] for index in batch], lora)
+            results = call(self._reader.encode_texts, [text_inputs[index] for index in batch], lora)
             for index, tensors in zip(batch, results, strict=True):
                 found[index] = {name: rows.float().numpy().copy() for name, rows in tensors.items()}
-        return [found[index] for index in range(len(passages))]
+        return [found[index] for index in range(len(text_inputs))]
 
-    def _check(self, passage: Passage) -> None:
-        for name, default in readers.defaults(passage).items():
-            if getattr(passage, name) not in (None, default) and name not in self._reader.inputs:
+    def _check(self, text_input: TextInput) -> None:
+        for name, default in text_encoders.defaults(text_input).items():
+            if getattr(text_input, name) not in (None, default) and name not in self._reader.inputs:
                 way_out = "use --target cpu"
                 if self._reader.chooses_inputs:
                     way_out = "list it in the recipe's model_input_names, and compile again"

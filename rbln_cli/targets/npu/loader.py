@@ -8,7 +8,7 @@ from typing import Any
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import VENDOR_CONFIG
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.engine.job import Device
+from rbln_cli.engine.protocols import Device
 from rbln_cli.errors import RblnError, suggest
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.npu import config as vendor
@@ -35,8 +35,8 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
             )
             for folder, kind in kinds.items()
         }
-    except (OSError, RuntimeError, ValueError) as fault:
-        raise RblnError(f"optimum-rbln cannot load {artifact.path}: {str(fault).strip()}") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise RblnError(f"optimum-rbln cannot load {artifact.path}: {str(error).strip()}") from None
     if manifest.decoder is None:
         return NpuEncoder(loaded, manifest, view)
     if manifest.text:

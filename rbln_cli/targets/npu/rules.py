@@ -33,7 +33,7 @@ class Traits:
     windows: tuple[int | None, ...]
     gemma: bool  # Gemma 3
     multimodal: bool
-    two_way_tokens: int | None  # in one picture
+    bidirectional_tokens: int | None  # in one image
     head: bool  # without one, it has only a prefill
     causal: bool
 
@@ -44,7 +44,9 @@ def decoder_options(recipe: Recipe, traits: Traits, chip: Chip) -> dict[str, Any
     length = recipe.max_seq_len or traits.max_positions
     flash = recipe.attn_impl == "flash_attn" or bool(recipe.kvcache_partition_len)
     partition = (recipe.kvcache_partition_len or chip.partition_len) if flash else None
-    chunk = traits.two_way_tokens or (GEMMA_CHUNK_SIZE if traits.gemma else chip.prefill_chunk_size)
+    chunk = traits.bidirectional_tokens or (
+        GEMMA_CHUNK_SIZE if traits.gemma else chip.prefill_chunk_size
+    )
     chunk = recipe.prefill_chunk_size or (chunk if traits.causal else length)
     masked = traits.gemma or not traits.causal
     options: dict[str, Any] = {
@@ -78,7 +80,7 @@ def full_blocks(options: dict[str, Any]) -> int:
     return options["batch_size"] * (options["max_seq_len"] // options["kvcache_block_size"])
 
 
-def fewest_blocks(options: dict[str, Any]) -> int:
+def min_blocks(options: dict[str, Any]) -> int:
     if options["attn_impl"] == "eager":
         return options["batch_size"]
     partitions = options["max_seq_len"] // options["kvcache_block_size"]
@@ -103,16 +105,16 @@ def faults(recipe: Recipe, traits: Traits | None, npu: str | None) -> list[str]:
 def _chunk_faults(
     recipe: Recipe, traits: Traits, chip: Chip, options: dict[str, Any]
 ) -> Iterator[str]:
-    chunk, tile = options["prefill_chunk_size"], traits.two_way_tokens
+    chunk, tile = options["prefill_chunk_size"], traits.bidirectional_tokens
     if not traits.causal:
-        yield from _two_way_faults(traits, options)
+        yield from _bidirectional_faults(traits, options)
     elif tile and tile % CHUNK_MULTIPLE:
         yield (
-            f"this model's pictures have {tile} tokens, and the NPU needs a multiple of "
+            f"this model's images have {tile} tokens, and the NPU needs a multiple of "
             f"{CHUNK_MULTIPLE}; use --target cpu"
         )
     elif tile and chunk != tile:
-        yield f"prefill_chunk_size {chunk} must equal a picture's tokens; set it to {tile}"
+        yield f"prefill_chunk_size {chunk} must equal an image's tokens; set it to {tile}"
     elif chunk % CHUNK_MULTIPLE:
         valid = 1 << (max(chunk, CHUNK_MULTIPLE) - 1).bit_length()
         yield f"prefill_chunk_size {chunk} must be a multiple of {CHUNK_MULTIPLE}, such as {valid}"
@@ -128,17 +130,17 @@ def _chunk_faults(
     if traits.gemma and (given := recipe.image_prefill_chunk_size) not in (None, tile or chunk):
         yield f"image_prefill_chunk_size {given} must equal the text's; set it to {tile or chunk}"
     window = max(filter(None, traits.windows), default=0)
-    if window + chunk > chip.most_window_and_chunk:
+    if window + chunk > chip.max_window_and_chunk:
         yield (
             f"the sliding window {window} plus prefill_chunk_size {chunk} is past {chip.name}'s "
-            f"{chip.most_window_and_chunk}; lower the chunk, or use --target cpu"
+            f"{chip.max_window_and_chunk}; lower the chunk, or use --target cpu"
         )
     if None not in traits.windows and options["use_attention_mask"]:
         way_out = "use --target cpu" if traits.gemma else "leave use_attention_mask out"
         yield f"the NPU needs at least one layer with full attention to take a mask; {way_out}"
 
 
-def _two_way_faults(traits: Traits, options: dict[str, Any]) -> Iterator[str]:
+def _bidirectional_faults(traits: Traits, options: dict[str, Any]) -> Iterator[str]:
     """Tokens see those after them only within a chunk, so a whole text must be one."""
     length, chunk = options["max_seq_len"], options["prefill_chunk_size"]
     if length % CHUNK_MULTIPLE:
@@ -159,10 +161,10 @@ def _attention_faults(
     if length > traits.max_positions:
         yield f"max_seq_len {length} is past the model's limit; set it to {traits.max_positions}"
     if partition is None:
-        if length > chip.most_eager_tokens:
+        if length > chip.max_eager_tokens:
             yield (
                 f"max_seq_len {length} is past {chip.name}'s limit for eager attention; set it to "
-                f"{chip.most_eager_tokens}, or set attn_impl: flash_attn"
+                f"{chip.max_eager_tokens}, or set attn_impl: flash_attn"
             )
         return
     if recipe.attn_impl == "eager":
@@ -198,7 +200,7 @@ def _cache_faults(
             f"kvcache_block_size {recipe.kvcache_block_size} must be {block} with "
             f"{options['attn_impl']} attention; set that, or move the key under targets.cpu"
         )
-    if 0 < (blocks := options["kvcache_num_blocks"]) < (fewest := fewest_blocks(options)):
+    if 0 < (blocks := options["kvcache_num_blocks"]) < (fewest := min_blocks(options)):
         yield f"kvcache_num_blocks {blocks} is too few; use from {fewest} to {full_blocks(options)}"
 
 

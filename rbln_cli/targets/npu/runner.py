@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rbln_cli.artifact.manifest import Decoder
-from rbln_cli.engine.job import Job, Load, Outputs
+from rbln_cli.engine.job import Job, Outputs
+from rbln_cli.engine.protocols import Occupancy
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.record import Insert, Mosaic
+from rbln_cli.prompt.record import Placeholder, TiledImage
 from rbln_cli.targets.npu.device import Npu, shared_length
 from rbln_cli.targets.npu.runtime import Row, VendorRuntime
 from rbln_cli.units import ceil_div
@@ -28,11 +29,13 @@ def _resumed(job: Job) -> _Task | None:
     return None if tokens is None else _Task(job, tokens)
 
 
-def prefill_slots(length: int, inserts: Sequence[Insert], decoder: Decoder) -> tuple[int, int]:
+def prefill_slots(
+    length: int, placeholders: Sequence[Placeholder], decoder: Decoder
+) -> tuple[int, int]:
     """The cache slots that a prefill reaches, and how many it skips. Every chunk is padded; a
-    two-way picture starts one of its own; and none crosses a partition."""
+    two-way image starts one of its own; and none crosses a partition."""
     chunk, block = decoder.prefill_chunk_size, decoder.kvcache_block_size
-    cuts = sorted(edge for i in inserts if i.two_way for edge in (i.start, i.end))
+    cuts = sorted(edge for i in placeholders if i.bidirectional for edge in (i.start, i.end))
     position = skipped = reach = 0
     while position < length:
         room = block - (position + skipped) % block
@@ -77,15 +80,15 @@ class NpuRunner(Npu):
         try:
             if not (tasks and self._start(tasks[0])) and (tasks := list(self._running)):
                 self._decode(tasks)
-        except RequestError as fault:
+        except RequestError as error:
             for task in tasks:
-                task.job.error = fault
+                task.job.error = error
                 self._finish(task)
         self._interrupted = False
 
-    def load(self) -> Load:
+    def occupancy(self) -> Occupancy:
         used = sum(len(task.row.blocks) for task in self._running if task.row)
-        return Load(len(self._running), len(self._waiting), used, self._usable)
+        return Occupancy(len(self._running), len(self._waiting), used, self._usable)
 
     def _start(self, task: _Task) -> bool:
         """Prefills a task, or returns False if it must wait for blocks."""
@@ -95,7 +98,7 @@ class NpuRunner(Npu):
             )
         job, length = task.job, self._prefill_length(task)
         blocks = self._blocks_needed(job, length)
-        if blocks + self.load().used_blocks > self._usable:
+        if blocks + self.occupancy().used_blocks > self._usable:
             return False
         adapter_id = self.runtime.adapter_id(job.lora)
         start, row = max(
@@ -122,15 +125,17 @@ class NpuRunner(Npu):
         """A prefill gives its last position's outputs alone, so from the first watched position
         on, a prompt is fed token by token."""
         length = min(len(task.tokens), min(task.job.watched, default=len(task.tokens)) + 1)
-        if any(insert.two_way and insert.end > length for insert in task.job.prompt.inserts):
-            raise RequestError("target npu gives outputs only from the last picture on; list those")
+        if any(
+            insert.bidirectional and insert.end > length for insert in task.job.prompt.placeholders
+        ):
+            raise RequestError("target npu gives outputs only from the last image on; list those")
         return length
 
     def _blocks_needed(self, job: Job, length: int) -> int:
-        decoder, inserts = self._decoder, job.prompt.inserts
-        if inserts and not self.runtime.takes_embeddings:
+        decoder, placeholders = self._decoder, job.prompt.placeholders
+        if placeholders and not self.runtime.takes_embeddings:
             raise RequestError("inputs_embeds needs 'use_inputs_embeds: true' in the recipe on npu")
-        reach, skipped = prefill_slots(length, inserts, decoder)
+        reach, skipped = prefill_slots(length, placeholders, decoder)
         reach = max(reach, len(job.prompt.token_ids) + skipped)
         slots = min(decoder.max_seq_len, self._usable * decoder.kvcache_block_size)
         if reach > slots:
@@ -149,16 +154,17 @@ class NpuRunner(Npu):
             return 0
         same = shared_length(row.tokens, task.tokens[: length - 1])
         held, given = (
-            {(i.start, i.end, i.digest) for i in s} for s in (row.inserts, task.job.prompt.inserts)
+            {(i.start, i.end, i.digest) for i in s}
+            for s in (row.placeholders, task.job.prompt.placeholders)
         )
         same = min([same, *(start for start, _, _ in held ^ given)])
         return same - same % self._decoder.prefill_chunk_size
 
     def _encode(self, row: Row, job: Job, start: int) -> None:
         known = {i.digest: rows for i, rows in row.features.items()} if job.use_caches else {}
-        row.inserts, row.features = job.prompt.inserts, {}
-        for insert in job.prompt.inserts:
-            if not isinstance(insert.content, Mosaic):
+        row.placeholders, row.features = job.prompt.placeholders, {}
+        for insert in job.prompt.placeholders:
+            if not isinstance(insert.content, TiledImage):
                 row.features[insert] = insert.content
             elif insert.digest in known:
                 row.features[insert] = known[insert.digest]

@@ -14,7 +14,7 @@ import torch
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.prompt.record import Insert, Tile
+from rbln_cli.prompt.record import Placeholder, Tile
 from rbln_cli.targets.npu import towers
 from rbln_cli.targets.npu.device import adapter_id, call, numbered, submodule
 
@@ -27,8 +27,8 @@ class Row:
     blocks: list[int] = field(default_factory=list)
     adapter_id: int = 0
     tokens: list[int] = field(default_factory=list)  # those that the cache holds
-    inserts: Sequence[Insert] = ()
-    features: dict[Insert, Floats] = field(default_factory=dict)
+    placeholders: Sequence[Placeholder] = ()
+    features: dict[Placeholder, Floats] = field(default_factory=dict)
     skipped: int = 0  # cache slots left empty so that no chunk crossed a partition
     mask: torch.Tensor | None = None  # [max_seq_len]: the slots in use, if some are skipped
 
@@ -56,8 +56,8 @@ class VendorRuntime:
     def prefill(self, row: Row, tokens: list[int], start: int, spare: int) -> Outputs:
         """`start` is a multiple of the chunk size. Unassigned table entries point at `spare`."""
         options, types = self._options, torch.zeros(1, len(tokens), dtype=torch.long)
-        for insert in row.inserts:
-            types[0, insert.start : insert.end] = int(insert.two_way)
+        for insert in row.placeholders:
+            types[0, insert.start : insert.end] = int(insert.bidirectional)
         found = call(
             self._decoder.prefill_decoder,
             **self._inputs(row, tokens[start:], start),
@@ -110,7 +110,7 @@ class VendorRuntime:
         if not self.takes_embeddings:
             return {"input_ids": ids}
         given = []
-        for insert in row.inserts:
+        for insert in row.placeholders:
             if (low := max(start, insert.start)) < (high := min(start + len(tokens), insert.end)):
                 rows = row.features[insert][low - insert.start : high - insert.start]
                 given.append((slice(low - start, high - start), torch.from_numpy(np.array(rows))))

@@ -58,7 +58,7 @@ def vendor_class(architecture: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return getattr(import_module("optimum.rbln"), f"RBLN{architecture}")
-    except (ImportError, OSError, RuntimeError) as fault:
+    except (ImportError, OSError, RuntimeError) as error:
         raise RblnError(
-            f"the NPU's SDK does not load: {fault}. Install it with:\n{INSTALL}"
+            f"the NPU's SDK does not load: {error}. Install it with:\n{INSTALL}"
         ) from None

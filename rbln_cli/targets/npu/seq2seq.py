@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.engine.job import Beam, Floats
-from rbln_cli.prompt.record import Passage
+from rbln_cli.engine.job import Floats
+from rbln_cli.engine.protocols import Beam
+from rbln_cli.prompt.record import TextInput
 from rbln_cli.targets.npu.device import Npu, call, shared_length
 
 
@@ -20,7 +21,7 @@ from rbln_cli.targets.npu.device import Npu, call, shared_length
 class _Row:
     index: int
     tokens: Beam = ()  # those that its cache holds
-    text: Passage | None = None  # the one that its cross-attention reads
+    text: TextInput | None = None  # the one that its cross-attention reads
 
 
 class NpuSeq2Seq(Npu):
@@ -28,14 +29,14 @@ class NpuSeq2Seq(Npu):
         """`files` is kept alive for as long as the model may read them."""
         self._model, self._options, self._files = model, model.rbln_config, files
         rows = self._options.batch_size
-        self.slots, self.most_beams = slots, rows // slots
+        self.slots, self.max_beams = slots, rows // slots
         self._rows = [_Row(index) for index in range(rows)]
-        self._texts: dict[int, Passage] = {}
+        self._texts: dict[int, TextInput] = {}
         self._mask = torch.zeros(rows, self._options.enc_max_seq_len, dtype=self._options.dtype)
         self._mask[:, 0] = 1  # a row with no text must still see something
 
-    def begin(self, slot: int, passage: Passage, start_id: int, lora: Lora | None) -> Floats:
-        self._texts[slot] = passage
+    def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
+        self._texts[slot] = text_input
         for row in self._rows_of(slot):
             row.tokens, row.text = (), None
         return self.advance({slot: [(start_id,)]})[slot]
@@ -53,7 +54,7 @@ class NpuSeq2Seq(Npu):
         return {slot: logits[[row.index for row in rows]] for slot, rows in places.items()}
 
     def _rows_of(self, slot: int) -> list[_Row]:
-        return self._rows[slot * self.most_beams : (slot + 1) * self.most_beams]
+        return self._rows[slot * self.max_beams : (slot + 1) * self.max_beams]
 
     def _place(self, slot: int, beams: Sequence[Beam]) -> list[_Row]:
         """A row for each beam, cut back to what the two share."""
@@ -70,7 +71,7 @@ class NpuSeq2Seq(Npu):
                     self._encode(row, self._texts[slot])
         return [placed[number] for number in range(len(beams))]
 
-    def _encode(self, row: _Row, text: Passage) -> None:
+    def _encode(self, row: _Row, text: TextInput) -> None:
         length, mask = len(text.token_ids), self._mask[row.index]
         ids = torch.zeros(1, len(mask), dtype=torch.int64)
         ids[0, :length] = torch.tensor(text.token_ids)

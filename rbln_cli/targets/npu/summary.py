@@ -30,9 +30,9 @@ def summarize(
     """Without a manifest, it also lists the files that the folder lacks."""
     try:
         return _summarize(path, manifest, config)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as fault:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ArtifactError(
-            f"{path / VENDOR_CONFIG} is damaged, or not from optimum-rbln 0.12 ({fault!r}); "
+            f"{path / VENDOR_CONFIG} is damaged, or not from optimum-rbln 0.12 ({error!r}); "
             "compile the model again"
         ) from None
 
@@ -107,7 +107,7 @@ def _cache(decoder: vendor.Config, spare_bytes: int) -> Record:
         sliding = kind == "sliding_attention"
         fitting = min(spare_bytes // block_bytes, rules.full_blocks(decoder))
         blocks = decoder["batch_size"] if sliding else decoder["kvcache_num_blocks"]
-        blocks = blocks or max(fitting, rules.fewest_blocks(decoder))
+        blocks = blocks or max(fitting, rules.min_blocks(decoder))
         spare_bytes -= blocks * block_bytes
         pool = {
             "window": decoder["sliding_window"] if sliding else None,

@@ -10,7 +10,7 @@ from rbln_cli.prompt.record import Tile
 from rbln_cli.targets.npu.device import Tensors, numbered, submodule
 
 
-def look(tower: Any, tile: Tile) -> Outputs:
+def encode_image(tower: Any, tile: Tile) -> Outputs:
     """All that a tower on its own gives."""
     return {name: rows.float().numpy() for name, rows in _look(tower, tile).items()}
 
@@ -53,7 +53,7 @@ def _look(tower: Any, tile: Tile) -> Tensors:
 
 def _llava_rows(model: Any, tile: Tile) -> torch.Tensor:
     """Each patch's, and then the one that ends a line. The vendor's own method takes whole
-    pictures, and assumes that the tower has a class token."""
+    images, and assumes that the tower has a class token."""
     config, found = model.config, _look(submodule(model, "vision_tower"), tile)
     states = [rows for name, rows in found.items() if name.startswith("hidden_states.")]
     chosen = config.vision_feature_layer

@@ -65,7 +65,7 @@ def test_paged_matches_its_twin(isa, format, rows, count, kv_heads, head_dim, bl
 
 
 @pytest.mark.parametrize("window", [None, 6])
-def test_two_way_rows_match_their_twin(isa, window):
+def test_bidirectional_rows_match_their_twin(isa, window):
     ends = np.arange(1, 281, dtype=np.int32)[:, None]
     ends[4:20], ends[250:270] = 20, 270
     ours, theirs = paged(isa, heads(280, 4, 2, 16), 16, [2, 30, 250, 270], window=window, ends=ends)

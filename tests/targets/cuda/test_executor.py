@@ -24,7 +24,7 @@ def test_chat_families_match(family, on_device, reference, checkpoint):
     for length in (1, 17, 40):
         oracle.assert_matches(model, reference(family), prompt_token_ids=tiny.token_ids(length))
     if family in tiny.VISION_FAMILIES:
-        messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.picture(), "What is it?"])
+        messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
         oracle.assert_matches(model, reference(family), inputs, messages=messages)
 
 
@@ -91,7 +91,7 @@ def test_rows_with_their_own_adapters_join_and_leave_a_padded_batch(
     ids=["bfloat16", "float16", "int8", "int4", "fp8 cache"],
 )
 def test_narrow_formats_stay_close(keys, most, on_device, reference, checkpoint):
-    messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.picture(), "What is it?"])
+    messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(on_device("gemma3", **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference("gemma3"), ids, inputs)
     assert 1e-5 < (ours - theirs).std() / theirs.std() < most

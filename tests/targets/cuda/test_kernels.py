@@ -98,7 +98,7 @@ def test_paged_attention_reads_only_what_it_sees(fused, rows, window, softcap):
     kept = positions[begins[0] :]
     keys, values = torch.full((2, 200, 12), torch.nan, device=DEVICE)
     fused.store(k[kept], v[kept], table[kept // 5] * 5 + kept % 5, keys, values)
-    size = min(rows, fused.most_tile_rows(3, 12))
+    size = min(rows, fused.max_tile_rows(3, 12))
     tiles = torch.tensor(
         [(row, min(size, rows - row), 0) for row in range(0, rows, size)], device=DEVICE
     ).int()

@@ -45,9 +45,9 @@ def test_a_gpu_before_ampere_is_given_no_bfloat16_product(family, keys, artifact
     model = rbln_cli.load(artifact(family, target="cuda", **keys), device="cpu")
     with WithoutBfloat16Products():
         if family == "gemma3":
-            model.generate("Hi", images=[tiny.picture()], max_new_tokens=2)
+            model.generate("Hi", images=[tiny.image()], max_new_tokens=2)
         else:
-            model.depth(tiny.picture())
+            model.depth(tiny.image())
     assert verify(model).ok
 
 

@@ -13,7 +13,7 @@ from tests import oracle, tiny
 
 FLASH = {"max_seq_len": 2048, "kvcache_partition_len": 1024}
 REFUSED = {"dinov2": "no class for Dinov2Model", "opt_350m": "as OPT-350m does"}
-PICTURES = [tiny.picture(0), tiny.picture(1)]
+IMAGES = [tiny.image(0), tiny.image(1)]
 
 
 def assert_matches(model, reference, tolerance, inputs=None, forced=(11, 12, 13), **request):

@@ -45,7 +45,7 @@ def without_sdk(monkeypatch):
 
 @pytest.fixture(scope="session")
 def npu_checkpoint(tmp_path_factory):
-    """The NPU needs pictures of 64 tokens, and contexts of 2048 for flash attention. It has no
+    """The NPU needs images of 64 tokens, and contexts of 2048 for flash attention. It has no
     cap on attention scores, which test_faults.py deals with."""
     known = {}
 

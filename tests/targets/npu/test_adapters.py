@@ -12,7 +12,7 @@ from rbln_cli.targets.npu import sdk
 from rbln_cli.verify.check import verify
 from tests import oracle, tiny
 from tests.targets.npu.checks import (
-    PICTURES,
+    IMAGES,
     assert_matches,
     assert_replies_match,
     made_by_the_vendor,
@@ -71,7 +71,7 @@ def test_a_multimodal_adapter_is_switched_or_merged(
 ):
     adapter = tiny.save_adapter(npu_checkpoint(family), here / "a", target_modules=modules)
     model = rbln_cli.load(npu_recipe(family, adapters={"a": adapter}))
-    messages, inputs = oracle.their_inputs(npu_checkpoint(family), [PICTURES[0], "What?"])
+    messages, inputs = oracle.their_inputs(npu_checkpoint(family), [IMAGES[0], "What?"])
     assert_matches(
         model,
         tiny.load_reference(npu_checkpoint(family), adapter),

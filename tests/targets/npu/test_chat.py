@@ -10,7 +10,7 @@ from rbln_cli.targets.npu import sdk
 from tests import oracle, tiny
 from tests.targets.npu.checks import (
     FLASH,
-    PICTURES,
+    IMAGES,
     assert_matches,
     assert_replies_match,
     in_process,
@@ -19,14 +19,14 @@ from tests.targets.npu.checks import (
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "opt", "gemma2", "gemma3", "idefics3"])
 def test_flash_attention_matches_across_a_partition(family, npu, npu_recipe, npu_checkpoint):
-    """Pictures may touch, and the batch may be larger than one."""
+    """Images may touch, and the batch may be larger than one."""
     model = rbln_cli.load(npu_recipe(family, batch_size=2, **FLASH))
     reference = tiny.load_reference(npu_checkpoint(family))
     for length in (65, 1022):
         assert_matches(model, reference, npu, prompt_token_ids=tiny.token_ids(length, length))
     if family in tiny.VISION_FAMILIES:
         lead = "The tide. " * 190  # up to a partition's end
-        messages, inputs = oracle.their_inputs(npu_checkpoint(family), [lead, *PICTURES, "What?"])
+        messages, inputs = oracle.their_inputs(npu_checkpoint(family), [lead, *IMAGES, "What?"])
         assert_matches(model, reference, npu, inputs, messages=messages)
 
 
@@ -88,7 +88,7 @@ def test_a_chat_reuses_whole_chunks(family, npu, npu_recipe):
         {"max_new_tokens": 4, "logprobs": 0},
     )
     chat = rbln_cli.load(path).chat(**options)
-    first = chat.send("The tide. " * 15, PICTURES[:1] if family == "idefics3" else [])
+    first = chat.send("The tide. " * 15, IMAGES[:1] if family == "idefics3" else [])
     second = chat.send("And then?")
     assert (
         second.usage.cached_tokens
@@ -98,7 +98,7 @@ def test_a_chat_reuses_whole_chunks(family, npu, npu_recipe):
     )
     assert second.usage.cached_tokens % 64 == 0
     other = chat.model.generate(
-        **options, prompt="The tide. " * 15, images=PICTURES[1:] if family == "idefics3" else []
+        **options, prompt="The tide. " * 15, images=IMAGES[1:] if family == "idefics3" else []
     )
     assert (other.usage.cached_tokens == 0) == (family == "idefics3")
     cold = rbln_cli.load(path).generate(messages=chat.messages[:-1], **options)
@@ -107,20 +107,20 @@ def test_a_chat_reuses_whole_chunks(family, npu, npu_recipe):
 
 def test_the_context_s_end_is_a_length_not_a_crash(npu, npu_recipe):
     model = rbln_cli.load(npu_recipe("gemma3", max_seq_len=192))
-    reply = model.generate("Hi", images=PICTURES[:1], ignore_eos=True)
+    reply = model.generate("Hi", images=IMAGES[:1], ignore_eos=True)
     assert (reply.finish_reason, reply.usage.prompt_tokens + len(reply.token_ids)) == (
         "length",
         192,
     )
     with pytest.raises(PromptTooLongError, match=r"once its chunks are padded.*192"):
-        model.generate("Hi", images=PICTURES)
+        model.generate("Hi", images=IMAGES)
     with pytest.raises(RequestError, match="cannot honour --speculate"):
         model.generate("Hi", speculate=True)
     assert model.generate("Hi", max_new_tokens=1).token_ids
 
 
-def test_bench_sweeps_batches_with_a_picture(npu, npu_recipe, here, capsys):
-    PICTURES[0].save("a.png")
+def test_bench_sweeps_batches_with_an_image(npu, npu_recipe, here, capsys):
+    IMAGES[0].save("a.png")
     path = rbln_cli.compile(npu_recipe("idefics3", batch_size=2)).path
     flags = (
         "--batch-sizes",

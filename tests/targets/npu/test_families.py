@@ -8,7 +8,7 @@ import pytest
 import rbln_cli
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
-from tests.targets.npu.checks import PICTURES, REFUSED, assert_matches, in_process
+from tests.targets.npu.checks import IMAGES, REFUSED, assert_matches, in_process
 
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES | tiny.OTHERS if f not in REFUSED])
@@ -28,7 +28,7 @@ def test_compiled_moved_and_reloaded_it_matches(
         for length in (1, 63, 64, 65, 129):
             assert_matches(model, reference, npu, prompt_token_ids=tiny.token_ids(length, length))
     if family in tiny.VISION_FAMILIES:
-        messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"])
+        messages, inputs = oracle.their_inputs(source, [IMAGES[0], "What?"])
         assert_matches(model, reference, npu, inputs, messages=messages)
 
     report = verify(model)

@@ -11,7 +11,7 @@ import rbln_cli
 from rbln_cli.targets.npu import sdk
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
-from tests.targets.npu.checks import PICTURES, assert_matches, made_by_the_vendor
+from tests.targets.npu.checks import IMAGES, assert_matches, made_by_the_vendor
 
 
 def test_gemma_2_s_lost_cap_is_announced_and_measured(npu, npu_recipe, npu_checkpoint, notes):
@@ -50,7 +50,7 @@ def test_given_embeddings_are_not_scaled_again(family, npu, npu_recipe, npu_chec
 )
 def test_other_forms_of_llava_next_match(changes, npu, npu_recipe, npu_checkpoint):
     source = npu_checkpoint("llava_next", **changes)
-    messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"])
+    messages, inputs = oracle.their_inputs(source, [IMAGES[0], "What?"])
     model = rbln_cli.load(npu_recipe(source))
     assert_matches(model, tiny.load_reference(source), npu, inputs, messages=messages)
 
@@ -59,7 +59,7 @@ def test_blip_2_s_positions_are_interpolated(npu, npu_recipe, npu_checkpoint):
     source = npu_checkpoint("blip2")
     model = rbln_cli.load(npu_recipe(source, image_size=36, interpolate_pos_encoding=True))
     size = {"height": 36, "width": 36}
-    messages, inputs = oracle.their_inputs(source, [PICTURES[0], "What?"], size=size)
+    messages, inputs = oracle.their_inputs(source, [IMAGES[0], "What?"], size=size)
     inputs["interpolate_pos_encoding"] = True
     assert_matches(model, tiny.load_reference(source), npu, inputs, messages=messages)
 

@@ -1,4 +1,4 @@
-// The ops whose rows are a grid, row by row: a picture's pixels, its patches, or a feature map.
+// The ops whose rows are a grid, row by row: an image's pixels, its patches, or a feature map.
 #include <array>
 
 #include "ops.h"

@@ -1,0 +1,90 @@
+"""Compares a benchmark with an earlier one, for CI."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rbln_cli.bench.sweep import Result
+from rbln_cli.errors import RblnError
+from rbln_cli.textfile import read_json
+
+FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms")
+_SAVE_AGAIN = "run with the flags that made it, or save a new one with --json"
+
+
+class _Earlier(msgspec.Struct):
+    batch_size: int
+    prompt_tokens: int
+    new_tokens: int
+    depth: int = 0
+    image_tokens: int = 0
+    adapter: str | None = None
+    prefill_tokens_per_s: float | None = None
+    decode_tokens_per_s: float | None = None
+    vision_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    case: str
+    figure: str
+    before: float
+    now: float
+    slower_percent: float  # the share of its speed that was lost
+
+
+class Baseline:
+    def __init__(self, path: Path) -> None:
+        self._path, record = path, read_json(path, 1 << 26)
+        self.machine = record["machine"] if isinstance(record.get("machine"), dict) else {}
+        try:
+            results = msgspec.convert(record.get("results"), list[_Earlier], strict=False)
+        except msgspec.ValidationError as error:
+            raise RblnError(f"{path} is not the output of `rbln bench --json`: {error}") from None
+        self._results = results
+        for result in results:
+            for figure in FIGURES:
+                if not 0 <= (value := getattr(result, figure) or 0) < math.inf:
+                    raise RblnError(
+                        f"{path} has {value} for {figure} at {describe_case(result)}, which no run "
+                        "can be compared with; save a new one with --json"
+                    )
+
+    def compare(self, results: Sequence[Result]) -> list[Change]:
+        """A figure with nothing to compare it to is an error: a gate must not pass by default."""
+        changes: list[Change] = []
+        for result in results:
+            case = describe_case(result)
+            alike = [earlier for earlier in self._results if describe_case(earlier) == case]
+            if not alike:
+                raise RblnError(f"{self._path} has no figures for {case}; {_SAVE_AGAIN}")
+            for earlier in alike:
+                changes += self._changes(case, earlier, result)
+        return changes
+
+    def _changes(self, case: str, earlier: _Earlier, result: Result) -> Iterator[Change]:
+        for figure in FIGURES:
+            before, now = getattr(earlier, figure), getattr(result, figure)
+            if now and not before:
+                raise RblnError(f"{self._path} has no {figure} for {case}; {_SAVE_AGAIN}")
+            if before and not (now and math.isfinite(now)):
+                raise RblnError(
+                    f"{self._path} has {figure} for {case}, and this run does not; {_SAVE_AGAIN}"
+                )
+            if before:
+                kept = before / now if figure.endswith("_ms") else now / before
+                yield Change(case, figure, before, now, 100 * (1 - kept))
+
+
+def describe_case(result: Any) -> str:
+    optional = {
+        "depth": result.depth,
+        "image tokens": result.image_tokens,
+        "adapter": result.adapter,
+    }
+    parts = {"batch": result.batch_size, "prompt": result.prompt_tokens, "new": result.new_tokens}
+    return ", ".join(f"{name} {value}" for name, value in (parts | optional).items() if value)

@@ -1,0 +1,1 @@
+"""Finds and reads checkpoints: their tensors, their settings and their PEFT adapters."""

@@ -1,0 +1,137 @@
+"""Nothing in a checkpoint that could change an answer is passed over without a word.
+
+What we know would change it is refused. Where answers only may differ, a caveat goes into the
+artifact, to be said at every load. A key that we have never seen gets a note at the compile.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from rbln_cli.artifact import chat_format, lora
+from rbln_cli.checkpoint import model_config, processor_config, sentence_transformers
+from rbln_cli.checkpoint.assets import stored_generation_config
+from rbln_cli.checkpoint.model_config import unsupported
+from rbln_cli.checkpoint.source import TOKENIZER_FILES, Source
+from rbln_cli.compiler.encoder_settings import sentence_settings
+from rbln_cli.engine import generation_config
+from rbln_cli.errors import RecipeError, listing
+from rbln_cli.models import has_unsupported_head
+from rbln_cli.models.family import TorchModel
+from rbln_cli.recipe.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Findings:
+    caveats: list[str]
+    notes: list[str]
+
+
+def audit(recipe: Recipe, source: Source, model: TorchModel) -> Findings:
+    config, task = source.json("config.json"), source.family.task
+    vision = model.vision.spec if model.vision else None
+    model_config.check(source.name, config, has_text=bool(model.decoder or model.text))
+    if vision:
+        processor_config.check_images(source, vision)
+    if task == "chat":
+        template = chat_format.read(source, has_processor=bool(vision)).template
+        processor_config.check_tokenizer(source, bool(template))
+    _check_adapter_beside(recipe, source)
+
+    caveats = [*model_config.caveats(config), *_cache_caveats(source, model)]
+    unknown = {"config.json": list(model_config.unknown_keys(config))}
+    unknown |= processor_config.unknown_keys(source, vision)
+    unknown |= sentence_settings(recipe, source, model).unknown_keys
+    if model.decoder:
+        stored = stored_generation_config(source, source.config())
+        _check_generation(recipe, source, stored)
+        caveats += generation_config.caveats(stored, task)
+        unknown[generation_config.FILE] = [*stored.keys() - generation_config.KNOWN]
+    caveats += processor_config.caveats(source, bool(model.decoder), _is_bpe(source, model))
+    if has_unsupported_head(config.get("model_type"), config.get("architectures")):
+        caveats.append(
+            f"The checkpoint is a {config['architectures'][0]}, and its head is left out: this "
+            "artifact does not give what it was trained to give"
+        )
+    notes = [
+        f"{file} has {listing(keys, 10)}, which rbln does not know and ignores; `rbln verify` "
+        "shows whether the answers still match"
+        for file, keys in unknown.items()
+        if keys
+    ]
+    return Findings(caveats, [*_file_notes(recipe, source, model), *notes])
+
+
+def _is_bpe(source: Source, model: TorchModel) -> bool:
+    """As good as all that write text are, so the large file is read only when it matters."""
+    asks = source.json("tokenizer_config.json").get("clean_up_tokenization_spaces")
+    if not (asks and model.decoder and source.has("tokenizer.json")):
+        return True
+    return source.json("tokenizer.json").get("model", {}).get("type", "BPE") == "BPE"
+
+
+def _check_generation(recipe: Recipe, source: Source, stored: Mapping[str, object]) -> None:
+    file = generation_config.FILE if source.has(generation_config.FILE) else "config.json"
+    for key in generation_config.in_use(stored, generation_config.unsupported(source.family.task)):
+        raise unsupported(source.name, file, key)
+    is_greedy = recipe.generation and recipe.generation.temperature == 0
+    if stored.get("do_sample") and not is_greedy:
+        for key in generation_config.in_use(stored, generation_config.UNSUPPORTED_IN_SAMPLING):
+            raise RecipeError(
+                f"{source.name} samples with {key}, which is not supported; set the recipe's "
+                f"generation.temperature to 0, or compile a copy whose {file} lacks it"
+            )
+
+
+def _check_adapter_beside(recipe: Recipe, source: Source) -> None:
+    """transformers applies an adapter that lies in a model's own folder."""
+    is_local = source.folder.commit is None
+    place = str(source.path) if is_local or recipe.subfolder else source.name
+    if source.has(lora.CONFIG) and place not in {own.path for own in recipe.adapters.values()}:
+        raise RecipeError(
+            f"{source.name} holds an adapter ({lora.CONFIG}) beside its weights, which "
+            f"transformers would apply; add 'adapters: {{tuned: {place}}}' to the recipe. Then run "
+            "with --adapter tuned, or without it if the weights already have it merged in"
+        )
+
+
+def _cache_caveats(source: Source, model: TorchModel) -> Iterator[str]:
+    """Another client may have downloaded only the files that it needed."""
+    wanted = [generation_config.FILE, chat_format.TEMPLATE] if model.decoder else []
+    if model.embedding:
+        wanted.append(sentence_transformers.MODULES)
+    if source.has(sentence_transformers.MODULES):
+        wanted += [sentence_transformers.GENERAL, "sentence_bert_config.json"]
+    if model.decoder or model.text:
+        wanted.append(chat_format.TOKENS)
+        wanted += [] if any(map(source.has, TOKENIZER_FILES)) else ["tokenizer.json"]
+    if model.vision:
+        wanted += [processor_config.IMAGE_FILE, processor_config.PROCESSOR_FILE]
+        wanted += ["chat_template.json"] if model.decoder else []
+    if absent := list(filter(source.folder.cannot_tell, wanted)):
+        yield (
+            f"It was compiled offline from a download cache that lacks {listing(absent, 10)}; if "
+            f"{source.name} has any of them, answers may be wrong, so compile it again "
+            "online, with --force"
+        )
+
+
+def _file_notes(recipe: Recipe, source: Source, model: TorchModel) -> Iterator[str]:
+    if source.has(sentence_transformers.MODULES) and not (model.embedding or recipe.task):
+        way = "to embed with it, set the recipe's task to embed"
+        try:
+            sentence_transformers.read(source, pools_rows=True, has_own_pooling=False)
+        except RecipeError:
+            way = "the steps in them are not supported, so use that library for what they give"
+        yield (
+            f"{source.name} has sentence-transformers' files, and its task here is "
+            f"{source.family.task}; {way}"
+        )
+    if source.has("custom_generate/generate.py"):
+        yield f"{source.name} has a custom_generate/generate.py, which is never run"
+    if model.vision and not processor_config.stored_image_settings(source):
+        yield f"{source.name} has no {processor_config.IMAGE_FILE}; its family's defaults are used"
+    has_named = source.json(chat_format.TOKENS).get("chat_template") or any(
+        name.startswith("additional_chat_templates/") for name in source.folder.names
+    )
+    if model.decoder and has_named and not chat_format.read(source, False).template:
+        yield f"None of {source.name}'s chat templates is called 'default', so none is used"

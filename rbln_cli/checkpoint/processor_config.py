@@ -1,0 +1,106 @@
+"""Classes every key of a checkpoint's tokenizer, image processor and processor settings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rbln_cli.artifact.manifest import Vision
+from rbln_cli.checkpoint.model_config import unsupported, words
+from rbln_cli.checkpoint.source import Source
+from rbln_cli.prompt.images.tiling import IMAGE_PROCESSORS
+
+IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
+# transformers builds the tokenizer, and the artifact keeps what it built. So the keys that shape
+# it are all honoured, as are the named tokens, whose keys end in `_token`.
+TOKENIZER_HONOURED = words("""
+    tokenizer_class added_tokens_decoder additional_special_tokens extra_special_tokens
+    model_specific_special_tokens add_prefix_space legacy from_slow fix_mistral_regex do_lower_case
+    strip_accents tokenize_chinese_chars trim_offsets chat_template model_max_length max_len
+    truncation_side split_special_tokens fast_tokenizer_files
+""")
+TOKENIZER_HARMLESS = words("""
+    name_or_path processor_class padding_side model_input_names verbose backend files_loaded
+    is_local local_files_only max_length stride truncation_strategy pad_to_multiple_of
+    pad_token_type_id errors do_basic_tokenize never_split sp_model_kwargs vocab_size use_fast
+    spaces_between_special_tokens use_default_system_prompt special_tokens_map_file tokenizer_file
+    full_tokenizer_file response_template response_schema sanitize_control_tokens
+    chat_control_tokens
+""")
+_CLEAN_UP = "clean_up_tokenization_spaces"
+_CLEAN_UP_BPE = f"{_CLEAN_UP}_for_bpe_even_though_it_will_corrupt_output"
+TOKENIZER_KNOWN = TOKENIZER_HONOURED | TOKENIZER_HARMLESS | {"auto_map", _CLEAN_UP, _CLEAN_UP_BPE}
+
+# Beside the fields of its `ImageProcessor`. The processor's figures repeat config.json's, and
+# transformers fails where they disagree.
+IMAGE_KNOWN = words("""
+    image_processor_type feature_extractor_type processor_class default_to_square data_format
+    input_data_format device return_tensors disable_grouping image_seq_length return_row_col_info
+    do_reduce_labels ensure_multiple_of aspect_ratio_setting do_pad pad_size size_divisor
+    do_center_crop crop_size _valid_processor_keys
+""")
+PROCESSOR_KNOWN = words("""
+    image_processor processor_class chat_template image_seq_length image_seq_len patch_size
+    vision_feature_select_strategy image_token num_additional_image_tokens num_query_tokens
+    visual_prompt_prefix query_prefix
+""")
+# These only resize, crop and normalize, so one may stand in for another.
+PLAIN = ("Bit", "Blip", "CLIP", "Siglip", "ViT")
+OWN_KINDS = {"gemma3": ("Gemma3",), "idefics3": ("Idefics3", "SmolVLM")}
+OWN_KINDS |= {"llava_next": ("LlavaNext",), "dpt": ("DPT",)}
+
+
+def stored_image_settings(source: Source) -> dict[str, Any]:
+    """With the defaults of the class that they name, where another family could have named it."""
+    import transformers
+
+    stored = source.json(PROCESSOR_FILE).get("image_processor") or source.json(IMAGE_FILE)
+    if (kind := _kind(stored)) not in PLAIN:
+        return stored
+    theirs = getattr(transformers, f"{kind}ImageProcessorPil")
+    crops = bool(getattr(theirs, "do_center_crop", False))
+    found: dict[str, Any] = {"resample": int(theirs.resample), "do_center_crop": crops}
+    found |= {key: list(getattr(theirs, key)) for key in ("image_mean", "image_std")}
+    found |= {key: value for key, value in stored.items() if value is not None}
+    if type(side := found.get("size")) is int:
+        is_square = found.get("default_to_square", theirs.default_to_square)
+        found["size"] = {"height": side, "width": side} if is_square else {"shortest_edge": side}
+    return found
+
+
+def _kind(stored: Mapping[str, Any]) -> str | None:
+    name = stored.get("image_processor_type") or stored.get("feature_extractor_type")
+    return re.sub("(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name)) if name else None
+
+
+def check_images(source: Source, vision: Vision) -> None:
+    stored = stored_image_settings(source)
+    if (kind := _kind(stored)) not in (None, *OWN_KINDS.get(vision.processor, PLAIN)):
+        raise unsupported(source.name, IMAGE_FILE, f"the image processor {kind}")
+    if stored.get("do_pad") and (stored.get("pad_size") or stored.get("size_divisor")):
+        raise unsupported(source.name, IMAGE_FILE, "do_pad")
+
+
+def check_tokenizer(source: Source, has_template: bool) -> None:
+    if has_template and source.json("tokenizer_config.json").get("split_special_tokens"):
+        raise unsupported(source.name, "tokenizer_config.json", "split_special_tokens")
+
+
+def caveats(source: Source, writes_text: bool, is_bpe: bool) -> Iterator[str]:
+    stored = source.json("tokenizer_config.json")
+    for file in ("tokenizer_config.json", IMAGE_FILE, PROCESSOR_FILE):
+        if source.json(file).get("auto_map"):
+            yield f"The auto_map of the checkpoint's {file} names code that is never run"
+    if writes_text and stored.get(_CLEAN_UP) and (stored.get(_CLEAN_UP_BPE) or not is_bpe):
+        yield f"The tokenizer's {_CLEAN_UP} is ignored: a reply keeps any space before a comma"
+
+
+def unknown_keys(source: Source, vision: Vision | None) -> dict[str, list[str]]:
+    """By file."""
+    tokenizer = source.json("tokenizer_config.json").keys() - TOKENIZER_KNOWN
+    found = {"tokenizer_config.json": [key for key in tokenizer if not key.endswith("_token")]}
+    if vision:
+        known = IMAGE_KNOWN | {"auto_map", *IMAGE_PROCESSORS[vision.processor].__struct_fields__}
+        stored = stored_image_settings(source).items()
+        found[IMAGE_FILE] = [key for key, value in stored if key not in known and value is not None]
+        found[PROCESSOR_FILE] = [*source.json(PROCESSOR_FILE).keys() - PROCESSOR_KNOWN]
+    return found

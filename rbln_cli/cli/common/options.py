@@ -1,0 +1,135 @@
+"""Arguments and flags that several commands take."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from rbln_cli.cli.common.terminal import TerminalProgress, aside
+from rbln_cli.errors import RblnError
+
+if TYPE_CHECKING:
+    from rbln_cli import refs
+    from rbln_cli.targets import RuntimeOptions
+
+
+class Command(TyperCommand):
+    """Of a flag that takes one value, the last counts, as everywhere. Here the user is told."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag, count in Counter(given).items():
+            if count > 1 and not (flag.multiple or flag.is_flag or ctx.resilient_parsing):
+                aside(f"{flag.opts[0]} takes one value and was given {count}; the last is used")
+        return super().parse_args(ctx, args)
+
+
+def option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def complete_ref(incomplete: str) -> list[str]:
+    from rbln_cli.recipe.load import shipped_recipes
+
+    folder, slash, _ = incomplete.rpartition("/")
+    entries = (path for path in Path(folder + slash).glob("[!.]*"))
+    local = [
+        folder + slash + p.name for p in entries if p.is_dir() or p.suffix in (".yaml", ".yml")
+    ]
+    names = {*local, *(f"{name}.yaml" for name in shipped_recipes())}
+    return sorted(name for name in names if name.startswith(incomplete))
+
+
+Ref = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[REF]",
+        help="An artifact folder, a recipe, a shipped recipe's name, or hf:org/name[@revision]. "
+        "Default: $RBLN_ARTIFACT, else the artifact last compiled from this directory.",
+        autocompletion=complete_ref,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
+Images = Annotated[
+    list[str] | None, typer.Option("--image", metavar="FILE", help="An image. Repeatable.")
+]
+Adapter = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="An adapter from the recipe, a PEFT folder or a hub id."),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="cpu: by default, the physical cores that this process may use."
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="IDS", help="npu: the devices to use, such as 0,1. cuda: one, such as 1 or cpu."
+    ),
+]
+DeviceMap = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=IDS", help="npu: devices for one graph or submodule. Repeatable."),
+]
+ActivateProfiler = Annotated[
+    bool | None,
+    typer.Option("--activate-profiler/--no-activate-profiler", help="npu: the vendor's profiler."),
+]
+Timeout = Annotated[
+    int | None, typer.Option(metavar="SECONDS", min=1, help="npu: how long to wait for a device.")
+]
+
+
+def numbers(text: str, flag: str, least: int = 0) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and least <= int(word[:12]) < 1 << 24 for word in words):
+        raise RblnError(f"{flag} takes whole numbers from {least}, such as 1,4; not '{text}'")
+    return [int(word) for word in words]
+
+
+def runtime_options(
+    threads: int | None,
+    device: str | None,
+    device_map: list[str] | None,
+    activate_profiler: bool | None,
+    timeout: int | None,
+) -> "RuntimeOptions":
+    from rbln_cli.targets import RuntimeOptions
+
+    pairs = [entry.partition("=") for entry in device_map or ()]
+    for name, count in Counter(name for name, _, _ in pairs).items():
+        if count > 1:
+            aside(f"--device-map names {name} {count} times; the last is used")
+    return RuntimeOptions(
+        threads,
+        numbers(device, "--device") if device and not device[0].isalpha() else device,
+        {name: numbers(ids, f"--device-map {name}=") for name, _, ids in pairs} or None,
+        activate_profiler,
+        timeout,
+    )
+
+
+def find_artifact(ref: str | None) -> Path:
+    from rbln_cli import refs
+
+    return refs.find_artifact(ref, _compile_apart, TerminalProgress())
+
+
+def load_model(ref: str | None, runtime: "RuntimeOptions") -> Any:
+    from rbln_cli import api
+
+    return api.load(find_artifact(ref), **vars(runtime), progress=TerminalProgress())
+
+
+def _compile_apart(recipe: "refs.Ref") -> None:
+    """In a process of its own, so that this one does not carry torch's memory from then on."""
+    import subprocess
+
+    command = [sys.executable, "-Pm", "rbln_cli", "compile", "--", str(recipe)]
+    if status := subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
+        raise typer.Exit(status if status > 0 else 128 - status)

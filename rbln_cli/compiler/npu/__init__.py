@@ -1,1 +1,0 @@
-"""Compiles for Rebellions NPUs. Only `export` needs optimum-rbln installed."""

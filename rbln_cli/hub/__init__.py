@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: one client, and pulling and pushing artifacts over it."""

@@ -1,0 +1,81 @@
+"""The model card: a README.md whose last line tells whether anyone has edited it."""
+
+import hashlib
+import re
+
+import yaml
+
+from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.summary import describe_modules
+from rbln_cli.hub import client as hub
+from rbln_cli.hub.pull import spell
+from rbln_cli.units import format_bytes
+
+CARD = "README.md"
+# By task: the hub's name for it, and the flags of a first run.
+_TASKS = {
+    "chat": ("text-generation", '-p "Why is the sky blue?"'),
+    "embed": ("feature-extraction", '--text "A cat on a mat"'),
+    "fill-mask": ("fill-mask", '--text "Paris is the [MASK] of France."'),
+    "answer": ("question-answering", '-p "Who sat?" --context "The cat sat on the mat."'),
+    "classify": ("zero-shot-image-classification", '--image cat.jpg --text "a cat" --text "a dog"'),
+    "retrieve": ("visual-document-retrieval", '--text "total revenue" --image pages/'),
+    "summarize": ("summarization", "< article.txt"),
+    "depth": ("depth-estimation", "--image room.jpg -o depth.png"),
+}
+_TASKS_WITH_IMAGES = {
+    "chat": ("image-text-to-text", '--image cat.jpg -p "What is this?"'),
+    "embed": ("image-feature-extraction", "--image cat.jpg"),
+}
+
+
+def write_card(manifest: Manifest, repo: str, size_bytes: int) -> bytes:
+    tag, flags = (_TASKS | (_TASKS_WITH_IMAGES if manifest.vision else {}))[manifest.task]
+    header = {"library_name": "rbln", "pipeline_tag": tag, "tags": ["rbln", manifest.target]}
+    model, revision = manifest.source.model, manifest.source.revision
+    if hub.HUB_ID.fullmatch(model):
+        header["base_model"] = model
+        base = _code(model) + (f" at {_code(revision)}" if revision else "")
+    else:
+        base = "A checkpoint that was not taken from the hub"
+    limits = manifest.decoder or manifest.text
+    facts = {
+        "Base model": base,
+        "Architecture": _code(manifest.architecture),
+        "Task": _code(manifest.task),
+        "Target": _code(manifest.target),
+        "Precision": ", ".join(
+            f"{_code(module['weights'])} ({_code(module['name'])})"
+            for module in describe_modules(manifest)
+        ),
+        "Size": format_bytes(size_bytes),
+        "Context": limits and f"{limits.max_seq_len} tokens",
+        "Adapters": ", ".join(map(_code, manifest.adapters)),
+        "Compiled by": f"rbln {_code(manifest.rbln_version)}",
+    }
+    lines = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
+        f"# {_code(repo)}\n",
+        "A model compiled with `rbln`. It runs without its checkpoint, and transformers cannot "
+        "load it. The base model's licence applies.\n",
+        *(f"- **{label}:** {fact}" for label, fact in facts.items() if fact),
+        f"\n## Run it\n\n```sh\nrbln run {spell(repo)} {flags}\n```\n",
+        f'```python\nimport rbln_cli\n\nmodel = rbln_cli.load("{spell(repo)}")\n```\n\n',
+    ]
+    return _sealed("\n".join(lines).encode())
+
+
+def is_unedited(card: bytes) -> bool:
+    return card == _sealed(card.rpartition(b"<!--")[0])
+
+
+def _sealed(body: bytes) -> bytes:
+    digest = hashlib.sha256(body).hexdigest()[:16].encode()
+    return body + b"<!-- `rbln push` rewrites this card until it is edited. %b -->\n" % digest
+
+
+def _code(text: str) -> str:
+    """A code span on one line, fenced so that nothing in it is read as Markdown or HTML."""
+    text = "".join(char if char.isprintable() else " " for char in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"

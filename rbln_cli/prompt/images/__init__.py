@@ -1,0 +1,1 @@
+"""Loads images, and cuts them into the tiles that a vision tower takes."""

@@ -1,0 +1,126 @@
+"""Finds the adapter that a request names: one in the artifact, or one brought along."""
+
+import os
+import threading
+from collections import OrderedDict
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from rbln_cli import targets
+from rbln_cli.artifact import chat_format, lora, lora_base
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import RblnError, RequestError, suggest
+from rbln_cli.hub import client as hub
+from rbln_cli.progress import Progress
+from rbln_cli.recipe.schema import BASE_NAMES
+
+KEPT_FROM_OUTSIDE = 16
+
+
+class Adapters:
+    def __init__(self, artifact: Artifact, progress: Progress) -> None:
+        self._artifact, self._progress = artifact, progress
+        self.merged = next((n for n, a in artifact.manifest.adapters.items() if a.merged), None)
+        self._compiled_in = not targets.find(artifact.manifest.target).takes_new_adapters
+        self._own: dict[str, lora.Lora] = {}
+        self._outside: OrderedDict[object, lora.Lora] = OrderedDict()
+        self._downloaded: dict[str, Path] = {}
+        self._lock = threading.Lock()  # its own, so that a new request never waits for a step
+
+    @cached_property
+    def _shapes(self) -> lora.Shapes:
+        modules = self._artifact.all_graphs().values()
+        return lora.linear_shapes(
+            (graph for graphs in modules for graph in graphs.values()),
+            self._artifact.manifest.modules.values(),
+        )
+
+    def find(self, name: object) -> lora.Lora | None:
+        with self._lock:
+            return self._find(name)
+
+    def _find(self, name: object) -> lora.Lora | None:
+        if type(name) is int:  # a batch line's 2024
+            name = str(name)
+        if self.merged and name not in (None, self.merged):
+            raise RequestError(
+                f"adapter '{self.merged}' is merged into this artifact, and is always on; compile "
+                "another artifact for the base model or another adapter"
+            )
+        name = name or self.merged
+        if name is None or name in BASE_NAMES:
+            return None
+        if not isinstance(name, str | os.PathLike):
+            raise RequestError(f"adapter must be a name or a folder, not {name!r}")
+        try:
+            if isinstance(name, str) and name in self._artifact.manifest.adapters:
+                return self._from_artifact(name)
+            if self._compiled_in:
+                known = suggest(str(name), [*self._artifact.manifest.adapters, BASE_NAMES[0]])
+                raise RequestError(
+                    f"'{name}' is not in this artifact, and on its target a new adapter must be "
+                    f"listed in the recipe and compiled; {known}"
+                )
+            return self._from_folder(self.folder(os.fspath(name)))
+        except RblnError as error:
+            raise RequestError(str(error)) from None
+
+    def folder(self, name: str) -> Path:
+        manifest = self._artifact.manifest
+        if name in manifest.adapters:
+            return self._artifact.path / manifest.adapters[name].path
+        place = hub.folder_or_hub_id(name, Path.cwd())
+        if Path(place).is_absolute() and Path(place).is_dir():
+            return Path(place)
+        if Path(place).is_absolute() or "/" not in name:
+            raise RequestError(
+                f"'{name}' is neither an adapter in this artifact nor a PEFT folder; "
+                f"{suggest(name, [*manifest.adapters, BASE_NAMES[0]])}"
+            )
+        if name not in self._downloaded:
+            self._downloaded[name] = lora.fetch_adapter(hub.Location(name), self._progress)
+        return self._downloaded[name]
+
+    def _from_artifact(self, name: str) -> lora.Lora:
+        if name not in self._own:
+            artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
+            found = lora.Lora({}, name)
+            if not self._compiled_in:
+                found = lora.read_lora(
+                    name,
+                    artifact.json(f"{entry.path}/{lora.CONFIG}"),
+                    artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
+                    self._shapes,
+                    artifact.manifest.prefixes,
+                    entry.scaling_factor,
+                )
+            if entry.has_chat_format:
+                template = artifact.text(f"{entry.path}/{chat_format.TEMPLATE}")
+                tokens = artifact.json(f"{entry.path}/{chat_format.TOKENS}")
+                found = replace(found, chat=chat_format.ChatFormat(template or None, tokens))
+            self._own[name] = found
+        return self._own[name]
+
+    def _from_folder(self, folder: Path) -> lora.Lora:
+        """Training may save over a folder, so it is read again whenever its files have changed."""
+        states = (path.stat() for path in lora.adapter_files(folder))
+        key = (folder, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
+        if key not in self._outside:
+            self._outside[key] = self._read(folder)
+            if len(self._outside) > KEPT_FROM_OUTSIDE:
+                self._outside.popitem(last=False)
+        self._outside.move_to_end(key)
+        return self._outside[key]
+
+    def _read(self, folder: Path) -> lora.Lora:
+        artifact, name, manifest = self._artifact, str(folder), self._artifact.manifest
+        config, mapped = lora.open_adapter(folder)
+        mapped, copies = lora.split_copies(config, mapped, manifest.prefixes)
+        tensors = {key: tensor.copy() for key, tensor in mapped.items()}
+        found = lora.read_lora(name, config, tensors, self._shapes, manifest.prefixes)
+        lora_base.check_packed_copies(name, copies, artifact)
+        found = lora_base.with_chat_format(found, folder, artifact, manifest.task, manifest.vision)
+        for note in found.notes:
+            self._progress.note(note)
+        return found
