@@ -1,12 +1,32 @@
-"""What this process may use: cores and memory, within its container's limits."""
+"""All that is particular to an operating system: cores, memory, mappings, files and limits.
 
+No other module imports fcntl, termios, resource, ctypes or mmap, so a port starts here.
+"""
+
+import errno
+import fcntl
+import mmap
 import os
 import resource
+import signal
+import stat
+import termios
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from rbln_cli.units import round_up
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Buffer = bytes | mmap.mmap
 
 ROOT = Path("/")
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def default_threads() -> int:
@@ -24,16 +44,22 @@ def default_threads() -> int:
 
 
 def processor_name() -> str:
-    lines = _read(ROOT / "proc/cpuinfo").splitlines()
-    named = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(named, os.uname().machine)
+    for line in _read(ROOT / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return os.uname().machine
+
+
+def host_name() -> str:
+    return os.uname().nodename
 
 
 def memory_bytes() -> int:
     """The machine's memory, or the limit of the cgroup or of `ulimit` where that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    own = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    limits += [limit for limit in own if limit != resource.RLIM_INFINITY]
+    for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+        if (ulimit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append(ulimit)
     for group in _cgroups("memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -60,6 +86,101 @@ def release_freed_memory() -> None:
 def reset_peak_memory() -> None:
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def reserve(size_bytes: int, huge: bool = False) -> "NDArray[np.uint8]":
+    """Zeros that take no memory until they are touched: 2 MB at a time, if `huge`."""
+    import numpy as np
+
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    pages = mmap.mmap(-1, round_up(max(size_bytes, 1), _HUGE_PAGE_BYTES), flags)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8)[:size_bytes]
+
+
+def map_file(descriptor: int) -> Buffer:
+    """A read-only mapping, which outlives the descriptor. An empty file cannot be mapped."""
+    return mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if os.fstat(descriptor).st_size else b""
+
+
+def drop_pages(buffer: Buffer) -> None:
+    """Takes a mapped file out of this process's resident memory. It can still be read."""
+    if isinstance(buffer, mmap.mmap):
+        buffer.madvise(mmap.MADV_DONTNEED)
+
+
+def lock_file(file: IO[Any], wait: bool) -> bool:
+    """Locks a file until it is closed. False if another holds the lock and we do not `wait`."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def sync_file(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def swap_folders(a: Path, b: Path) -> bool:
+    """Swaps two folders atomically. False if the system or the file system cannot."""
+    import ctypes
+
+    at_fdcwd, rename_exchange = -100, 2
+    if (renameat2 := getattr(ctypes.CDLL(None), "renameat2", None)) is None:
+        return False
+    return bool(renameat2(at_fdcwd, bytes(a), at_fdcwd, bytes(b), rename_exchange) == 0)
+
+
+def has_unread_bytes(stream: IO[Any]) -> bool:
+    """Whether a file, pipe or socket has input waiting. This neither waits nor reads."""
+    with suppress(AttributeError, OSError, ValueError):  # closed, or not a real file
+        descriptor = stream.fileno()
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def lower_priority(niceness: int) -> None:
+    os.nice(niceness)
+
+
+def limit_memory(size_bytes: int) -> None:
+    """Caps the data of this process and of those that it forks."""
+    with suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (size_bytes, size_bytes))
+
+
+def disable_core_dumps() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+@contextmanager
+def cpu_time_limit(seconds: float) -> Iterator[None]:
+    """Has the kernel kill this process if the block uses more processor time than `seconds`.
+
+    Waiting is not counted, so a busy machine allows all that an idle one does.
+    """
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _cpu_quotas() -> Iterator[int]:

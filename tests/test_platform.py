@@ -1,4 +1,6 @@
+import ast
 import os
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +57,40 @@ def test_threads_follow_cores_affinity_and_quota(cpus, files, threads, system):
 def test_memory_follows_the_cgroup(files, system):
     system([0], files)
     assert platform.memory_bytes() == 4096
+
+
+def test_a_lock_is_held_until_its_file_is_closed(tmp_path):
+    with (tmp_path / "lock").open("a") as waiter:
+        with (tmp_path / "lock").open("a") as holder:
+            assert platform.lock_file(holder, wait=True)
+            assert not platform.lock_file(waiter, wait=False)
+        assert platform.lock_file(waiter, wait=False)
+
+
+def test_unread_bytes_are_seen_and_left_in_the_pipe():
+    source, sink = os.pipe()
+    with os.fdopen(source, "rb", 0) as reader, os.fdopen(sink, "wb", 0) as writer:
+        assert not platform.has_unread_bytes(reader)
+        writer.write(b"x")
+        assert platform.has_unread_bytes(reader)
+        assert reader.read(1) == b"x"
+    assert not platform.has_unread_bytes(reader)
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module.partition(".")[0]
+
+
+def test_no_other_module_imports_what_is_particular_to_a_system():
+    system_modules = {"fcntl", "termios", "resource", "ctypes", "mmap"}
+    package = Path(platform.__file__).parent
+    importers = [
+        path.relative_to(package).as_posix()
+        for path in package.rglob("*.py")
+        if not system_modules.isdisjoint(imported_modules(path))
+    ]
+    assert importers == ["platform.py"]

@@ -3,7 +3,6 @@
 import copy
 import errno
 import hashlib
-import mmap
 import os
 import stat
 from pathlib import Path, PosixPath, PurePosixPath
@@ -12,10 +11,11 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
-from rbln_cli.artifact.tensors import Array, Buffer, map_file, view_tensors
+from rbln_cli.artifact.tensors import Array, view_tensors
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
+from rbln_cli.platform import Buffer, drop_pages, map_file
 
 T = TypeVar("T")
 LARGE = (".safetensors", ".rbln")  # only `check` hashes these
@@ -116,10 +116,9 @@ class Artifact:
         try:
             for part in PurePosixPath(name).parts:
                 opened.append(os.open(part, flags, dir_fd=opened[-1]))
-            status = os.fstat(opened[-1])
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(os.fstat(opened[-1]).st_mode):
                 raise self.damaged(name, "it is not a plain file")
-            return map_file(opened[-1], status.st_size)
+            return map_file(opened[-1])
         except OSError as error:
             if error.errno == errno.ELOOP:
                 raise ArtifactError(
@@ -168,8 +167,7 @@ class Artifact:
             text = str(content := self.read(name), "utf-8")
         except UnicodeDecodeError as error:
             raise self.damaged(name, error) from None
-        if isinstance(content, mmap.mmap):
-            content.madvise(mmap.MADV_DONTNEED)  # it is read once, and may be tens of megabytes
+        drop_pages(content)  # a text is read once, and may be tens of megabytes
         return text
 
     def decode(self, name: str, kind: type[T]) -> T:

@@ -6,7 +6,6 @@ what is already in memory. Here a bfloat16 tensor is an array of uint16.
 
 import json
 import math
-import mmap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rbln_cli.graph import Offset
+from rbln_cli.platform import Buffer, map_file
 
 Array = NDArray[Any]
-Buffer = bytes | mmap.mmap
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 BFLOAT16 = np.dtype(np.uint16)
@@ -42,10 +41,6 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[Offset, Offset]
 
 
-def map_file(descriptor: int, size_bytes: int) -> Buffer:
-    return mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if size_bytes else b""
-
-
 def _header(buffer: Buffer) -> tuple[dict[str, msgspec.Raw], int]:
     start = 8 + int.from_bytes(buffer[:8], "little")
     if start > min(len(buffer), 100_000_000):
@@ -58,7 +53,7 @@ def _header(buffer: Buffer) -> tuple[dict[str, msgspec.Raw], int]:
 
 def tensor_names(path: Path) -> list[str]:
     with path.open("rb") as file:
-        return list(_header(map_file(file.fileno(), path.stat().st_size))[0])
+        return list(_header(map_file(file.fileno()))[0])
 
 
 def view_tensors(buffer: Buffer) -> dict[str, Array]:
@@ -83,7 +78,7 @@ def open_tensors(path: Path) -> dict[str, Array]:
     """A safetensors file, or a PyTorch one that holds nothing but tensors."""
     if path.suffix == ".safetensors":
         with path.open("rb") as file:
-            return view_tensors(map_file(file.fileno(), path.stat().st_size))
+            return view_tensors(map_file(file.fileno()))
     import zipfile
 
     import torch

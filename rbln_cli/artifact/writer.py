@@ -4,8 +4,6 @@ The new one is built beside the destination, under a lock, and synced. One `rena
 the two. Where that call is missing it takes two renames, and `recover` undoes a stop between them.
 """
 
-import errno
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +15,7 @@ from typing import Any
 
 import msgspec
 
+from rbln_cli import platform
 from rbln_cli.artifact.manifest import MANIFEST, File, Manifest
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.progress import SILENT, Progress
@@ -69,11 +68,9 @@ def _exclusive(path: Path, suffix: str, progress: Progress) -> Iterator[None]:
     lock = _beside(path, suffix)
     while True:
         with lock.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not platform.lock_file(file, wait=False):
                 progress.note(f"Waiting for another compile of {path}")
-                fcntl.flock(file, fcntl.LOCK_EX)
+                platform.lock_file(file, wait=True)
             if os.fstat(file.fileno()).st_nlink == 0:
                 continue  # its last holder removed it
             try:
@@ -135,8 +132,7 @@ class Staging:
             for piece in pieces:
                 digest.update(piece)
                 file.write(piece)
-            file.flush()
-            os.fsync(file.fileno())
+            platform.sync_file(file)
             self.files[name] = File(size_bytes=file.tell(), sha256=digest.hexdigest())
 
     def write_json(self, name: str, content: Any) -> None:
@@ -145,7 +141,7 @@ class Staging:
     def adopt(self, name: str, path: Path) -> None:
         """Moves in a file that another program wrote on the same disk."""
         with path.rename(self._place(name)).open("rb") as file:
-            os.fsync(file.fileno())
+            platform.sync_file(file)
             digest = hashlib.file_digest(file, "sha256").hexdigest()
             self.files[name] = File(size_bytes=file.tell(), sha256=digest)
 
@@ -162,7 +158,7 @@ class Staging:
         manifest = msgspec.structs.replace(manifest, files=dict(sorted(self.files.items())))
         self.write_json(MANIFEST, manifest)
         for folder, _, _ in os.walk(self.folder):
-            _sync(Path(folder))
+            platform.sync_folder(Path(folder))
         check_replaceable(self.destination)
         if not self.destination.exists():
             self.folder.rename(self.destination)
@@ -170,26 +166,9 @@ class Staging:
             self.destination.rename(_beside(self.destination, "old"))
             self.folder.rename(self.destination)
         with suppress(OSError):  # it is in place; a crash now could only bring the old one back
-            _sync(self.destination.parent)
+            platform.sync_folder(self.destination.parent)
         return manifest
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    import ctypes
-
-    at_fdcwd, rename_exchange = -100, 2
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(
-        renameat2 and renameat2(at_fdcwd, bytes(a), at_fdcwd, bytes(b), rename_exchange) == 0
-    )
+def _exchange(a: Path, b: Path) -> bool:  # SHIM
+    return platform.swap_folders(a, b)

@@ -9,8 +9,8 @@ import msgspec
 
 from rbln_cli.artifact.manifest import MANIFEST, File
 from rbln_cli.artifact.reader import LARGE, Artifact
-from rbln_cli.artifact.tensors import Buffer
 from rbln_cli.errors import ArtifactError
+from rbln_cli.platform import Buffer
 from rbln_cli.progress import Progress
 from rbln_cli.textfile import parse_json
 

@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.artifact.tensors import Buffer
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.hub import client as hub
 from rbln_cli.hub import pull
 from rbln_cli.hub.card import CARD, is_unedited, write_card
 from rbln_cli.hub.published import published_files
+from rbln_cli.platform import Buffer
 from rbln_cli.progress import Progress
 
 # What a repository may hold and still count as empty.
