@@ -93,7 +93,7 @@ def test_revisions_and_one_commit_for_all_files(hub, files, newer):
 
 def test_the_cache_stands_in_for_the_hub(hub, files, notes, monkeypatch):
     snapshot, released = find(), threading.Event()
-    monkeypatch.setattr(pull, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(pull, "_CACHED_TIMEOUT_SECONDS", 0.05)
     hub.before = lambda path: released.wait(5)
     assert find(REF, notes) == snapshot and len(notes) == 1
     released.set()
@@ -127,7 +127,7 @@ def test_a_private_artifact_needs_a_token(hub, files):
     ],
     ids=["cut", "wrong", "manifest"],
 )
-def test_a_broken_download_is_never_used_and_the_next_mends_it(name, garble, words, hub, files):
+def test_a_broken_download_is_never_used_and_the_next_repairs_it(name, garble, words, hub, files):
     hub.garble[name] = garble
     with pytest.raises(ArtifactError, match=words):
         find()

@@ -9,7 +9,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils._xet_progress_reporting import XetDownloadProgressReporter
 
 import rbln_cli
-from rbln_cli.hub.client import Location, download_bar, fetch
+from rbln_cli.hub.client import Location, download_bar, fetch, list_files
 from tests import tiny
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Refusal, contents
 from tests.loopback_hub import hub as hub
@@ -97,6 +97,18 @@ def test_files_come_from_the_recorded_commit_though_the_branch_moves(hub):
         assert (folder.commit, contents(folder.path)) == (commit, FILES)
     cached = hf_hub_download("org/name", "modules.json", local_files_only=True)
     assert cached == str(folder.path / "modules.json")
+
+
+def test_one_listing_serves_several_downloads_and_none_is_repeated(hub):
+    commit = hub.commit("org/name", FILES)
+    listing = list_files(Location("org/name", force_download=True))
+    assert (listing.names, listing.commit) == (sorted(FILES), commit)
+    listing.download(["config.json"])
+    hub.commit("org/name", {"modules.json": b"[1]"})
+    hub.asked.clear()
+    assert contents(listing.download(list(FILES)).path) == FILES
+    assert all("/resolve/" in path for path in hub.asked)
+    assert hub.downloads() == FILES.keys() - {"config.json"}
 
 
 @pytest.mark.parametrize("kind", ["checkpoint", "forced", "artifact"])

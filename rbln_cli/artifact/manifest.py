@@ -1,5 +1,7 @@
 """manifest.json: everything that the run half needs to know about an artifact."""
 
+import json
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -160,3 +162,12 @@ def our_name(name: str, prefixes: dict[str, str]) -> str | None:
     """What we call a checkpoint's tensor. The longest prefix decides."""
     start = max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default=None)
     return None if start is None else prefixes[start] + name.removeprefix(start)
+
+
+def listed_files(manifest: bytes) -> set[str] | None:
+    """What a manifest of any release lists; None if it is some other program's manifest.json."""
+    with suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        content = json.loads(manifest)
+        if "rbln_version" in content:
+            return set(content["files"].keys())
+    return None

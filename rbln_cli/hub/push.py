@@ -10,12 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from rbln_cli.artifact.manifest import MANIFEST
+from rbln_cli.artifact.manifest import MANIFEST, listed_files
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import ArtifactError, listing
-from rbln_cli.hub import client as hub
 from rbln_cli.hub import pull
 from rbln_cli.hub.card import CARD, is_unedited, write_card
+from rbln_cli.hub.client import TIMEOUT_SECONDS, Location
+from rbln_cli.hub.errors import LOG_IN, hub_errors
 from rbln_cli.hub.published import published_files
 from rbln_cli.platform import Buffer
 from rbln_cli.progress import Progress
@@ -45,7 +46,7 @@ def check_destination(name: str) -> str:
     if constants.HF_HUB_OFFLINE:
         raise ArtifactError("cannot push while HF_HUB_OFFLINE is set; unset it")
     if not get_token():
-        raise ArtifactError(f"a push needs a token with write access; {hub.LOG_IN}")
+        raise ArtifactError(f"a push needs a token with write access; {LOG_IN}")
     return repo
 
 
@@ -58,7 +59,7 @@ def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pu
     api = HfApi(token=token)
     with _client(repo):
         api.create_repo(repo, private=private or None, exist_ok=True)
-        info = api.model_info(repo, timeout=hub.TIMEOUT_SECONDS)
+        info = api.model_info(repo, timeout=TIMEOUT_SECONDS)
     if private and not info.private:
         raise ArtifactError(
             f"{repo} exists and is public, so nothing was pushed; make it private in its settings "
@@ -96,7 +97,7 @@ def _read(api: Any, repo: str, name: str, commit: str | None) -> bytes:
 
 def _earlier_push(repo: str, held: set[str], manifest: bytes | None, new: set[str]) -> set[str]:
     """The files that a push may replace or remove. Refuses to put any other at risk."""
-    listed = pull.listed_files(manifest) if manifest else None
+    listed = listed_files(manifest) if manifest else None
     if listed is None:
         listed, others = set(), {name for name in held if not _FURNITURE.fullmatch(name)}
     else:  # a checkpoint saved over an artifact has made the configs and the tokenizer its own
@@ -151,7 +152,7 @@ def _client(repo: str) -> Iterator[None]:
     if shown := not are_progress_bars_disabled():
         disable_progress_bars()
     try:
-        with pull.client_errors(hub.Location(repo), "upload"):
+        with hub_errors(Location(repo), "push"):
             yield
     finally:
         if shown:
