@@ -1,7 +1,7 @@
 """Traces a module, on meta tensors, into a list of nodes that the passes can rewrite."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import fx, nn
 from rbln_cli.artifact.signature import TensorSpec
 from rbln_cli.graph import Attribute, Extent
 from rbln_cli.models import ops
+from rbln_cli.models.layers import Sensitivity
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
+    sensitivity: Sensitivity
     axes: tuple[int, ...] | None = None
 
 
@@ -31,6 +33,11 @@ class Node:
     # A list, because a fused linear has a weight and a bias for each of its parts.
     weights: dict[str, list[Weight]] = field(default_factory=dict)
     attributes: dict[str, Attribute] = field(default_factory=dict)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        """That of a linear, an embed or a convolution. A fused linear has its parts' highest."""
+        return max(weight.sensitivity for weight in self.weights["weight"])
 
     def whole(self) -> "View":
         return View(self, 0, self.width)
@@ -77,7 +84,9 @@ def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trac
             found[step] = trace.inputs[step.target].whole()
         elif step.op == "get_attr":
             examples[step] = tensors[step.target].to("meta")
-            found[step] = Weight(f"{role}.{step.target}", tuple(examples[step].shape))
+            owner = module.get_submodule(step.target.rpartition(".")[0])
+            sensitivity = getattr(owner, "sensitivity", Sensitivity.LOW)
+            found[step] = Weight(f"{role}.{step.target}", tuple(examples[step].shape), sensitivity)
         elif step.op == "output":
             trace.outputs = {name: found[out] for name, out in step.args[0].items()}
         else:
@@ -104,9 +113,7 @@ def _node(kind: str, arguments: dict[str, Any], example: torch.Tensor) -> Node:
         if isinstance(argument, View):
             node.inputs[name] = argument
         elif isinstance(argument, Weight):
-            node.weights[name] = [
-                Weight(argument.name, argument.shape, axes if name == "weight" else None)
-            ]
+            node.weights[name] = [replace(argument, axes=axes if name == "weight" else None)]
         elif argument is not None:
             node.attributes[name] = argument
     leader = node.inputs.get("index") or next(iter(node.inputs.values()), None)

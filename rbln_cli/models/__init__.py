@@ -1,4 +1,4 @@
-"""TorchModel families, in PyTorch over a small op set. Choosing one does not load torch."""
+"""Model families, in PyTorch over a small op set. Choosing one does not load torch."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -31,10 +31,7 @@ _ROWS = [
         (kind, f"{name}ForCausalLM", "chat", "decoders.with_head")
         for kind, name in _DECODERS.items()
     ),
-    *(
-        (kind, f"{name}TorchModel", "embed", "decoders.headless")
-        for kind, name in _DECODERS.items()
-    ),
+    *((kind, f"{name}Model", "embed", "decoders.headless") for kind, name in _DECODERS.items()),
     ("gemma3_text", "Gemma3ForCausalLM", "chat", "decoders.with_head"),
     ("gemma3", "Gemma3ForConditionalGeneration", "chat", "gemma3.multimodal"),
     ("idefics3", "Idefics3ForConditionalGeneration", "chat", "idefics3.multimodal"),

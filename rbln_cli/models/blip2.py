@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import bert, decoders, ops
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear, parameter
+from rbln_cli.models.layers import Linear, Sensitivity, parameter
 from rbln_cli.models.transformer import EncoderStates, Layer, LayerConfig, Uncached
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
 
@@ -44,7 +44,9 @@ class QFormer(nn.Module):
             Layer(plain if index % own.cross_attention_frequency else self.config)
             for index in range(own.num_hidden_layers)
         )
-        self.language_projection = Linear(own.hidden_size, config.text_config.hidden_size)
+        self.language_projection = Linear(
+            own.hidden_size, config.text_config.hidden_size, sensitivity=Sensitivity.HIGH
+        )
 
     def forward(self, patches: Tensor) -> Tensor:
         x, attention = self.layernorm(ops.constant(self.query_tokens)), Uncached(self.config)

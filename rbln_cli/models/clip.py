@@ -8,7 +8,7 @@ from torch import Tensor
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
 from rbln_cli.models.family import ImageEncoder, TorchModel
-from rbln_cli.models.layers import Linear, parameter
+from rbln_cli.models.layers import Linear, Sensitivity, parameter
 from rbln_cli.models.text import Packed, TextConfig, TextEncoder
 from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
@@ -28,8 +28,13 @@ def tower(config: Any, size: Size | None = None) -> VisionTransformer:
 
 class VisionModel(ImageEncoder):
     def __init__(self, config: Any, size: Size | None, projected: int | None) -> None:
-        projector = Linear(config.hidden_size, projected, bias=False) if projected else None
-        super().__init__(tower(config, size), "clip", projector)
+        super().__init__(tower(config, size), "clip")
+        if projected:
+            self.projector = Linear(
+                config.hidden_size, projected, bias=False, sensitivity=Sensitivity.HIGH
+            )
+        else:
+            self.tower.mark_output_sensitive()
 
     def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         pooled = self.tower["norm"](ops.slice_rows(states[-1], 0, 1))

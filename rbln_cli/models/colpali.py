@@ -6,7 +6,7 @@ from torch import nn
 
 from rbln_cli.models import decoders, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear
+from rbln_cli.models.layers import Linear, Sensitivity
 from rbln_cli.models.text import Packed, TextEncoder
 from rbln_cli.models.transformer import EncoderStates, Outputs
 
@@ -26,7 +26,10 @@ class Retriever(TextEncoder):
 def retriever(config: Any, _: object) -> TorchModel:
     vlm, projector = config.vlm_config, nn.Sequential()
     projector.add_module(
-        "linear", Linear(vlm.vision_config.hidden_size, vlm.text_config.hidden_size)
+        "linear",
+        Linear(
+            vlm.vision_config.hidden_size, vlm.text_config.hidden_size, sensitivity=Sensitivity.HIGH
+        ),
     )
     tower = siglip.tower(vlm.vision_config)
     prefixes = text_prefixes("text", "vlm.") | {
@@ -39,7 +42,7 @@ def retriever(config: Any, _: object) -> TorchModel:
         submodules={
             "text": (
                 "vlm/language_model",
-                f"{decoders.KINDS[vlm.text_config.model_type][0]}TorchModel",
+                f"{decoders.KINDS[vlm.text_config.model_type][0]}Model",
             ),
             "vision": ("vlm/vision_tower", "SiglipVisionModel"),
         },

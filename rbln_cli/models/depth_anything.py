@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rbln_cli.models import dinov2, ops
 from rbln_cli.models.family import ImageEncoder, TorchModel
-from rbln_cli.models.layers import parameter
+from rbln_cli.models.layers import Sensitivity, parameter
 from rbln_cli.models.transformer import Outputs
 from rbln_cli.models.vit import Size
 from rbln_cli.units import ceil_div
@@ -28,6 +28,8 @@ class Map(NamedTuple):
 
 
 class Conv(nn.Module):
+    sensitivity = Sensitivity.HIGH
+
     def __init__(
         self, inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True
     ) -> None:
@@ -45,6 +47,8 @@ class Conv(nn.Module):
 
 class Enlarge(nn.Module):
     """A transposed convolution whose stride is its size: a linear gives each cell's pixels."""
+
+    sensitivity = Sensitivity.HIGH
 
     def __init__(self, width: int, factor: int) -> None:
         super().__init__()

@@ -37,6 +37,10 @@ def tower(config: Any, size: Size | None) -> VisionTransformer:
 
 
 class Embedder(ImageEncoder):
+    def __init__(self, config: Any, size: Size | None) -> None:
+        super().__init__(tower(config, size), "clip")
+        self.tower.mark_output_sensitive()
+
     def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         return found | {"pooler_output": ops.slice_rows(found["last_hidden_state"], 0, 1)}
 
@@ -44,7 +48,7 @@ class Embedder(ImageEncoder):
 def vision(config: Any, size: Size | None) -> TorchModel:
     return TorchModel(
         {"": "vision.tower."},
-        vision=Embedder(tower(config, size), "clip"),
+        vision=Embedder(config, size),
         unused=UNUSED,
         embedding=Embedding(),
         interpolation="always",

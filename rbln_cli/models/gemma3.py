@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from rbln_cli.models import decoders, ops, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import RMSNorm, parameter
+from rbln_cli.models.layers import RMSNorm, Sensitivity, parameter
 
 
 class Projector(nn.Module):
+    sensitivity = Sensitivity.HIGH
+
     def __init__(self, config: Any, side: int) -> None:
         super().__init__()
         tower = config.vision_config

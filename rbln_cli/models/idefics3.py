@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rbln_cli.models import decoders, ops
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear
+from rbln_cli.models.layers import Linear, Sensitivity
 from rbln_cli.models.transformer import LayerConfig
 from rbln_cli.models.vit import LAYER, TOWER, VisionTransformer
 
@@ -35,7 +35,9 @@ class Connector(nn.Module):
         super().__init__()
         self.side, self.factor = side, config.scale_factor
         inputs = config.vision_config.hidden_size * self.factor**2
-        projection = Linear(inputs, config.text_config.hidden_size, bias=False)
+        projection = Linear(
+            inputs, config.text_config.hidden_size, bias=False, sensitivity=Sensitivity.HIGH
+        )
         self.modality_projection = nn.ModuleDict({"proj": projection})
 
     def forward(self, patches: Tensor) -> Tensor:

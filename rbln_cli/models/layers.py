@@ -1,6 +1,7 @@
 """Layers that families share. Parameters are shapes on the meta device until they are loaded."""
 
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,16 @@ _ACTIVATION_NAMES = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", 
 
 
 Names = Mapping[str, str]  # from what a part is for, to what checkpoints call it
+
+
+class Sensitivity(IntEnum):
+    """How much quantizing a matrix hurts. A module states it for its own weight, as `sensitivity`,
+    and the compiler keeps the sensitive matrices wider than the recipe asks."""
+
+    LOW = 0  # the default: any format will do
+    MEDIUM = 1  # int8 at the least
+    VOCABULARY = 2  # the head and the token table: int8, or int4 with a remainder
+    HIGH = 3  # never quantized: a tower's patch embedding, its last linear and a depth head
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -55,16 +66,30 @@ class Assembly(nn.Module):
         """Applies a part, if this family has it."""
         return self[role](x) if role in self else x
 
+    def set_sensitivity(self, sensitivity: Sensitivity, *roles: str) -> None:
+        for role in roles:
+            if role in self:
+                self[role].sensitivity = sensitivity
+
 
 class Table(nn.Module):
+    sensitivity = Sensitivity.VOCABULARY
+
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = parameter(rows, width)
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = True,
+        sensitivity: Sensitivity = Sensitivity.LOW,
+    ) -> None:
         super().__init__()
+        self.sensitivity = sensitivity
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
 

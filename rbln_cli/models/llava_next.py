@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import clip, decoders, ops, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear, activation_named, parameter
+from rbln_cli.models.layers import Linear, Sensitivity, activation_named, parameter
 from rbln_cli.models.transformer import Outputs
 
 # A tile's rows must be its patches alone, so the strategy has to suit the tower.
@@ -24,7 +24,7 @@ class Projector(nn.Module):
         hidden, bias = config.text_config.hidden_size, config.multimodal_projector_bias
         self.activation = activation_named(config.projector_hidden_act)
         self.linear_1 = Linear(config.vision_config.hidden_size * layers, hidden, bias)
-        self.linear_2 = Linear(hidden, hidden, bias)
+        self.linear_2 = Linear(hidden, hidden, bias, Sensitivity.HIGH)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.linear_2(ops.activate(self.linear_1(x), self.activation))

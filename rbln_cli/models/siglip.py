@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
 from rbln_cli.models.family import ImageEncoder, TorchModel
-from rbln_cli.models.layers import Linear, parameter
+from rbln_cli.models.layers import Linear, Sensitivity, parameter
 from rbln_cli.models.transformer import Layer, LayerConfig, Outputs
 from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
 
@@ -23,6 +23,7 @@ class Pooler(Layer):
     def __init__(self, config: LayerConfig) -> None:
         names = {"mlp_norm": "layernorm", "up": "mlp.fc1", "down": "mlp.fc2"}
         super().__init__(replace(config, names=names))
+        self.set_sensitivity(Sensitivity.HIGH, "down")
         width = config.hidden_size
         self.probe, self.attention = parameter(width), nn.Module()
         self.attention.in_proj_weight = parameter(3 * width, width)
@@ -46,6 +47,8 @@ class Embedder(ImageEncoder):
     def __init__(self, config: Any, size: Size | None) -> None:
         super().__init__(tower(config, size), "siglip")
         self.head = Pooler(self.tower.config) if getattr(config, "vision_use_head", True) else None
+        if self.head is None:
+            self.tower.mark_output_sensitive()
 
     def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
         if self.head is None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import ops
-from rbln_cli.models.layers import Assembly, Linear, Names, Table, parameter
+from rbln_cli.models.layers import Assembly, Linear, Names, Sensitivity, Table, parameter
 from rbln_cli.models.transformer import (
     EncoderStates,
     Layer,
@@ -121,6 +121,21 @@ class Decoder(TextTransformer):
         if not config.tied_head:
             self.lm_head = Table(config.vocab_size, config.hidden_size)
         self.final_logits_bias = parameter(config.vocab_size) if head_bias else None
+        self._mark_sensitive_linears()
+
+    def _mark_sensitive_linears(self) -> None:
+        """int4 suits only the linears that read a norm's output. The last two of those, as fused,
+        are left out too: they would cost a tenth of the error for a thirtieth of the size."""
+        norm_first = self.config.layer.norm_first
+        self.set_sensitivity(Sensitivity.MEDIUM, "project_in", "project_out")
+        if not norm_first:
+            for layer in self["layers"][:1]:
+                layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v")
+        project_out_reads_norm = "project_out" in self and ("norm" in self or not norm_first)
+        for layer in self["layers"][-1:]:
+            layer.set_sensitivity(Sensitivity.MEDIUM, "gate", "up")
+            if not project_out_reads_norm:
+                layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v")
 
     def forward(
         self,

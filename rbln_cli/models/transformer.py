@@ -18,6 +18,7 @@ from rbln_cli.models.layers import (
     Linear,
     Names,
     RMSNorm,
+    Sensitivity,
     activation_named,
 )
 
@@ -96,6 +97,9 @@ class Layer(Assembly):
             makers[f"{block}_scale"] = partial(LayerScale, hidden)
         super().__init__(config.names, **makers)
         self.config = config
+        # In int4, the linears that write the residual stream would cost three times the error of
+        # all the others.
+        self.set_sensitivity(Sensitivity.MEDIUM, "out", "cross_out", "down")
 
     def forward(
         self, x: Tensor, attend: Attend, source: "EncoderStates | None", keep: Tensor | None

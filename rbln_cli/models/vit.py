@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.models import ops
-from rbln_cli.models.layers import Assembly, Names, parameter
+from rbln_cli.models.layers import Assembly, Names, Sensitivity, parameter
 from rbln_cli.models.transformer import PROJECTIONS, Layer, LayerConfig, Outputs, Uncached, numbered
 
 Size = tuple[int, int]  # height and width
@@ -23,6 +23,8 @@ TOWER = {
 
 class PatchEmbedding(nn.Module):
     """A convolution whose stride is its size, which is a linear over each patch's pixels."""
+
+    sensitivity = Sensitivity.HIGH
 
     def __init__(self, width: int, size: int, bias: bool) -> None:
         super().__init__()
@@ -56,6 +58,11 @@ class VisionTransformer(Assembly):
             layers=lambda: nn.ModuleList(Layer(layer) for _ in range(config.num_hidden_layers)),
             norm=layer.norm,
         )
+
+    def mark_output_sensitive(self) -> None:
+        """For a tower with no projector or head, whose own last linear gives the result."""
+        for layer in self["layers"][-1:]:
+            layer.set_sensitivity(Sensitivity.HIGH, "down")
 
     def positions(self) -> Tensor:
         table, side = ops.constant(self["positions"]), self._side
