@@ -31,7 +31,8 @@ def ours(source: Path, weights: str | None) -> tuple[Any, int]:
     keys = {"model": source, "quantization.weights": weights, "decoder_batch_sizes": [1, BATCH]}
     output = CACHE / "artifacts" / f"gemma3-4b-cuda-{weights}"
     outcome = rbln_cli.compile("gemma3", output=output, target="cuda", overrides=keys)
-    before, model = torch.cuda.memory_allocated(), rbln_cli.load(outcome)
+    before = torch.cuda.memory_allocated()
+    model: Any = rbln_cli.load(outcome)
     cache = sum(c.keys.nbytes * 2 for c in model.runner.executor.caches["paged_attention"])
     return model, torch.cuda.memory_allocated() - before - cache
 

@@ -140,7 +140,7 @@ def image_rows() -> Iterator[list[object]]:
         model.generate("Hi", max_new_tokens=2)
 
         def seconds() -> list[float]:
-            reply = model.prepare({"images": ["cat.jpg"], "max_new_tokens": 1})
+            reply = model.prepare(model.parse({"images": ["cat.jpg"], "max_new_tokens": 1}))
             reply.use_caches = False
             list(model.pieces(reply))
             return [reply.completion().timings.ttft_ms / 1000]

@@ -4,9 +4,10 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rbln_cli import refs
 from rbln_cli.artifact.reader import Artifact
@@ -14,11 +15,13 @@ from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.tasks.base.model import task_class
+from rbln_cli.tasks import find_task
+from rbln_cli.tasks.base.model import LoadedModel
 
 if TYPE_CHECKING:
     from rbln_cli.compiler.pipeline import Outcome
     from rbln_cli.hub.push import Pushed
+    from rbln_cli.tasks import AnyModel
 
 
 def compile(
@@ -57,7 +60,7 @@ def load(
     activate_profiler: bool | None = None,
     timeout: int | None = None,
     progress: Progress = SILENT,
-) -> Any:
+) -> "AnyModel":
     """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale, and
     `hf:org/name[@revision]` is downloaded.
 
@@ -71,14 +74,19 @@ def load(
     _expect("device", device, is_device, "a device's name, or a list of ids")
     is_map = isinstance(device_map, Mapping) and all(map(_are_ids, device_map.values()))
     _expect("device_map", device_map, device_map is None or is_map, "a dict of lists of ids")
-    artifact = refs.open_artifact(_find(ref, progress), progress)
     options = RuntimeOptions(threads, device, device_map, activate_profiler, timeout)
-    model = task_class(artifact.manifest.task)(artifact, options, progress)
+    return cast("AnyModel", load_artifact(_open(ref, progress), options, progress))
+
+
+def load_artifact(
+    artifact: Artifact, options: RuntimeOptions, progress: Progress
+) -> LoadedModel[Any]:
+    model = find_task(artifact.manifest.task).model_class(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
     for caveat in artifact.manifest.caveats:
         if progress is SILENT:
-            warnings.warn(caveat, stacklevel=2)
+            warnings.warn(caveat, stacklevel=3)
         progress.note(caveat)
     return model
 
@@ -88,36 +96,34 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
 
     `ref` is as for `load`. `private` makes a new repository private, and refuses a public one.
     """
-    from rbln_cli.hub import push
+    from rbln_cli.hub import push as hub_push
 
     _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
-    repo = push.check_destination(repo)  # before a compile that may take minutes
-    path = _find(ref, progress)
-    artifact = path.artifact if isinstance(path, refs.Opened) else Artifact(path)
-    progress.note(f"Using {refs.shown(path)} (target {artifact.manifest.target})")
-    return push.push(artifact, repo, private, progress)
+    repo = hub_push.check_destination(repo)  # before a compile that may take minutes
+    return hub_push.push(_open(ref, progress), repo, private, progress)
 
 
-def _find(ref: Ref | None, progress: Progress) -> Path:
+def _open(ref: Ref | None, progress: Progress) -> Artifact:
     _expect("ref", ref, ref is None or _is_path(ref), "the path of an artifact or a recipe")
     _check_progress(progress)
     if not isinstance(ref, str | Path | None):
         from rbln_cli.compiler.pipeline import Outcome
 
         if isinstance(ref, Outcome) and ref.status != "dry_run":
-            return _find_compiled(ref, progress)
-    return refs.find_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
+            return _open_outcome(ref, progress)
+    return refs.open_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
 
 
-def _find_compiled(outcome: "Outcome", progress: Progress) -> Path:
-    """Another recipe may have taken the output since `compile` returned."""
+def _open_outcome(outcome: "Outcome", progress: Progress) -> Artifact:
+    """Another recipe may have replaced the output since `compile` returned."""
     from rbln_cli.compiler.pipeline import compile_recipe
 
-    artifact, recipe = Artifact(outcome.path), outcome.recipe
-    if artifact.manifest.recipe == outcome.manifest.recipe:
-        return refs.opened(outcome.path, artifact)
-    name = refs.shown(outcome.path)
-    return refs.compiled(recipe, name, lambda: compile_recipe(recipe, progress=progress), progress)
+    artifact, name = Artifact(outcome.path), refs.shown(outcome.path)
+    if artifact.manifest.recipe != outcome.manifest.recipe:
+        compile_again = partial(compile_recipe, outcome.recipe, progress=progress)
+        artifact = refs.open_compiled(outcome.recipe, name, compile_again, progress)
+    progress.note(f"Using {name} (target {artifact.manifest.target})")
+    return artifact
 
 
 def _assignments(overrides: Any) -> list[str]:

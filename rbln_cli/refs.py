@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli import targets
@@ -23,24 +23,35 @@ Ref = str | os.PathLike[str]
 COMPILE_ATTEMPTS = 5
 
 
-class Opened(PosixPath):
-    """A recipe's output, with the artifact that was found there. Another recipe may share the
-    output and replace it at any moment, so it must not be opened again by its path."""
-
-    artifact: Artifact
-
-
 def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
     from rbln_cli.recipe.load import find_recipe, load_recipe
 
     return load_recipe(find_recipe(name), assignments, targets.automatic)
 
 
-def find_artifact(
-    ref: Ref | None, compile: Callable[[Ref], object] | None = None, progress: Progress = SILENT
-) -> Path:
+def open_artifact(
+    ref: Ref | None, compile: Callable[[Ref], object], progress: Progress = SILENT
+) -> Artifact:
     """`compile` is called with a recipe whose artifact is missing or stale."""
-    if isinstance(ref, Snapshot | Opened):
+    found = _resolve(ref, progress)
+    if isinstance(found, Path):
+        artifact = _open_folder(found)
+    else:
+        name, recipe = found
+        artifact = open_compiled(recipe, name, lambda: compile(name), progress)
+    progress.note(f"Using {shown(artifact.path)} (target {artifact.manifest.target})")
+    return artifact
+
+
+def find_artifact(ref: Ref | None, progress: Progress = SILENT) -> Path:
+    """The artifact's folder as it stands, for a command that never compiles."""
+    found = _resolve(ref, progress)
+    return found if isinstance(found, Path) else _recipe_output(*found, progress)
+
+
+def _resolve(ref: Ref | None, progress: Progress) -> "Path | tuple[str, Recipe]":
+    """An artifact's folder, or a recipe with its name."""
+    if isinstance(ref, Snapshot):
         return ref
     ref = ref or os.environ.get("RBLN_ARTIFACT")
     if not ref:
@@ -57,30 +68,41 @@ def find_artifact(
     if os.fspath(ref).startswith(pull.PREFIX) and not path.exists():
         return pull.fetch(pull.parse(os.fspath(ref)), progress)
     try:
-        recipe = read_recipe(ref)
+        return os.fspath(ref), read_recipe(ref)
     except RecipeError as error:
         if path.exists() or not (built := Path("artifacts", path)).is_dir():
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from error
-    if compile:
-        return compiled(recipe, os.fspath(ref), lambda: compile(ref), progress)
-    return _as_it_stands(recipe, os.fspath(ref), progress)
 
 
-def compiled(
+def _open_folder(path: Path) -> Artifact:
+    if (config := vendor_made(path)) is None:
+        return Artifact(path)
+    from rbln_cli.targets.npu.vendor_artifact import VendorArtifact
+
+    return VendorArtifact(path, config)
+
+
+def open_compiled(
     recipe: "Recipe", name: str, compile: Callable[[], object], progress: Progress
-) -> Path:
-    """The recipe's own artifact. If it must be compiled again, the reason is noted first."""
+) -> Artifact:
+    """The recipe's own artifact. If it must be compiled again, the reason is noted first.
+
+    Another recipe may share the output and replace it at any moment, so the artifact that was
+    checked is returned, and must not be opened again by its path.
+    """
     from rbln_cli.compiler.pipeline import find_usable
     from rbln_cli.compiler.staleness import recipe_change
 
     output = Path(recipe.output or "")
     if isinstance(found := find_usable(recipe, progress), Artifact):
-        return opened(output, found)
+        found.path = output  # as the recipe spells it, with no link resolved
+        return found
     with reserved(output.resolve(), progress):
-        # Whoever had the turn before may have compiled this very recipe.
+        # The process that held the lock before may have compiled this very recipe.
         if isinstance(found := find_usable(recipe, progress), Artifact):
-            return opened(output, found)
+            found.path = output
+            return found
         cause = found
         for _ in range(COMPILE_ATTEMPTS):
             if output.exists():
@@ -88,22 +110,15 @@ def compiled(
             compile()
             artifact = Artifact(output)
             if (change := recipe_change(artifact.manifest, recipe)) is None:
-                return opened(output, artifact)
+                return artifact
             cause = change
     raise ArtifactError(
         f"other compiles keep replacing {shown(output)}; give {name} another output"
     )
 
 
-def opened(output: Path, artifact: Artifact) -> Opened:
-    artifact.path = output
-    path = Opened(output)
-    path.artifact = artifact
-    return path
-
-
-def _as_it_stands(recipe: "Recipe", name: str, progress: Progress) -> Path:
-    """For a command that only looks. `--set` may have changed keys, but not whose model it is."""
+def _recipe_output(name: str, recipe: "Recipe", progress: Progress) -> Path:
+    """`--set` may have changed any of the recipe's keys in the artifact, but not its model."""
     from rbln_cli.compiler.staleness import recipe_change
 
     output, change = Path(recipe.output or ""), None
@@ -121,19 +136,6 @@ def _as_it_stands(recipe: "Recipe", name: str, progress: Progress) -> Path:
     if change:
         progress.note(f"{shown(output)} is not as {name} would compile it: {change}")
     return output
-
-
-def open_artifact(path: Path, progress: Progress) -> Artifact:
-    if isinstance(path, Opened):
-        artifact = path.artifact
-    elif (config := vendor_made(path)) is None:
-        artifact = Artifact(path)
-    else:
-        from rbln_cli.targets.npu.vendor_artifact import VendorArtifact
-
-        artifact = VendorArtifact(path, config)
-    progress.note(f"Using {shown(path)} (target {artifact.manifest.target})")
-    return artifact
 
 
 def vendor_made(path: Path) -> dict[str, Any] | None:

@@ -1,12 +1,16 @@
-"""The settings that shape a reply, spelled alike in recipes, flags, batch lines and the API."""
+"""The sampling settings, which are spelled alike in recipes, flags, batch lines and Python.
 
-from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+A new setting is a field of `Sampling`, and its line in `SamplingFields` for type checkers. The
+recipe key, the flag, the chat's /set and the server's field are all made from it.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rbln_cli.errors import RequestError, suggest
+from rbln_cli.errors import RequestError
 
 MAX_LOGPROBS = 1 << 20
 
@@ -48,7 +52,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     ] = None
     speculate: Annotated[
         bool | None,
-        Meta(description="Check guesses from the prompt's own text: faster when a reply quotes."),
+        Meta(description="Draft tokens from the prompt: the same reply, sooner if it quotes."),
     ] = None
     logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None,
@@ -56,8 +60,24 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     ] = None
 
 
+class SamplingFields(TypedDict, total=False):
+    """`Sampling`, as keyword arguments."""
+
+    max_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    speculate: bool | None
+    logprobs: int | None
+
+
 class Search(Sampling, frozen=True, kw_only=True):
-    """A summary has these settings too."""
+    """Sampling, and the settings of beam search."""
 
     num_beams: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
@@ -79,31 +99,45 @@ class Search(Sampling, frozen=True, kw_only=True):
     ] = None
 
 
-Kind = TypeVar("Kind", bound=Sampling)
+class SearchFields(SamplingFields, total=False):
+    """`Search`, as keyword arguments."""
+
+    num_beams: int | None
+    min_new_tokens: int | None
+    no_repeat_ngram_size: int | None
+    length_penalty: float | None
+    early_stopping: bool | None
+
+
+SettingsT = TypeVar("SettingsT", bound=Sampling)
 SAMPLING_KEYS = Sampling.__struct_fields__
 SEARCH_KEYS = Search.__struct_fields__[len(SAMPLING_KEYS) :]
+SETTING_TYPES = {field.name: field.type for field in msgspec.structs.fields(Search)}
 
 
-def read_sampling(given: Mapping[str, Any]) -> Sampling:
-    return read_settings(given, Sampling)
+def parse_setting(key: str, value: Any) -> Any:
+    """Checks a value that a user wrote. Numbers may be quoted, and `stop` may be one string."""
+    if key == "stop" and isinstance(value, str):
+        value = [value]
+    elif hasattr(value, "item"):  # a numpy or torch scalar
+        value = value.item()
+    try:
+        return msgspec.convert(value, SETTING_TYPES[key], strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{key} cannot be {value!r}: {explain(error)}") from None
 
 
-def read_settings(given: Mapping[str, Any], kind: type[Kind]) -> Kind:
-    """Checks settings that a user wrote. Numbers may be quoted, and `stop` may be one string."""
-    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-    checked = {}
-    for key, value in given.items():
-        if key not in types:
-            raise RequestError(f"unknown setting '{key}'; {suggest(key, types)}")
-        if key == "stop" and isinstance(value, str):
-            value = [value]
-        elif hasattr(value, "item"):  # a numpy or torch scalar
-            value = value.item()
-        try:
-            checked[key] = msgspec.convert(value, types[key], strict=False)
-        except msgspec.ValidationError as error:
-            raise RequestError(f"{key} cannot be {value!r}: {explain(error)}") from None
-    return kind(**checked)
+def resolve_sampling(checkpoint: SettingsT, do_sample: bool, *layers: Sampling) -> SettingsT:
+    """Later layers win. A checkpoint without `do_sample` is greedy, unless a layer samples."""
+    overrides = {
+        key: value
+        for layer in layers
+        for key, value in msgspec.structs.asdict(layer).items()
+        if value is not None and key in checkpoint.__struct_fields__
+    }
+    if not do_sample and not overrides.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        overrides["temperature"] = 0.0
+    return msgspec.structs.replace(checkpoint, **overrides)
 
 
 def explain(fault: msgspec.ValidationError) -> str:

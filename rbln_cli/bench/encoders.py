@@ -17,7 +17,9 @@ from rbln_cli.tasks.base.encoder import EncoderModel, EncoderOnlyModel
 PHOTO_SHAPE = (480, 640, 3)
 
 
-def plan_cases(model: EncoderModel[Any], asked: Mapping[str, Sequence[int] | None]) -> list[Case]:
+def plan_cases(
+    model: EncoderModel[Any, Any], asked: Mapping[str, Sequence[int] | None]
+) -> list[Case]:
     text, decoder, given = model.manifest.text, model.manifest.decoder, sweep.sweeps(model, asked)
     for key, suits in (("prompt_tokens", text), ("new_tokens", decoder), ("depth", False)):
         if any(given.get(key) or ()) and not suits:
@@ -40,11 +42,11 @@ def plan_cases(model: EncoderModel[Any], asked: Mapping[str, Sequence[int] | Non
 class ReadingBench(Timed):
     """A batch is so many texts; with images, or with no text model, so many of each image."""
 
-    model: EncoderModel[Any]
+    model: EncoderModel[Any, Any]
 
     def __init__(
         self,
-        model: EncoderModel[Any],
+        model: EncoderModel[Any, Any],
         case: Case,
         images: Sequence[ImageInput] = (),
         adapter: str | None = None,
@@ -92,7 +94,9 @@ class ReadingBench(Timed):
             )
         started = time.perf_counter()
         requests = [{"prompt_token_ids": ids, "adapter": self._adapter} for ids in texts]
-        results = list(self.model.run_batch(requests, max_new_tokens=new_tokens, ignore_eos=True))
+        results: list[Any] = list(
+            self.model.run_batch(requests, max_new_tokens=new_tokens, ignore_eos=True)
+        )
         seconds = time.perf_counter() - started
         if faults := [result for result in results if isinstance(result, RequestError)]:
             raise faults[0]

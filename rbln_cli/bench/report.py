@@ -15,7 +15,7 @@ from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.chat import Model
 from rbln_cli.version import __version__
 
-Loaded = Model | EncoderModel[Any]
+Loaded = Model | EncoderModel[Any, Any]
 
 
 class Report(msgspec.Struct, frozen=True):

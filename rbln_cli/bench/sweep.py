@@ -173,10 +173,13 @@ class Bench(Timed):
         )
 
     def _submit(self, ids: list[int], new_tokens: int, **more: Any) -> Reply:
-        fields = {"prompt_token_ids": ids, "max_new_tokens": new_tokens, "adapter": self._adapter}
-        reply = self.model.prepare(
-            fields | more | {"ignore_eos": True, "stop": (), "speculate": False}
-        )
+        fields: dict[str, Any] = {
+            "prompt_token_ids": ids,
+            "max_new_tokens": new_tokens,
+            "adapter": self._adapter,
+        }
+        fields |= more | {"ignore_eos": True, "stop": (), "speculate": False}
+        reply = self.model.prepare(self.model.parse(fields))
         reply.use_caches = self.case.depth > 0
         self.model.submit(reply)
         return reply

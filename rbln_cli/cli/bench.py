@@ -7,7 +7,13 @@ import typer
 
 from rbln_cli.cli.common import options
 from rbln_cli.cli.common.options import option
-from rbln_cli.cli.common.terminal import aside, complain, harmless, print_json, print_table
+from rbln_cli.cli.common.terminal import (
+    escape_controls,
+    print_error,
+    print_json,
+    print_note,
+    print_table,
+)
 from rbln_cli.errors import RblnError
 from rbln_cli.units import format_bytes
 
@@ -62,7 +68,7 @@ def bench(
     from rbln_cli.bench import profile as profiling
     from rbln_cli.bench.baseline import Baseline
     from rbln_cli.bench.report import measure, plan_cases, prepare
-    from rbln_cli.cli.common.destination import check_not_input, destination
+    from rbln_cli.outfile import check_not_input, open_output
 
     lists = {
         "prompt_tokens": prompt_tokens,
@@ -99,15 +105,15 @@ def bench(
     else:
         _print_report(report, ops)
         if model.manifest.vision and not any(result.vision_ms for result in report.results):
-            aside("Add --image FILE to time the vision tower too")
+            print_note("Add --image FILE to time the vision tower too")
     if profile:
-        with destination(profile) as out:
+        with open_output(profile) as out:
             print_json(profiling.trace(events), out)
-        aside(f"Wrote {profile}; open it at https://ui.perfetto.dev")
+        print_note(f"Wrote {profile}; open it at https://ui.perfetto.dev")
     if plot:
         plot.parent.mkdir(parents=True, exist_ok=True)
         plotting.plot(report, f"{refs.shown(model.artifact.path)} on {_machine(report)}", plot)
-        aside(f"Wrote {plot}")
+        print_note(f"Wrote {plot}")
     if earlier and not _passes(earlier, report, allowed):
         raise typer.Exit(1)
 
@@ -121,7 +127,7 @@ def _allowed_percent(text: str | None, baseline: Path | None) -> float:
     if not number.replace(".", "", 1).isdecimal() or math.isinf(float(number)):
         raise RblnError(f"--max-regression takes a percentage, such as 5; not '{text}'")
     if (percent := float(number)) >= 100:
-        aside(f"--max-regression {text} can never fail: no run loses 100% of its speed")
+        print_note(f"--max-regression {text} can never fail: no run loses 100% of its speed")
     return percent
 
 
@@ -131,16 +137,18 @@ def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
             key in report.machine
             and baseline.machine.get(key, report.machine[key]) != report.machine[key]
         ):
-            aside(f"The baseline's {key} was {baseline.machine[key]}, not {report.machine[key]}")
+            print_note(
+                f"The baseline's {key} was {baseline.machine[key]}, not {report.machine[key]}"
+            )
     changes = baseline.compare(report.results)
     slower = [change for change in changes if change.slower_percent > allowed]
     for change in slower:
-        complain(
+        print_error(
             f"regression at {change.case}: {change.figure} went from {change.before:,.1f} to "
             f"{change.now:,.1f}, {change.slower_percent:.1f}% slower (limit {allowed:g}%)"
         )
     if not slower:
-        aside(f"All {len(changes)} figures are within {allowed:g}% of the baseline, or better")
+        print_note(f"All {len(changes)} figures are within {allowed:g}% of the baseline, or better")
     return not slower
 
 
@@ -157,7 +165,7 @@ def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
 
     bandwidth = report.machine["memory_bandwidth_bytes_per_s"]
     print(
-        harmless(_machine(report))
+        escape_controls(_machine(report))
         + (f"; memory reads at {bandwidth / 1e9:.1f} GB/s\n" if bandwidth else "\n")
     )
     first = "First token" if any(r.new_tokens for r in report.results) else "Time"
@@ -194,7 +202,7 @@ def _print_csv(report: "Report") -> None:
         """A spreadsheet would take such text for a formula."""
         if not isinstance(value, str):
             return value
-        return "'" * value.startswith(("=", "+", "-", "@", "\t")) + harmless(value)
+        return "'" * value.startswith(("=", "+", "-", "@", "\t")) + escape_controls(value)
 
     records = [msgspec.structs.asdict(result) | report.machine for result in report.results]
     first = ["batch_size", "prompt_tokens", "new_tokens", "depth"]

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from rbln_cli.cli.common import options
-from rbln_cli.cli.common.terminal import TerminalProgress, aside, harmless, print_json
+from rbln_cli.cli.common.terminal import TerminalProgress, escape_controls, print_json, print_note
 from rbln_cli.units import format_bytes
 
 
@@ -41,7 +41,7 @@ def compile(
     from rbln_cli.cli.inspect import print_summary
     from rbln_cli.recipe.load import find_recipe
 
-    aside(f"Using the recipe {refs.shown(find_recipe(recipe))}")
+    print_note(f"Using the recipe {refs.shown(find_recipe(recipe))}")
     started = time.monotonic()
     outcome = api.compile(
         recipe,
@@ -52,14 +52,14 @@ def compile(
         dry_run=dry_run,
         progress=TerminalProgress(),
     )
-    manifest, path = outcome.manifest, harmless(refs.shown(outcome.path))
+    manifest, path = outcome.manifest, escape_controls(refs.shown(outcome.path))
     summary = outcome.summary()
     size = format_bytes(sum(file.size_bytes for file in manifest.files.values()))
     if json:
         print_json({"status": outcome.status, "output": str(outcome.path)} | summary)
     elif outcome.status == "dry_run":
         print_summary(summary)
-        aside("This was a dry run: nothing was written")
+        print_note("This was a dry run: nothing was written")
     elif outcome.status == "up_to_date":
         print(f"{path} is up to date (target {manifest.target}, {size})")
     else:

@@ -1,7 +1,7 @@
 import textwrap
 
 from rbln_cli.cli.common import options
-from rbln_cli.cli.common.terminal import harmless, print_json, styled
+from rbln_cli.cli.common.terminal import escape_controls, print_json, styled
 
 
 def doctor(json: options.Json = False) -> None:
@@ -21,8 +21,8 @@ def doctor(json: options.Json = False) -> None:
         for key, value in state.items():
             if key not in ("ready", "missing"):
                 shown = ", ".join(value) if isinstance(value, list) else value
-                print(harmless(f"  {key.replace('_', ' '):16}{shown or 'none'}"))
+                print(escape_controls(f"  {key.replace('_', ' '):16}{shown or 'none'}"))
         for line in state["missing"]:
-            print(textwrap.indent(harmless(line), "  "))
+            print(textwrap.indent(escape_controls(line), "  "))
         print()
     print(f"target: auto means {targets.automatic()} here")

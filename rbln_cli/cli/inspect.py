@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from rbln_cli.cli.common import options
-from rbln_cli.cli.common.terminal import TerminalProgress, aside, print_json, print_table
+from rbln_cli.cli.common.terminal import TerminalProgress, print_json, print_note, print_table
 from rbln_cli.errors import ArtifactError, suggest
 from rbln_cli.units import format_bytes
 
@@ -34,13 +34,13 @@ def inspect(
         manifest, graphs = artifact.manifest, artifact.all_graphs()
         summarize = targets.resolve(targets.find(manifest.target).summarize)
         summary = summarize(path, manifest, artifact.json(VENDOR_CONFIG), graphs)
-    aside(f"Using {refs.shown(path)} (target {summary['target']})")
+    print_note(f"Using {refs.shown(path)} (target {summary['target']})")
     if check:
         with TerminalProgress().task("Checking", len(manifest.files), "files") as update:
             for done, name in enumerate(manifest.files, 1):
                 artifact.check(name)
                 update(done)
-        aside(f"All {len(manifest.files)} files match their hashes")
+        print_note(f"All {len(manifest.files)} files match their hashes")
     if graph is not None:
         summary["ops"] = _ops(graph, summary, graphs)
     if json:
@@ -63,7 +63,7 @@ def _ops(name: str, summary: dict[str, Any], graphs: dict[str, Any]) -> list[dic
     ):
         if entry is named[name]:
             return list_ops(graph)
-    aside("The vendor's graphs do not show their ops; these are its inputs")
+    print_note("The vendor's graphs do not show their ops; these are its inputs")
     blank = {"kind": "input", "inputs": {}, "tensors": {}, "attributes": {}}
     return [blank | {"name": key, "shape": shape} for key, shape in named[name]["inputs"].items()]
 
@@ -146,7 +146,7 @@ def print_summary(summary: dict[str, Any]) -> None:
             print()
             print_table(rows, header, right=numbers)
     if (budget := summary["memory"]["budget_bytes"]) and summary["memory"]["total_bytes"] > budget:
-        aside(f"This does not fit the {format_bytes(budget)} that it may use here")
+        print_note(f"This does not fit the {format_bytes(budget)} that it may use here")
 
 
 def _end(shapes: dict[str, list[int]], index: int) -> str:

@@ -10,7 +10,7 @@ import typer
 
 from rbln_cli.cli import bench, compile, doctor, inspect, push, run, schema, serve, verify
 from rbln_cli.cli.common import interrupt, options
-from rbln_cli.cli.common.terminal import complain
+from rbln_cli.cli.common.terminal import print_error
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
 
@@ -82,12 +82,12 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         os._exit(interrupt.INTERRUPTED)
     except RblnError as error:
-        complain(str(error))
+        print_error(str(error))
     except MemoryError:
-        complain(OUT_OF_MEMORY)
+        print_error(OUT_OF_MEMORY)
     except OSError as error:
         cause = OUT_OF_MEMORY if error.errno == errno.ENOMEM else error.strerror or str(error)
-        complain(f"{error.filename}: {cause}" if error.filename else cause)
+        print_error(f"{error.filename}: {cause}" if error.filename else cause)
     sys.exit(FIXABLE)
 
 

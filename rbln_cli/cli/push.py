@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from rbln_cli.cli.common import options
-from rbln_cli.cli.common.terminal import TerminalProgress, aside, harmless, print_json
+from rbln_cli.cli.common.terminal import TerminalProgress, escape_controls, print_json, print_note
 from rbln_cli.units import format_bytes
 
 
@@ -32,10 +32,10 @@ def push(
     pushed = api.push(ref, repo, private=private, progress=TerminalProgress())
     facts = f"{'private' if pushed.private else 'public'}, {format_bytes(pushed.size_bytes)}"
     if pushed.status == "up_to_date":
-        aside(f"{pushed.url} is up to date ({facts})")
+        print_note(f"{pushed.url} is up to date ({facts})")
     else:
-        aside(f"Pushed to {pushed.url} ({facts})")
+        print_note(f"Pushed to {pushed.url} ({facts})")
     if json:
         print_json(asdict(pushed))
     else:
-        print(harmless(pushed.ref))
+        print(escape_controls(pushed.ref))

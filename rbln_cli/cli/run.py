@@ -1,14 +1,21 @@
 import shlex
+import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from rbln_cli.cli.common import options
 from rbln_cli.cli.common.options import option
 from rbln_cli.cli.common.terminal import TerminalProgress
 from rbln_cli.errors import RequestError, require_extra
 
+if TYPE_CHECKING:
+    from rbln_cli.tasks.base.task import Task
 
+
+@options.with_sampling_flags
 def run(
     ref: options.Ref = None,
     prompt: Annotated[
@@ -22,33 +29,8 @@ def run(
     system: Annotated[str | None, option("The system prompt.", metavar="TEXT")] = None,
     adapter: options.Adapter = None,
     raw: Annotated[bool, option("Skip the chat template, and continue the text.", "--raw")] = False,
-    max_new_tokens: Annotated[int | None, option("Most tokens in a reply.", metavar="N")] = None,
-    temperature: Annotated[float | None, option("0 is greedy.", metavar="T")] = None,
-    top_k: Annotated[int | None, option("Sample among K tokens; 0 is all.", metavar="K")] = None,
-    top_p: Annotated[float | None, option("Sample within this probability.", metavar="P")] = None,
-    min_p: Annotated[
-        float | None, option("Drop tokens below this share of the likeliest.", metavar="P")
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None, option("Above 1, discourages repeats.", metavar="X")
-    ] = None,
-    seed: Annotated[int | None, option("Makes sampling repeatable.", metavar="N")] = None,
-    stop: Annotated[
-        list[str] | None, option("End the reply at this text. Repeatable.", metavar="TEXT")
-    ] = None,
-    ignore_eos: Annotated[
-        bool | None,
-        option("Carry on past the end-of-reply token.", "--ignore-eos/--no-ignore-eos"),
-    ] = None,
-    logprobs: Annotated[
-        int | None, option("With --json: log-probabilities, and the top N of each.", metavar="N")
-    ] = None,
     json_schema: Annotated[
         str | None, option("Reply with JSON that fits this JSON Schema.", metavar="FILE")
-    ] = None,
-    speculate: Annotated[
-        bool | None,
-        option("The same reply, sooner where it quotes the prompt.", "--speculate/--no-speculate"),
     ] = None,
     text: Annotated[
         list[str] | None,
@@ -63,8 +45,6 @@ def run(
     truncate: Annotated[
         bool, option("Other tasks: cut a text that is too long.", "--truncate")
     ] = False,
-    num_beams: Annotated[int | None, option("summarize: candidates to keep.", metavar="N")] = None,
-    min_new_tokens: Annotated[int | None, option("summarize: fewest tokens.", metavar="N")] = None,
     show_prompt: Annotated[
         bool, option("Print what the model would be given, and run nothing.", "--show-prompt")
     ] = False,
@@ -91,6 +71,7 @@ def run(
     activate_profiler: options.ActivateProfiler = None,
     timeout: options.Timeout = None,
     json: options.Json = False,
+    **sampling: Any,
 ) -> None:
     """Chat with an artifact, or give it one input or a file of them.
 
@@ -98,38 +79,33 @@ def run(
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
     than chat takes --text, --file or --image.
     """
-    from rbln_cli import refs
-    from rbln_cli.cli import attachments
-    from rbln_cli.cli.batch import Batch
-    from rbln_cli.cli.common import stdin
-    from rbln_cli.cli.overwrite import check_output
-    from rbln_cli.cli.results import run_once
-    from rbln_cli.cli.talk import talk
-    from rbln_cli.sampling import Search, read_settings
-    from rbln_cli.tasks.base.request import read_schema
-    from rbln_cli.tasks.batch_file import ready_defaults
+    from rbln_cli import api
+    from rbln_cli.cli.common import attachments, stdin
+    from rbln_cli.cli.common.encode import run_encoder
+    from rbln_cli.cli.common.generate import run_chat
+    from rbln_cli.cli.common.overwrite import check_output
+    from rbln_cli.tasks import find_task
+    from rbln_cli.tasks.base.request import parse_request
     from rbln_cli.tasks.chat import Model
 
-    sampling = {
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "seed": seed,
-        "stop": stop or None,
-        "ignore_eos": ignore_eos,
-        "speculate": speculate,
-        "logprobs": logprobs,
-        "num_beams": num_beams,
-        "min_new_tokens": min_new_tokens,
-    }
-    read_settings(sampling, Search)
-    flags = {"prompt": prompt, "text": text, "images": image, "context": context, "raw": raw}
-    flags |= {"system": system, "adapter": adapter, "truncate": truncate}
-    fields: dict[str, Any] = {key: value for key, value in sampling.items() if value is not None}
-    fields |= {key: value for key, value in flags.items() if value or value == ""}
+    # 1. The flags become a request. Their errors come before any compile or load.
+    flags = _given(
+        prompt=prompt,
+        text=text,
+        images=image,
+        context=context,
+        raw=raw or None,
+        system=system,
+        adapter=adapter,
+        truncate=truncate or None,
+        json_schema=json_schema,
+        **sampling,
+    )
+    request = parse_request(flags)
+    if json_schema is not None:
+        flags["json_schema"] = (
+            request.json_schema
+        )  # a batch's journal hashes it, and /save saves it
     if input is not None and (prompt is not None or show_prompt):
         raise RequestError(
             "--input holds the prompts, so it goes with neither -p nor --show-prompt"
@@ -138,80 +114,75 @@ def run(
         raise RequestError(
             "standard input can be read only once; name a file for --input or --file"
         )
-    if logprobs is not None and not json and input is None:
+    if "logprobs" in flags and not json and input is None:
         raise RequestError("--logprobs adds to the JSON record; pass --json as well")
     if input is None and (resume or ray is not None):
         raise RequestError(f"{'--resume' if resume else '--ray'} is for a batch; pass --input FILE")
     if workers is not None and (ray is None or workers < 1):
         raise RequestError("--workers takes a number from 1, and goes with --ray")
-    if json_schema is not None:
-        fields["json_schema"] = read_schema(json_schema)
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
     files = attachments.read_files(file or [])
-    named = [name for name in (*(image or ()), *(file or ()), json_schema, input) if name]
-    stdin_taken = "-" in (input, *(file or ())) or any(map(stdin.is_named_by, named))
+    paths = [name for name in (*(image or ()), *(file or ()), json_schema, input) if name]
+    stdin_is_taken = "-" in (input, *(file or ())) or any(map(stdin.is_named_by, paths))
+    if ray is not None:
+        require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
+
     with ExitStack() as stack:
-        if ray is None:
-            model = stack.enter_context(options.load_model(ref, runtime))
-            artifact = model.artifact
-        else:  # the model is not loaded here: this machine may lack the device
-            require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
-            artifact = refs.open_artifact(options.find_artifact(ref), TerminalProgress())
-        task = artifact.manifest.task
-        switches = {"show_prompt": show_prompt, "file": files}
-        _check_flags(task, [*fields, *(key for key, on in switches.items() if on)], ref)
-        check_output(output, named, ref, adapter, artifact)
-        if task != "chat":
-            fields = attachments.as_fields(files, task, fields)
+        # 2. The artifact says which task this is, and so what the flags and the files mean.
+        artifact = options.open_artifact(ref)
+        if ray is None:  # with Ray, this machine may lack the device
+            model = stack.enter_context(api.load_artifact(artifact, runtime, TerminalProgress()))
+        task = find_task(artifact.manifest.task)
+        _check_flags(task, [*flags, *_given(show_prompt=show_prompt or None, file=file)], ref)
+        check_output(output, paths, ref, adapter, artifact)
+        if file_fields := attachments.as_fields(files, task, flags):
+            flags |= file_fields
+            request = parse_request(file_fields, request)
         elif files and input is not None:
             raise RequestError("--input holds the prompts, so put the text of --file in its lines")
+        if ray is None:
+            request = model.check_defaults(request)  # before standard input is waited for
 
-        # A bad image is refused before standard input is waited for.
-        defaults = fields if ray is not None else ready_defaults(model, fields)
-        piped = None if stdin_taken or input is not None else _piped_field(task, fields)
-        if piped and (piped_text := stdin.read()) is not None:
-            defaults[piped] = piped_text
-        elif not (piped or stdin_taken):
-            stack.enter_context(stdin.left_unread(_stdin_advice(task, input)))
+        # 3. Standard input fills the task's main field, unless a flag has.
+        if not stdin_is_taken:
+            if input is not None:
+                stack.enter_context(stdin.left_unread("pass --input - to answer its lines"))
+            elif task.stdin_field and not flags.keys() & {task.stdin_field, "text"}:
+                request = parse_request({task.stdin_field: stdin.read()}, request)
+            else:
+                stack.enter_context(stdin.left_unread(task.stdin_advice))
 
-        if input is not None and ray is not None:
-            Batch(artifact, input, output, fields, resume).run_on_ray(ray, runtime, workers)
-        elif input is not None:
-            Batch(artifact, input, output, fields, resume).run_here(model, defaults)
+        # 4. It runs.
+        if input is not None:
+            from rbln_cli.tasks.batch.job import Batch
+
+            # Records on the screen are progress enough, and a bar would cut through them.
+            has_bars = str(output or "-") != "-" or not sys.stdout.isatty()
+            batch = Batch(artifact, input, output, flags, resume, TerminalProgress(has_bars))
+            if ray is None:
+                failed = batch.run(model, request)
+            else:
+                failed = batch.run_on_ray(ray, workers, api.load, runtime)
+            if failed:
+                raise typer.Exit(1)
         elif isinstance(model, Model):
-            talk(model, defaults, files, show_prompt, json, output)
+            run_chat(model, request, flags, files, show_prompt, json, output)
         else:
-            run_once(model, defaults, [file.name for file in files], json, output)
+            run_encoder(model, request, [file.name for file in files], json, output)
 
 
-def _piped_field(task: str, fields: dict[str, Any]) -> str | None:
-    """The field that standard input stands for, unless a flag gives it."""
-    key = {"chat": "prompt", "summarize": "prompt", "answer": "context"}.get(task)
-    return None if fields.keys() & {key, "text"} else key
+def _given(**flags: Any) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None and value != []}
 
 
-def _stdin_advice(task: str, input: str | None) -> str:
-    if input is not None:
-        return "pass --input - to answer its lines"
-    if task == "depth":
-        return "pass --image /dev/stdin for an image"
-    if task in ("answer", "summarize"):
-        return f"pass --file - in place of {'--context' if task == 'answer' else '-p or --text'}"
-    return "pass --file - to add its text, or --image /dev/stdin for an image"
-
-
-def _check_flags(task: str, given: list[str], ref: str | None) -> None:
-    from rbln_cli.tasks.base.model import task_class
-
-    model = task_class(task)
-    known = {*model.FIELDS, "adapter", "show_prompt" if task == "chat" else "truncate"}
+def _check_flags(task: "Task", given: list[str], ref: str | None) -> None:
+    known = {*task.fields, "adapter", "show_prompt" if "messages" in task.fields else "truncate"}
     if known & {"prompt", "text"}:
         known.add("file")
-    if wrong := [key for key in given if key not in known]:
-        flag = {"prompt": "-p", "images": "--image"}.get(
-            wrong[0], f"--{wrong[0].replace('_', '-')}"
-        )
-        call = " ".join(filter(None, ["rbln run", ref and shlex.quote(ref), model.USAGE]))
-        raise RequestError(
-            f"{flag} does not suit this artifact, whose task is {task}; call it as: {call}"
-        )
+    for key in given:
+        if key not in known:
+            flag = {"prompt": "-p", "images": "--image"}.get(key, f"--{key.replace('_', '-')}")
+            call = f"rbln run {shlex.quote(ref)} {task.usage}" if ref else f"rbln run {task.usage}"
+            raise RequestError(
+                f"{flag} does not suit this artifact, whose task is {task.name}; call it as: {call}"
+            )

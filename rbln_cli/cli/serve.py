@@ -5,7 +5,7 @@ import typer
 
 from rbln_cli.cli.common import options
 from rbln_cli.cli.common.options import option
-from rbln_cli.cli.common.terminal import aside
+from rbln_cli.cli.common.terminal import print_note
 from rbln_cli.errors import RblnError, require_extra
 from rbln_cli.server.limits import MAX_QUEUE
 
@@ -94,14 +94,20 @@ def serve(
             model.adapters.find(adapter)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
-            aside(f"warning: anyone who can reach {address} may use this server; set --api-key")
+            print_note(
+                f"warning: anyone who can reach {address} may use this server; set --api-key"
+            )
         if not api_key and set(allowed) & set(origins.OPEN_TO_ALL):
-            aside("warning: any web page may use this server; name an origin, or set --api-key")
+            print_note(
+                "warning: any web page may use this server; name an origin, or set --api-key"
+            )
         if isinstance(model, Model) and model.runner.batch_size == 1:
-            aside("Replies take turns, one at a time; compile with --set batch_size=8 for more")
+            print_note(
+                "Replies take turns, one at a time; compile with --set batch_size=8 for more"
+            )
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         service = Service(model, name, truncate)
         routes = app.make_app(
-            service, api_key, max_queue, allowed, lambda: aside(f"Serving {name} at {url}")
+            service, api_key, max_queue, allowed, lambda: print_note(f"Serving {name} at {url}")
         )
         app.run(routes, listener)

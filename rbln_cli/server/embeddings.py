@@ -75,12 +75,12 @@ class Embeddings:
             return given
         if not truncate:
             raise PromptTooLongError
-        after = self._model.frame[1]
+        after = self._model.input_builder.frame[1]
         return given[: text.max_seq_len - len(after)] + after
 
     def _why_foreign(self, ids: list[int], vocab_size: int) -> str | None:
         """Another model's ids would be embedded as well as any, and mean nothing."""
-        before, after = self._model.frame
+        before, after = self._model.input_builder.frame
         if ids[: len(before)] != before:
             return f"they do not start with {before}"
         if ids[len(ids) - len(after) :] != after:

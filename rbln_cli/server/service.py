@@ -144,14 +144,14 @@ class Service:
     def _prepare(self, model: Model, question: Generation, arrived: float) -> list[Reply]:
         settings = question.settings() | {"adapter": self.adapters[self._named(question.model)]}
         if isinstance(question, requests.TextQuestion) and not settings["max_new_tokens"]:
-            settings["max_new_tokens"] = model.defaults.get("max_new_tokens", TEXT_TOKENS)
+            settings["max_new_tokens"] = model.defaults.max_new_tokens or TEXT_TOKENS
         sources = question.sources()
         if (count := len(sources) * question.n) > limits.MAX_CHOICES:
             raise ApiError(f"{count:,} choices are past the limit of {limits.MAX_CHOICES}", "n")
         replies = [
             reply
             for source in sources
-            for reply in model.prepare_choices(settings | source, question.n, arrived)
+            for reply in model.prepare_choices(model.parse(settings | source), question.n, arrived)
         ]
         for insert in replies[0].prompt.placeholders:
             _ = insert.digest  # which is kept, so the engine's thread need not hash the pixels

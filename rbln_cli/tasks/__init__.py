@@ -1,1 +1,57 @@
-"""What users do with a loaded artifact. The commands and the Python API share all of it."""
+"""The registry of tasks. Each is one file here, which holds its model class and its `TASK` record.
+
+A task's file is imported only when it is used.
+"""
+
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from rbln_cli.tasks.answer import Answerer
+    from rbln_cli.tasks.base.task import Task
+    from rbln_cli.tasks.chat import Model
+    from rbln_cli.tasks.classify import Classifier
+    from rbln_cli.tasks.depth import DepthEstimator
+    from rbln_cli.tasks.fill_mask import MaskFiller
+    from rbln_cli.tasks.retrieve import Retriever
+    from rbln_cli.tasks.summarize import Summarizer
+
+    class AnyModel(  # type: ignore[misc]
+        Model, Classifier, Retriever, MaskFiller, Answerer, DepthEstimator, Summarizer
+    ):
+        """What a type checker sees of a model whose task is known only once its artifact is open.
+        It has every task's methods; at run time, another task's method raises a RequestError."""
+
+        def run(self, **fields: Any) -> Any: ...
+
+        def run_batch(self, requests: Any, **defaults: Any) -> Iterator[Any]: ...
+
+
+TaskName = Literal[
+    "chat", "embed", "fill-mask", "answer", "classify", "retrieve", "summarize", "depth"
+]
+TASK_NAMES: tuple[str, ...] = get_args(TaskName)
+
+
+def find_task(name: str) -> "Task":
+    match name:
+        case "chat":
+            from rbln_cli.tasks.chat import TASK
+        case "embed":
+            from rbln_cli.tasks.embed import TASK
+        case "fill-mask":
+            from rbln_cli.tasks.fill_mask import TASK
+        case "answer":
+            from rbln_cli.tasks.answer import TASK
+        case "classify":
+            from rbln_cli.tasks.classify import TASK
+        case "retrieve":
+            from rbln_cli.tasks.retrieve import TASK
+        case "summarize":
+            from rbln_cli.tasks.summarize import TASK
+        case "depth":
+            from rbln_cli.tasks.depth import TASK
+        case _:
+            raise KeyError(name)
+    return TASK

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,15 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_image
-from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Fields, Plan, Record
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.task import (
+    CardExample,
+    Display,
+    InputNames,
+    Task,
+    with_pages,
+)
 from rbln_cli.textfile import user_path
 
 # From the smallest value to the largest, each lighter than the last.
@@ -19,28 +28,18 @@ COLOURS = ((0, 0, 8), (70, 15, 110), (170, 45, 100), (240, 115, 35), (252, 250, 
 
 
 class DepthEstimator(EncoderOnlyModel):
-    USAGE = "--image photo.jpg -o depth.png"
-    METHOD = "depth"
-    FIELDS = ("images", "output")
-
     def _open(self) -> None:
         super()._open()
-        self._named: set[Path] = set()
+        self._default_paths: set[Path] = set()
 
     def depth(self, image: ImageInput, *, adapter: str | None = None) -> Floats:
         """[height, width] of the photo. Larger is nearer, or for a metric model farther."""
-        return self._estimate(load_image(image), self._checked({"adapter": adapter}, {})["adapter"])
+        return self._estimate(load_image(image), self._find_adapter(adapter))
 
-    def _estimate(self, image: LoadedImage, lora: Lora | None) -> Floats:
-        assert self.manifest.vision
-        found = self.image_outputs(image, lora)["predicted_depth"]
-        grid = found.reshape(self.manifest.vision.height, self.manifest.vision.width)
-        return _stretch(_stretch(grid.T, image.image.width).T, image.image.height)
-
-    def _plan(self, fields: Fields) -> Plan:
-        self._require(len(fields.get("images", ())) == 1, "one image (--input takes many)")
-        image, given = load_image(fields["images"][0]), fields.get("output")
-        path = self._free_name(image) if given is None else user_path(str(given))
+    def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
+        self._require(len(request.images) == 1, "one image (--input takes many)")
+        image = load_image(request.images[0])
+        path = self._default_path(image) if request.output is None else user_path(request.output)
         if path.suffix.lower() not in (".png", ".npy"):
             raise RequestError(f"a depth map is written as .png or .npy, and {path} is neither")
         if path.exists() and Path(image.name).exists() and path.samefile(image.name):
@@ -48,8 +47,8 @@ class DepthEstimator(EncoderOnlyModel):
                 f"{path} is the photo, and would be overwritten; choose another output"
             )
 
-        def finish(_: list[Outputs]) -> Record:
-            depth = self._estimate(image, fields["adapter"])
+        def postprocess(_: list[Outputs]) -> Record:
+            depth = self._estimate(image, lora)
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(_as_file(depth, path.suffix.lower()))
@@ -57,33 +56,41 @@ class DepthEstimator(EncoderOnlyModel):
                 raise RequestError(f"cannot write {path}: {error.strerror}") from None
             return {"output": str(path), "width": depth.shape[1], "height": depth.shape[0]}
 
-        return Plan([], finish)
+        return Prepared([], postprocess, lora)
 
-    def _free_name(self, image: LoadedImage) -> Path:
-        """Photos in different folders may share a name."""
-        names = (Path(depth_name(image.name, n)) for n in itertools.count(1))
-        self._named.add(path := next(name for name in names if name not in self._named))
+    def _estimate(self, image: LoadedImage, lora: Lora | None) -> Floats:
+        assert self.manifest.vision
+        depth = self.image_outputs(image, lora)["predicted_depth"]
+        depth = depth.reshape(self.manifest.vision.height, self.manifest.vision.width)
+        depth = _resize_rows(depth.T, image.image.width).T
+        return _resize_rows(depth, image.image.height)
+
+    def _default_path(self, image: LoadedImage) -> Path:
+        """Photos in different folders may share a name, so a name is used only once."""
+        paths = (Path(_output_name(image.name, number)) for number in itertools.count(1))
+        path = next(path for path in paths if path not in self._default_paths)
+        self._default_paths.add(path)
         return path
 
 
-def depth_name(photo: str, number: int) -> str:
+def _output_name(photo: str, number: int) -> str:
     stem = Path(photo).stem if os.path.exists(photo) else "picture"  # noqa: PTH110
-    return f"{stem}-depth{f'-{number}' * (number > 1)}.png"
+    return f"{stem}-depth-{number}.png" if number > 1 else f"{stem}-depth.png"
 
 
-def _stretch(rows: Floats, count: int) -> Floats:
+def _resize_rows(rows: Floats, count: int) -> Floats:
     """To `count` rows, by torch's bicubic filter, as transformers does it. Pillow's differs."""
     step, half = np.float32(len(rows) / count), np.float32(0.5)
     places = step * (np.arange(count, dtype=np.float32) + half) - half
-    found = np.zeros((count, rows.shape[1]), np.float32)
+    resized = np.zeros((count, rows.shape[1]), np.float32)
     for tap in (-1, 0, 1, 2):
         index = np.floor(places) + tap
         x = np.abs(places - index)
         weight = np.where(
             x <= 1, (1.25 * x - 2.25) * x * x + 1, ((-0.75 * x + 3.75) * x - 6) * x + 3
         )
-        found += weight[:, None] * rows[index.clip(0, len(rows) - 1).astype(np.intp)]
-    return found
+        resized += weight[:, None] * rows[index.clip(0, len(rows) - 1).astype(np.intp)]
+    return resized
 
 
 def _as_file(depth: Floats, suffix: str) -> bytes:
@@ -98,3 +105,39 @@ def _as_file(depth: Floats, suffix: str) -> bytes:
     levels = (depth - depth.min()) * (255 / max(float(np.ptp(depth)), 1e-20))
     Image.fromarray(palette.astype(np.uint8)[levels.astype(np.uint8)]).save(buffer, "PNG")
     return buffer.getvalue()
+
+
+def _split(request: TaskRequest, has_files: bool) -> list[TaskRequest]:
+    """A file of several pages gets a numbered map for each."""
+    paged = with_pages(request)
+    if len(request.images) != 1 or len(paged.images) == 1:
+        return [paged]
+    output = Path(request.output or f"{Path(str(request.images[0])).stem}-depth.png")
+    return [
+        replace(
+            request, images=(page,), output=str(output.parent / f"{output.stem}-{n}{output.suffix}")
+        )
+        for n, page in enumerate(paged.images, 1)
+    ]
+
+
+def _display(result: Record, names: InputNames) -> Display:
+    note = f"Wrote a depth map {result['width']} wide and {result['height']} high"
+    return Display(result["output"], note=note)
+
+
+TASK = Task(
+    name="depth",
+    model_class=DepthEstimator,
+    method="depth",
+    fields=("images", "output"),
+    modules=[{"vision"}],
+    outputs={"vision": {"predicted_depth"}},
+    auto_class="AutoModelForDepthEstimation",
+    card=CardExample("depth-estimation", "--image room.jpg -o depth.png"),
+    usage="--image photo.jpg -o depth.png",
+    stdin_advice="pass --image /dev/stdin for an image",
+    split=_split,
+    display=_display,
+    output_name=_output_name,
+)

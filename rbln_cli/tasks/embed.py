@@ -1,8 +1,7 @@
-"""The tasks embed and classify: one vector for each text or image."""
+"""The task embed: one vector for each text or image."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,16 +11,11 @@ from rbln_cli.artifact.signature import POOLED
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.prompt.images.loading import ImageInput, load_pages
 from rbln_cli.prompt.record import TextInput
-from rbln_cli.tasks.base.encoder import (
-    ID_FIELDS,
-    EncoderOnlyModel,
-    Fields,
-    Plan,
-    Record,
-    softmax,
-    unit,
-)
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, shorten
 
+SHOWN_NUMBERS = 4  # of each vector, in a table
 _POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),
     "mean_sqrt_len": lambda rows: rows.sum(axis=0) / np.float32(len(rows) ** 0.5),
@@ -32,10 +26,10 @@ _POOLINGS = {
 
 
 class Embedder(EncoderOnlyModel):
-    USAGE = '--text "A cat." [--text ...] [--image cat.jpg ...]'
-    METHOD = "embed"
-    FIELDS: ClassVar[tuple[str, ...]] = ("text", "images", *ID_FIELDS)
-    _has_noted = False
+    def _open(self) -> None:
+        super()._open()
+        self._embedding = self.manifest.embedding or Embedding()
+        self._noted_control_token = False
 
     def embed(
         self,
@@ -46,11 +40,11 @@ class Embedder(EncoderOnlyModel):
         adapter: str | None = None,
     ) -> Floats:
         """A row for each text, and then for each image."""
-        fields = self._checked(
-            {"text": text, "images": images, "truncate": truncate}, {"adapter": adapter}
-        )
-        plan = Embedder._plan(self, fields)
-        return plan.finish(self.encode_texts(plan.text_inputs, fields["adapter"]))["embeddings"]
+        fields = {"text": text, "images": images, "truncate": truncate, "adapter": adapter}
+        request = self.parse(fields)
+        lora = self.adapters.find(request.adapter)
+        prepared = Embedder._prepare(self, request, lora)  # a Classifier embeds too
+        return prepared.postprocess(self.encode_texts(prepared.text_inputs, lora))["embeddings"]
 
     def tokenize(self, text: str, truncate: bool = False) -> list[int]:
         """The ids that a text is embedded as."""
@@ -59,23 +53,25 @@ class Embedder(EncoderOnlyModel):
     def embed_ids(self, inputs: Sequence[Sequence[int]], adapter: str | None = None) -> Floats:
         """A row for each list of ids, which is taken as it is."""
         lora = self.adapters.find(adapter)
-        text_inputs = [self.input_builder.from_ids(ids) for ids in inputs]
-        found = self.encode_texts(list(map(self.for_head, text_inputs)), lora)
-        return self._finished(self._vectors(found, (), lora))
+        text_inputs = [self.for_head(self.input_builder.from_ids(ids)) for ids in inputs]
+        return self._normalize(self._vectors(self.encode_texts(text_inputs, lora), (), lora))
 
-    @property
-    def frame(self) -> tuple[list[int], list[int]]:
-        """The ids that go before and after every text."""
-        return self.input_builder.frame
+    def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
+        text_inputs = [self._text_input(text, request.truncate) for text in request.text]
+        if (ids := request.prompt_token_ids) is not None:
+            types, positions = request.token_type_ids, request.position_ids
+            text_inputs.append(self.input_builder.from_ids(ids, types, positions, request.truncate))
+        self._require(text_inputs or request.images, "a text or an image")
 
-    @property
-    def _embedding(self) -> Embedding:
-        return self.manifest.embedding or Embedding()
+        def postprocess(outputs: list[Outputs]) -> Record:
+            return {"embeddings": self._normalize(self._vectors(outputs, request.images, lora))}
+
+        return Prepared(list(map(self.for_head, text_inputs)), postprocess, lora)
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
         text_input, tokenizer = super()._text_input(text, truncate), self.input_builder.tokenizer
-        if tokenizer and not self._has_noted and tokenizer.guard.is_spelt_in(text):
-            self._has_noted = True
+        if tokenizer and not self._noted_control_token and tokenizer.guard.is_spelt_in(text):
+            self._noted_control_token = True
             self.progress.note(
                 "A text spells a control token, which is read as plain text; to have it read as "
                 "that token, as sentence-transformers does, give prompt_token_ids"
@@ -83,88 +79,71 @@ class Embedder(EncoderOnlyModel):
         return text_input
 
     def for_head(self, text_input: TextInput) -> TextInput:
+        """CLIP pools at its end token; with none named, at the highest id."""
         if self._embedding.pooling != "end":
             return text_input
         ids, end = text_input.token_ids, self._embedding.end_token_id
-        return replace(
-            text_input,
-            wanted=[ids.index(max(ids) if end is None else end if end in ids else ids[0])],
-        )
-
-    def _plan(self, fields: Fields) -> Plan:
-        text_inputs = [
-            self._text_input(text, fields["truncate"]) for text in fields.get("text", ())
-        ]
-        text_inputs += (
-            [
-                self.input_builder.from_ids(
-                    fields["prompt_token_ids"],
-                    fields.get("token_type_ids"),
-                    fields.get("position_ids"),
-                    fields["truncate"],
-                )
-            ]
-            if "prompt_token_ids" in fields
-            else []
-        )
-        images = fields.get("images", ())
-        self._require(text_inputs or images, "a text or an image")
-
-        def finish(found: list[Outputs]) -> Record:
-            return {"embeddings": self._finished(self._vectors(found, images, fields["adapter"]))}
-
-        return Plan(list(map(self.for_head, text_inputs)), finish)
+        end = max(ids) if end is None else end
+        return replace(text_input, wanted=[ids.index(end) if end in ids else 0])
 
     def _vectors(
-        self, texts: list[Outputs], images: Sequence[ImageInput], lora: Lora | None
+        self, text_outputs: list[Outputs], images: Sequence[ImageInput], lora: Lora | None
     ) -> Floats:
         pages = (page for image in images for page in load_pages(image))
-        looks = (self.image_outputs(page, lora) for page in pages)
-        return np.stack([*map(self._pooled, texts), *map(self._pooled, looks)])
+        image_outputs = (self.image_outputs(page, lora) for page in pages)
+        return np.stack([*map(self._pool, text_outputs), *map(self._pool, image_outputs)])
 
-    def _pooled(self, found: Outputs) -> Floats:
-        if own := [found[name][0] for name in POOLED if name in found]:
-            return own[0]
-        rows, embedding = found["last_hidden_state"], self._embedding
-        first = (
-            0 if embedding.include_prompt else min(self.input_builder.prompt_length, len(rows) - 1)
-        )
-        if embedding.pooling == "weighted_mean":  # by position
+    def _pool(self, outputs: Outputs) -> Floats:
+        for name in POOLED:
+            if name in outputs:
+                return outputs[name][0]
+        rows, first = outputs["last_hidden_state"], 0
+        if not self._embedding.include_prompt:
+            first = min(self.input_builder.prompt_length, len(rows) - 1)
+        if self._embedding.pooling == "weighted_mean":  # by position
             weights = np.arange(first + 1, len(rows) + 1, dtype=np.float32)
             return weights @ rows[first:] / weights.sum()
-        return _POOLINGS[embedding.pooling](rows[first:])
+        return _POOLINGS[self._embedding.pooling](rows[first:])
 
-    def _finished(self, vectors: Floats) -> Floats:
-        """A checkpoint's own step normalizes before the cut; a recipe asks for length 1."""
-        vectors = unit(vectors) if self._embedding.normalize else vectors
+    def _normalize(self, vectors: Floats) -> Floats:
+        """A checkpoint's Normalize step comes before the cut to `dimensions`, and a recipe's
+        `normalize` after it."""
+        if self._embedding.normalize:
+            vectors = l2_normalize(vectors)
         if not self._embedding.dimensions:
             return vectors
         vectors = vectors[:, : self._embedding.dimensions]
-        return unit(vectors) if self.manifest.recipe.get("normalize") else vectors
+        return l2_normalize(vectors) if self.manifest.recipe.get("normalize") else vectors
 
 
-class Classifier(Embedder):
-    USAGE = '--image cat.jpg --text "a photo of a cat" --text "a photo of a dog"'
-    METHOD = "classify"
-    FIELDS = ("text", "images")
+def _display(result: Record, names: InputNames) -> Display:
+    vectors = result["embeddings"]
+    lengths = np.linalg.norm(vectors, axis=1)
+    cosines = vectors @ vectors[0] / np.maximum(lengths * lengths[0], 1e-20)
+    rows = [
+        (
+            shorten(name),
+            " ".join(f"{number:+.4f}" for number in vector[:SHOWN_NUMBERS]) + " ...",
+            len(vector),
+            f"{cosine:.3f}" if len(vectors) > 1 else "",
+        )
+        for name, vector, cosine in zip(names.texts + names.images, vectors, cosines, strict=True)
+    ]
+    header = ("Input", "Embedding", "Size", "Cosine to the first")
+    note = "--json prints every number, and -o FILE.npy saves them"
+    return Display(header=header, rows=rows, numeric_columns=2, note=note)
 
-    def classify(
-        self,
-        images: "ImageInput | Sequence[ImageInput]",
-        labels: Sequence[str],
-        *,
-        truncate: bool = False,
-        adapter: str | None = None,
-    ) -> Floats:
-        """A row for each image, with each label's probability."""
-        return self.run(images=images, text=labels, truncate=truncate, adapter=adapter)["scores"]
 
-    def _plan(self, fields: Fields) -> Plan:
-        self._require(fields.get("text") and fields.get("images"), "an image and its labels")
-
-        def finish(found: list[Outputs]) -> Record:
-            vectors = unit(self._vectors(found, fields["images"], fields["adapter"]))
-            cosines = vectors[len(found) :] @ vectors[: len(found)].T
-            return {"scores": softmax(cosines * np.float32(self._embedding.logit_scale or 1))}
-
-        return replace(super()._plan(fields), finish=finish)
+TASK = Task(
+    name="embed",
+    model_class=Embedder,
+    method="embed",
+    fields=("text", "images", "prompt_token_ids", "token_type_ids", "position_ids"),
+    modules=[{"text"}, {"vision"}, {"text", "vision"}],
+    auto_class="AutoModel",
+    card=CardExample("feature-extraction", '--text "A cat on a mat"'),
+    vision_card=CardExample("image-feature-extraction", "--image cat.jpg"),
+    usage='--text "A cat." [--text ...] [--image cat.jpg ...]',
+    display=_display,
+    array_key="embeddings",
+)

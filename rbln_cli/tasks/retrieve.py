@@ -13,20 +13,24 @@ from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import SUFFIXES, ImageInput, LoadedImage, load_image, load_pages
 from rbln_cli.prompt.record import TextInput
-from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Fields, Plan, Record, unit
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.task import (
+    CardExample,
+    Display,
+    InputNames,
+    Task,
+    ranking_rows,
+)
 from rbln_cli.textfile import user_path
 
-REMEMBERED_PAGES = 512  # at half a megabyte each, so that a batch reads its pages once
+MAX_CACHED_PAGES = 512  # at half a megabyte each, so that a batch encodes its pages once
 
 
 class Retriever(EncoderOnlyModel):
-    USAGE = '--text "What was the revenue?" --image pages/'
-    METHOD = "retrieve"
-    FIELDS = ("text", "images")
-
     def _open(self) -> None:
         super()._open()
-        self._recent: OrderedDict[tuple[bytes, Lora | None], Floats] = OrderedDict()
+        self._page_cache: OrderedDict[tuple[bytes, Lora | None], Floats] = OrderedDict()
 
     def retrieve(
         self,
@@ -48,13 +52,33 @@ class Retriever(EncoderOnlyModel):
         adapter: str | None = None,
     ) -> list[Floats]:
         """For each query and then each page, a vector of length 1 for each of its tokens."""
-        fields = self._checked({"text": text, "images": images}, {"adapter": adapter})
-        queries = self.encode_texts(
-            [self._text_input(t, truncate) for t in fields["text"]], fields["adapter"]
-        )
-        loaded_pages = (page for image in _expand(fields["images"]) for page in load_pages(image))
-        pages = [self._page(loaded, fields["adapter"]) for loaded in loaded_pages]
-        return [unit(found["embeddings"]) for found in queries] + [page.copy() for page in pages]
+        request = self.parse({"text": text, "images": images, "adapter": adapter})
+        lora = self.adapters.find(request.adapter)
+        queries = self.encode_texts([self._text_input(t, truncate) for t in request.text], lora)
+        vectors = [l2_normalize(query["embeddings"]) for query in queries]
+        for image in _expand_folders(request.images):
+            vectors += [self._page_vectors(page, lora).copy() for page in load_pages(image)]
+        return vectors
+
+    def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
+        self._require(request.text and request.images, "a query and pages")
+        images = list(_expand_folders(request.images))
+
+        def postprocess(outputs: list[Outputs]) -> Record:
+            queries = [l2_normalize(query["embeddings"]) for query in outputs]
+            columns, names = [], list[str]()
+            with self.progress.task("Encoding the pages", len(images), "files") as update:
+                for done, image in enumerate(images, 1):
+                    is_named = _is_path(image) or isinstance(image, LoadedImage)
+                    for page in load_pages(image):
+                        vectors = self._page_vectors(page, lora)
+                        columns.append([(query @ vectors.T).max(axis=1).sum() for query in queries])
+                        names.append(page.name if is_named else f"picture {len(names) + 1}")
+                    update(done)
+            return {"scores": np.array(columns, np.float32).T.copy(), "pages": names}
+
+        text_inputs = [self._text_input(text, request.truncate) for text in request.text]
+        return Prepared(text_inputs, postprocess, lora)
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
         return self.input_builder.query(text, truncate)
@@ -62,41 +86,24 @@ class Retriever(EncoderOnlyModel):
     def image_outputs(self, image: ImageInput, lora: Lora | None) -> Outputs:
         return self.encode_texts([self.input_builder.page(load_image(image))], lora)[0]
 
-    def _page(self, image: LoadedImage, lora: Lora | None) -> Floats:
-        text_input = self.input_builder.page(image)
+    def _page_vectors(self, page: LoadedImage, lora: Lora | None) -> Floats:
+        text_input = self.input_builder.page(page)
         assert text_input.page
+        key = (text_input.page.digest, lora)
         with self._lock:
-            if (key := (text_input.page.digest, lora)) not in self._recent:
-                self._recent[key] = unit(self.encode_texts([text_input], lora)[0]["embeddings"])
-                if len(self._recent) > REMEMBERED_PAGES:
-                    self._recent.popitem(last=False)
-            return self._recent[key]
-
-    def _plan(self, fields: Fields) -> Plan:
-        self._require(fields.get("text") and fields.get("images"), "a query and pages")
-        images = list(_expand(fields["images"]))
-
-        def finish(found: list[Outputs]) -> Record:
-            queries = [unit(outputs["embeddings"]) for outputs in found]
-            columns, names = [], list[str]()
-            with self.progress.task("Reading the pages", len(images), "files") as update:
-                for done, image in enumerate(images, 1):
-                    for loaded in load_pages(image):
-                        page = self._page(loaded, fields["adapter"])
-                        columns.append([(query @ page.T).max(axis=1).sum() for query in queries])
-                        is_named = _is_path(image) or isinstance(image, LoadedImage)
-                        names.append(loaded.name if is_named else f"loaded {len(names) + 1}")
-                    update(done)
-            return {"scores": np.array(columns, np.float32).T.copy(), "pages": names}
-
-        return Plan([self._text_input(text, fields["truncate"]) for text in fields["text"]], finish)
+            if key not in self._page_cache:
+                (outputs,) = self.encode_texts([text_input], lora)
+                self._page_cache[key] = l2_normalize(outputs["embeddings"])
+                if len(self._page_cache) > MAX_CACHED_PAGES:
+                    self._page_cache.popitem(last=False)
+            return self._page_cache[key]
 
 
 def _is_path(image: ImageInput) -> bool:
     return isinstance(image, str | os.PathLike) and not str(image).startswith("data:")
 
 
-def _expand(images: Sequence[ImageInput]) -> Iterator[ImageInput]:
+def _expand_folders(images: Sequence[ImageInput]) -> Iterator[ImageInput]:
     """A folder's images come in the order of their names, with page 2 before page 10."""
 
     def order(path: Path) -> list[str]:
@@ -111,3 +118,24 @@ def _expand(images: Sequence[ImageInput]) -> Iterator[ImageInput]:
             raise RequestError(
                 f"{folder} holds no images; save each page as one (for a PDF: pdftoppm -png)"
             )
+
+
+def _display(result: Record, names: InputNames) -> Display:
+    rows = ranking_rows(names.texts, result["pages"], result["scores"], ".3f")
+    return Display(header=("Query", "Rank", "Page", "Score"), rows=rows)
+
+
+TASK = Task(
+    name="retrieve",
+    model_class=Retriever,
+    method="retrieve",
+    fields=("text", "images"),
+    modules=[{"text", "vision"}],
+    outputs={"text": {"embeddings"}},
+    auto_class="AutoModelForPreTraining",
+    card=CardExample("visual-document-retrieval", '--text "total revenue" --image pages/'),
+    usage='--text "What was the revenue?" --image pages/',
+    split=lambda request, has_files: [request],  # it finds and names the pages itself
+    display=_display,
+    array_key="scores",
+)

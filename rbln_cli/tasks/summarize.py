@@ -1,11 +1,11 @@
-"""The task summarize: an encoder reads a text once, and a decoder searches for its summary."""
+"""The task summarize: a text is encoded once, and beam search decodes its summary."""
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
@@ -18,12 +18,24 @@ from rbln_cli.engine.reply import Completion, Timings, Usage, describe_token
 from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import TextInput
-from rbln_cli.sampling import SAMPLING_KEYS, SEARCH_KEYS, Search, read_settings
-from rbln_cli.tasks.base import request
-from rbln_cli.tasks.base.encoder import EncoderModel, Fields, Item
+from rbln_cli.sampling import SEARCH_KEYS, SETTING_TYPES, Search, SearchFields, resolve_sampling
+from rbln_cli.tasks.base.encoder import EncoderModel
+from rbln_cli.tasks.base.model import BatchItem, result_or_error
+from rbln_cli.tasks.base.request import EMPTY_REQUEST, AdapterName, TaskRequest
+from rbln_cli.tasks.base.task import (
+    CardExample,
+    Display,
+    InputNames,
+    Task,
+)
 
-_SETTINGS = tuple(key for key in SAMPLING_KEYS + SEARCH_KEYS if key not in ("stop", "speculate"))
 LOOKAHEAD = 64  # results that may wait for an earlier, slower one
+
+
+class SummaryFields(SearchFields, total=False):
+    prompt_token_ids: Sequence[int] | None
+    truncate: bool
+    adapter: AdapterName | None
 
 
 @dataclass(eq=False)
@@ -37,11 +49,7 @@ class _Summary:
     result: Completion | RequestError | None = None
 
 
-class Summarizer(EncoderModel[Seq2Seq]):
-    USAGE = "< article.txt"
-    METHOD = "summarize"
-    FIELDS = ("prompt", "text", "prompt_token_ids", *_SETTINGS)
-
+class Summarizer(EncoderModel[Seq2Seq, Completion]):
     def _open(self) -> None:
         super()._open()
         stored = generation_config.load(self.artifact, self.progress)
@@ -49,145 +57,115 @@ class Summarizer(EncoderModel[Seq2Seq]):
         self._waiting: deque[_Summary] = deque()
         self._running: dict[int, _Summary] = {}  # by slot
 
-    def summarize(self, text: str | None = None, **fields: Any) -> Completion:
-        """`fields` are those of a batch line, such as `num_beams` and `max_new_tokens`."""
+    def summarize(self, text: str | None = None, **fields: Unpack[SummaryFields]) -> Completion:
         return self.run(prompt=text, **fields)
 
-    def run_batch(
-        self, requests: Iterable[Item], **defaults: Any
-    ) -> Iterator[Completion | RequestError]:
-        queue: deque[_Summary | RequestError] = deque()
+    def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Completion | RequestError]:
+        queue: deque[_Summary | RequestError] = deque()  # in the order of their results
 
-        def work() -> Iterator[Completion | RequestError]:
+        def step() -> Iterator[Completion | RequestError]:
             self._step()
-            while queue and (result := getattr(queue[0], "result", queue[0])):
+            while queue:
+                result = queue[0].result if isinstance(queue[0], _Summary) else queue[0]
+                if result is None:
+                    return
                 queue.popleft()
-                yield result  # type: ignore[misc]
+                yield result
+
+        def is_full() -> bool:
+            in_progress = len(self._waiting) + len(self._running)
+            return len(queue) > LOOKAHEAD or in_progress >= self.runner.slots
 
         try:
             for item in requests:
-                if item is not None:
-                    queue.append(self._submit(item, defaults))
-                yield from work() if item is None else ()
-                while len(queue) > LOOKAHEAD or (
-                    queue and len(self._waiting) + len(self._running) >= self.runner.slots
-                ):
-                    yield from work()
+                if item is None:
+                    yield from step()
+                elif isinstance(item, RequestError):
+                    queue.append(item)
+                else:
+                    queue.append(result_or_error(self._submit, item))
+                while queue and is_full():
+                    yield from step()
             while queue:
-                yield from work()
+                yield from step()
         finally:
             for summary in queue:  # they give up their slots at the next step
                 if isinstance(summary, _Summary):
                     summary.result = RequestError("it was cancelled")
 
-    def _submit(self, item: Fields | RequestError, defaults: Fields) -> "_Summary | RequestError":
-        if isinstance(item, RequestError):
-            return item
+    def _submit(self, request: TaskRequest) -> _Summary:
         started = time.perf_counter()
-        try:
-            fields = self._checked(item, defaults)
-            texts = [*fields.get("text", ()), *([fields["prompt"]] if "prompt" in fields else ())]
-            given = len(texts) + ("prompt_token_ids" in fields)
-            self._require(
-                given == 1 and all(map(str.strip, texts)), "one text (--input takes many)"
-            )
-            text_input = (
-                self.input_builder.from_text(texts[0], fields["truncate"])
-                if texts
-                else self.input_builder.from_ids(
-                    fields["prompt_token_ids"],
-                    fields.get("token_type_ids"),
-                    fields.get("position_ids"),
-                    fields["truncate"],
-                )
-            )
-            settings = self.settings(fields)
-        except RequestError as error:
-            return error.with_traceback(None)
-        rules, num_top_logprobs = self.rules(bool(settings.ignore_eos)), settings.logprobs
-        describe = (
-            None
-            if num_top_logprobs is None
-            else partial(
-                describe_token, self.input_builder.tokenizer, num_top_logprobs=num_top_logprobs
-            )
-        )
-        summary = _Summary(
-            text_input, fields["adapter"], BeamSearch(settings, rules, describe), rules, started
-        )
+        lora = self.adapters.find(request.adapter)
+        texts = request.text if request.prompt is None else (*request.text, request.prompt)
+        ids = request.prompt_token_ids
+        count = len(texts) + (ids is not None)
+        self._require(count == 1 and all(map(str.strip, texts)), "one text (--input takes many)")
+        if ids is None:
+            text_input = self.input_builder.from_text(texts[0], request.truncate)
+        else:
+            text_input = self.input_builder.from_ids(ids, truncate=request.truncate)
+        settings = self.settings(request)
+        rules, describe = self.rules(bool(settings.ignore_eos)), None
+        if settings.logprobs is not None:
+            tokenizer = self.input_builder.tokenizer
+            describe = partial(describe_token, tokenizer, num_top_logprobs=settings.logprobs)
+        summary = _Summary(text_input, lora, BeamSearch(settings, rules, describe), rules, started)
         self._waiting.append(summary)
         return summary
 
-    def settings(self, fields: Fields) -> Search:
-        """The request's, the recipe's, then the checkpoint's, whose lengths count the start."""
-        config, decoder = self._config, self.manifest.decoder
-        assert decoder
-        sampling = request.resolve_sampling(
-            generation_config.sampling(config),
-            bool(config.get("do_sample")),
-            self.defaults,
-            fields,
-        )
-        lengths = {
-            f"{end}_new_tokens": max(1, length - 1)
-            for end in ("min", "max")
-            if isinstance(length := config.get(f"{end}_length"), int) and length > 1
-        }
-        own = [
-            {key: layer.get(key) for key in SEARCH_KEYS}
-            for layer in (config, self.defaults, fields)
-        ]
-        own[0]["early_stopping"] = config.get("early_stopping") is True
-        layers = [lengths, msgspec.structs.asdict(sampling), *own]
-        found = read_settings(
-            {k: v for layer in layers for k, v in layer.items() if v is not None}, Search
-        )
-        beams, most = found.num_beams or 1, self.runner.max_beams
-        if beams > most:
+    def settings(self, request: TaskRequest = EMPTY_REQUEST) -> Search:
+        """The request's settings, over the recipe's, over the checkpoint's."""
+        assert self.manifest.decoder
+        checkpoint, do_sample = _checkpoint_settings(self._config), self._config.get("do_sample")
+        settings = resolve_sampling(checkpoint, bool(do_sample), self.defaults, request.sampling)
+        beams, max_beams = settings.num_beams or 1, self.runner.max_beams
+        if beams > max_beams:
             raise RequestError(
-                f"num_beams {beams} is above this artifact's {most}; compile it with --set "
+                f"num_beams {beams} is above this artifact's {max_beams}; compile it with --set "
                 f"generation.num_beams={beams}"
             )
-        if beams > 1 and found.temperature:
-            raise RequestError("a search among beams does not sample; pass --num-beams 1 as well")
-        room = decoder.max_seq_len - 1
-        return msgspec.structs.replace(
-            found, max_new_tokens=min(room, found.max_new_tokens or room)
-        )
+        if beams > 1 and settings.temperature:
+            raise RequestError("beam search does not sample; pass --num-beams 1 as well")
+        room = self.manifest.decoder.max_seq_len - 1
+        max_new_tokens = min(room, settings.max_new_tokens or room)
+        return msgspec.structs.replace(settings, max_new_tokens=max_new_tokens)
 
-    def rules(self, endless: bool = False) -> Rules:
-        return self._rules.endless() if endless else self._rules
+    def rules(self, ignore_eos: bool = False) -> Rules:
+        return self._rules.endless() if ignore_eos else self._rules
 
     def _step(self) -> None:
-        """Reads one waiting text if there is a slot for it, and otherwise extends every beam."""
+        """Encodes one waiting text if there is a slot for it, and otherwise extends every beam."""
         with self._lock:
-            running = self._running = {s: own for s, own in self._running.items() if not own.result}
-            free = [slot for slot in range(self.runner.slots) if slot not in running]
+            self._free_finished_slots()
+            stepped = self._running
+            free_slots = [slot for slot in range(self.runner.slots) if slot not in stepped]
             try:
-                if self._waiting and free:
-                    summary = self._waiting.popleft()
-                    if summary.result:
+                if self._waiting and free_slots:
+                    slot, summary = free_slots[0], self._waiting.popleft()
+                    if summary.result:  # it was cancelled
                         return
-                    self._running, running = running | {free[0]: summary}, {free[0]: summary}
+                    stepped = {slot: summary}
+                    self._running[slot] = summary
                     start = summary.rules.start_id
-                    found = {
-                        free[0]: self.runner.begin(free[0], summary.text_input, start, summary.lora)
-                    }
-                else:
+                    logits = self.runner.begin(slot, summary.text_input, start, summary.lora)
+                    self._advance(summary, logits)
+                elif stepped:
                     beams = {
-                        s: [b.tokens for b in own.search.running] for s, own in running.items()
+                        slot: [beam.tokens for beam in summary.search.running]
+                        for slot, summary in stepped.items()
                     }
-                    found = self.runner.advance(beams) if beams else {}
-                for slot, logits in found.items():
-                    self._advance(running[slot], logits)
+                    for slot, logits in self.runner.advance(beams).items():
+                        self._advance(stepped[slot], logits)
             except BaseException as error:  # a step cut short leaves its beams in doubt
-                for summary in running.values():
-                    summary.result = summary.result or RequestError(
-                        str(error) or "it was interrupted"
-                    )
+                cause = str(error) or "it was interrupted"
+                for summary in stepped.values():
+                    summary.result = summary.result or RequestError(cause)
                 if not isinstance(error, RequestError):
                     raise
-            self._running = {slot: own for slot, own in self._running.items() if not own.result}
+            self._free_finished_slots()
+
+    def _free_finished_slots(self) -> None:
+        self._running = {slot: each for slot, each in self._running.items() if not each.result}
 
     def _advance(self, summary: _Summary, logits: Floats) -> None:
         summary.search.advance(logits)
@@ -196,7 +174,7 @@ class Summarizer(EncoderModel[Seq2Seq]):
         if summary.search.running:
             return
         best, tokenizer = summary.search.best, self.input_builder.tokenizer
-        ids, writing = list(best.tokens[1:]), now - summary.first_token_at
+        ids, decode_seconds = list(best.tokens[1:]), now - summary.first_token_at
         ended = ids[-1] in summary.rules.end_ids and not summary.search.was_cut(best)
         summary.result = Completion(
             text=tokenizer.decode(ids) if tokenizer else "",
@@ -206,7 +184,49 @@ class Summarizer(EncoderModel[Seq2Seq]):
             timings=Timings(
                 vision_ms=0.0,
                 ttft_ms=round(1000 * (summary.first_token_at - summary.started), 3),
-                decode_tokens_per_s=round((len(ids) - 1) / writing, 3) if writing else 0.0,
+                decode_tokens_per_s=round((len(ids) - 1) / decode_seconds, 3)
+                if decode_seconds
+                else 0.0,
             ),
             logprobs=list(best.logprobs) or None,
         )
+
+
+def _checkpoint_settings(config: dict[str, Any]) -> Search:
+    """transformers' `min_length` and `max_length` count the start token."""
+    settings = msgspec.structs.asdict(generation_config.sampling(config))
+    settings |= {key: config.get(key) for key in SEARCH_KEYS}
+    settings["early_stopping"] = config.get("early_stopping") is True
+    for end in ("min", "max"):
+        length = config.get(f"{end}_length", 0)
+        if settings[f"{end}_new_tokens"] is None and length > 1:
+            settings[f"{end}_new_tokens"] = length - 1
+    return Search(**settings)
+
+
+def _split(request: TaskRequest, has_files: bool) -> list[TaskRequest]:
+    """Each file gets its own summary."""
+    return [replace(request, text=(text,)) for text in request.text] if has_files else [request]
+
+
+def _display(result: Completion, names: InputNames) -> Display:
+    was_cut = result.finish_reason == "length"
+    note = "The summary was cut off at the token limit" if was_cut else None
+    return Display(result.text.strip(), note=note)
+
+
+_SETTINGS = [key for key in SETTING_TYPES if key not in ("stop", "speculate")]
+TASK = Task(
+    name="summarize",
+    model_class=Summarizer,
+    method="summarize",
+    fields=("prompt", "text", "prompt_token_ids", *_SETTINGS),
+    modules=[{"text", "decoder"}],
+    auto_class="AutoModelForSeq2SeqLM",
+    card=CardExample("summarization", "< article.txt"),
+    usage="< article.txt",
+    stdin_field="prompt",
+    stdin_advice="pass --file - in place of -p or --text",
+    split=_split,
+    display=_display,
+)

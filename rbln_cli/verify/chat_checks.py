@@ -30,7 +30,7 @@ def checks(sides: Sides[Model]) -> list[Check]:
         "reply": lambda: _reply_fault(sides, generator),
         "reply length": lambda: _length_fault(sides, generator),
         "generation rules": lambda: rule_checks.rules_fault(sides, generator),
-        "sampling": lambda: rule_checks.sampling_fault(generator, model.sampling({}), vocab_size),
+        "sampling": lambda: rule_checks.sampling_fault(generator, model.sampling(), vocab_size),
     }
     return sides.checks(faults)
 
@@ -69,7 +69,9 @@ def _length_fault(sides: Sides[Model], generator: Generator) -> str | None:
     elif not theirs and config.max_length:
         theirs = config.max_length - 1
     theirs = min(theirs or room, room)
-    reply = model.prepare({"prompt_token_ids": [5], "ignore_eos": False, "adapter": sides.adapter})
+    reply = model.prepare(
+        model.parse({"prompt_token_ids": [5], "ignore_eos": False, "adapter": sides.adapter})
+    )
     if (ours := reply.max_length - 1) == theirs or room < 1:
         return None
     return f"a reply may have {theirs} tokens in transformers, and {ours} in the artifact"
@@ -106,7 +108,7 @@ def _reply_fault(sides: Sides[Model], generator: Generator) -> str | None:
     ours = chat_cases.logits(sides, prompt, range(start - 1, start + len(tokens) - 1), tokens[:-1])
     if fault := compare("", ours, theirs, for_steps(sides.limits)).fault:
         return fault
-    penalty = model.sampling({}).repetition_penalty or 1
+    penalty = model.sampling().repetition_penalty or 1
     slack = 2 * max(penalty, 1 / penalty) * np.abs(ours - theirs).max() + 1e-4
     for step, (token, row) in enumerate(zip(tokens, scores, strict=True)):
         if not row[token] >= row.max() - slack:

@@ -52,7 +52,7 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def verify(
-    model: Model | EncoderModel[Any],
+    model: Model | EncoderModel[Any, Any],
     images: Sequence[ImageInput] = (),
     adapter: str | None = None,
     text: str | None = None,
@@ -194,7 +194,7 @@ def _check_memory(manifest: Manifest, dtype: str) -> None:
 
 
 def _check_same_model(
-    model: Model | EncoderModel[Any], reference: Reference, name: str | None
+    model: Model | EncoderModel[Any, Any], reference: Reference, name: str | None
 ) -> None:
     """Another kind or size of model cannot be fed the same inputs."""
 

@@ -13,7 +13,7 @@ from rbln_cli.engine.job import Outputs
 from rbln_cli.errors import PromptTooLongError, listing
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.record import TextInput
-from rbln_cli.tasks.base.encoder import EncoderModel, EncoderOnlyModel, unit
+from rbln_cli.tasks.base.encoder import EncoderModel, EncoderOnlyModel, l2_normalize
 from rbln_cli.tasks.summarize import Summarizer
 from rbln_cli.verify import inputs, sentence_model
 from rbln_cli.verify.chat_cases import OTHER_IDS
@@ -26,7 +26,7 @@ Prepared = tuple[TextInput, Inputs]  # one text, as each side takes it
 
 
 def cases(
-    sides: Sides[EncoderModel[Any]], windows: list[str] | None, images: list[LoadedImage]
+    sides: Sides[EncoderModel[Any, Any]], windows: list[str] | None, images: list[LoadedImage]
 ) -> Iterator[Case]:
     """`windows` are the pieces of a user's text."""
     manifest = sides.model.manifest
@@ -38,7 +38,7 @@ def cases(
         yield sides.case("picture", partial(_image_case, sides, image))
 
 
-def split(sides: Sides[EncoderModel[Any]], text: str) -> list[str]:
+def split(sides: Sides[EncoderModel[Any, Any]], text: str) -> list[str]:
     """A user's text, in windows that the model takes whole."""
 
     def fits(piece: str) -> bool:
@@ -59,7 +59,7 @@ def split(sides: Sides[EncoderModel[Any]], text: str) -> list[str]:
     return list(inputs.windows(text, fits))
 
 
-def _text_input(model: EncoderModel[Any], text: str, truncate: bool) -> TextInput:
+def _text_input(model: EncoderModel[Any, Any], text: str, truncate: bool) -> TextInput:
     if model.manifest.task == "retrieve":
         return model.input_builder.query(text, truncate)
     if model.manifest.task == "answer":
@@ -67,7 +67,7 @@ def _text_input(model: EncoderModel[Any], text: str, truncate: bool) -> TextInpu
     return model.input_builder.from_text(text, truncate)
 
 
-def _prepare(sides: Sides[EncoderModel[Any]], text: str) -> Prepared:
+def _prepare(sides: Sides[EncoderModel[Any, Any]], text: str) -> Prepared:
     model, reference, spec = sides.model, sides.reference, sides.model.manifest.text
     assert spec
     if model.input_builder.tokenizer is None:
@@ -93,7 +93,7 @@ def _prepare(sides: Sides[EncoderModel[Any]], text: str) -> Prepared:
     return model.for_head(text_input) if isinstance(model, EncoderOnlyModel) else text_input, given
 
 
-def _own_text_cases(sides: Sides[EncoderModel[Any]]) -> Iterator[Case]:
+def _own_text_cases(sides: Sides[EncoderModel[Any, Any]]) -> Iterator[Case]:
     """A short text and a long one, which an encoder reads in one batch."""
     model, spec = sides.model, sides.model.manifest.text
     assert spec
@@ -106,7 +106,9 @@ def _own_text_cases(sides: Sides[EncoderModel[Any]]) -> Iterator[Case]:
 
 
 def _text_case(
-    sides: Sides[EncoderModel[Any]], windows: list[Prepared], beside: list[TextInput] | None = None
+    sides: Sides[EncoderModel[Any, Any]],
+    windows: list[Prepared],
+    beside: list[TextInput] | None = None,
 ) -> Case:
     compare_one = _summary_case if isinstance(sides.model, Summarizer) else _encoder_case
     found = []
@@ -147,7 +149,7 @@ def _worst(name: str, sides: Sides[Any], ours: Outputs, theirs: Outputs, fault: 
     """Logits, where there are any, speak for the whole; otherwise the output furthest off does."""
     if "logits" in ours:
         return compare(name, ours["logits"], theirs["logits"], for_windows(sides.limits), fault)
-    ours = ours | ({"embeddings": unit(ours["embeddings"])} if "embeddings" in ours else {})
+    ours = ours | ({"embeddings": l2_normalize(ours["embeddings"])} if "embeddings" in ours else {})
     found = []
     for key in (key for key in ours if key in theirs):
         rows, expected = ours[key], theirs[key]

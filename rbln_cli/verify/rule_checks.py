@@ -113,7 +113,9 @@ def _play(
     wanted = [*wanted, *plain[-2:]][: max(1, decoder.max_seq_len - len(prompt))]
     theirs = generator.decoding(prompt, do_sample=False, max_new_tokens=len(wanted))
     settings = {"temperature": 0, "max_new_tokens": len(wanted), "ignore_eos": False}
-    ours = sides.model.prepare({"prompt_token_ids": prompt, "adapter": sides.adapter, **settings})
+    ours = sides.model.prepare(
+        sides.model.parse({"prompt_token_ids": prompt, "adapter": sides.adapter, **settings})
+    )
     floor = np.random.default_rng(0).uniform(-1001, -1000, decoder.vocab_size).astype(np.float32)
     ids = list(prompt)
     for step, token in enumerate(wanted):

@@ -27,7 +27,7 @@ def checks(sides: Sides[Summarizer]) -> list[Check]:
         {
             "summary": lambda: _summary_fault(sides, generator),
             "sampling": lambda: rule_checks.sampling_fault(
-                generator, model.settings({}), decoder.vocab_size
+                generator, model.settings(), decoder.vocab_size
             ),
         }
     )

@@ -6,9 +6,9 @@ import pexpect
 import pytest
 
 from rbln_cli import RequestError
-from rbln_cli.cli.common.repl import ChatSession
-from rbln_cli.cli.common.terminal import harmless
-from rbln_cli.cli.typed_paths import dragged_paths, mentioned_images
+from rbln_cli.cli.common.repl import Repl
+from rbln_cli.cli.common.terminal import escape_controls
+from rbln_cli.cli.common.typed_paths import dragged_paths, mentioned_images
 from tests import tiny
 
 
@@ -108,7 +108,7 @@ def test_an_image_is_found_in_a_sentence(typed, found, here):
 
 def test_a_typed_image_gets_a_hint_until_it_is_attached(load, here, capsys):
     tiny.image().save(path := here / "a.png")
-    session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
+    session = Repl(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
     session.handle(f"{path} what is it?")
     assert f"write /image {path}" in capsys.readouterr().err and len(session.chat.messages) == 2
     session.handle(f"/image {path}")
@@ -120,7 +120,7 @@ def test_a_typed_image_gets_a_hint_until_it_is_attached(load, here, capsys):
 
 def test_a_tiff_attaches_every_page_and_is_saved_so(load, here):
     tiny.image(0).save("scan.tif", save_all=True, append_images=[tiny.image(1)])
-    session = ChatSession(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
+    session = Repl(load("gemma3", max_seq_len=512).chat(max_new_tokens=1), [])
     for line in ("/image scan.tif", "What?", "/save chat.json", "/load chat.json"):
         session.handle(line)
     pages = [image.image.tobytes() for image in session.chat.messages[0].images]
@@ -139,4 +139,4 @@ def test_a_file_goes_with_the_first_message(artifact, here):
 
 
 def test_control_characters_are_shown_not_obeyed():
-    assert harmless("a\x1b]0;x\x07\r\n\t\x9b[b]") == "a\\x1b]0;x\\x07\n\t\\x9b[b]"
+    assert escape_controls("a\x1b]0;x\x07\r\n\t\x9b[b]") == "a\\x1b]0;x\\x07\n\t\\x9b[b]"

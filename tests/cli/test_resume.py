@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 
-from rbln_cli.cli import batch_output
-from rbln_cli.cli.batch import Batch
+from rbln_cli.cli.common.terminal import TerminalProgress
 from rbln_cli.errors import RblnError
-from rbln_cli.tasks.batch_file import ready_defaults
+from rbln_cli.tasks.batch.job import Batch
+from rbln_cli.tasks.batch.lines import Line
+from rbln_cli.tasks.batch.output import kept_records
 from tests import tiny
 
 BRIEF = {"max_new_tokens": 2}
@@ -45,17 +45,17 @@ def test_a_killed_batch_goes_on_and_only_as_the_same_job(artifact, rbln, here):
 
 
 def test_records_cut_at_any_byte_are_kept_whole(tmp_path):
-    lines = [(1, '{"id": "é"}'), (3, "{bad"), (4, "{}")]
+    lines = [Line(1, '{"id": "é"}'), Line(3, "{bad"), Line(4, "{}")]
     content = b'{"id": "\\u00e9", "text": ""}\n{"id": 3, "error": ""}\n{"id": 4, "text": ""}\n'
     for size in range(len(content) + 1):
         (path := tmp_path / "out").write_bytes(content[:size])
-        kept, done = batch_output.kept_records(path, iter(lines)), content[:size].count(b"\n")
+        kept, done = kept_records(path, iter(lines)), content[:size].count(b"\n")
         assert (kept.size, kept.failed) == (content[:size].rfind(b"\n") + 1, done > 1)
         assert list(kept.rest) == lines[done:]
     for other in (b"my notes", b"my notes\n", content[29:], content * 2):
         path.write_bytes(other)
         with pytest.raises(RblnError, match="cannot resume"):
-            batch_output.kept_records(path, iter(lines))
+            kept_records(path, iter(lines))
 
 
 def test_an_array_goes_on_from_its_last_whole_line(artifact, rbln, here):
@@ -81,12 +81,8 @@ def run_job(model, lines=None, output="out.jsonl", resume=True, name="in.jsonl",
     if lines is not None:
         write_lines(lines)
     flags = BRIEF | flags if model.manifest.task == "chat" else flags
-    try:
-        batch = Batch(model.artifact, name, Path(output), flags, resume)
-        batch.run_here(model, ready_defaults(model, flags))
-    except typer.Exit as exit:
-        return exit.exit_code
-    return 0
+    batch = Batch(model.artifact, name, Path(output), flags, resume, TerminalProgress())
+    return 1 if batch.run(model, model.check_defaults(model.parse(flags))) else 0
 
 
 def piped(lines):
@@ -154,13 +150,14 @@ def test_a_file_that_was_saved_over_stops_a_resume_and_is_no_output(kind, load, 
 
 def test_a_running_job_stops_when_its_adapter_is_saved_over(load, checkpoint, here, monkeypatch):
     model, folder = load("llama"), tiny.save_adapter(checkpoint("llama"), here / "tuned")
-    print_json = batch_output.print_json
+    run_requests = model.run_requests
 
-    def train(*arguments):
-        print_json(*arguments)
-        tiny.save_adapter(checkpoint("llama"), folder, seed=2)
+    def train_after_each(requests):
+        for result in run_requests(requests):
+            yield result
+            tiny.save_adapter(checkpoint("llama"), folder, seed=2)
 
-    monkeypatch.setattr(batch_output, "print_json", train)
+    monkeypatch.setattr(model, "run_requests", train_after_each)
     with pytest.raises(RblnError, match="'tuned' was saved over during this job"):
         run_job(model, [{"prompt": "a"}] * 3, adapter="tuned")
     assert len(answers(here / "out.jsonl")) == 1

@@ -8,7 +8,8 @@ import yaml
 
 import rbln_cli
 from rbln_cli.recipe.load import load_recipe, shipped_recipes
-from rbln_cli.tasks.batch_file import run_lines
+from rbln_cli.tasks.batch.lines import Line
+from rbln_cli.tasks.batch.run import run_lines
 from tests import tiny
 from tests.fuzz.mutations import each_seed, garbled, mutated
 
@@ -78,9 +79,10 @@ def test_batch_lines(family, load, here):
     model = load(family)
 
     def attempt(chance):
-        lines = [(n, spoilt(line, chance)) for n, line in enumerate(LINES)]
+        lines = [Line(n, spoilt(line, chance)) for n, line in enumerate(LINES)]
         defaults = {"max_new_tokens": 2} if family == "gemma3" else {}
-        assert len(list(run_lines(model, iter(lines), here, defaults))) == len(lines)
+        results = run_lines(model, iter(lines), here, defaults, model.parse(defaults))
+        assert len(list(results)) == len(lines)
 
     each_seed(attempt)
 

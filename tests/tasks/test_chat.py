@@ -88,7 +88,7 @@ def test_a_long_saved_chat_is_tokenized_in_linear_time(turns, load, tmp_path, mo
     (tmp_path / "chat.json").write_text(json.dumps(record))
     model, counts = load("llama"), []
     chat, prepare = model.chat(**SHORT), model.prepare
-    monkeypatch.setattr(model, "prepare", lambda f: counts.append(len(f["messages"])) or prepare(f))
+    monkeypatch.setattr(model, "prepare", lambda r: counts.append(len(r.messages)) or prepare(r))
     chat.load(tmp_path / "chat.json")
     assert 64 < chat.send("And?").usage.prompt_tokens < 192
     assert len(counts) <= 14 and sum(counts) < 2.1 * len(messages)

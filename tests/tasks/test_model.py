@@ -9,7 +9,7 @@ import torch
 import rbln_cli
 from rbln_cli import RblnError, RequestError
 from rbln_cli.prompt.images.loading import load_image
-from rbln_cli.sampling import SAMPLING_KEYS
+from rbln_cli.sampling import SAMPLING_KEYS, SEARCH_KEYS, SearchFields
 from rbln_cli.tasks.base.request import Settings
 from tests import oracle, tiny
 from tests.oracle import answer
@@ -20,6 +20,7 @@ IDS = tiny.token_ids(21)
 def test_every_public_name_resolves_and_every_setting_is_typed():
     assert all(getattr(rbln_cli, name) for name in rbln_cli.__all__)
     assert set(Settings.__annotations__) == {"system", "adapter", "json_schema", *SAMPLING_KEYS}
+    assert tuple(SearchFields.__annotations__) == SAMPLING_KEYS + SEARCH_KEYS
 
 
 def test_a_stream_joins_to_the_reply(load):
@@ -83,12 +84,12 @@ def test_flags_beat_the_recipe_which_beats_the_checkpoint(own_checkpoint, load):
     stored = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 64}
     (folder / "generation_config.json").write_text(json.dumps(stored))
     model = load(folder, generation={"top_p": 0.5, "top_k": 5, "system": "Be brief."})
-    found = model.sampling({"top_k": 0})
+    found = model.sampling(model.parse({"top_k": 0}))
     assert (found.temperature, found.top_p, found.top_k) == (0.6, 0.5, 0)
     assert "Be brief." in model.build_prompt("Hi").text
     assert "system" not in model.build_prompt("Hi", system="").text
-    assert load("llama").sampling({}).temperature == 0
-    assert load("llama").sampling({"top_p": 0.9}).temperature == 1
+    assert load("llama").sampling().temperature == 0
+    assert load("llama").sampling(model.parse({"top_p": 0.9})).temperature == 1
 
 
 def test_a_batch_keeps_order_isolates_faults_and_reads_little_ahead(load):
@@ -122,7 +123,8 @@ def test_a_closed_model_says_so(load):
 
 def test_a_reply_does_not_keep_its_images_at_their_full_size(load):
     image = load_image(tiny.image())
-    watched, reply = weakref.ref(image), load("gemma3").prepare({"images": [image]})
+    model = load("gemma3")
+    watched, reply = weakref.ref(image), model.prepare(model.parse({"images": [image]}))
     del image
     gc.collect()
     assert reply.prompt.tiles and watched() is None

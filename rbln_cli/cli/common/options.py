@@ -1,18 +1,22 @@
 """Arguments and flags that several commands take."""
 
+import inspect
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 import typer
 from typer.core import TyperCommand
 
-from rbln_cli.cli.common.terminal import TerminalProgress, aside
+from rbln_cli.cli.common.terminal import TerminalProgress, print_note
 from rbln_cli.errors import RblnError
+from rbln_cli.sampling import SETTING_TYPES, Search
 
 if TYPE_CHECKING:
     from rbln_cli import refs
+    from rbln_cli.artifact.reader import Artifact
     from rbln_cli.targets import RuntimeOptions
 
 
@@ -23,7 +27,9 @@ class Command(TyperCommand):
         given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
         for flag, count in Counter(given).items():
             if count > 1 and not (flag.multiple or flag.is_flag or ctx.resilient_parsing):
-                aside(f"{flag.opts[0]} takes one value and was given {count}; the last is used")
+                print_note(
+                    f"{flag.opts[0]} takes one value and was given {count}; the last is used"
+                )
         return super().parse_args(ctx, args)
 
 
@@ -85,6 +91,29 @@ Timeout = Annotated[
 ]
 
 
+def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command a flag for each sampling setting, in place of its `**sampling`."""
+    signature = inspect.signature(command)
+    parameters = list(signature.parameters.values())[:-1]
+    for key, hint in get_type_hints(Search).items():
+        flag, value_type = f"--{key.replace('_', '-')}", get_args(hint)[0]
+        description = get_args(SETTING_TYPES[key])[1].description
+        if value_type is bool:
+            info = option(description, f"{flag}/--no-{flag[2:]}")
+        elif value_type in (int, float):
+            info = option(description, flag, metavar="N" if value_type is int else "X")
+        else:
+            hint, info = (
+                list[str] | None,
+                option(f"{description} Repeatable.", flag, metavar="TEXT"),
+            )
+        annotation: Any = Annotated[hint, info]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(key, kind, default=None, annotation=annotation))
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return command
+
+
 def numbers(text: str, flag: str, least: int = 0) -> list[int]:
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() and least <= int(word[:12]) < 1 << 24 for word in words):
@@ -104,7 +133,7 @@ def runtime_options(
     pairs = [entry.partition("=") for entry in device_map or ()]
     for name, count in Counter(name for name, _, _ in pairs).items():
         if count > 1:
-            aside(f"--device-map names {name} {count} times; the last is used")
+            print_note(f"--device-map names {name} {count} times; the last is used")
     return RuntimeOptions(
         threads,
         numbers(device, "--device") if device and not device[0].isalpha() else device,
@@ -114,20 +143,20 @@ def runtime_options(
     )
 
 
-def find_artifact(ref: str | None) -> Path:
+def open_artifact(ref: str | None) -> "Artifact":
     from rbln_cli import refs
 
-    return refs.find_artifact(ref, _compile_apart, TerminalProgress())
+    return refs.open_artifact(ref, _compile_in_subprocess, TerminalProgress())
 
 
 def load_model(ref: str | None, runtime: "RuntimeOptions") -> Any:
     from rbln_cli import api
 
-    return api.load(find_artifact(ref), **vars(runtime), progress=TerminalProgress())
+    return api.load_artifact(open_artifact(ref), runtime, TerminalProgress())
 
 
-def _compile_apart(recipe: "refs.Ref") -> None:
-    """In a process of its own, so that this one does not carry torch's memory from then on."""
+def _compile_in_subprocess(recipe: "refs.Ref") -> None:
+    """So that this process does not carry torch's memory from then on."""
     import subprocess
 
     command = [sys.executable, "-Pm", "rbln_cli", "compile", "--", str(recipe)]

@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,17 +13,19 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.output import create_output
 
-from rbln_cli.cli.attachments import Attachment, as_message
 from rbln_cli.cli.common import interrupt
-from rbln_cli.cli.common.terminal import aside, complain, harmless
-from rbln_cli.cli.typed_paths import dragged_paths, mentioned_images
+from rbln_cli.cli.common.attachments import Attachment, as_message
+from rbln_cli.cli.common.terminal import escape_controls, print_error, print_note
+from rbln_cli.cli.common.typed_paths import dragged_paths, mentioned_images
 from rbln_cli.engine import reply
 from rbln_cli.errors import RblnError, RequestError, suggest
-from rbln_cli.prompt.images.loading import LoadedImage, load_pages
+from rbln_cli.prompt.images.loading import LoadedImage, load_image, load_pages
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.tasks.base.conversation import Chat
-from rbln_cli.tasks.chat import Stream
+from rbln_cli.tasks.base.generator import Stream
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.chat import Model
 
 COMMANDS = {
     "/image": ("FILE...", "attach images to the next message"),
@@ -39,7 +42,17 @@ COMMANDS = {
 }
 
 
-class ChatSession:
+def start_repl(
+    model: Model, request: TaskRequest, flags: dict[str, Any], files: Sequence[Attachment]
+) -> None:
+    if files:  # one that is too long is refused now, and not after the user has typed
+        with_files = replace(request, prompt=as_message(files, None))
+        model.prompt_for(with_files, model.adapters.find(request.adapter))
+    settings = {key: value for key, value in flags.items() if key != "images"}
+    Repl(model.chat(**settings), list(map(load_image, request.images)), files).run()
+
+
+class Repl:
     def __init__(
         self, chat: Chat, images: list[LoadedImage], files: Sequence[Attachment] = ()
     ) -> None:
@@ -56,11 +69,11 @@ class ChatSession:
         session: PromptSession[str] = PromptSession(
             output=output, completer=_Completer(), complete_while_typing=False
         )
-        aside("Type /help for commands. Ctrl-C stops a reply; Ctrl-D leaves.")
+        print_note("Type /help for commands. Ctrl-C stops a reply; Ctrl-D leaves.")
         for image in self.images:
             _announce(image)
         for file in self.files:
-            aside(f"Attached {file.name} ({len(file.text):,} characters)")
+            print_note(f"Attached {file.name} ({len(file.text):,} characters)")
         while True:
             try:
                 self.handle(session.prompt(">>> "))
@@ -69,10 +82,10 @@ class ChatSession:
             except KeyboardInterrupt:
                 continue
             except RblnError as error:
-                complain(str(error))
+                print_error(str(error))
 
     def handle(self, line: str) -> None:
-        word, rest = [*line.split(None, 1), "", ""][:2]
+        word, rest = _first_word(line)
         if word in COMMANDS or word == "/quit":
             if rest and word in ("/retry", "/stats", "/clear"):
                 raise RequestError(f"{word} takes nothing after it; write it alone")
@@ -102,7 +115,7 @@ class ChatSession:
             advice = f"to show it the image, write /image {shlex.quote(name)} and ask again"
             if not self.chat.model.manifest.vision:
                 advice = "it reads only text, and /image needs a vision model"
-            aside(f"The model is given only the name {name}; {advice}")
+            print_note(f"The model is given only the name {name}; {advice}")
 
     def _show(self, stream: Stream) -> None:
         started = False
@@ -111,15 +124,15 @@ class ChatSession:
                 for piece in stream:
                     piece = piece if started else piece.lstrip()
                     started = started or bool(piece)
-                    print(harmless(piece), end="", flush=True)
+                    print(escape_controls(piece), end="", flush=True)
                 self.last = stream.result()
         except KeyboardInterrupt:
             print(flush=True)
-            aside("Stopped")
+            print_note("Stopped")
             return
         print("\n", flush=True)
         if self.last.finish_reason == "length":
-            aside("The reply was cut off at the token limit; /set max_new_tokens changes it")
+            print_note("The reply was cut off at the token limit; /set max_new_tokens changes it")
 
     def _image(self, rest: str) -> None:
         paths = dragged_paths(_required(rest, "/image"))
@@ -132,21 +145,23 @@ class ChatSession:
     def _system(self, rest: str) -> None:
         if rest:
             self.chat.set(system="" if rest == "none" else rest)
-        system = self.chat.settings.get("system", self.chat.model.defaults.get("system"))
-        aside(f"System prompt: {system}" if system else "There is no system prompt")
+        system = self.chat.settings.get("system", self.chat.model.defaults.system)
+        print_note(f"System prompt: {system}" if system else "There is no system prompt")
 
     def _adapter(self, rest: str) -> None:
         names = list(self.chat.model.manifest.adapters)
         if rest:
             name = rest if rest in (*names, *BASE_NAMES) else _one_path(rest)
             self.chat.set(adapter=None if name in BASE_NAMES else name)
-        aside(f"Adapter: {self.chat.settings.get('adapter', 'none')}")
+        print_note(f"Adapter: {self.chat.settings.get('adapter', 'none')}")
         if not rest:
-            aside(f"Choose from {', '.join([*names, 'none'])}, or name a PEFT folder")
+            print_note(f"Choose from {', '.join([*names, 'none'])}, or name a PEFT folder")
 
     def _set(self, rest: str) -> None:
         if rest:
-            key, value = [*rest.replace("=", " ", "=" in rest.split()[0]).split(None, 1), ""][:2]
+            if "=" in rest.split()[0]:
+                rest = rest.replace("=", " ", 1)
+            key, value = _first_word(rest)
             key, value = key.lstrip("-").replace("-", "_"), value.removeprefix("= ")
             if key not in SAMPLING_KEYS:
                 raise RequestError(f"unknown setting '{key}'; {suggest(key, SAMPLING_KEYS)}")
@@ -154,8 +169,8 @@ class ChatSession:
                 raise RequestError(f"write /set {key} VALUE, or /set {key} default")
             change: Any = {key: None if value == "default" else value}
             self.chat.set(**change)
-        settings = msgspec.to_builtins(self.chat.model.sampling(self.chat.settings))
-        aside(", ".join(f"{key} {value}" for key, value in settings.items()))
+        settings = msgspec.to_builtins(self.chat.model.sampling(self.chat.defaults))
+        print_note(", ".join(f"{key} {value}" for key, value in settings.items()))
 
     def _retry(self, rest: str) -> None:
         before = len(self.chat.messages)
@@ -167,17 +182,17 @@ class ChatSession:
 
     def _save(self, rest: str) -> None:
         self.chat.save(path := _one_path(_required(rest, "/save")))
-        aside(f"Saved {len(self.chat.messages)} messages to {path}")
+        print_note(f"Saved {len(self.chat.messages)} messages to {path}")
 
     def _load(self, rest: str) -> None:
         self.chat.load(path := _one_path(_required(rest, "/load")))
-        aside(f"Loaded {len(self.chat.messages)} messages from {path}")
+        print_note(f"Loaded {len(self.chat.messages)} messages from {path}")
 
     def _stats(self, rest: str) -> None:
         if self.last is None:
             raise RequestError("there has been no reply yet")
         usage, timings = self.last.usage, self.last.timings
-        aside(
+        print_note(
             f"Prompt: {usage.prompt_tokens} tokens ({usage.image_tokens} image, "
             f"{usage.cached_tokens} cached), of {self.chat.model.decoder.max_seq_len}\n"
             f"First token: {timings.ttft_ms:.0f} ms (vision {timings.vision_ms:.0f} ms)\n"
@@ -187,19 +202,25 @@ class ChatSession:
     def _clear(self, rest: str) -> None:
         self.chat.clear()
         self.images, self.files = [], []
-        aside("Cleared")
+        print_note("Cleared")
 
     def _help(self, rest: str) -> None:
         for name, (arguments, meaning) in COMMANDS.items():
-            aside(f"{f'{name} {arguments}':20}{meaning}")
-        aside("Start a message with // to send a leading slash.")
+            print_note(f"{f'{name} {arguments}':20}{meaning}")
+        print_note("Start a message with // to send a leading slash.")
 
     def _exit(self, rest: str) -> None:
         raise EOFError
 
 
+def _first_word(text: str) -> tuple[str, str]:
+    """The word, and the rest of the text."""
+    words = text.split(None, 1)
+    return words[0] if words else "", words[1] if len(words) > 1 else ""
+
+
 def _announce(image: LoadedImage) -> None:
-    aside(f"Attached {image.name} ({image.image.width}x{image.image.height})")
+    print_note(f"Attached {image.name} ({image.image.width}x{image.image.height})")
 
 
 def _required(rest: str, command: str) -> str:

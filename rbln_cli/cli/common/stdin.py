@@ -1,15 +1,12 @@
 """Standard input, as the text that a task works on."""
 
-import fcntl
-import os
-import stat
 import sys
-import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rbln_cli.cli.common.terminal import aside
+from rbln_cli import platform
+from rbln_cli.cli.common.terminal import print_note
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.textfile import read_stream
@@ -42,25 +39,12 @@ def is_named_by(name: str) -> bool:
         return False
 
 
-def _has_unread_bytes() -> bool:
-    """It neither waits nor reads: a shell loop may be reading its own lines from there."""
-    try:
-        status = os.fstat(descriptor := sys.stdin.fileno())
-        if stat.S_ISREG(status.st_mode):
-            return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
-        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
-            return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-    except (AttributeError, OSError, ValueError):  # closed, or not a real file
-        pass
-    return False
-
-
 @contextmanager
 def left_unread(advice: str) -> Iterator[None]:
     """Notes any input that is waiting. It looks again afterwards, since a writer may be slow."""
     note = f"Standard input is not read; {advice}, or silence this with < /dev/null"
-    if noted := _has_unread_bytes():
-        aside(note)
+    if noted := platform.has_unread_bytes(sys.stdin):
+        print_note(note)
     yield
-    if not noted and _has_unread_bytes():
-        aside(note)
+    if not noted and platform.has_unread_bytes(sys.stdin):
+        print_note(note)

@@ -17,12 +17,12 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32}
 BAR_DELAY_SECONDS = 0.25  # work that ends sooner shows no bar
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters made visible, so that no text can steer a terminal."""
     return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
-def harmless_json(text: str) -> str:
+def escape_json_controls(text: str) -> str:
     """The same for JSON, whose control characters all lie inside strings."""
     unsafe = _CONTROLS if sys.stdout.encoding == "utf-8" else re.compile(r"[^ -~]")
     return unsafe.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\u007f"), text)
@@ -34,15 +34,19 @@ def is_screen(stream: TextIO) -> bool:
 
 def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     plain = os.environ.get("NO_COLOR") or not is_screen(stream or sys.stdout)
-    return harmless(text) if plain else f"\x1b[{_STYLES[style]}m{harmless(text)}\x1b[0m"
+    return (
+        escape_controls(text) if plain else f"\x1b[{_STYLES[style]}m{escape_controls(text)}\x1b[0m"
+    )
 
 
-def aside(message: str) -> None:
+def print_note(message: str) -> None:
     print(styled(message, "dim", sys.stderr), file=sys.stderr, flush=True)
 
 
-def complain(message: str) -> None:
-    print(styled("error:", "red", sys.stderr), harmless(message), file=sys.stderr, flush=True)
+def print_error(message: str) -> None:
+    print(
+        styled("error:", "red", sys.stderr), escape_controls(message), file=sys.stderr, flush=True
+    )
 
 
 def print_json(record: Any, stream: TextIO | None = None) -> None:
@@ -54,7 +58,10 @@ def print_table(
     rows: Sequence[Sequence[object]], header: Sequence[str] = (), right: int = 0
 ) -> None:
     """The last `right` columns hold numbers."""
-    cells = [[harmless(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)]
+    cells = [
+        [escape_controls(str(cell)) for cell in row]
+        for row in ([header, *rows] if header else rows)
+    ]
     if header:  # a column with nothing to say is left out
         used = [index for index in range(len(header)) if any(row[index] for row in cells[1:])]
         right = sum(index >= len(header) - right for index in used)
@@ -74,7 +81,7 @@ class TerminalProgress(Progress):
         self._bars = bars and is_screen(sys.stderr)
 
     def note(self, message: str) -> None:
-        aside(message)
+        print_note(message)
 
     @contextmanager
     def task(
@@ -121,6 +128,6 @@ def _start_bar(label: str, total: float | None) -> Any:
         redirect_stdout=False,
         refresh_per_second=5,
     )
-    bar.add_task(harmless(label), total=total, count="")
+    bar.add_task(escape_controls(label), total=total, count="")
     bar.start()
     return bar

@@ -1,4 +1,4 @@
-"""Finds the adapter that a request names: one in the artifact, or one brought along."""
+"""Finds the adapter that a request names: one in the artifact, or a PEFT folder or hub id."""
 
 import os
 import threading
@@ -14,8 +14,9 @@ from rbln_cli.errors import RblnError, RequestError, suggest
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.schema import BASE_NAMES
+from rbln_cli.tasks.base.request import AdapterName
 
-KEPT_FROM_OUTSIDE = 16
+MAX_CACHED_EXTERNAL = 16
 
 
 class Adapters:
@@ -23,8 +24,8 @@ class Adapters:
         self._artifact, self._progress = artifact, progress
         self.merged = next((n for n, a in artifact.manifest.adapters.items() if a.merged), None)
         self._compiled_in = not targets.find(artifact.manifest.target).takes_new_adapters
-        self._own: dict[str, lora.Lora] = {}
-        self._outside: OrderedDict[object, lora.Lora] = OrderedDict()
+        self._in_artifact: dict[str, lora.Lora] = {}
+        self._external: OrderedDict[object, lora.Lora] = OrderedDict()
         self._downloaded: dict[str, Path] = {}
         self._lock = threading.Lock()  # its own, so that a new request never waits for a step
 
@@ -36,13 +37,12 @@ class Adapters:
             self._artifact.manifest.modules.values(),
         )
 
-    def find(self, name: object) -> lora.Lora | None:
+    def find(self, name: AdapterName | None) -> lora.Lora | None:
+        """None is the base model."""
         with self._lock:
             return self._find(name)
 
-    def _find(self, name: object) -> lora.Lora | None:
-        if type(name) is int:  # a batch line's 2024
-            name = str(name)
+    def _find(self, name: AdapterName | None) -> lora.Lora | None:
         if self.merged and name not in (None, self.merged):
             raise RequestError(
                 f"adapter '{self.merged}' is merged into this artifact, and is always on; compile "
@@ -51,8 +51,6 @@ class Adapters:
         name = name or self.merged
         if name is None or name in BASE_NAMES:
             return None
-        if not isinstance(name, str | os.PathLike):
-            raise RequestError(f"adapter must be a name or a folder, not {name!r}")
         try:
             if isinstance(name, str) and name in self._artifact.manifest.adapters:
                 return self._from_artifact(name)
@@ -83,11 +81,11 @@ class Adapters:
         return self._downloaded[name]
 
     def _from_artifact(self, name: str) -> lora.Lora:
-        if name not in self._own:
+        if name not in self._in_artifact:
             artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
-            found = lora.Lora({}, name)
+            adapter = lora.Lora({}, name)
             if not self._compiled_in:
-                found = lora.read_lora(
+                adapter = lora.read_lora(
                     name,
                     artifact.json(f"{entry.path}/{lora.CONFIG}"),
                     artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
@@ -98,29 +96,31 @@ class Adapters:
             if entry.has_chat_format:
                 template = artifact.text(f"{entry.path}/{chat_format.TEMPLATE}")
                 tokens = artifact.json(f"{entry.path}/{chat_format.TOKENS}")
-                found = replace(found, chat=chat_format.ChatFormat(template or None, tokens))
-            self._own[name] = found
-        return self._own[name]
+                adapter = replace(adapter, chat=chat_format.ChatFormat(template or None, tokens))
+            self._in_artifact[name] = adapter
+        return self._in_artifact[name]
 
     def _from_folder(self, folder: Path) -> lora.Lora:
         """Training may save over a folder, so it is read again whenever its files have changed."""
         states = (path.stat() for path in lora.adapter_files(folder))
         key = (folder, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
-        if key not in self._outside:
-            self._outside[key] = self._read(folder)
-            if len(self._outside) > KEPT_FROM_OUTSIDE:
-                self._outside.popitem(last=False)
-        self._outside.move_to_end(key)
-        return self._outside[key]
+        if key not in self._external:
+            self._external[key] = self._read(folder)
+            if len(self._external) > MAX_CACHED_EXTERNAL:
+                self._external.popitem(last=False)
+        self._external.move_to_end(key)
+        return self._external[key]
 
     def _read(self, folder: Path) -> lora.Lora:
         artifact, name, manifest = self._artifact, str(folder), self._artifact.manifest
         config, mapped = lora.open_adapter(folder)
         mapped, copies = lora.split_copies(config, mapped, manifest.prefixes)
         tensors = {key: tensor.copy() for key, tensor in mapped.items()}
-        found = lora.read_lora(name, config, tensors, self._shapes, manifest.prefixes)
+        adapter = lora.read_lora(name, config, tensors, self._shapes, manifest.prefixes)
         lora_base.check_packed_copies(name, copies, artifact)
-        found = lora_base.with_chat_format(found, folder, artifact, manifest.task, manifest.vision)
-        for note in found.notes:
+        adapter = lora_base.with_chat_format(
+            adapter, folder, artifact, manifest.task, manifest.vision
+        )
+        for note in adapter.notes:
             self._progress.note(note)
-        return found
+        return adapter

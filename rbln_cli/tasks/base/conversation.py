@@ -3,23 +3,21 @@
 import json
 from bisect import bisect_left
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import cache
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
 from rbln_cli.prompt.messages import Message
 from rbln_cli.tasks.base import saved_chat
-from rbln_cli.tasks.base.request import Settings, given_fields
-from rbln_cli.tasks.chat import Stream
+from rbln_cli.tasks.base.generator import Stream, TextGenerator
+from rbln_cli.tasks.base.request import Settings
 from rbln_cli.textfile import user_path
 
-if TYPE_CHECKING:
-    from rbln_cli.tasks.chat import Model
-
-REPLY_ROOM = 256  # tokens kept free for a reply whose length has no limit
+REPLY_TOKENS = 256  # tokens kept free for a reply whose length has no limit
 SHOWN_CHARACTERS = 60  # of a setting, in a note
 
 
@@ -27,11 +25,11 @@ class Chat:
     """`messages` always alternate: a turn that fails, or is stopped before its first word, leaves
     no trace, and one stopped later keeps what was said."""
 
-    def __init__(self, model: "Model", **settings: Unpack[Settings]) -> None:
+    def __init__(self, model: TextGenerator, **settings: Unpack[Settings]) -> None:
         self.model = model
-        self.settings: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}  # as they are saved
         self.messages: list[Message] = []
-        self._forgotten = 0  # messages that no longer fit the context; `save` still has them
+        self._dropped = 0  # messages that no longer fit the context; `save` still has them
         self._unanswered: Message | None = None
         self.set(**settings)
 
@@ -42,18 +40,18 @@ class Chat:
                 raise RequestError(
                     f"unknown setting '{key}'; {suggest(key, Settings.__annotations__)}"
                 )
-        merged = given_fields({**self.settings, **settings})
-        self.model.sampling(merged)
-        self.model.constraint(merged.get("json_schema"))
-        self.model.adapters.find(merged.get("adapter"))
-        self.settings = merged
+        merged = {**self.settings, **settings}
+        self.defaults = self.model.check_defaults(self.model.parse(merged))
+        if self.defaults.json_schema is not None:
+            merged["json_schema"] = self.defaults.json_schema  # in place of its file's name
+        self.settings = {key: value for key, value in merged.items() if value is not None}
 
     def send(self, text: str, images: Sequence[ImageInput] = ()) -> Completion:
         return self.stream(text, images).result()
 
     def stream(self, text: str, images: Sequence[ImageInput] = ()) -> Stream:
-        given_fields({"prompt": text})
-        loaded = ImageLoader().read_all(images)
+        request = self.model.parse({"prompt": text, "images": images})
+        loaded = ImageLoader().read_all(request.images)
         return self._answer(self.messages, Message("user", (*loaded, text)))
 
     def retry(self) -> Stream:
@@ -65,7 +63,7 @@ class Chat:
         return self._answer(self.messages[:-2], self.messages[-2])
 
     def clear(self) -> None:
-        self.messages, self._forgotten, self._unanswered = [], 0, None
+        self.messages, self._dropped, self._unanswered = [], 0, None
 
     def save(self, path: str | PathLike[str]) -> None:
         saved_chat.write(user_path(path), self.settings, self.messages)
@@ -73,16 +71,17 @@ class Chat:
     def load(self, path: str | PathLike[str]) -> None:
         """Replaces the history and the settings, or nothing if the file does not suit the model."""
         settings, messages = saved_chat.read(user_path(path))
-        self.model.prompts.check_images([p for message in messages for p in message.images][:1])
-        before, self.settings = self.settings, Chat(self.model, **settings).settings
+        self.model.prompts.check_images([i for message in messages for i in message.images][:1])
+        before, loaded = self.settings, Chat(self.model, **settings)
+        self.settings, self.defaults = loaded.settings, loaded.defaults
         self.clear()
         self.messages = messages
         if changes := _changes(before, self.settings):
             self.model.progress.note(f"The saved chat changed {'; '.join(changes)}")
 
     def _answer(self, history: list[Message], question: Message) -> Stream:
-        reply, forgotten = self._fit(history, question)
-        if turns := max(0, forgotten - self._forgotten) // 2:
+        reply, dropped = self._fit(history, question)
+        if turns := max(0, dropped - self._dropped) // 2:
             self.model.progress.note(
                 f"The chat has outgrown the context of {self.model.decoder.max_seq_len} "
                 f"tokens; dropped the oldest {f'{turns} turns' if turns > 1 else 'turn'}"
@@ -99,7 +98,7 @@ class Chat:
                 source.close()
                 if not reply.error and (said or reply.finished):
                     answer = Message("assistant", ("".join(said),))
-                    self.messages, self._forgotten = [*history, question, answer], forgotten
+                    self.messages, self._dropped = [*history, question, answer], dropped
                     self._unanswered = None
                 elif history is self.messages:
                     self._unanswered = question
@@ -116,12 +115,13 @@ class Chat:
             # Such a model cannot read a history, so each turn is about the latest image alone.
             images = [image for turn in (*history, question) for image in turn.images]
             alone = Message("user", (*(question.images or images[-1:]), question.text))
-            return self.model.prepare(self.settings | {"messages": [alone]}), 0
+            return self.model.prepare(replace(self.defaults, messages=(alone,))), 0
         limit = self.model.decoder.max_seq_len
-        room = min(self.model.sampling(self.settings).max_new_tokens or REPLY_ROOM, limit // 4)
+        room = min(self.model.sampling(self.defaults).max_new_tokens or REPLY_TOKENS, limit // 4)
 
         def prepare(first: int) -> Reply:
-            return self.model.prepare(self.settings | {"messages": [*history[first:], question]})
+            messages = (*history[first:], question)
+            return self.model.prepare(replace(self.defaults, messages=messages))
 
         @cache
         def attempt(first: int) -> Reply | None:
@@ -134,9 +134,11 @@ class Chat:
             reply = attempt(first)
             return reply is not None and len(reply.prompt.token_ids) <= max_tokens
 
-        first, budget = min(self._forgotten, len(history)), limit - room
+        first, budget = min(self._dropped, len(history)), limit - room
         if not fits(first, budget):
-            shortest = attempt(len(history)) or prepare(len(history))  # which says how long it is
+            shortest = attempt(len(history)) or prepare(
+                len(history)
+            )  # whose error gives the length
             half = (len(shortest.prompt.token_ids) + budget) // 2
             starts = range(first + 2, len(history), 2)
             first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))
@@ -147,17 +149,15 @@ class Chat:
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    def spelt(value: Any) -> str:
-        if value is None:
-            return "the default"
-        return (
-            json.dumps(value, default=str) if isinstance(value, dict | list | tuple) else str(value)
-        )
+    def as_text(value: Any) -> str:
+        if isinstance(value, dict | list | tuple):
+            return json.dumps(value, default=str)
+        return "the default" if value is None else str(value)
 
     def short(text: str) -> str:
         return f"{text[:SHOWN_CHARACTERS]}..." if len(text) > SHOWN_CHARACTERS else text or "none"
 
-    pairs = {key: (spelt(before.get(key)), spelt(after.get(key))) for key in before | after}
+    pairs = {key: (as_text(before.get(key)), as_text(after.get(key))) for key in before | after}
     return [
         f"{key} from {short(old)} to {short(new)}"
         for key, (old, new) in pairs.items()

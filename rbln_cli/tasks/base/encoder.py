@@ -1,79 +1,78 @@
-"""What the tasks that read whole inputs have in common: requests, and running them in batches."""
+"""What the tasks other than chat share: an encoder takes each of their inputs whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.engine.protocols import Device, Encoder
+from rbln_cli.engine.protocols import Encoder
 from rbln_cli.engine.sampler import check_finite
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.prompt.encoder_inputs import EncoderInputBuilder
 from rbln_cli.prompt.images.loading import ImageInput, load_image
 from rbln_cli.prompt.record import TextInput, Tile
-from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.tasks.base.model import BatchItem, LoadedModel, RunnerT, result_or_error
+from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest, parse_request
 
 Fields = Mapping[str, Any]
 Record = dict[str, Any]  # as `run --json` prints it, but with arrays for lists of numbers
-Item = Fields | RequestError | None  # None: the source has nothing ready
-ID_FIELDS = ("prompt_token_ids", "token_type_ids", "position_ids")
-Runs = TypeVar("Runs", bound=Device)
+ResultT = TypeVar("ResultT")
 
 
-class EncoderModel(LoadedModel[Runs]):
+class EncoderModel(LoadedModel[RunnerT], Generic[RunnerT, ResultT]):
     def _open(self) -> None:
         self.input_builder = EncoderInputBuilder(self.artifact)
 
-    def run(self, **fields: Any) -> Any:
+    def run(self, **fields: Any) -> ResultT:
         """Takes the fields of a batch line, and gives its record."""
         (result,) = self.run_batch([fields])
         if isinstance(result, RequestError):
             raise result
         return result
 
-    def run_batch(self, requests: Iterable[Item], **defaults: Any) -> Iterator[Any]:
+    def run_batch(
+        self, requests: Iterable[Fields | RequestError | None], **defaults: Any
+    ) -> Iterator[ResultT | RequestError]:
         """Yields each request's record in order, or its error; the rest go on."""
-        raise NotImplementedError
 
-    def _checked(self, request: Fields, defaults: Fields) -> dict[str, Any]:
-        fields = {k: v for layer in (defaults, request) for k, v in layer.items() if v is not None}
-        for key in fields.keys() - {*self.FIELDS, "truncate", "adapter"}:
-            raise RequestError(
-                f"the task {self.manifest.task} has no field '{key}'; {suggest(key, self.FIELDS)}"
-            )
-        for key in fields.keys() & {"text", "images"}:
-            fields[key] = list(one) if isinstance(one := fields[key], list | tuple) else [one]
-        for key in ("prompt", "context"):
-            if not isinstance(fields.get(key, ""), str):
-                raise RequestError(f"{key} must be text, not {type(fields[key]).__name__}")
-        if not all(isinstance(text, str) for text in fields.get("text", ())):
-            raise RequestError("text must be text, or a list of texts")
-        if not isinstance(fields.setdefault("truncate", False), bool):
-            raise RequestError("truncate must be true or false")
-        if fields.keys() & set(ID_FIELDS[1:]) and "prompt_token_ids" not in fields:
+        def parse(item: Fields | RequestError | None) -> BatchItem:
+            if item is None or isinstance(item, RequestError):
+                return item
+            return result_or_error(self.parse, defaults | _without_none(item))
+
+        yield from self.run_requests(map(parse, requests))
+
+    def parse(self, fields: Fields, defaults: TaskRequest = EMPTY_REQUEST) -> TaskRequest:
+        """A field that is None counts as left out."""
+        fields, task = _without_none(fields), self.task
+        for key in fields:
+            if key not in (*task.fields, "truncate", "adapter"):
+                advice = suggest(key, task.fields)
+                raise RequestError(f"the task {task.name} has no field '{key}'; {advice}")
+        if fields.keys() & {"token_type_ids", "position_ids"} and "prompt_token_ids" not in fields:
             raise RequestError("token_type_ids and position_ids go with prompt_token_ids")
-        fields["adapter"] = self.adapters.find(fields.get("adapter"))
-        return fields
+        return parse_request(fields, defaults)
 
-    def _require(self, given: object, what: str) -> None:
-        if not given:
+    def _require(self, is_given: object, what: str) -> None:
+        if not is_given:
             raise RequestError(
-                f"the task {self.manifest.task} needs {what}, as in: rbln run {self.USAGE}"
+                f"the task {self.task.name} needs {what}, as in: rbln run {self.task.usage}"
             )
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A request's texts, and how its record is made of their outputs."""
+class Prepared:
+    """A request's texts, which are batched with other requests', and what to make of their
+    outputs."""
 
     text_inputs: Sequence[TextInput]
-    finish: Callable[[list[Outputs]], Record]
-    lora: Lora | None = None
+    postprocess: Callable[[list[Outputs]], Record]
+    lora: Lora | None
 
 
 @dataclass(frozen=True)
@@ -88,15 +87,75 @@ class Encoded:
         return self.outputs[name]
 
 
-class EncoderOnlyModel(EncoderModel[Encoder]):
-    def _plan(self, fields: Fields) -> Plan:
+class EncoderOnlyModel(EncoderModel[Encoder, Record]):
+    """A task implements `_prepare`. The three methods after it have defaults."""
+
+    def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         raise NotImplementedError
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
         return self.input_builder.from_text(text, truncate)
 
     def for_head(self, text_input: TextInput) -> TextInput:
+        """Marks the rows for which the model's head is computed."""
         return text_input
+
+    def image_outputs(self, image: ImageInput, lora: Lora | None) -> Outputs:
+        return self.encode_image(self.input_builder.tile(load_image(image)), lora)
+
+    def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Record | RequestError]:
+        """Requests wait until their texts fill a step, or the source has nothing ready."""
+        max_rows = self.manifest.text.step_rows if self.manifest.text else 1
+        waiting: list[Prepared | RequestError] = []
+        rows = 0
+        for item in requests:
+            if item is not None:
+                prepared = result_or_error(self._prepare_item, item)
+                waiting.append(prepared)
+                if isinstance(prepared, RequestError):
+                    rows += 1
+                else:  # a request with no text has nothing to wait for
+                    rows += sum(len(text.token_ids) for text in prepared.text_inputs) or max_rows
+            if item is None or rows >= max_rows:
+                yield from self._run_waiting(waiting)
+                waiting, rows = [], 0
+        yield from self._run_waiting(waiting)
+
+    def _prepare_item(self, item: TaskRequest | RequestError) -> Prepared:
+        if isinstance(item, RequestError):
+            raise item
+        return self._prepare(item, self.adapters.find(item.adapter))
+
+    def _run_waiting(self, waiting: list[Prepared | RequestError]) -> Iterator[Any]:
+        """Neighbours with the same adapter run together."""
+        for _, group in groupby(waiting, lambda w: w.lora if isinstance(w, Prepared) else w):
+            items = list(group)
+            batch = [item for item in items if isinstance(item, Prepared)]
+            yield from self._run_together(batch, batch[0].lora) if batch else items
+
+    def _run_together(self, batch: list[Prepared], lora: Lora | None) -> Iterator[Any]:
+        text_inputs = [text for prepared in batch for text in prepared.text_inputs]
+        outputs = result_or_error(self.encode_texts, text_inputs, lora)
+        if not isinstance(outputs, RequestError):
+            remaining = iter(outputs)
+            for prepared in batch:
+                own = [next(remaining) for _ in prepared.text_inputs]
+                yield result_or_error(prepared.postprocess, own)
+        elif len(batch) == 1:
+            yield outputs
+        else:  # one text's error must not fail the other requests
+            for prepared in batch:
+                yield from self._run_together([prepared], lora)
+
+    def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
+        if not text_inputs:
+            return []
+        with self._lock:
+            return list(map(_checked_finite, self.runner.encode_texts(text_inputs, lora)))
+
+    def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
+        with self._lock:
+            return _checked_finite(self.runner.encode_image(tile, lora))
 
     def encode(
         self,
@@ -112,105 +171,55 @@ class EncoderOnlyModel(EncoderModel[Encoder]):
         """Everything that the model gives for one text, image or list of ids."""
         if sum(given is not None for given in (text, image, token_ids)) != 1:
             raise RequestError("encode takes one of text, image and token_ids")
-        lora = self._checked({"adapter": adapter}, {})["adapter"]
+        lora = self._find_adapter(adapter)
         if image is not None:
-            return _encoded(self.image_outputs(image, lora))
-        ids = token_ids if text is None else self._text_input(text, truncate).token_ids
-        assert ids is not None
-        text_input = self.input_builder.from_ids(ids, token_type_ids, position_ids, truncate)
-        keys = self.manifest.text.max_positions if self.manifest.text else None
-        return _encoded(self.encode_texts([self.for_head(text_input)], lora)[0], keys)
+            return _as_encoded(self.image_outputs(image, lora))
+        if token_ids is None:
+            assert text is not None
+            token_ids = self._text_input(text, truncate).token_ids
+        text_input = self.input_builder.from_ids(token_ids, token_type_ids, position_ids, truncate)
+        (outputs,) = self.encode_texts([self.for_head(text_input)], lora)
+        return _as_encoded(
+            outputs, self.manifest.text.max_positions if self.manifest.text else None
+        )
 
-    def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
-        with self._lock:
-            return (
-                [_finite(found) for found in self.runner.encode_texts(text_inputs, lora)]
-                if text_inputs
-                else []
-            )
-
-    def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
-        with self._lock:
-            return _finite(self.runner.encode_image(tile, lora))
-
-    def image_outputs(self, image: ImageInput, lora: Lora | None) -> Outputs:
-        return self.encode_image(self.input_builder.tile(load_image(image)), lora)
-
-    def run_batch(
-        self, requests: Iterable[Item], **defaults: Any
-    ) -> Iterator[Record | RequestError]:
-        """Requests wait until their texts fill a step, or the source has nothing ready."""
-        most = self.manifest.text.step_rows if self.manifest.text else 1
-        waiting: list[Plan | RequestError] = []
-        rows = 0
-        for request in requests:
-            if request is not None:
-                waiting.append(plan := _attempt(self._planned, request, defaults))
-                rows += (
-                    sum(len(p.token_ids) for p in plan.text_inputs) or most
-                    if isinstance(plan, Plan)
-                    else 1
-                )
-            if request is None or rows >= most:
-                yield from self._carry_out(waiting)
-                waiting, rows = [], 0
-        yield from self._carry_out(waiting)
-
-    def _planned(self, request: Fields | RequestError, defaults: Fields) -> Plan:
-        if isinstance(request, RequestError):
-            raise request
-        fields = self._checked(request, defaults)
-        return replace(self._plan(fields), lora=fields["adapter"])
-
-    def _carry_out(self, waiting: list[Plan | RequestError]) -> Iterator[Record | RequestError]:
-        for _, alike in groupby(
-            waiting, lambda plan: plan.lora if isinstance(plan, Plan) else plan
-        ):
-            plans: list[Any] = list(alike)
-            found = plans[0]
-            if isinstance(found, Plan):
-                found = _attempt(
-                    self.encode_texts, [p for plan in plans for p in plan.text_inputs], found.lora
-                )
-            for plan in plans:
-                if isinstance(found, RequestError):  # one text's fault must not fail the others
-                    yield from self._carry_out([plan]) if len(plans) > 1 else [found]
-                else:
-                    own, found = found[: len(plan.text_inputs)], found[len(plan.text_inputs) :]
-                    yield _attempt(plan.finish, own)
+    def _find_adapter(self, name: str | None) -> Lora | None:
+        return self.adapters.find(self.parse({"adapter": name}).adapter)
 
 
-def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return work(*arguments)
-    except RequestError as error:
-        return error.with_traceback(None)
+def _without_none(fields: Fields) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
-def _finite(found: Outputs) -> Outputs:
-    for rows in found.values():
+def _checked_finite(outputs: Outputs) -> Outputs:
+    for rows in outputs.values():
         check_finite(rows.sum())
-    return found
+    return outputs
 
 
-def _encoded(found: Outputs, keys: int | None = None) -> Encoded:
-    def listed(kind: str) -> list[Floats]:
-        return [rows for name, rows in found.items() if name.startswith(f"{kind}.")]
+def _as_encoded(outputs: Outputs, max_keys: int | None = None) -> Encoded:
+    """Gives the executor's matrices transformers' shapes. A row of attention weights holds
+    `max_keys` columns for each head."""
+    encoded = Encoded({})
+    for name, rows in outputs.items():
+        if name.startswith("hidden_states."):
+            encoded.hidden_states.append(rows)
+        elif name.startswith("attentions."):
+            by_head = rows.reshape(len(rows), -1, max_keys or len(rows))[..., : len(rows)]
+            encoded.attentions.append(by_head.transpose(1, 0, 2))
+        elif "." not in name:
+            is_vector = name.endswith(("_output", "_embeds", "_logits"))
+            encoded.outputs[name] = rows.ravel() if is_vector else rows
+    return encoded
 
-    def by_head(rows: Floats) -> Floats:
-        return rows.reshape(len(rows), -1, keys or len(rows))[..., : len(rows)].transpose(1, 0, 2)
 
-    def shaped(name: str, rows: Floats) -> Floats:
-        return rows.ravel() if name.endswith(("_output", "_embeds", "_logits")) else rows
-
-    named = {name: shaped(name, rows) for name, rows in found.items() if "." not in name}
-    return Encoded(named, listed("hidden_states"), list(map(by_head, listed("attentions"))))
-
-
-def unit(vectors: Floats) -> Floats:
+def l2_normalize(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
 def softmax(logits: Floats) -> Floats:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
+
+
+unit = l2_normalize  # SHIM

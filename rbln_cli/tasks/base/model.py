@@ -1,62 +1,74 @@
 """What every loaded artifact has, whatever its task."""
 
 import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+
+import msgspec
 
 from rbln_cli import platform, targets
+from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.protocols import Device
 from rbln_cli.errors import RblnError, RequestError
-from rbln_cli.progress import SILENT, Progress
+from rbln_cli.progress import Progress
+from rbln_cli.recipe.schema import Generation
+from rbln_cli.tasks import TASK_NAMES, find_task
 from rbln_cli.tasks.base.adapters import Adapters
+from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest
 
-Runs = TypeVar("Runs", bound=Device)
-_CLASSES = {
-    "chat": "chat.Model",
-    "embed": "embed.Embedder",
-    "classify": "embed.Classifier",
-    "retrieve": "retrieve.Retriever",
-    "fill-mask": "spans.MaskFiller",
-    "answer": "spans.Answerer",
-    "summarize": "summarize.Summarizer",
-    "depth": "depth.DepthEstimator",
-}
-_METHODS = {"generate", "generate_batch", "stream", "chat", "forward", "embed", "encode"}
-_METHODS |= {"classify", "retrieve", "fill_mask", "answer", "summarize", "depth"}
+T = TypeVar("T")
+RunnerT = TypeVar("RunnerT", bound=Device)
+# An item of a batch: a request, the error of one that did not parse, or None while the source has
+# nothing ready, which lets the requests in progress advance.
+BatchItem = TaskRequest | RequestError | None
 
 
 class WrongTaskError(RequestError, AttributeError):
     """A method of another task was called."""
 
 
-class LoadedModel(Generic[Runs]):
+class LoadedModel(Generic[RunnerT]):
     """Threads may share one."""
 
-    USAGE: ClassVar[str]  # the flags of a right call to `rbln run`
-    METHOD: ClassVar[str]
-    FIELDS: ClassVar[tuple[str, ...]]  # that a request may have
-
     def __init__(
-        self,
-        artifact: Artifact,
-        options: targets.RuntimeOptions = targets.RuntimeOptions(),  # noqa: B008
-        progress: Progress = SILENT,
+        self, artifact: Artifact, options: targets.RuntimeOptions, progress: Progress
     ) -> None:
         artifact = artifact.share()
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
+        self.task = find_task(self.manifest.task)
         self.adapters = Adapters(artifact, progress)
-        self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
+        try:
+            generation = self.manifest.recipe.get("generation", {})
+            self.defaults = msgspec.convert(generation, Generation)
+        except msgspec.ValidationError as error:
+            raise artifact.damaged(MANIFEST, error) from None
         self._open()
         platform.release_freed_memory()
-        self._runner: Runs | None = cast(Runs, targets.open_runner(artifact, options))
+        self._runner: RunnerT | None = cast(RunnerT, targets.open_runner(artifact, options))
         self._lock = threading.RLock()
 
     def _open(self) -> None:
         """Reads what the task needs from the artifact."""
 
+    def parse(
+        self, fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST
+    ) -> TaskRequest:
+        """Refuses any field that the task does not take, and parses the others."""
+        raise NotImplementedError
+
+    def check_defaults(self, defaults: TaskRequest) -> TaskRequest:
+        """Finds any error in a command's flags once, before standard input or a batch is read."""
+        self.adapters.find(defaults.adapter)
+        return defaults
+
+    def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Any]:
+        """Yields each request's result or its RequestError, in order. It reads little ahead."""
+        raise NotImplementedError
+
     @property
-    def runner(self) -> Runs:
+    def runner(self) -> RunnerT:
         if self._runner is None:
             raise RblnError("this model has been closed; load it again")
         return self._runner
@@ -76,15 +88,20 @@ class LoadedModel(Generic[Runs]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    if not TYPE_CHECKING:
+    if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
         def __getattr__(self, name):
-            if name not in _METHODS:
+            classes = (find_task(task).model_class for task in TASK_NAMES)
+            if name.startswith("_") or not any(callable(getattr(c, name, None)) for c in classes):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             raise WrongTaskError(
-                f"this artifact's task is {self.manifest.task}; call {self.METHOD}(), not {name}()"
+                f"this artifact's task is {self.task.name}; call {self.task.method}(), not {name}()"
             )
 
 
-def task_class(task: str) -> Any:
-    return targets.resolve(f"tasks.{_CLASSES[task]}")
+def result_or_error(function: Callable[..., T], *arguments: Any) -> T | RequestError:
+    """So that one bad request leaves the rest of its batch running."""
+    try:
+        return function(*arguments)
+    except RequestError as error:
+        return error.with_traceback(None)  # whose frames would keep the request's images alive

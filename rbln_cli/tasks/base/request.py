@@ -1,47 +1,60 @@
-"""A request, as a line of a batch file or the keyword arguments of `generate` spell it."""
+"""The one request. Flags, batch lines, the server and Python all give fields under the same names,
+and `parse_request` checks them once. Everything after it trusts the `TaskRequest`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 from numpy.typing import ArrayLike
 
 from rbln_cli.engine.grammar import MAX_SCHEMA_CHARACTERS
-from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.builder import PromptBuilder
+from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
 from rbln_cli.prompt.messages import Message, read_messages
-from rbln_cli.prompt.record import Prompt
-from rbln_cli.sampling import SAMPLING_KEYS, Sampling, read_sampling
+from rbln_cli.sampling import SETTING_TYPES, SamplingFields, Search, parse_setting
 from rbln_cli.textfile import parse_json, read_json, user_path
 
-DESCRIBE = "Describe this image."
-_SOURCES = ("prompt", "messages", "prompt_token_ids", "inputs_embeds")
+AdapterName = str | PathLike[str]  # a name from the recipe, a PEFT folder or a hub id
 
 
-class Settings(TypedDict, total=False):
-    """How a reply is made. `Sampling` describes the rest; None leaves a setting to the artifact."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TaskRequest:
+    """Each task takes some of these. Only a model can check ids and embeddings, so they are kept
+    as given. Images are decoded when they are needed, except those in `messages`."""
+
+    prompt: str | None = None
+    system: str | None = None
+    messages: tuple[Message, ...] | None = None
+    raw: bool = False
+    text: tuple[str, ...] = ()
+    context: str | None = None
+    truncate: bool = False
+    images: tuple[ImageInput, ...] = ()
+    prompt_token_ids: ArrayLike | None = None
+    token_type_ids: ArrayLike | None = None
+    position_ids: ArrayLike | None = None
+    inputs_embeds: ArrayLike | None = None
+    adapter: AdapterName | None = None
+    json_schema: dict[str, Any] | None = None
+    output: str | None = None
+    sampling: Search = Search()  # noqa: RUF009
+
+
+EMPTY_REQUEST = TaskRequest()
+
+
+class Settings(SamplingFields, total=False):
+    """The keyword arguments that shape a reply. None leaves one to the artifact."""
 
     system: str | None
-    adapter: str | PathLike[str] | None  # a name from the recipe, a PEFT folder or a hub id
-    max_new_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    ignore_eos: bool | None
-    speculate: bool | None
-    logprobs: int | None
+    adapter: AdapterName | None
     json_schema: Mapping[str, Any] | str | PathLike[str] | None  # or the file that holds it
 
 
 class Inputs(Settings, total=False):
-    """Give a prompt, or one of the next three."""
+    """The keyword arguments of `generate`. Give a prompt, or one of the next three."""
 
     messages: Sequence[Mapping[str, Any] | Message] | None
     prompt_token_ids: Sequence[int] | None  # taken as they are, with no BOS added
@@ -51,78 +64,80 @@ class Inputs(Settings, total=False):
 
 
 class Request(Inputs, total=False):
+    """The fields of one request to `generate_batch`."""
+
     prompt: str | None
 
 
-def given_fields(request: Mapping[str, Any]) -> dict[str, Any]:
-    for key in request:
-        if key not in Request.__annotations__:
-            raise RequestError(f"unknown field '{key}'; {suggest(key, Request.__annotations__)}")
-    fields = {key: value for key, value in request.items() if value is not None}
-    for key in ("prompt", "system"):
-        if not isinstance(fields.get(key, ""), str):
-            raise RequestError(f"{key} must be text, not {type(fields[key]).__name__}")
-    if not isinstance(fields.get("raw", False), bool):
-        raise RequestError("raw must be true or false")
-    if "json_schema" in fields:
-        fields["json_schema"] = read_schema(fields["json_schema"])
-    return fields
+def parse_request(fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST) -> TaskRequest:
+    """The keys must be known ones. A field that is None is unset, even if `defaults` has it."""
+    parsed, sampling = {}, {}
+    for key, value in fields.items():
+        if key in SETTING_TYPES:
+            sampling[key] = parse_setting(key, value)
+        elif value is None:
+            parsed[key] = getattr(EMPTY_REQUEST, key)
+        else:
+            parsed[key] = _PARSERS[key](key, value) if key in _PARSERS else value
+    if parsed.get("messages") is not None:
+        loader = ImageLoader()  # its limits count all of a request's images together
+        images = loader.read_all(parsed.get("images", defaults.images))
+        parsed["messages"] = tuple(read_messages(parsed["messages"], images, loader))
+        parsed["images"] = ()
+    parsed["sampling"] = msgspec.structs.replace(defaults.sampling, **sampling)
+    return replace(defaults, **parsed)
 
 
-def read_schema(given: Any) -> dict[str, Any]:
-    if isinstance(given, str) and given.lstrip().startswith("{"):
-        return parse_json(given, "json_schema", RequestError)
-    if isinstance(given, str | PathLike):
-        return read_json(user_path(given), MAX_SCHEMA_CHARACTERS, RequestError)
-    if not isinstance(given, Mapping):
-        raise RequestError("json_schema must be a JSON Schema in braces, or a file that holds one")
-    return dict(given)
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise RequestError(f"{key} must be text, not {type(value).__name__}")
+    return value
 
 
-def resolve_sampling(checkpoint: Sampling, samples: bool, *layers: Mapping[str, Any]) -> Sampling:
-    """Later layers win. A checkpoint that does not sample is greedy, unless a layer asks to."""
-    asked = {
-        k: v for layer in layers for k, v in layer.items() if k in SAMPLING_KEYS and v is not None
-    }
-    if not samples and not asked.keys() & {"temperature", "top_k", "top_p", "min_p"}:
-        asked["temperature"] = 0
-    checked = read_sampling(asked)
-    return msgspec.structs.replace(checkpoint, **{key: getattr(checked, key) for key in asked})
+def _boolean(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(f"{key} must be true or false")
+    return value
 
 
-def build_prompt(builder: PromptBuilder, fields: Mapping[str, Any], system: str | None) -> Prompt:
-    """`system` is the artifact's own, for a request that has none."""
-    images = (loader := ImageLoader()).read_all(fields.get("images", ()))
-    sources = [key for key in _SOURCES if key in fields]
-    if len(sources) > 1 or not (sources or images):
-        found = f"not {' and '.join(sources)}" if sources else "and this one has none"
-        raise RequestError(f"a request has one of prompt, messages or prompt_token_ids, {found}")
+def _one_or_many(key: str, value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
 
-    def noting_system(prompt: Prompt) -> Prompt:
-        note = f"The system prompt has no effect beside {sources[0]}, which are the whole prompt"
-        return replace(prompt, notes=(note,)) if fields.get("system") else prompt
 
-    if "prompt_token_ids" in fields:
-        return noting_system(builder.from_ids(fields["prompt_token_ids"], images))
-    if "inputs_embeds" in fields:
-        if images:
-            raise RequestError("inputs_embeds is the whole prompt, and takes no images")
-        return noting_system(builder.from_embeddings(fields["inputs_embeds"]))
-    if "messages" in fields:
-        messages = read_messages(fields["messages"], images, loader)
-    elif fields.get("raw"):
-        if fields.get("system"):
-            raise RequestError("a raw prompt has no template to put a system prompt in; drop one")
-        return builder.from_raw_text(fields.get("prompt", ""), images)
-    else:
-        messages = [
-            Message("user", (*images, fields.get("prompt", DESCRIBE if builder.template else "")))
-        ]
-    notes = ["raw has no effect on messages, which need the template"] if fields.get("raw") else []
-    system = fields.get("system", system)
-    if system and messages[0].role != "system":
-        messages.insert(0, Message("system", (system,)))
-    elif fields.get("system"):
-        notes.append("The messages have their own system prompt, which is used instead")
-    prompt = builder.from_messages(messages)
-    return replace(prompt, notes=(*prompt.notes, *notes))
+def _texts(key: str, value: Any) -> tuple[str, ...]:
+    texts = _one_or_many(key, value)
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"{key} must be text, or a list of texts")
+    return texts
+
+
+def _adapter(key: str, value: Any) -> AdapterName:
+    if type(value) is int:  # an adapter called 2024
+        return str(value)
+    if value and not isinstance(value, str | PathLike):
+        raise RequestError(f"{key} must be a name or a folder, not {value!r}")
+    return value or ""
+
+
+def _json_schema(key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        return parse_json(value, key, RequestError)
+    if isinstance(value, str | PathLike):
+        return read_json(user_path(value), MAX_SCHEMA_CHARACTERS, RequestError)
+    if not isinstance(value, Mapping):
+        raise RequestError(f"{key} must be a JSON Schema in braces, or a file that holds one")
+    return dict(value)
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "prompt": _text,
+    "system": _text,
+    "context": _text,
+    "raw": _boolean,
+    "truncate": _boolean,
+    "text": _texts,
+    "images": _one_or_many,
+    "adapter": _adapter,
+    "json_schema": _json_schema,
+    "output": lambda key, value: str(value),
+}

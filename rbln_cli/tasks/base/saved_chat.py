@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rbln_cli import platform
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage, load_pages
 from rbln_cli.prompt.messages import Message, read_messages
@@ -40,8 +41,7 @@ def write(path: Path, settings: dict[str, Any], messages: list[Message]) -> None
     try:
         with draft.open("w", encoding="utf-8") as file:
             json.dump(record, file, ensure_ascii=False, indent=1, default=_plain)
-            file.flush()
-            os.fsync(file.fileno())
+            platform.sync_file(file)
         draft.replace(path)
     except OSError as error:
         raise RequestError(f"cannot write {path}: {error.strerror}") from None
@@ -62,7 +62,7 @@ def _is_replaceable(path: Path) -> bool:
         return False
 
 
-class _Embedded(ImageLoader):
+class _DataUrlLoader(ImageLoader):
     def read(self, given: Any) -> list[LoadedImage]:
         if not isinstance(given, str) or not given.startswith("data:"):
             raise RequestError("a saved chat holds its images itself, as data: URLs")
@@ -87,7 +87,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
 
     given = record.get("messages")
     try:
-        messages = [] if given == [] else read_messages(given, (), _Embedded(most=sys.maxsize))
+        messages = [] if given == [] else read_messages(given, (), _DataUrlLoader(most=sys.maxsize))
     except RequestError as error:
         raise RequestError(f"{path} is damaged: {error}") from None
     if [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):

@@ -1,4 +1,4 @@
-"""The record beside a batch's output, which says what made it, so that two jobs are never mixed.
+"""The journal beside a batch's output says what made it, so that two jobs are never mixed.
 
 `.<output>.job` opens with a line of JSON for the artifact and the flags. Each line that has been
 answered then has an entry: hashes of its text, of the files that it names, and of its answer.
@@ -12,57 +12,60 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from rbln_cli.artifact import lora
+from rbln_cli.artifact import lora, state
+from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.cli.batch_output import cannot_resume
-from rbln_cli.cli.common.terminal import TerminalProgress, aside
 from rbln_cli.errors import RblnError
+from rbln_cli.progress import Progress
 from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.tasks.base.adapters import Adapters
-from rbln_cli.tasks.batch_file import Line, anchored, fingerprint, named_images, parse_line
+from rbln_cli.tasks.batch.lines import Line, decode_line, image_paths, resolve_path
+from rbln_cli.tasks.batch.output import cannot_resume
 from rbln_cli.textfile import read_json, user_path
 
 DIGITS = 16  # of each hash in an entry
-GONE = "-" * DIGITS  # in place of the hash of files, when one of them is missing
+MISSING = "-" * DIGITS  # in place of the hash of files, when one of them is missing
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     text: str
     files: str
-    answer: str = GONE
+    answer: str = MISSING
 
-    def answered(self, essence: bytes | None) -> "Entry":
-        return self._replace(answer=hashlib.sha256(essence or b"").hexdigest()[:DIGITS])
+    def answered(self, content: bytes | None) -> "JournalEntry":
+        return self._replace(answer=hashlib.sha256(content or b"").hexdigest()[:DIGITS])
 
     def encode(self) -> bytes:
         return f"{self.text} {self.files} {self.answer}\n".encode()
 
 
-class Inputs:
+class InputFiles:
     """Finds and hashes the files that flags and lines name. `folder` is the input's."""
 
-    def __init__(self, artifact: Artifact, folder: Path) -> None:
+    def __init__(self, artifact: Artifact, folder: Path, progress: Progress) -> None:
         self._folder, self._own_adapters = folder, {*artifact.manifest.adapters, *BASE_NAMES}
-        self._adapters = Adapters(artifact, TerminalProgress())
+        self._adapters = Adapters(artifact, progress)
         self._adapter_folder = cache(self._find_adapter)
         self._first_seen: dict[str, str] = {}
 
     def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
         """Those that are missing are listed too. A folder of pages stands for its images."""
         folder, found = folder or self._folder, []
-        names = named_images(fields)
+        names = image_paths(fields)
         if isinstance(schema := fields.get("json_schema"), str) and schema.lstrip()[:1] != "{":
             names.append(schema)
         for name in names:
             with suppress(RblnError, OSError):  # the line itself will fail
-                path = user_path(anchored(name, folder))
+                path = user_path(resolve_path(name, folder))
                 pages = sorted(path.iterdir()) if path.is_dir() else []
                 found += [page for page in pages if page.suffix.lower() in SUFFIXES] or [path]
         return found + self._adapter_files(fields.get("adapter"), folder)
 
-    def entry(self, line: Line) -> Entry:
-        return Entry(_hash(ascii(line[1])), _hash_files(self.files(fields_of(line))))
+    def entry(self, line: Line) -> JournalEntry:
+        return JournalEntry(
+            _hash(ascii(line.text)), _hash_files(self.files(decode_line(line).fields))
+        )
 
     def check_adapter(self, name: object, folder: Path | None = None) -> None:
         """A model reads an adapter again once it is saved over, and one job must not mix two."""
@@ -77,7 +80,7 @@ class Inputs:
     def _adapter_files(self, name: object, folder: Path) -> list[Path]:
         if type(name) not in (str, int) or not name or str(name) in self._own_adapters:
             return []
-        place = self._adapter_folder(anchored(str(name), folder))
+        place = self._adapter_folder(resolve_path(str(name), folder))
         try:
             return lora.adapter_files(place)
         except (RblnError, OSError):
@@ -90,9 +93,13 @@ class Inputs:
             return Path(name)
 
 
-def fields_of(line: Line) -> Mapping[str, Any]:
-    fields = parse_line(line).fields
-    return fields if isinstance(fields, dict) else {}
+def fingerprint(artifact: Artifact) -> str:
+    """Stands for all of an artifact that can change an answer, its recipe's defaults included."""
+    if artifact.has(MANIFEST):
+        return hashlib.sha256(artifact.read(MANIFEST)).hexdigest()
+    # A folder that optimum-rbln made lists no hashes of its own.
+    found = state.hash_files(artifact.path / name for name in artifact.manifest.files)
+    return hashlib.sha256(" ".join(sorted(found.values())).encode()).hexdigest()
 
 
 def _hash(text: str) -> str:
@@ -108,7 +115,7 @@ def _hash_files(paths: Iterable[Path]) -> str:
                 stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
                 digests.append(_hash_file(path, stamp))
         except (OSError, ValueError):
-            return GONE
+            return MISSING
     return _hash(" ".join(digests))
 
 
@@ -139,11 +146,17 @@ def _beside(output: Path, suffix: str) -> Path:
     return output.with_name(f".{output.name}.{suffix}")
 
 
-class JobRecord:
+class Journal:
     def __init__(
-        self, output: Path, artifact: Artifact, flags: Mapping[str, Any], inputs: Inputs
+        self,
+        output: Path,
+        artifact: Artifact,
+        flags: Mapping[str, Any],
+        inputs: InputFiles,
+        progress: Progress,
     ) -> None:
         self._output, self._artifact, self._inputs = output, artifact, inputs
+        self._progress = progress
         self._path = _beside(output, "job")
         self._flags = hashlib.sha256(
             json.dumps(flags, sort_keys=True, default=str).encode()
@@ -157,26 +170,28 @@ class JobRecord:
         }
         self._kept_bytes = 0
         self._unchecked = 0  # answers that name a file which is gone
-        self._unrecorded: list[Entry] = []  # for lines that are kept on the word of their ids
+        self._unrecorded: list[
+            JournalEntry
+        ] = []  # for kept lines of which only the ids could be checked
 
     @contextmanager
     def checking(self, input_hash: str | None, is_array: bool) -> Iterator[Callable[..., None]]:
-        """Gives a function to call with each line that is kept, and the essence of its answer."""
+        """Gives a function to call with each line that is kept, and its stable content."""
         with ExitStack() as stack:
             file = stack.enter_context(self._path.open("rb")) if self._path.exists() else None
             if file:
                 self._check_header(file)
-            is_vouched_for = not file and self._check_marker(input_hash)
-            yield lambda line, essence: self._check_line(file, line, essence, is_array)
+            has_marker = not file and self._check_marker(input_hash)
+            yield lambda line, content: self._check_line(file, line, content, is_array)
         if self._unchecked:
-            aside(
+            self._progress.note(
                 f"{self._unchecked:,} answered lines name a file that is gone, so none of their "
                 "files is checked"
             )
-        if self._unrecorded and not is_vouched_for:
-            aside(
+        if self._unrecorded and not has_marker:
+            self._progress.note(
                 f"There is no record of what made {len(self._unrecorded):,} of the answers in "
-                f"{self._output}, so they are kept on the word of their ids"
+                f"{self._output}, so only their ids are checked"
             )
 
     def _check_header(self, file: BinaryIO) -> None:
@@ -204,9 +219,9 @@ class JobRecord:
                 raise cannot_resume(self._output, f"it was begun with another {key}")
 
     def _check_line(
-        self, file: BinaryIO | None, line: Line, essence: bytes | None, is_array: bool
+        self, file: BinaryIO | None, line: Line, content: bytes | None, is_array: bool
     ) -> None:
-        now, failed = self._inputs.entry(line).answered(essence), essence is None
+        now, failed = self._inputs.entry(line).answered(content), content is None
         stored = file.read(len(now.encode())) if file else b""
         if len(stored) < len(now.encode()):
             self._unrecorded.append(now)
@@ -214,28 +229,30 @@ class JobRecord:
         self._kept_bytes += len(stored)
         text, files, answer, *_ = [*stored.decode(errors="replace").split(), "", "", ""]
         if text != now.text:
-            cause = f"it was begun with another input, which differs at line {line[0]}"
+            cause = f"it was begun with another input, which differs at line {line.number}"
             raise cannot_resume(self._output, cause)
         if answer != now.answer:
-            cause = f"something else has written over its answer to line {line[0]}"
+            cause = f"something else has written over its answer to line {line.number}"
             raise cannot_resume(self._output, cause)
-        self._unchecked += now.files == GONE and not failed
+        self._unchecked += now.files == MISSING and not failed
         # An answer stays right when its files are cleared away, and an error is no answer. But
         # the rows of an array are counted from the files, and must not shift.
-        excused = (failed or now.files == GONE) and not is_array
+        excused = (failed or now.files == MISSING) and not is_array
         if files != now.files and not excused:
-            cause = f"an adapter, schema or image of line {line[0]} has changed since"
+            cause = f"an adapter, schema or image of line {line.number} has changed since"
             raise cannot_resume(self._output, cause)
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[Entry], None]]:
+    def writing(self) -> Iterator[Callable[[JournalEntry], None]]:
         """Add a line's entry before its answer, so that no answer is without one."""
         try:
             file = self._path.open("ab", buffering=0)
         except OSError as error:
             if self._path.exists():
                 raise RblnError(f"cannot write {self._path}: {error.strerror}") from None
-            aside(f"Cannot write {self._path}, so --resume will have only ids to go by")
+            self._progress.note(
+                f"Cannot write {self._path}, so --resume will have only ids to go by"
+            )
             yield lambda entry: None
             return
         with file:
@@ -245,7 +262,7 @@ class JobRecord:
             with suppress(OSError):
                 _beside(self._output, "unfinished").unlink()
 
-            def add(entry: Entry) -> None:
+            def add(entry: JournalEntry) -> None:
                 file.write(entry.encode())
 
             yield add

@@ -1,4 +1,4 @@
-"""A batch's output, as records or as an array, and how an interrupted one is taken up again."""
+"""A batch's output, as records or as an array, and how much of it --resume keeps."""
 
 import itertools
 import json
@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from rbln_cli.cli.common.destination import array_file, destination
-from rbln_cli.cli.common.terminal import print_json
 from rbln_cli.errors import RblnError
-from rbln_cli.tasks.batch_file import Answered, Line, parse_line
+from rbln_cli.outfile import array_file, open_output
+from rbln_cli.progress import Progress
+from rbln_cli.tasks.batch.lines import Line, decode_line
+from rbln_cli.tasks.batch.run import LineResult
 
-Write = Callable[[Answered], None]
-Check = Callable[[Line, bytes | None], None]  # takes a line that is kept, and its `essence`
+Write = Callable[[LineResult], None]
+Check = Callable[[Line, bytes | None], None]  # takes a line that is kept, and its `stable_content`
 
 
-def essence(record: Mapping[str, Any], as_array: bool) -> bytes | None:
-    """What must be the same in an answer that is read back. None for an error."""
+def stable_content(record: Mapping[str, Any], as_array: bool) -> bytes | None:
+    """The part of a record that is the same when it is read back. None for an error."""
     if "error" in record:
         return None
     if as_array:
@@ -30,7 +31,7 @@ def essence(record: Mapping[str, Any], as_array: bool) -> bytes | None:
 
 
 @dataclass
-class Kept:
+class Resumed:
     """The part of an output that an earlier run finished, and the lines that are left."""
 
     rest: Iterator[Line]
@@ -40,12 +41,14 @@ class Kept:
     failed: int = 0
 
     def count(self, line: Line, size: int, failed: bool) -> None:
-        self.size, self.last_line = self.size + size, line[0]
-        self.lines, self.failed = self.lines + 1, self.failed + failed
+        self.size += size
+        self.last_line = line.number
+        self.lines += 1
+        self.failed += failed
 
 
-def kept_records(path: Path, lines: Iterator[Line], check: Check = lambda *_: None) -> Kept:
-    kept = Kept(lines)
+def kept_records(path: Path, lines: Iterator[Line], check: Check = lambda *_: None) -> Resumed:
+    kept = Resumed(lines)
     with path.open("rb") as file:
         for text in file:
             if not text.endswith(b"\n") and text[:7] == b'{"id": '[: len(text)]:
@@ -54,20 +57,22 @@ def kept_records(path: Path, lines: Iterator[Line], check: Check = lambda *_: No
                 raise cannot_resume(path, "it has more records than the input has lines")
             try:
                 record = json.loads(text)
-                same = json.dumps(record["id"]) == json.dumps(parse_line(line).id)
+                same = json.dumps(record["id"]) == json.dumps(decode_line(line).id)
             except (ValueError, KeyError, TypeError, RecursionError):
                 same = False
             if not same or not text.endswith(b"\n"):
-                raise cannot_resume(path, f"its record {kept.lines + 1} is not for line {line[0]}")
-            check(line, essence(record, as_array=False))
+                raise cannot_resume(
+                    path, f"its record {kept.lines + 1} is not for line {line.number}"
+                )
+            check(line, stable_content(record, as_array=False))
             kept.count(line, len(text), "error" in record)
     return kept
 
 
 def kept_rows(
     path: Path, lines: Iterator[Line], count_rows: Callable[[Line], int], check: Check
-) -> Kept:
-    kept = Kept(lines)
+) -> Resumed:
+    kept = Resumed(lines)
     try:
         rows = np.load(path, mmap_mode="r")
     except (ValueError, EOFError):
@@ -93,23 +98,23 @@ def cannot_resume(path: Path, cause: str) -> RblnError:
 
 
 @contextmanager
-def records(output: Path | None, source: Path, kept: Kept) -> Iterator[Write]:
-    with destination(output, [source], kept.size) as out:
-        yield lambda answered: print_json(answered.record, out)
+def record_writer(output: Path | None, source: Path, kept: Resumed) -> Iterator[Write]:
+    with open_output(output, [source], kept.size) as out:
+        yield lambda result: print(json.dumps(result.record), file=out, flush=True)
 
 
 @contextmanager
-def array(output: Path, source: Path, kept: Kept) -> Iterator[Write]:
+def array_writer(output: Path, source: Path, kept: Resumed, progress: Progress) -> Iterator[Write]:
     """A line that fails gets rows of NaN, so that the rows after it keep their places."""
     width = np.load(output, mmap_mode="r").shape[1] if kept.size else 0
-    with array_file(output, [source], (kept.size, width)) as add:
+    with array_file(output, progress, [source], (kept.size, width)) as add:
 
-        def write(answered: Answered) -> None:
+        def write(result: LineResult) -> None:
             nonlocal width
-            if "embeddings" in answered.record:
-                rows = np.array(answered.record["embeddings"], np.float32)
+            if "embeddings" in result.record:
+                rows = np.array(result.record["embeddings"], np.float32)
             else:
-                rows = np.full((answered.missing[0], width or answered.missing[1]), np.nan)
+                rows = np.full((result.missing[0], width or result.missing[1]), np.nan)
             width = rows.shape[1]
             add(rows)
 

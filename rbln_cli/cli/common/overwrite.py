@@ -8,9 +8,9 @@ from pathlib import Path
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli.common import stdin
-from rbln_cli.cli.common.destination import check_not_input
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
+from rbln_cli.outfile import check_not_input
 from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.textfile import user_path
 

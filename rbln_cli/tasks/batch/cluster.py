@@ -10,25 +10,20 @@ import pickle
 import socket
 import tempfile
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rbln_cli import api, platform, targets
+from rbln_cli import platform, targets
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
-from rbln_cli.tasks.batch_file import (
-    MAX_LINE_CHARACTERS,
-    Answered,
-    Line,
-    fingerprint,
-    read_lines,
-    ready_defaults,
-    run_lines,
-)
+from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.tasks.batch.journal import fingerprint
+from rbln_cli.tasks.batch.lines import MAX_LINE_CHARACTERS, Line, read_lines
+from rbln_cli.tasks.batch.run import LineResult, run_lines
 from rbln_cli.textfile import as_text
 
 LOCAL = "local"
@@ -42,9 +37,10 @@ LOCAL_STORE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerSpec:
     """What a worker is sent. Paths are this machine's, and must mean the same there."""
 
+    load: Callable[..., LoadedModel[Any]]
     ref: str
     digest: str
     options: targets.RuntimeOptions
@@ -53,34 +49,37 @@ class Job:
     flags: Mapping[str, Any]
 
 
-class Engine:
-    """An actor. It loads on its first chunk, so that a failure comes back as a result."""
+class Worker:
+    """A Ray actor. It loads on its first chunk, so that a failure comes back as a result."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._model: Any = None
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._model: LoadedModel[Any] | None = None
 
     def __call__(self, block: Mapping[str, Any]) -> dict[str, list[bytes]]:
-        return {"chunk": [pickle.dumps(self._answer(*pickle.loads(one))) for one in block["chunk"]]}
+        return {
+            "chunk": [pickle.dumps(self._run_chunk(*pickle.loads(one))) for one in block["chunk"]]
+        }
 
-    def _answer(self, index: int, lines: list[Line]) -> tuple[int, list[Answered] | str]:
-        job = self._job
+    def _run_chunk(self, index: int, lines: list[Line]) -> tuple[int, list[LineResult] | str]:
+        spec = self._spec
         try:
             self._model = self._model or self._load()
-            return index, list(run_lines(self._model, iter(lines), job.folder, self._defaults))
+            results = run_lines(self._model, iter(lines), spec.folder, spec.flags, self._defaults)
+            return index, list(results)
         except (RblnError, OSError) as error:
-            return index, f"a worker on {os.uname().nodename} cannot run this batch: {error}"
+            return index, f"a worker on {platform.host_name()} cannot run this batch: {error}"
 
-    def _load(self) -> Any:
-        job = self._job
+    def _load(self) -> LoadedModel[Any]:
+        spec = self._spec
         with suppress(OSError):
-            os.chdir(job.directory)
-        if not (job.ref.startswith("hf:") or Path(job.ref).is_dir()):
-            raise RblnError(f"it has no {job.ref}; share that path, or push it and use an hf: REF")
-        model = api.load(job.ref, **vars(job.options))
-        if fingerprint(model.artifact) != job.digest:
-            raise RblnError(f"its {job.ref} is not the same artifact as this machine's; copy it")
-        self._defaults = ready_defaults(model, job.flags)
+            os.chdir(spec.directory)
+        if not (spec.ref.startswith("hf:") or Path(spec.ref).is_dir()):
+            raise RblnError(f"it has no {spec.ref}; share that path, or push it and use an hf: REF")
+        model = spec.load(spec.ref, **vars(spec.options))
+        if fingerprint(model.artifact) != spec.digest:
+            raise RblnError(f"its {spec.ref} is not the same artifact as this machine's; copy it")
+        self._defaults = model.check_defaults(model.parse(spec.flags))
         return model
 
 
@@ -116,42 +115,43 @@ def _connected(address: str) -> Iterator[None]:
 def run_on_cluster(
     address: str,
     artifact: Artifact,
-    job: Job,
+    spec: WorkerSpec,
     source: tuple[Path, int] | Iterator[Line],
     workers: int | None,
     progress: Progress,
-) -> Generator[Answered, None, None]:
+) -> Generator[LineResult, None, None]:
     """`source` is a file and its last line to skip; or a pipe's lines, which are saved first,
     since Ray may have to read them twice."""
     import ray
 
     with ExitStack() as stack:
         if not isinstance(source, tuple):
-            source = _saved(source, Path(stack.enter_context(tempfile.TemporaryDirectory()))), 0
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            source = _save_lines(source, folder), 0
         stack.enter_context(_connected(address))
-        needs, options, fitting = _place(artifact, job.options)
-        workers = min(workers or fitting, fitting)
-        progress.note(f"Running on Ray, with {workers} worker{'s' * (workers > 1)}")
+        resources, options, max_workers = _placement(artifact, spec.options)
+        workers = min(workers or max_workers, max_workers)
+        progress.note(f"Running on Ray, with {workers} worker{'s' if workers > 1 else ''}")
         manifest = artifact.manifest
         batch = manifest.decoder or manifest.text
         size = min(MAX_CHUNK_LINES, CHUNK_BATCHES * (batch.batch_size if batch else 1))
         _configure(workers)
         dataset = _chunks(source[0].resolve(), source[1], size).map_batches(
-            Engine,
-            fn_constructor_args=[replace(job, options=options)],
+            Worker,
+            fn_constructor_args=[replace(spec, options=options)],
             compute=ray.data.ActorPoolStrategy(size=workers),
             ray_remote_args_fn=lambda: {"max_task_retries": RETRIES},
-            **needs,
+            **resources,
         )
         blocks = iter(dataset.iter_batches(batch_size=None, prefetch_batches=0))
         stack.callback(blocks.close)  # left to the collector, it would start another cluster
         chunks = (pickle.loads(one) for block in blocks for one in block["chunk"])
         try:
-            for expected, (index, answers) in enumerate(chunks):
+            for expected, (index, results) in enumerate(chunks):
                 assert index == expected
-                if isinstance(answers, str):
-                    raise RblnError(answers)
-                yield from answers
+                if isinstance(results, str):
+                    raise RblnError(results)
+                yield from results
         except ray.exceptions.RayActorError:
             raise RblnError(
                 f"a worker died {RETRIES + 1} times on the same lines, perhaps for want of memory; "
@@ -159,8 +159,8 @@ def run_on_cluster(
             ) from None
 
 
-def _saved(lines: Iterator[Line], folder: Path) -> Path:
-    """Each line keeps its number, and one past the limit stays so."""
+def _save_lines(lines: Iterator[Line], folder: Path) -> Path:
+    """Each line keeps its number, and a line past the limit is written past it again."""
     path, last = folder / "input.jsonl", 0
     with path.open("w", encoding="utf-8", errors="surrogateescape") as file:
         for number, text in lines:
@@ -170,7 +170,7 @@ def _saved(lines: Iterator[Line], folder: Path) -> Path:
     return path
 
 
-def _place(
+def _placement(
     artifact: Artifact, options: targets.RuntimeOptions
 ) -> tuple[dict[str, Any], targets.RuntimeOptions, int]:
     """What an actor needs of Ray, the options that it loads with, and how many actors fit."""
@@ -186,11 +186,12 @@ def _place(
         count = max(1, options.threads or 1)
     elif options.device == "cpu":
         name = "CPU"
-    if not (fitting := sum(int(node.get(name, 0)) // count for node in nodes)):
+    if not (max_workers := sum(int(node.get(name, 0)) // count for node in nodes)):
         way = "lower --threads" if name == "CPU" else "add one that has"
         raise RblnError(f"a worker needs {count} {name}, which no node of the cluster has; {way}")
     key = {"CPU": "num_cpus", "GPU": "num_gpus"}.get(name)
-    return {key: count} if key else {"resources": {name: count}}, options, fitting
+    resources = {key: count} if key else {"resources": {name: count}}
+    return resources, options, max_workers
 
 
 def _configure(workers: int) -> None:
@@ -212,7 +213,7 @@ def _chunks(path: Path, after: int, size: int) -> Any:
 
     def read(_: object) -> Iterator[dict[str, list[bytes]]]:
         with as_text(path.open("rb")) as stream:
-            lines = (line for line in read_lines(stream) if line[0] > after)
+            lines = (line for line in read_lines(stream) if line.number > after)
             for chunk in enumerate(_grouped(lines, size)):
                 yield {"chunk": [pickle.dumps(chunk)]}
 
@@ -225,7 +226,7 @@ def _grouped(lines: Iterator[Line], size: int) -> Iterator[list[Line]]:
     characters = 0
     for line in lines:
         chunk.append(line)
-        characters += len(line[1] or "")
+        characters += len(line.text or "")
         if len(chunk) == size or characters >= CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from rbln_cli.cli.common.terminal import aside
 from rbln_cli.errors import RblnError
+from rbln_cli.progress import Progress
 from rbln_cli.textfile import user_path
 
 
 @contextmanager
-def destination(
+def open_output(
     path: Path | None, inputs: Sequence[Path] = (), kept_bytes: int = 0
 ) -> Iterator[TextIO]:
     if path is None or str(path) == "-":
@@ -39,12 +39,10 @@ def _opened(path: Path, inputs: Sequence[Path], mode: str, **options: Any) -> An
         raise RblnError(f"cannot write {path}: {error.strerror}") from None
 
 
-def is_array_file(
-    path: Path | None, task: str, tasks: Sequence[str] = ("embed", "classify", "retrieve")
-) -> bool:
+def is_array_file(path: Path | None, task: str, has_array: bool) -> bool:
     if path is None or path.suffix.lower() != ".npy":
         return False
-    if task not in tasks:
+    if not has_array:
         raise RblnError(
             f"the task {task} gives no array here to write to {path}; use a .jsonl file"
         )
@@ -53,7 +51,7 @@ def is_array_file(
 
 @contextmanager
 def array_file(
-    path: Path, inputs: Sequence[Path] = (), kept: tuple[int, int] = (0, 0)
+    path: Path, progress: Progress, inputs: Sequence[Path] = (), kept: tuple[int, int] = (0, 0)
 ) -> Iterator[Callable[[Any], None]]:
     """Gives a function that adds rows to a .npy file, which is whole at every moment.
 
@@ -77,10 +75,11 @@ def array_file(
                 write_header((0, rows.shape[1]))
             file.seek(0, os.SEEK_END)
             file.write(rows.astype("<f4").tobytes())
-            write_header(shape := (shape[0] + len(rows), rows.shape[1]))
+            shape = (shape[0] + len(rows), rows.shape[1])
+            write_header(shape)
 
         if kept[0]:
             write_header(kept)
             file.truncate(file.tell() + 4 * kept[0] * kept[1])
         yield add
-    aside(f"Wrote {shape[0]:,} rows of {shape[1]:,} numbers to {path}")
+    progress.note(f"Wrote {shape[0]:,} rows of {shape[1]:,} numbers to {path}")

@@ -7,6 +7,7 @@ from rbln_cli.cli.common import stdin
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
+from rbln_cli.tasks.base.task import Task
 from rbln_cli.textfile import read_text, user_path
 
 
@@ -45,13 +46,14 @@ def as_message(files: Sequence[Attachment], prompt: str | None, raw: bool = Fals
     return ("\n" if raw else "\n\n").join(parts)
 
 
-def as_fields(files: Sequence[Attachment], task: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The flags of a task other than chat, with the files among them."""
+def as_fields(files: Sequence[Attachment], task: Task, flags: dict[str, Any]) -> dict[str, Any]:
+    """For an encoder's task, the files are the context or more texts. A chat puts them in its
+    prompt, with `as_message`."""
     texts = [file.text for file in files]
-    if not files:
-        return given
-    if task != "answer":
-        return given | {"text": [*given.get("text", ()), *texts]}
-    if "context" in given:
-        raise RequestError("--file and --context both give the context; drop one")
-    return given | {"context": "\n\n".join(texts)}
+    if files and "context" in task.fields:
+        if "context" in flags:
+            raise RequestError("--file and --context both give the context; drop one")
+        return {"context": "\n\n".join(texts)}
+    if files and "text" in task.fields:
+        return {"text": [*flags.get("text", ()), *texts]}
+    return {}

@@ -1,0 +1,246 @@
+"""Turns a request into a job for the engine, and steps the engine until the reply is done."""
+
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+from msgspec import structs
+
+from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine import generation_config
+from rbln_cli.engine.grammar import Constraint, Grammars
+from rbln_cli.engine.job import Floats, Job, Probe
+from rbln_cli.engine.protocols import Runner
+from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.rules import Rules
+from rbln_cli.errors import RequestError, suggest
+from rbln_cli.progress import SILENT
+from rbln_cli.prompt.builder import PromptBuilder
+from rbln_cli.prompt.images.loading import ImageLoader
+from rbln_cli.prompt.record import Prompt
+from rbln_cli.sampling import Sampling, resolve_sampling
+from rbln_cli.tasks.base.model import BatchItem, LoadedModel, result_or_error
+from rbln_cli.tasks.base.prompting import build_prompt
+from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest, parse_request
+
+LOOKAHEAD = 64  # results that may wait for an earlier, slower request, for each row of the batch
+MAX_NOTES = 64  # different notes about requests; each is given once
+
+
+class Stream(Iterator[str]):
+    """A reply's text, piece by piece. Closing it, or dropping it, cancels the reply."""
+
+    def __init__(
+        self, pieces: Generator[str, None, None], completion: Callable[[], Completion]
+    ) -> None:
+        self._pieces, self._completion = pieces, completion
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def close(self) -> None:
+        self._pieces.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def result(self) -> Completion:
+        """Finishes the reply, unless it was closed, and gives its record."""
+        deque(self._pieces, maxlen=0)
+        return self._completion()
+
+
+class TextGenerator(LoadedModel[Runner]):
+    """The methods stand in the order in which a request meets them."""
+
+    def _open(self) -> None:
+        assert self.manifest.decoder
+        self.decoder = self.manifest.decoder
+        self.prompts = PromptBuilder(self.artifact)
+        stored = generation_config.load(self.artifact, self.progress)
+        config = generation_config.honoured(stored)
+        self._checkpoint_sampling = generation_config.sampling(config)
+        self._do_sample = bool(config.get("do_sample"))
+        # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
+        self.rules = Rules.read(stored).ending_at(self.prompts.end_id)
+        self._abandoned: deque[Job] = deque()
+        self._adapter_prompts: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
+        self._notes_given: set[str] = set()
+
+    def parse(
+        self, fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST
+    ) -> TaskRequest:
+        for key in fields:
+            if key not in self.task.fields:
+                raise RequestError(f"unknown field '{key}'; {suggest(key, self.task.fields)}")
+        return parse_request(fields, defaults)
+
+    def check_defaults(self, defaults: TaskRequest) -> TaskRequest:
+        """The images come back decoded, so that a batch decodes them once."""
+        super().check_defaults(defaults)
+        self.sampling(defaults)
+        self.constraint(defaults.json_schema)
+        return replace(defaults, images=tuple(ImageLoader().read_all(defaults.images)))
+
+    def stream_request(self, request: TaskRequest) -> Stream:
+        """A bad request is refused here. The work is done as the stream is read."""
+        reply = self.prepare(request)
+        return Stream(self.pieces(reply), reply.completion)
+
+    def prepare(self, request: TaskRequest) -> Reply:
+        return self.prepare_choices(request, 1, time.perf_counter())[0]
+
+    def prepare_choices(self, request: TaskRequest, count: int, started: float) -> list[Reply]:
+        """The jobs for `count` replies to one prompt. Their seeds are consecutive."""
+        sampling = self.sampling(request)
+        lora = self.adapters.find(request.adapter)
+        prompt = self.prompt_for(request, lora)
+        builder, rules = self._prompt_builder(lora), self.rules
+        if builder is not self.prompts:
+            rules = rules.ending_at(builder.end_id)
+        constraint = partial(self.constraint, request.json_schema, rules.end_ids)
+        shared = (builder.tokenizer, rules, self.decoder.max_seq_len, started, constraint)
+        seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
+        return [Reply(prompt, lora, structs.replace(sampling, seed=s), *shared) for s in seeds]
+
+    def sampling(self, request: TaskRequest = EMPTY_REQUEST) -> Sampling:
+        """The request's settings, over the recipe's, over the checkpoint's."""
+        layers = (self.defaults, request.sampling)
+        sampling = resolve_sampling(self._checkpoint_sampling, self._do_sample, *layers)
+        if request.json_schema is None:
+            return sampling
+        if request.sampling.stop or request.sampling.ignore_eos:
+            key = "stop" if request.sampling.stop else "ignore_eos"
+            raise RequestError(f"a reply to a JSON Schema ends where its value does; drop {key}")
+        return structs.replace(sampling, stop=None, ignore_eos=None)
+
+    def prompt_for(self, request: TaskRequest, lora: Lora | None) -> Prompt:
+        prompt = build_prompt(self._prompt_builder(lora), request, self.defaults.system)
+        for note in prompt.notes:
+            if note not in self._notes_given and len(self._notes_given) < MAX_NOTES:
+                self._notes_given.add(note)
+                self.progress.note(note)
+                if self.progress is SILENT:
+                    warnings.warn(note, stacklevel=2)
+        return prompt
+
+    def _prompt_builder(self, lora: Lora | None) -> PromptBuilder:
+        """An adapter may bring its own chat template."""
+        if lora is None or lora.chat is None:
+            return self.prompts
+        if lora not in self._adapter_prompts:
+            self._adapter_prompts[lora] = self.prompts.with_format(lora.chat)
+        return self._adapter_prompts[lora]
+
+    def constraint(
+        self, schema: dict[str, Any] | None, end_ids: tuple[int, ...] | None = None
+    ) -> Constraint | None:
+        """`end_ids` may end a value that could also go on, as a number can."""
+        if schema is None:
+            return None
+        end_ids = end_ids or self.rules.end_ids
+        if self._grammars(end_ids).has_ended:  # its process was killed, as for lack of memory
+            del self._grammars
+        return self._grammars(end_ids).constraint(schema)
+
+    @cached_property
+    def _grammars(self) -> Callable[[tuple[int, ...]], Grammars]:
+        if (tokenizer := self.prompts.tokenizer) is None:
+            raise RequestError("this model was compiled without a tokenizer, which a schema needs")
+        size, artifact = max(tokenizer.size, self.decoder.vocab_size), self.artifact
+        return cache(lambda end_ids: Grammars(artifact.text("tokenizer.json"), size, end_ids))
+
+    def pieces(self, reply: Reply) -> Generator[str, None, None]:
+        """Runs one reply, and yields its text as it is decoded."""
+        try:
+            self.submit(reply)
+            self._prefill(reply)
+            sent = 0
+            while not reply.finished or sent < len(reply.pieces):
+                if sent < len(reply.pieces):
+                    sent += 1
+                    yield reply.pieces[sent - 1]
+                else:
+                    self.step()
+            if reply.error:
+                raise reply.error
+        finally:
+            self.abandon(reply)
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            self.runner.submit(job)
+
+    def _prefill(self, job: Job) -> None:
+        if job.prompt.tiles:
+            with self.progress.task("Encoding the image", 1) as update:
+                while not (job.finished or job.prefill_share or job.vision_share == 1):
+                    self.step()
+                    update(job.vision_share)
+        with self.progress.task("Prefilling the prompt", 1) as update:
+            while not job.finished and job.prefill_share < 1:
+                self.step()
+                update(job.prefill_share)
+
+    def step(self) -> None:
+        with self._lock:
+            while self._abandoned:
+                self.runner.cancel(self._abandoned.popleft())
+            self.runner.step()
+
+    def abandon(self, job: Job) -> None:
+        """Cancels a job at the next step: the garbage collector may drop a stream inside a step."""
+        if not job.finished:
+            self._abandoned.append(job)
+
+    def finish(self, job: Job) -> None:
+        try:
+            while not job.finished:
+                self.step()
+        finally:
+            self.abandon(job)
+        if job.error:
+            raise job.error
+
+    def probe(self, probe: Probe) -> dict[str, Floats]:
+        self.submit(probe)
+        self.finish(probe)
+        return probe.outputs
+
+    def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Completion | RequestError]:
+        queue: deque[Reply | RequestError] = deque()  # in the order of their results
+        running: list[Reply] = []
+        batch_size = self.runner.batch_size
+
+        def step() -> Iterator[Completion | RequestError]:
+            if running:
+                self.step()
+                running[:] = [reply for reply in running if not reply.finished]
+            while queue and queue[0] not in running:
+                head = queue.popleft()
+                yield head if isinstance(head, RequestError) else head.error or head.completion()
+
+        try:
+            for item in requests:
+                if item is None:
+                    yield from step()
+                    continue
+                job = result_or_error(self.prepare, item) if isinstance(item, TaskRequest) else item
+                queue.append(job)
+                if isinstance(job, Reply):
+                    running.append(job)
+                    self.submit(job)
+                while len(running) >= batch_size or len(queue) >= LOOKAHEAD * batch_size:
+                    yield from step()
+            while queue:
+                yield from step()
+        finally:
+            self._abandoned.extend(running)

@@ -1,0 +1,54 @@
+"""Chooses how a chat request becomes a prompt: from messages, text, token ids or embeddings."""
+
+from dataclasses import replace
+
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.builder import PromptBuilder
+from rbln_cli.prompt.images.loading import ImageLoader
+from rbln_cli.prompt.messages import Message
+from rbln_cli.prompt.record import Prompt
+from rbln_cli.tasks.base.request import TaskRequest
+
+DEFAULT_PROMPT = "Describe this image."
+_SOURCES = ("prompt", "messages", "prompt_token_ids", "inputs_embeds")
+
+
+def build_prompt(builder: PromptBuilder, request: TaskRequest, recipe_system: str | None) -> Prompt:
+    images = ImageLoader().read_all(request.images)
+    sources = [key for key in _SOURCES if getattr(request, key) is not None]
+    if len(sources) > 1 or not (sources or images):
+        found = f"not {' and '.join(sources)}" if sources else "and this one has none"
+        raise RequestError(f"a request has one of prompt, messages or prompt_token_ids, {found}")
+
+    if request.messages is not None:
+        return _from_messages(builder, list(request.messages), request, recipe_system)
+    if request.prompt_token_ids is not None:
+        prompt = builder.from_ids(request.prompt_token_ids, images)
+    elif request.inputs_embeds is not None:
+        if images:
+            raise RequestError("inputs_embeds is the whole prompt, and takes no images")
+        prompt = builder.from_embeddings(request.inputs_embeds)
+    elif request.raw:
+        if request.system:
+            raise RequestError("a raw prompt has no template to put a system prompt in; drop one")
+        return builder.from_raw_text(request.prompt or "", images)
+    else:
+        text = request.prompt
+        if text is None:
+            text = DEFAULT_PROMPT if builder.template else ""
+        return _from_messages(builder, [Message("user", (*images, text))], request, recipe_system)
+    note = f"The system prompt has no effect beside {sources[0]}, which are the whole prompt"
+    return replace(prompt, notes=(note,)) if request.system else prompt
+
+
+def _from_messages(
+    builder: PromptBuilder, messages: list[Message], request: TaskRequest, recipe_system: str | None
+) -> Prompt:
+    notes = ["raw has no effect on messages, which need the template"] if request.raw else []
+    system = recipe_system if request.system is None else request.system
+    if system and messages[0].role != "system":
+        messages.insert(0, Message("system", (system,)))
+    elif request.system:
+        notes.append("The messages have their own system prompt, which is used instead")
+    prompt = builder.from_messages(messages)
+    return replace(prompt, notes=(*prompt.notes, *notes))

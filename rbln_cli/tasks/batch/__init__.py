@@ -1,0 +1,1 @@
+"""`rbln run --input`: files of requests, resuming them, and running them on Ray."""

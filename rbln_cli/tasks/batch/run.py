@@ -1,0 +1,101 @@
+"""Runs a batch's lines through a model, in this process or in one of Ray's actors."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from queue import Queue
+from threading import Thread
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rbln_cli.errors import RequestError
+from rbln_cli.tasks.base.model import BatchItem, LoadedModel, result_or_error
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.task import as_json
+from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, resolve_paths
+from rbln_cli.tasks.embed import Embedder
+
+
+class LineResult(NamedTuple):
+    record: dict[str, Any]
+    missing: tuple[int, int] = (0, 0)  # the shape of the embeddings that a failed line asked for
+
+
+def run_lines(
+    model: LoadedModel[Any],
+    lines: Iterator[Line],
+    folder: Path,
+    flags: Mapping[str, Any],
+    defaults: TaskRequest,
+    is_pipe: bool = False,
+) -> Iterator[LineResult]:
+    """In order. `folder` is the input's, and `defaults` are the `flags`, parsed."""
+    in_progress: deque[tuple[int, Any, int]] = deque()  # each line's number, id and embeddings
+    embeds = model.task.array_key == "embeddings"
+    width = cache(lambda: _embedding_width(model) if isinstance(model, Embedder) else 0)
+
+    def parse(fields: dict[str, Any], number: int) -> TaskRequest:
+        resolve_paths(fields, folder, model.manifest.adapters)
+        if model.task.output_name and fields.get("output") is None:
+            # Images may share a name, and the line's number tells them apart on any worker.
+            images = fields.get("images") or [""]
+            fields["output"] = model.task.output_name(images[0], number)
+        return model.parse(fields, defaults)
+
+    def requests() -> Iterator[BatchItem]:
+        for line in _when_ready(lines, may_block=lambda: not in_progress) if is_pipe else lines:
+            if line is None:
+                yield None
+                continue
+            id, fields, error = decode_line(line)
+            rows = count_embeddings(fields, flags, folder) if embeds else 0
+            in_progress.append((line.number, id, rows))
+            yield error or result_or_error(parse, fields, line.number)
+
+    for result in model.run_requests(requests()):
+        number, id, rows = in_progress.popleft()
+        if isinstance(result, RequestError):
+            record = {"id": id, "error": f"line {number}: {result}"}
+            yield LineResult(record, (rows, width() if embeds else 0))
+        else:
+            yield LineResult({"id": id, **as_json(result)})
+
+
+def _embedding_width(model: Embedder) -> int:
+    """From a small input of our own, since every line of a job may fail."""
+    text = model.manifest.text
+    with suppress(RequestError):
+        if text is None:
+            return model.embed(images=np.zeros((32, 32, 3), np.uint8)).shape[1]
+        if model.input_builder.tokenizer:
+            return model.embed("a", truncate=True).shape[1]
+        return model.run(prompt_token_ids=[0])["embeddings"].shape[1]
+    return text.hidden_size if text else 1
+
+
+def _when_ready(lines: Iterator[Line], may_block: Callable[[], bool]) -> Iterator[Line | None]:
+    """The writer of a pipe may want one answer before it sends the next line. So a thread reads,
+    and this yields None where it would block, unless `may_block` allows that."""
+    ready: Queue[Line | Exception | None] = Queue(maxsize=16)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                ready.put(line)
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    Thread(target=read, daemon=True).start()
+    while True:
+        if ready.empty() and not may_block():
+            yield None
+        elif (line := ready.get()) is None:
+            return
+        elif isinstance(line, Exception):
+            raise line
+        else:
+            yield line
