@@ -1,18 +1,18 @@
-"""Nothing in a checkpoint that could change an answer is passed over without a word.
+"""Reports every setting in a checkpoint that could change an answer and that we do not honour.
 
-What we know would change it is refused. Where answers only may differ, a caveat goes into the
-artifact, to be said at every load. A key that we have never seen gets a note at the compile.
+A setting that is known to change answers is refused. One that may change them becomes a caveat,
+which the artifact prints at every load. An unknown key becomes a note at the compile.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
 
 from rbln_cli.artifact import chat_format, lora
 from rbln_cli.checkpoint import model_config, processor_config, sentence_transformers
 from rbln_cli.checkpoint.assets import stored_generation_config
 from rbln_cli.checkpoint.model_config import unsupported
 from rbln_cli.checkpoint.source import TOKENIZER_FILES, Source
-from rbln_cli.compiler.encoder_settings import sentence_settings
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError, listing
 from rbln_cli.models import has_unsupported_head
@@ -20,45 +20,60 @@ from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe
 
 
-@dataclass(frozen=True)
-class Findings:
-    caveats: list[str]
-    notes: list[str]
+def is_chat(model: TorchModel) -> bool:
+    """Whether the model continues a prompt, unlike an encoder or an encoder-decoder."""
+    return bool(model.decoder and not model.text)
 
 
-def audit(recipe: Recipe, source: Source, model: TorchModel) -> Findings:
-    config, task = source.json("config.json"), source.family.task
-    vision = model.vision.spec if model.vision else None
-    model_config.check(source.name, config, has_text=bool(model.decoder or model.text))
-    if vision:
-        processor_config.check_images(source, vision)
-    if task == "chat":
-        template = chat_format.read(source, has_processor=bool(vision)).template
+def check_supported(
+    recipe: Recipe, source: Source, config: PreTrainedConfig, model: TorchModel
+) -> None:
+    has_text = bool(model.decoder or model.text)
+    model_config.check(source.name, source.json("config.json"), has_text)
+    if model.vision:
+        processor_config.check_images(source, model.vision.spec)
+    if is_chat(model):
+        template = chat_format.read(source, has_processor=bool(model.vision)).template
         processor_config.check_tokenizer(source, bool(template))
     _check_adapter_beside(recipe, source)
-
-    caveats = [*model_config.caveats(config), *_cache_caveats(source, model)]
-    unknown = {"config.json": list(model_config.unknown_keys(config))}
-    unknown |= processor_config.unknown_keys(source, vision)
-    unknown |= sentence_settings(recipe, source, model).unknown_keys
     if model.decoder:
-        stored = stored_generation_config(source, source.config())
-        _check_generation(recipe, source, stored)
-        caveats += generation_config.caveats(stored, task)
-        unknown[generation_config.FILE] = [*stored.keys() - generation_config.KNOWN]
-    caveats += processor_config.caveats(source, bool(model.decoder), _is_bpe(source, model))
-    if has_unsupported_head(config.get("model_type"), config.get("architectures")):
-        caveats.append(
-            f"The checkpoint is a {config['architectures'][0]}, and its head is left out: this "
+        _check_generation(recipe, source, stored_generation_config(source, config))
+
+
+def caveats(source: Source, config: PreTrainedConfig, model: TorchModel) -> list[str]:
+    stored = source.json("config.json")
+    found = [*model_config.caveats(stored), *_cache_caveats(source, model)]
+    if model.decoder:
+        generation = stored_generation_config(source, config)
+        found += generation_config.caveats(generation, source.family.task)
+    found += processor_config.caveats(source, bool(model.decoder), _is_bpe(source, model))
+    if has_unsupported_head(stored.get("model_type"), stored.get("architectures")):
+        found.append(
+            f"The checkpoint is a {stored['architectures'][0]}, and its head is left out: this "
             "artifact does not give what it was trained to give"
         )
-    notes = [
+    return found
+
+
+def notes(
+    recipe: Recipe,
+    source: Source,
+    config: PreTrainedConfig,
+    model: TorchModel,
+    sentence: sentence_transformers.Settings,
+) -> list[str]:
+    unknown = {"config.json": list(model_config.unknown_keys(source.json("config.json")))}
+    unknown |= processor_config.unknown_keys(source, model.vision.spec if model.vision else None)
+    unknown |= sentence.unknown_keys
+    if model.decoder:
+        generation = stored_generation_config(source, config)
+        unknown[generation_config.FILE] = list(generation.keys() - generation_config.KNOWN)
+    return list(_file_notes(recipe, source, model)) + [
         f"{file} has {listing(keys, 10)}, which rbln does not know and ignores; `rbln verify` "
         "shows whether the answers still match"
         for file, keys in unknown.items()
         if keys
     ]
-    return Findings(caveats, [*_file_notes(recipe, source, model), *notes])
 
 
 def _is_bpe(source: Source, model: TorchModel) -> bool:

@@ -1,26 +1,25 @@
 """Finds the files that a compile reads: the checkpoint's and the adapters'."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rbln_cli import lfs
 from rbln_cli.artifact import lora
+from rbln_cli.checkpoint import peft
+from rbln_cli.checkpoint.files import TextFiles
 from rbln_cli.errors import RecipeError
 from rbln_cli.hub import client as hub
 from rbln_cli.models import Family, find_family
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.textfile import read_json, read_text
 
-MAX_FILE_CHARACTERS = 1 << 28
-# Without a tokenizer.json, transformers converts whichever of these there is.
+# Without a tokenizer.json, transformers converts whichever of these is present.
 _OTHER_VOCABULARIES = ("spiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (*_VOCABULARIES, *_OTHER_VOCABULARIES)
-# sentence-transformers takes the first of these that there is.
+# sentence-transformers takes the first of these that is present.
 SENTENCE_CONFIGS = tuple(
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -56,42 +55,35 @@ _WEIGHT_FILES = (
 )
 
 
-@dataclass
-class Source:
-    """A checkpoint in a local folder."""
+class Source(TextFiles):
+    """A checkpoint whose files are in a local folder."""
 
-    name: str
-    folder: hub.Folder
-    task: str | None = None  # by default, that of the class it declares
-
-    @property
-    def path(self) -> Path:
-        return self.folder.path
+    def __init__(
+        self,
+        name: str,
+        folder: hub.Folder,
+        task: str | None = None,
+        listing: hub.Listing | None = None,
+    ) -> None:
+        """`task` defaults to that of the declared class. `listing` is needed to fetch weights."""
+        super().__init__(folder.path, folder.names)
+        self.name = name
+        self.folder = folder
+        self.task = task
+        self.listing = listing
 
     @property
     def weight_files(self) -> list[str]:
         return _weight_files(self.folder.names)
 
-    def has(self, name: str) -> bool:
-        return name in self.folder.names
-
-    def text(self, name: str) -> str:
-        return read_text(self.path / name, MAX_FILE_CHARACTERS, RecipeError)
-
-    def json(self, name: str) -> dict[str, Any]:
-        """An absent file is an empty one."""
-        return (
-            read_json(self.path / name, MAX_FILE_CHARACTERS, RecipeError) if self.has(name) else {}
-        )
-
     @cached_property
     def family(self) -> Family:
-        if not self.has("config.json") and self.has("modules.json") and not self.has(lora.CONFIG):
-            raise RecipeError(
-                f"{self.name} has no config.json at its top; load it with sentence-transformers "
-                "and save it again, which moves the model there"
-            )
         if not self.has("config.json"):
+            if self.has("modules.json") and not self.has(lora.CONFIG):
+                raise RecipeError(
+                    f"{self.name} has no config.json at its top; load it with "
+                    "sentence-transformers and save it again, which moves the model there"
+                )
             raise RecipeError(
                 f"{self.name} has no config.json; 'model' takes a transformers checkpoint, as "
                 "save_pretrained writes it (an adapter goes under 'adapters')"
@@ -107,10 +99,10 @@ class Source:
         """transformers' reading of config.json, with its defaults filled in."""
         from transformers import CONFIG_MAPPING
 
-        assert self.architecture
+        self.family  # noqa: B018 - refuses a model_type that is missing or unsupported
         raw = self.json("config.json")
         if raw["model_type"] == "mistral" and "layer_types" in raw:
-            raw["model_type"] = "ministral"  # as AutoConfig has it
+            raw["model_type"] = "ministral"  # AutoConfig does the same
         try:
             return CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
         except Exception as error:  # its validators raise many kinds
@@ -122,37 +114,48 @@ def _weight_files(names: list[str]) -> list[str]:
     return next(filter(None, matches), [])
 
 
-def _location(recipe: Recipe, name: str, **own: Any) -> hub.Location:
+def _location(recipe: Recipe, name: str, **fields: Any) -> hub.Location:
     return hub.Location(
         name,
         cache_dir=recipe.cache_dir,
         force_download=bool(recipe.force_download),
         local_files_only=bool(recipe.local_files_only),
-        **own,
+        **fields,
     )
 
 
-def find_source(recipe: Recipe, weights: bool, progress: Progress = SILENT) -> Source:
-    def choose(names: list[str]) -> list[str]:
-        spare = _OTHER_VOCABULARIES if "tokenizer.json" in names else ()
-        settings = [
-            name
-            for name in names
-            if (name in _SETTINGS_FILES and name not in spare)
-            or re.fullmatch(_OTHER_SETTINGS, name, re.IGNORECASE)
-        ]
-        return settings + _weight_files(names) if weights else settings
-
+def find_source(recipe: Recipe, progress: Progress = SILENT, weights: bool = False) -> Source:
+    """Lists the checkpoint's files, and fetches its settings and tokenizer but not its weights."""
     location = _location(recipe, recipe.model, revision=recipe.revision, subfolder=recipe.subfolder)
-    folder = hub.fetch(location, choose, progress)
-    # Beside a tokenizer.json, a tokenizer.model is not read.
-    unread = ["tokenizer.model"] if "tokenizer.json" in folder.names else []
-    lfs.refuse_pointers((folder.path / n for n in folder.names if n not in unread), RecipeError)
-    return Source(recipe.model, folder, recipe.task)
+    listing = hub.list_files(location, progress)
+    unneeded = _OTHER_VOCABULARIES if "tokenizer.json" in listing.names else ()
+    names = [name for name in listing.names if _is_settings(name) and name not in unneeded]
+    source = Source(recipe.model, _download(listing, names, progress), recipe.task, listing)
+    if weights:  # SHIM, with its parameter
+        return fetch_weights(source, progress)
+    return source
+
+
+def fetch_weights(source: Source, progress: Progress = SILENT) -> Source:
+    """The same checkpoint, at the same commit, with its weight files too."""
+    assert source.listing
+    names = source.folder.names + _weight_files(source.listing.names)
+    return Source(source.name, _download(source.listing, names, progress), source.task)
+
+
+def _is_settings(name: str) -> bool:
+    return name in _SETTINGS_FILES or bool(re.fullmatch(_OTHER_SETTINGS, name, re.IGNORECASE))
+
+
+def _download(listing: hub.Listing, names: list[str], progress: Progress) -> hub.Folder:
+    folder = listing.download(names, progress)
+    unread = "tokenizer.model" if "tokenizer.json" in names else None
+    lfs.refuse_pointers((folder.path / name for name in names if name != unread), RecipeError)
+    return folder
 
 
 def find_adapters(recipe: Recipe, progress: Progress = SILENT) -> dict[str, Path]:
     return {
-        name: lora.fetch_adapter(_location(recipe, adapter.path), progress)
+        name: peft.fetch_adapter(_location(recipe, adapter.path), progress)
         for name, adapter in recipe.adapters.items()
     }

@@ -1,17 +1,26 @@
 """A checkpoint's tensors under our names, mapped from their files and checked against the model."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rbln_cli.artifact.manifest import our_name
 from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float, open_tensors
-from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import RecipeError, listing
-from rbln_cli.models.family import TorchModel
+
+if TYPE_CHECKING:
+    from rbln_cli.checkpoint.source import Source
+    from rbln_cli.models.family import TorchModel
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def float_format(tensor: Array) -> str:
+    return {BFLOAT16: "bfloat16", np.dtype(np.float16): "float16"}.get(tensor.dtype, "float32")
 
 
 class CheckpointTensors:
@@ -39,8 +48,7 @@ class CheckpointTensors:
 
     @property
     def dtype(self) -> str:
-        largest = max(self.tensors.values(), key=lambda tensor: tensor.size).dtype
-        return {BFLOAT16: "bfloat16", np.dtype(np.float16): "float16"}.get(largest, "float32")
+        return float_format(max(self.tensors.values(), key=lambda tensor: tensor.size))
 
     def fit(self, model: TorchModel, untied: Callable[[], TorchModel]) -> TorchModel:
         """Checks every tensor. Returns the model, or the one with its own head if it needs that."""

@@ -5,7 +5,7 @@ time. Only each input's size is kept, which differs little from one text to anot
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ summarize this in one sentence, please? Of course! Here is a shorter version.
 def input_power(
     decoder: Decoder,
     inputs: dict[str, TensorSpec],
-    read: Callable[[str], Array],
+    tensors: Mapping[str, Array],
     tokenizer: str | None,
 ) -> dict[str, Array]:
     """The mean square of each input of each linear but the head, by its weight's name."""
@@ -72,7 +72,7 @@ def input_power(
         for operand, (weight,) in node.weights.items():
             found = buffers.get(weight.name)
             if found is None:
-                stored = read(weight.name)
+                stored = tensors[weight.name]
                 found = torch.tensor(to_float32(stored[used] if node.kind == "embed" else stored))
             arguments[operand] = found
         if node.kind == "linear":  # the first token's row is huge, and like no other
@@ -87,7 +87,7 @@ def input_power(
     return power
 
 
-def balance(power: Array, matrices: Sequence[Array]) -> Array:
+def input_factors(power: Array, matrices: Sequence[Array]) -> Array:
     """What to multiply each input by, and divide its weights by, padded to whole groups.
 
     Rounding spreads one error evenly over a group's weights. Its effect on the output is least

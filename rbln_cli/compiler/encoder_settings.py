@@ -7,6 +7,7 @@ import msgspec
 from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.checkpoint import sentence_transformers
 from rbln_cli.checkpoint.assets import stored_generation_config
+from rbln_cli.checkpoint.audit import is_chat
 from rbln_cli.checkpoint.processor_config import stored_image_settings
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
@@ -39,26 +40,30 @@ def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, 
             f"this tower was trained on {own} pixels; for another image_size, set "
             "interpolate_pos_encoding: true"
         )
-    if min(size) < patch or (source.family.task == "depth" and any(side % patch for side in size)):
+    if min(size) < patch or (_predicts_pixels(model) and any(side % patch for side in size)):
         valid = [max(patch, round(side / patch) * patch) for side in size]
         raise RecipeError(f"image_size must be whole patches of {patch} pixels, such as {valid}")
     return size
 
 
-def check_task_keys(recipe: Recipe, source: Source, model: TorchModel) -> None:
-    if faults := list(_task_faults(recipe, source, model)):
-        raise RecipeError("\n".join(faults))
+def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
+    if errors := list(_task_key_errors(recipe, model)):
+        raise RecipeError("\n".join(errors))
 
 
-def _task_faults(recipe: Recipe, source: Source, model: TorchModel) -> Iterator[str]:
-    task = source.family.task
+def _predicts_pixels(model: TorchModel) -> bool:
+    """Whether the model has a dense prediction (DPT) head, which gives a value for each pixel."""
+    return model.vision is not None and model.vision.spec.processor == "dpt"
+
+
+def _task_key_errors(recipe: Recipe, model: TorchModel) -> Iterator[str]:
     searched = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
-    if task == "chat" and searched:
+    if is_chat(model) and searched:
         yield f"generation.{searched[0]} is for the task summarize; remove it"
     if model.decoder and len(recipe.buckets or ()) > 1:
         yield f"max_seq_len can be a list only for an encoder; set it to {recipe.max_seq_len}"
     rotary = model.text is not None and bool(model.text.config.frequencies)
-    if recipe.output_attentions and (model.decoder or rotary or task == "depth"):
+    if recipe.output_attentions and (model.decoder or rotary or _predicts_pixels(model)):
         yield "output_attentions is for CLIP, SigLIP, DINOv2 and BERT; remove it"
     if model.text:
         for name in set(recipe.model_input_names or ()) - set(INPUT_NAMES):
@@ -79,13 +84,15 @@ def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
     return [key for key in given if getattr(recipe, key) not in (None, {})]
 
 
-def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:
+def plan_text(
+    recipe: Recipe, model: TorchModel, sentence: sentence_transformers.Settings
+) -> Text | None:
     if model.text is None:
         return None
     config, key = model.text.config, "max_seq_len"
     if model.decoder and recipe.enc_max_seq_len:
         key = "enc_max_seq_len"
-    trained = sentence_settings(recipe, source, model).max_seq_len
+    trained = sentence.max_seq_len
     length = getattr(recipe, key) or min(trained or MAX_STEP_ROWS, config.max_positions)
     if length > (limit := min(config.max_positions, MAX_STEP_ROWS)):
         raise RecipeError(f"{key} {length} is past the model's {limit} positions; lower it")
@@ -123,7 +130,9 @@ def summary_length(recipe: Recipe, model: TorchModel) -> int:
     return length or limit
 
 
-def embedding_settings(recipe: Recipe, source: Source, model: TorchModel) -> Embedding | None:
+def plan_embedding(
+    recipe: Recipe, source: Source, model: TorchModel, sentence: sentence_transformers.Settings
+) -> Embedding | None:
     if model.embedding is None:
         return None
     own = model.embedding.pooling == "end"
@@ -131,7 +140,7 @@ def embedding_settings(recipe: Recipe, source: Source, model: TorchModel) -> Emb
         raise RecipeError("CLIP takes the row of a text's end token; leave pooling out")
     asked = {"pooling": recipe.pooling, "normalize": recipe.normalize}
     given = {key: value for key, value in asked.items() if value is not None}
-    stored = sentence_settings(recipe, source, model).embedding
+    stored = sentence.embedding
     try:
         return msgspec.convert(msgspec.structs.asdict(model.embedding) | stored | given, Embedding)
     except msgspec.ValidationError as error:
@@ -147,3 +156,13 @@ def sentence_settings(
         return sentence_transformers.Settings()
     pools_rows = bool(model.text) and model.embedding.pooling != "end"
     return sentence_transformers.read(source, pools_rows, bool(recipe.pooling))
+
+
+def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:  # SHIM
+    return plan_text(recipe, model, sentence_settings(recipe, source, model))
+
+
+def embedding_settings(
+    recipe: Recipe, source: Source, model: TorchModel
+) -> Embedding | None:  # SHIM
+    return plan_embedding(recipe, source, model, sentence_settings(recipe, source, model))

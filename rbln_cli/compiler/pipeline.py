@@ -1,19 +1,25 @@
-"""Compiles a recipe, unless its artifact is up to date. Finding that out imports no torch."""
+"""Compiles a recipe, unless its artifact is up to date.
+
+Finding that out must not import torch, so `plan` and the backends are imported only when needed.
+"""
 
 import errno
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from rbln_cli import targets
-from rbln_cli.artifact import manifest, state
+from rbln_cli.artifact import state
+from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
-from rbln_cli.checkpoint.source import Source, find_adapters, find_source
+from rbln_cli.checkpoint.source import Source, fetch_weights, find_adapters, find_source
 from rbln_cli.compiler import staleness
 from rbln_cli.errors import ArtifactError, RblnError, RecipeError
 from rbln_cli.graph import Graph
@@ -24,23 +30,23 @@ from rbln_cli.units import format_bytes
 from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
-    from rbln_cli.compiler.build import Build
+    from rbln_cli.compiler.plan import Backend, Plan
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """It can stand for its path, as in `load(compile(recipe))`."""
+    """The result of a compile. It can be used as a path, as in `load(compile(recipe))`."""
 
     status: Literal["compiled", "up_to_date", "dry_run"]
     path: Path
-    manifest: manifest.Manifest
+    manifest: Manifest
     vendor_config: dict[str, Any]
     graphs: dict[str, dict[str, Graph]]
     recipe: Recipe
 
     def summary(self) -> dict[str, Any]:
         """What `rbln inspect --json` prints."""
-        summarize = targets.resolve(targets.find(self.manifest.target).summarize)
+        summarize = targets.find(self.manifest.target).summarize
         return summarize(self.path, self.manifest, self.vendor_config, self.graphs)
 
     def __fspath__(self) -> str:
@@ -50,90 +56,96 @@ class Outcome:
 def compile_recipe(
     recipe: Recipe, force: bool = False, dry_run: bool = False, progress: Progress = SILENT
 ) -> Outcome:
-    targets.find(recipe.target)
+    target = targets.find(recipe.target)
     output = _output(recipe)
     check_replaceable(output)
-    settings_only = find_source(recipe, weights=False, progress=progress)
-    assert settings_only.architecture  # refuses before any weights are downloaded
+    source = find_source(recipe, progress=progress)
+    source.family  # noqa: B018 - refuses an unsupported model before its adapters are downloaded
     adapters = find_adapters(recipe, progress)
     if dry_run:
-        build = _plan(recipe, settings_only, adapters, progress)
-        unhashed = manifest.Provenance(
-            model=settings_only.name, revision=settings_only.folder.commit
-        )
-        build.amend(recipe=staleness.record(recipe), source=unhashed)
-        return Outcome("dry_run", output, build.manifest, build.vendor_config, build.graphs, recipe)
+        _, plan = _plan(target, recipe, source, adapters, progress)
+        unhashed = Provenance(model=source.name, revision=source.folder.commit)
+        manifest = _stamp(plan.manifest, recipe, unhashed)
+        return Outcome("dry_run", output, manifest, plan.vendor_config, plan.graphs, recipe)
 
-    try:
+    with _explaining_os_errors(output):
         clear_leftovers(output, progress)
-        current = None if force else _current(recipe, output, settings_only, adapters, progress)
-        if current:
-            state.remember_artifact(output)
-            return _outcome("up_to_date", current, recipe)
-        planned = staleness.origin(settings_only, adapters, progress)
-        build = _plan(recipe, settings_only, adapters, progress)
-        build.check_tools()
-        source = find_source(recipe, weights=True, progress=progress)
-        origin = staleness.origin(source, adapters, progress)
-        with locked(output, progress):
-            old = None if force else _intact(output, progress)
-            same_weights = (
-                old.manifest
-                if isinstance(old, Artifact)
-                and staleness.has_same_weights(old.manifest, recipe, origin)
-                else None
-            )
-            if build.declared_dtype and not same_weights:
-                _check_room(output, build.manifest)
-            staging = Staging(output)
-            build.write(source, staging, same_weights, progress)
-            # The hashes must be of what was read, or a mix of two saves would pass as up to date.
-            read = msgspec.structs.replace(planned, files=origin.files | planned.files)
-            if change := staleness.source_change(
-                read, staleness.origin(source, adapters, progress)
-            ):
-                raise RecipeError(f"during the compile, {change}; compile again once it is saved")
-            build.amend(recipe=staleness.record(recipe), source=origin)
-            staging.commit(build.manifest)
-            outcome = _outcome("compiled", Artifact(output), recipe)
-    except OSError as error:
-        advice = {
-            errno.ENOSPC: "free some space, or choose another output",
-            errno.EDQUOT: "free some space, or choose another output",
-        }.get(error.errno or 0, "check that path, or choose another output")
-        place = f" ({error.filename})" if error.filename else ""
-        raise ArtifactError(
-            f"cannot compile into {output}: {error.strerror or error}{place}; {advice}"
-        ) from None
+        if not force and (current := _up_to_date(recipe, output, source, adapters, progress)):
+            outcome = _outcome("up_to_date", current, recipe)
+        else:
+            outcome = _compile(target, recipe, output, source, adapters, force, progress)
     state.remember_artifact(output)
     return outcome
 
 
+def _compile(
+    target: targets.Target,
+    recipe: Recipe,
+    output: Path,
+    source: Source,
+    adapters: dict[str, Path],
+    force: bool,
+    progress: Progress,
+) -> Outcome:
+    # Each file is hashed before it is read, and again at the end. Otherwise a mix of two saves
+    # of a checkpoint could pass as up to date.
+    planned_from = staleness.provenance(source, adapters, progress)
+    backend, plan = _plan(target, recipe, source, adapters, progress)
+    backend.check_tools(plan)
+    source = fetch_weights(source, progress)
+    provenance = staleness.provenance(source, adapters, progress)
+    read = msgspec.structs.replace(planned_from, files=provenance.files | planned_from.files)
+
+    with locked(output, progress):
+        from rbln_cli.compiler.plan import Weights, open_tensors
+
+        old = None if force else _with_same_weights(recipe, output, provenance, progress)
+        if plan.base.declared_dtype and not old:
+            _check_disk_space(output, plan.manifest)
+        plan, tensors = open_tensors(backend, plan, source)
+        kept = staleness.packed_weights_to_keep(old, plan.manifest) if old else {}
+        weights = Weights(source, tensors, kept)
+        weights = replace(weights, input_factors=backend.calibrate(plan, weights, progress))
+
+        staging = Staging(output)
+        manifest = backend.write(plan, weights, staging, progress)
+        now = staleness.provenance(source, adapters, progress)
+        if change := staleness.source_change(read, now):
+            raise RecipeError(f"during the compile, {change}; compile again once it is saved")
+        staging.commit(_stamp(manifest, recipe, provenance))
+        return _outcome("compiled", Artifact(output), recipe)
+
+
 def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
-    """The recipe's artifact if it matches the files that are here, or else why it does not. The
-    network is left alone."""
-    output, offline = _output(recipe), msgspec.structs.replace(recipe, local_files_only=True)
-    old = _of_recipe(recipe, output, progress, any_release=True)
-    if isinstance(old, str):
-        return old
-    recorded, whole = old.manifest.source, True
+    """Returns the recipe's artifact if it matches the files on this machine, or else the reason
+    why it does not. It never uses the network."""
+    output = _output(recipe)
+    artifact = _open_intact(output, progress, any_release=True)
+    if isinstance(artifact, str):
+        return artifact
+    if change := staleness.recipe_change(artifact.manifest, recipe):
+        return change
+    offline = msgspec.structs.replace(recipe, local_files_only=True)
+    recorded = artifact.manifest.source
+    has_all_sources = True
     try:
-        now = staleness.origin(find_source(offline, weights=True), {}, progress)
+        now = staleness.provenance(fetch_weights(find_source(offline)), {}, progress)
     except hub.UnreachableError:
-        now, whole = recorded, False
+        now = recorded
+        has_all_sources = False
     adapters = dict(recorded.adapters)
     for name, adapter in recipe.adapters.items():
         try:
             folders = find_adapters(msgspec.structs.replace(offline, adapters={name: adapter}))
             adapters |= staleness.adapter_hashes(folders, progress)
         except hub.UnreachableError:
-            whole = False
+            has_all_sources = False
     if change := staleness.source_change(recorded, msgspec.structs.replace(now, adapters=adapters)):
         return change
-    if not whole:
+    if not has_all_sources:
         progress.note(f"The sources of {output} are not here; using it as it was compiled")
-        return old
-    return _other_release(old) or old
+        return artifact
+    return _release_change(artifact) or artifact
 
 
 def _output(recipe: Recipe) -> Path:
@@ -146,67 +158,104 @@ def _output(recipe: Recipe) -> Path:
     return output
 
 
-def _plan(recipe: Recipe, source: Source, adapters: dict[str, Path], progress: Progress) -> "Build":
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+def _up_to_date(
+    recipe: Recipe, output: Path, source: Source, adapters: dict[str, Path], progress: Progress
+) -> Artifact | None:
+    old = _open_intact(output, progress)
+    if isinstance(old, str) or staleness.recipe_change(old.manifest, recipe):
+        return None
+    if old.manifest.source.revision != source.folder.commit:  # spares fetching the weights
+        return None
+    now = staleness.provenance(fetch_weights(source, progress), adapters, progress)
+    return old if old.manifest.source == now else None
+
+
+def _plan(
+    target: targets.Target,
+    recipe: Recipe,
+    source: Source,
+    adapters: dict[str, Path],
+    progress: Progress,
+) -> tuple["Backend[Any]", "Plan"]:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # read as transformers is imported
     with progress.task("Planning the graphs"):
-        build: Build = targets.resolve(targets.find(recipe.target).build)(recipe, source, adapters)
-    for note in build.notes:
+        from rbln_cli.compiler.plan import plan_model
+
+        backend = target.backend()
+        plan = backend.plan(plan_model(recipe, source, adapters))
+    for note in plan.notes():
         progress.note(note)
-    return build
+    return backend, plan
 
 
-def _check_room(output: Path, planned: manifest.Manifest) -> None:
+def _with_same_weights(
+    recipe: Recipe, output: Path, provenance: Provenance, progress: Progress
+) -> Manifest | None:
+    """The manifest of the artifact being replaced, if its packed weights may be worth keeping."""
+    old = _open_intact(output, progress)
+    if isinstance(old, str) or not staleness.has_same_weights(old.manifest, recipe, provenance):
+        return None
+    return old.manifest
+
+
+def _check_disk_space(output: Path, planned: Manifest) -> None:
     needed = sum(module.weights_bytes for module in planned.modules.values())
-    if needed > (free := shutil.disk_usage(output.parent).free):
+    free = shutil.disk_usage(output.parent).free
+    if needed > free:
         raise ArtifactError(
             f"{output} needs {format_bytes(needed)}, and its disk has {format_bytes(free)}; free "
             "some space, or choose another output"
         )
 
 
-def _other_release(artifact: Artifact) -> str | None:
-    version = artifact.manifest.rbln_version
-    return (
-        None
-        if version == __version__
-        else f"rbln {version} made the artifact, and this is {__version__}"
+def _stamp(manifest: Manifest, recipe: Recipe, provenance: Provenance) -> Manifest:
+    """Records what the artifact was made from, and the oldest format that can hold it."""
+    return msgspec.structs.replace(
+        manifest,
+        format_version=manifest.needed_format,
+        recipe=staleness.recorded_recipe(recipe),
+        source=provenance,
     )
 
 
-def _intact(output: Path, progress: Progress, any_release: bool = False) -> Artifact | str:
-    """The artifact at `output`, if this release wrote it and every file is as it was written.
-    Otherwise, what is wrong with it."""
+def _open_intact(output: Path, progress: Progress, any_release: bool = False) -> Artifact | str:
+    """Returns the artifact at `output` if this release wrote it and no file has changed since, or
+    else what is wrong with it."""
     try:
         artifact = Artifact(output)
-        if not any_release and (cause := _other_release(artifact)):
-            return cause
+        if not any_release and (change := _release_change(artifact)):
+            return change
         files = artifact.manifest.files
-        found = state.hash_files([output / name for name in files], progress)
+        hashes = state.hash_files([output / name for name in files], progress)
     except (RblnError, OSError) as error:
         return str(error).partition("; ")[0]
-    damaged = [name for name, entry in files.items() if found[output / name] != entry.sha256]
+    damaged = [name for name, entry in files.items() if hashes[output / name] != entry.sha256]
     return f"the artifact's {damaged[0]} is damaged" if damaged else artifact
 
 
-def _of_recipe(
-    recipe: Recipe, output: Path, progress: Progress, any_release: bool = False
-) -> Artifact | str:
-    old = _intact(output, progress, any_release)
-    return old if isinstance(old, str) else staleness.recipe_change(old.manifest, recipe) or old
-
-
-def _current(
-    recipe: Recipe, output: Path, source: Source, adapters: dict[str, Path], progress: Progress
-) -> Artifact | None:
-    old = _of_recipe(recipe, output, progress)
-    if isinstance(old, str) or old.manifest.source.revision != source.folder.commit:
+def _release_change(artifact: Artifact) -> str | None:
+    version = artifact.manifest.rbln_version
+    if version == __version__:
         return None
-    source = find_source(recipe, weights=True, progress=progress)
-    return old if old.manifest.source == staleness.origin(source, adapters, progress) else None
+    return f"rbln {version} made the artifact, and this is {__version__}"
 
 
 def _outcome(
     status: Literal["compiled", "up_to_date"], artifact: Artifact, recipe: Recipe
 ) -> Outcome:
-    config = artifact.json(manifest.VENDOR_CONFIG)
+    config = artifact.json(VENDOR_CONFIG)
     return Outcome(status, artifact.path, artifact.manifest, config, artifact.all_graphs(), recipe)
+
+
+@contextmanager
+def _explaining_os_errors(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = "free some space" if is_full else "check that path"
+        place = f" ({error.filename})" if error.filename else ""
+        raise ArtifactError(
+            f"cannot compile into {output}: {error.strerror or error}{place}; {advice}, or choose "
+            "another output"
+        ) from None

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact import lora, manifest, state
+from rbln_cli.artifact import manifest, state
+from rbln_cli.checkpoint import peft
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import listing
 from rbln_cli.hub import client as hub
@@ -28,12 +29,14 @@ _KEYS_APART_FROM_WEIGHTS = {
 _FILES_APART_FROM_WEIGHTS = {"generation_config.json", "chat_template.jinja", "chat_template.json"}
 
 
-def record(recipe: Recipe) -> dict[str, Any]:
+def recorded_recipe(recipe: Recipe) -> dict[str, Any]:
     found = msgspec.json.decode(msgspec.json.encode(recipe))
     return {key: value for key, value in found.items() if key not in _UNRECORDED}
 
 
-def origin(source: Source, adapters: Mapping[str, Path], progress: Progress) -> manifest.Provenance:
+def provenance(
+    source: Source, adapters: Mapping[str, Path], progress: Progress
+) -> manifest.Provenance:
     paths = [source.path / name for name in source.folder.names]
     return manifest.Provenance(
         model=source.name,
@@ -45,7 +48,7 @@ def origin(source: Source, adapters: Mapping[str, Path], progress: Progress) -> 
 
 def adapter_hashes(adapters: Mapping[str, Path], progress: Progress) -> dict[str, dict[str, str]]:
     return {
-        name: _hashes(folder, lora.adapter_files(folder), progress)
+        name: _hashes(folder, peft.adapter_files(folder), progress)
         for name, folder in adapters.items()
     }
 
@@ -65,7 +68,7 @@ def recipe_change(old: manifest.Manifest, recipe: Recipe) -> str | None:
 
     changes = [
         f"{key} is {shown(now)} in the recipe and {shown(before)} in the artifact"
-        for key, before, now in _differences(old.recipe, record(recipe))
+        for key, before, now in _differences(old.recipe, recorded_recipe(recipe))
     ]
     return "; ".join(changes) or None
 
@@ -83,9 +86,30 @@ def source_change(old: manifest.Provenance, new: manifest.Provenance) -> str | N
 
 
 def has_same_weights(old: manifest.Manifest, recipe: Recipe, new: manifest.Provenance) -> bool:
-    keys = {key.partition(".")[0] for key, _, _ in _differences(old.recipe, record(recipe))}
+    keys = {
+        key.partition(".")[0] for key, _, _ in _differences(old.recipe, recorded_recipe(recipe))
+    }
     names = {name for name, _, _ in _differences(old.source.files, new.files)}
     return keys <= _KEYS_APART_FROM_WEIGHTS and names <= _FILES_APART_FROM_WEIGHTS
+
+
+def packed_weights_to_keep(
+    old: manifest.Manifest, new: manifest.Manifest
+) -> dict[str, manifest.File]:
+    """By role, the weights files that packing would only repeat. Assumes `has_same_weights`."""
+    kept = {}
+    for role, module in new.modules.items():
+        path = module.path(manifest.WEIGHTS)
+        if role in old.modules and path in old.files and _packing(old, role) == _packing(new, role):
+            kept[role] = old.files[path]
+    return kept
+
+
+def _packing(artifact: manifest.Manifest, role: str) -> tuple[object, ...]:
+    module = artifact.modules[role]
+    # A quantized tower keeps some of its matrices in the model's dtype.
+    dtype = artifact.dtype if role == "vision" else None
+    return artifact.architecture, module.folder, module.format, module.weights_bytes, dtype
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:

@@ -3,138 +3,132 @@ a few panels at a time, so memory does not grow with the model."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from rbln_cli import platform
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.tensors import Array, Planned, to_float32
-from rbln_cli.compiler.calibrate import balance
 from rbln_cli.compiler.capture import Node, Trace, Weight
+from rbln_cli.compiler.plan import Weights
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Attribute
 from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
-SPLIT = "int4, with a remainder"
+SPLIT = "int4, with a remainder"  # a second int4 matrix holds the first one's rounding errors
+BYTE, FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+class _Tensor(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    pieces: Callable[[Weights], Iterable[Array]]
 
 
 class WeightPlan:
-    def __init__(
-        self,
-        trace: Trace,
-        format: str,
-        dtype: str,
-        read: Callable[[str], Array],
-        constants: dict[str, Array],
-        input_power: Callable[[str], Array],
-    ) -> None:
-        """`read` gives a parameter by name, and `input_power` the mean square of each input of a
-        linear, by its weight's name. Neither is called until a tensor is written."""
-        self._read, self._constants, self._input_power = read, constants, input_power
-        self.tensors: dict[str, Planned] = {}
-        self.names: dict[Node, dict[str, str]] = {}
-        self.attributes: dict[Node, dict[str, Attribute]] = {}
-        self.parts: dict[Node, dict[str, int]] = {}
+    """The tensors of a module's weights file, and what each node of its graphs says of them."""
+
+    def __init__(self, trace: Trace, format: str, dtype: str, buffers: dict[str, Array]) -> None:
+        self._tensors: dict[str, _Tensor] = {}
+        self.names: dict[Node, dict[str, str]] = {node: {} for node in trace.nodes}
+        self.attributes: dict[Node, dict[str, Attribute]] = {node: {} for node in trace.nodes}
+        self.parts: dict[Node, dict[str, int]] = {node: {} for node in trace.nodes}
+        # The weights of each linear that needs input factors, by the name of the first.
+        self.calibrated: dict[str, list[str]] = {}
         for node in trace.nodes:
-            self.names[node], self.attributes[node], self.parts[node] = {}, {}, {}
             if node.kind in ("linear", "embed", "convolution"):
                 self._plan_matrix(node, _format_for(node, trace, format, dtype))
             elif format in packing.QUANTIZED and _is_unmasked(node):
                 self.attributes[node]["quantized"] = True
             else:
                 for operand, (weight,) in node.weights.items():
-                    self._add(node, operand, self._plain(weight))
+                    self._add(node, operand, _unpacked(weight, buffers))
 
     @property
     def size_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in self.tensors.values())
+        return sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in self._tensors.values())
 
-    def _add(self, node: Node, operand: str, tensor: Planned) -> None:
-        """A fused tensor is named after all its parts: `mlp.gate_proj+up_proj.weight`."""
-        paths = [weight.name.split(".")[1:] for weight in node.weights[operand]]
-        name = ".".join("+".join(dict.fromkeys(level)) for level in zip(*paths, strict=True))
+    def bind(self, weights: Weights) -> dict[str, Planned]:
+        """The tensors, ready for `serialize` to make from the checkpoint's."""
+        return {
+            name: Planned(dtype, shape, partial(pieces, weights))
+            for name, (dtype, shape, pieces) in self._tensors.items()
+        }
+
+    def _add(self, node: Node, operand: str, tensor: _Tensor) -> None:
+        if operand in node.weights:  # named after all its parts: mlp.gate_proj+up_proj.weight
+            paths = [weight.name.split(".")[1:] for weight in node.weights[operand]]
+            name = ".".join("+".join(dict.fromkeys(level)) for level in zip(*paths, strict=True))
+        else:  # not in the checkpoint, so named after the weight that it goes with
+            name = self.names[node]["weight"].removesuffix("weight") + operand
         self.names[node][operand] = name
-        self.tensors.setdefault(name, tensor)  # a tied head is the embedding table again
-
-    def _add_beside(self, node: Node, operand: str, tensor: Planned) -> None:
-        name = self.names[node][operand] = (
-            self.names[node]["weight"].removesuffix("weight") + operand
-        )
-        self.tensors.setdefault(name, tensor)
-
-    def _plain(self, weight: Weight) -> Planned:
-        if weight.name in self._constants:
-            return Planned.of(self._constants[weight.name])
-        return Planned(
-            np.dtype(np.float32), weight.shape, lambda: [to_float32(self._read(weight.name))]
-        )
-
-    def _matrix(self, weight: Weight, depth: int) -> Array:
-        tensor = self._read(weight.name)
-        return (tensor.transpose(weight.axes) if weight.axes else tensor).reshape(-1, depth)
+        self._tensors.setdefault(name, tensor)  # a tied head is the embedding table again
 
     def _plan_matrix(self, node: Node, format: str) -> None:
-        weights = node.weights["weight"]
-        linear = node.kind == "linear"
-        depth = node.inputs["x"].width if linear else math.prod(weights[0].shape[1:])
-        widths = [math.prod(weight.shape) // depth for weight in weights]
+        parts = node.weights["weight"]
+        first = parts[0]
+        depth = node.inputs["x"].width if node.kind == "linear" else math.prod(first.shape[1:])
+        widths = [math.prod(part.shape) // depth for part in parts]
         columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
         panels = packing.count_panels(columns)
-        split, balanced = format == SPLIT, format == "int4"
-        format = "int4" if split else format
+        stored_format = "int4" if format == SPLIT else format
 
-        @cache
-        def factors() -> Array:
-            return balance(
-                self._input_power(weights[0].name), [self._matrix(w, depth) for w in weights]
-            )
-
-        def pack(remainder: bool = False) -> Iterator[Array]:
-            parts = [self._matrix(weight, depth) for weight in weights]
-            divisors = factors()[:depth] if balanced else None
+        def pack(weights: Weights, remainder: bool = False) -> Iterator[Array]:
+            matrices = [_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
             step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
 
-            def piece(first: int) -> Array:
-                count = min(step, panels - first) * packing.PANEL
-                rows = packing.gather(parts, columns, first * packing.PANEL, count)
-                if split:
+            def pack_piece(panel: int) -> Array:
+                count = min(step, panels - panel) * packing.PANEL
+                rows = packing.gather(matrices, columns, panel * packing.PANEL, count)
+                if format == SPLIT:
                     return packing.pack_split(rows, remainder)
-                return packing.pack(
-                    rows if divisors is None else to_float32(rows) / divisors, format
-                )
+                if format == "int4":
+                    rows = to_float32(rows) / weights.input_factors[first.name][:depth]
+                return packing.pack(rows, format)
 
             try:
-                yield from _in_parallel(piece, range(0, panels, step))
+                yield from _in_parallel(pack_piece, range(0, panels, step))
             except ValueError as error:
-                raise RecipeError(f"cannot pack {weights[0].name}: {error}") from None
+                raise RecipeError(f"cannot pack {first.name}: {error}") from None
 
-        def bias() -> list[Array]:
-            parts = [to_float32(self._read(part.name)) for part in node.weights["bias"]]
-            return [packing.gather(parts, columns, 0, panels * packing.PANEL)]
+        def bias(weights: Weights) -> list[Array]:
+            biases = [to_float32(weights.tensors[part.name]) for part in node.weights["bias"]]
+            return [packing.gather(biases, columns, 0, panels * packing.PANEL)]
 
-        shape = (panels, packing.panel_bytes(format, depth))
-        self._add(node, "weight", Planned(np.dtype(np.uint8), shape, pack))
+        def factors(weights: Weights) -> list[Array]:
+            return [weights.input_factors[first.name]]
+
+        shape = (panels, packing.panel_bytes(stored_format, depth))
+        self._add(node, "weight", _Tensor(BYTE, shape, pack))
         if "bias" in node.weights:
-            self._add(node, "bias", Planned(np.dtype(np.float32), (panels * packing.PANEL,), bias))
-        if split:
-            self._add_beside(
-                node, "remainder", Planned(np.dtype(np.uint8), shape, lambda: pack(True))
-            )
-        if balanced:
-            padded = (round_up(depth, packing.GROUP),)
-            self._add_beside(
-                node, "input_factors", Planned(np.dtype(np.float32), padded, lambda: [factors()])
-            )
-        self.attributes[node]["format"] = format
+            self._add(node, "bias", _Tensor(FLOAT, (panels * packing.PANEL,), bias))
+        if format == SPLIT:
+            self._add(node, "remainder", _Tensor(BYTE, shape, partial(pack, remainder=True)))
+        if format == "int4":
+            self.calibrated[first.name] = [part.name for part in parts]
+            padded = round_up(depth, packing.GROUP)
+            self._add(node, "input_factors", _Tensor(FLOAT, (padded,), factors))
+        self.attributes[node]["format"] = stored_format
         if node.kind == "embed":
             self.attributes[node]["count"] = widths[0]
-        elif not weights[0].axes and weights[0].name.endswith(".weight"):
-            layers = [weight.name.removesuffix(".weight") for weight in weights]
+        elif not first.axes and first.name.endswith(".weight"):  # an adapter can change these
+            layers = [part.name.removesuffix(".weight") for part in parts]
             self.parts[node] = dict(zip(layers, widths, strict=True))
+
+
+def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:
+    if (buffer := buffers.get(weight.name)) is not None:
+        return _Tensor(buffer.dtype, buffer.shape, lambda _: [buffer])
+    return _Tensor(FLOAT, weight.shape, lambda weights: [to_float32(weights.tensors[weight.name])])
+
+
+def _matrix(tensor: Array, axes: tuple[int, ...] | None, depth: int) -> Array:
+    return (tensor.transpose(axes) if axes else tensor).reshape(-1, depth)
 
 
 def _is_unmasked(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """The targets, by name. Nothing of one is imported until it is used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from rbln_cli.errors import RblnError, suggest
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
+    from rbln_cli.compiler.plan import Backend
     from rbln_cli.engine.protocols import Device
 
 RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a recipe may hold these
@@ -16,7 +17,7 @@ RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a rec
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """Choices made at load."""
+    """Choices that are made when an artifact is loaded, not when it is compiled."""
 
     threads: int | None = None
     device: Sequence[int] | str | None = None
@@ -25,54 +26,95 @@ class RuntimeOptions:
     timeout: int | None = None
 
     def over_recipe(self, recipe: Mapping[str, Any]) -> "RuntimeOptions":
-        """With the recipe's values for those left out, and every device id in a list."""
+        """Fills in from the recipe the options left out, and puts each lone device id in a list."""
         if isinstance(self.device, str):
             raise RblnError(f"an NPU is named by its id, such as 0 or 0,1; not '{self.device}'")
         stored = {**recipe.get("rbln_config", {}), **recipe}
-        own = {key: getattr(self, key) for key in RUNTIME_KEYS}
-        found: dict[str, Any] = {
-            key: stored.get(key) if value is None else value for key, value in own.items()
-        }
-        placed = {name: _ids(ids) for name, ids in (found["device_map"] or {}).items()}
-        found |= {"device": _ids(found["device"]), "device_map": placed}
-        return replace(self, **found)
+        missing = {key: stored.get(key) for key in RUNTIME_KEYS if getattr(self, key) is None}
+        merged = replace(self, **missing)
+        device_map = {name: _id_list(ids) for name, ids in (merged.device_map or {}).items()}
+        return replace(merged, device=_id_list(merged.device), device_map=device_map)
 
 
-def _ids(given: Any) -> Any:
-    return [given] if isinstance(given, int) else given
+def _id_list(ids: Any) -> Any:
+    return [ids] if isinstance(ids, int) else ids
 
 
 @dataclass(frozen=True)
 class Target:
-    build: str  # a subclass of compiler.build.Build
-    open: str  # a function from an Artifact and RuntimeOptions to what runs its task
-    summarize: str  # a function that gives `inspect` its record
+    backend: Callable[[], "Backend[Any]"]  # gives the target's steps of a compile
+    open: Callable[["Artifact", RuntimeOptions], "Device"]
+    # From a path, a manifest, the vendor's config and the graphs to what `inspect` prints.
+    summarize: Callable[..., dict[str, Any]]
     options: tuple[str, ...]  # the RuntimeOptions that it honours
     takes_new_adapters: bool  # without a compile
-    resource: str  # what Ray calls the thing that it runs on
+    resource: str  # Ray's name for the hardware
+
+
+def _graph_backend() -> "Backend[Any]":
+    from rbln_cli.compiler.graph_backend import BACKEND
+
+    return BACKEND
+
+
+def _npu_backend() -> "Backend[Any]":
+    from rbln_cli.compiler.build import backend  # SHIM
+    from rbln_cli.targets.npu import build
+
+    return getattr(build, "BACKEND", None) or backend(vars(build)["NpuBuild"])  # SHIM
+
+
+def _open_cpu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+    from rbln_cli.targets.cpu import executor
+
+    return executor.open_runner(artifact, options)
+
+
+def _open_cuda(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+    from rbln_cli.targets.cuda import executor
+
+    return executor.open_runner(artifact, options)
+
+
+def _open_npu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+    from rbln_cli.targets.npu import loader
+
+    return loader.open_runner(artifact, options)
+
+
+def _summarize_graphs(*arguments: Any) -> dict[str, Any]:
+    from rbln_cli.artifact.summary import summarize
+
+    return summarize(*arguments)
+
+
+def _summarize_npu(*arguments: Any) -> dict[str, Any]:
+    from rbln_cli.targets.npu.summary import summarize
+
+    return summarize(*arguments)
 
 
 _TARGETS = {
     "cpu": Target(
-        build="compiler.graph_build.GraphBuild",
-        open="targets.cpu.executor.open_runner",
-        summarize="artifact.summary.summarize",
+        backend=_graph_backend,
+        open=_open_cpu,
+        summarize=_summarize_graphs,
         options=("threads",),
         takes_new_adapters=True,
         resource="CPU",
     ),
     "cuda": Target(
-        build="compiler.graph_build.GraphBuild",
-        open="targets.cuda.executor.open_runner",
-        summarize="artifact.summary.summarize",
+        backend=_graph_backend,
+        open=_open_cuda,
+        summarize=_summarize_graphs,
         options=("device",),
         takes_new_adapters=True,
         resource="GPU",
     ),
     "npu": Target(
-        build="targets.npu.build.NpuBuild",
-        open="targets.npu.loader.open_runner",
-        summarize="targets.npu.summary.summarize",
+        backend=_npu_backend,
+        open=_open_npu,
+        summarize=_summarize_npu,
         options=RUNTIME_KEYS,
         takes_new_adapters=False,
         resource="RBLN",
@@ -92,16 +134,18 @@ def automatic() -> str:
     return "npu" if sdk.devices() else "cpu"
 
 
-def resolve(dotted: str) -> Any:
+def resolve(dotted: Any) -> Any:  # SHIM
+    if callable(dotted):
+        return dotted
     module, _, name = dotted.rpartition(".")
     return getattr(import_module(f"rbln_cli.{module}"), name)
 
 
 def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Device":
     name = artifact.manifest.target
+    target = find(name)
     for field in fields(options):
-        if getattr(options, field.name) is not None and field.name not in find(name).options:
-            raise RblnError(
-                f"target {name} cannot honour --{field.name.replace('_', '-')}; drop it"
-            )
-    return resolve(find(name).open)(artifact, options)
+        if getattr(options, field.name) is not None and field.name not in target.options:
+            flag = field.name.replace("_", "-")
+            raise RblnError(f"target {name} cannot honour --{flag}; drop it")
+    return target.open(artifact, options)

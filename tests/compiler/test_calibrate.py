@@ -1,7 +1,7 @@
 import torch
 from safetensors.torch import load_file, save_file
 
-from rbln_cli.compiler import weights
+from rbln_cli.compiler import graph_backend
 from tests import oracle, tiny
 
 
@@ -27,6 +27,6 @@ def test_int4_spends_its_precision_on_inputs_that_run_large(own_checkpoint, load
             - theirs
         ).std()
 
-    calibrated, balance = error(), weights.balance
-    monkeypatch.setattr(weights, "balance", lambda *arguments: balance(*arguments) ** 0)
+    calibrated, input_factors = error(), graph_backend.input_factors
+    monkeypatch.setattr(graph_backend, "input_factors", lambda *given: input_factors(*given) ** 0)
     assert calibrated < 0.25 * theirs.std() and calibrated < error() / 3

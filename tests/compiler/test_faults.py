@@ -13,7 +13,7 @@ import pytest
 
 import rbln_cli
 from rbln_cli import ArtifactError, RblnError, platform
-from rbln_cli.artifact import state, writer
+from rbln_cli.artifact import state
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.compiler import pipeline
 from rbln_cli.verify.check import verify
@@ -54,7 +54,7 @@ def rebuild(request, recipe, here, monkeypatch):
     monkeypatch.setattr(pipeline, "_plan", lambda *a: (plans or plans.append(plan(*a)) or plans)[0])
     monkeypatch.setattr(os, "fsync", os.fstat)  # as much a call that can fail, and quicker
     if request.param == "two renames":
-        monkeypatch.setattr(writer, "_exchange", lambda *_: False)
+        monkeypatch.setattr(platform, "swap_folders", lambda *_: False)
     new = contents(rbln_cli.compile(path, output="new", **NEW).path)
     state.settle()
     return path, old, new

@@ -10,8 +10,8 @@ import peft
 import pytest
 import transformers as tf
 
-from rbln_cli.artifact import lora
 from rbln_cli.checkpoint import model_config, processor_config, sentence_transformers
+from rbln_cli.checkpoint import peft as our_peft
 from rbln_cli.engine import generation_config
 from rbln_cli.models import FAMILIES
 from rbln_cli.prompt.images.tiling import IMAGE_PROCESSORS
@@ -90,10 +90,10 @@ def test_the_processors():
 
 def test_peft():
     fields = {field.name: field.type for field in dataclasses.fields(peft.LoraConfig)}
-    assert_classed(fields, lora.KNOWN)
+    assert_classed(fields, our_peft.KNOWN)
     hint = eval(fields["init_lora_weights"], {"Literal": typing.Literal})
     starts = {start.split("_niter")[0] for start in typing.get_args(typing.get_args(hint)[1])}
-    assert starts - set(lora.PLAIN_STARTS) == {"olora", "pissa", "corda", "astra", "loftq"}
+    assert starts - set(our_peft.SUPPORTED_INITS) == {"olora", "pissa", "corda", "astra", "loftq"}
 
 
 def test_sentence_transformers():

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import rbln_cli
-from rbln_cli import ArtifactError, RblnError, RecipeError, refs
-from rbln_cli.artifact import writer
+from rbln_cli import ArtifactError, RblnError, RecipeError, platform, refs
 from rbln_cli.compiler import pipeline
 from tests import tiny
 from tests.oracle import answer
@@ -224,7 +223,7 @@ def test_a_full_disk_at_any_sync_leaves_a_whole_artifact(can_exchange, recipe, h
     path, real = recipe("llama", output=here / "out/a"), os.fsync
     old = contents(rbln_cli.compile(path).path)
     if not can_exchange:
-        monkeypatch.setattr(writer, "_exchange", lambda *_: False)
+        monkeypatch.setattr(platform, "swap_folders", lambda *_: False)
     for allowed in range(len(old)):
         left = iter(range(allowed))
 

@@ -1,0 +1,166 @@
+"""The backend for cpu and cuda: captures, fuses and lays out graphs, then packs their weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rbln_cli.artifact import lora
+from rbln_cli.artifact.manifest import VENDOR_CONFIG, WEIGHTS, Manifest, Module
+from rbln_cli.artifact.memory import plan_memory
+from rbln_cli.artifact.signature import Signature, signatures
+from rbln_cli.artifact.tensors import Array, serialize
+from rbln_cli.artifact.writer import Staging
+from rbln_cli.compiler import settings
+from rbln_cli.compiler.arena import lay_out, touched_bytes
+from rbln_cli.compiler.calibrate import input_factors, input_power
+from rbln_cli.compiler.capture import capture
+from rbln_cli.compiler.fuse import fuse, prune
+from rbln_cli.compiler.plan import Backend, ModelPlan, Plan, Weights, plan_adapters, write_assets
+from rbln_cli.compiler.vendor_config import vendor_configs
+from rbln_cli.compiler.weights import WeightPlan
+from rbln_cli.errors import RecipeError
+from rbln_cli.graph import Graph
+from rbln_cli.models.layers import Linear
+from rbln_cli.progress import Progress
+
+
+@dataclass(frozen=True)
+class ModulePlan:
+    entry: Module  # for the manifest
+    signature: Signature
+    graphs: dict[str, Graph]
+    weights: WeightPlan
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphPlan(Plan):
+    modules: dict[str, ModulePlan]  # by role
+    vendor_configs: dict[str, dict[str, Any]]  # by folder
+
+
+def plan_artifact(base: ModelPlan) -> GraphPlan:
+    recipe, source, model = base.recipe, base.source, base.model
+    if getattr(base.config, "quantization_config", None):
+        raise RecipeError(
+            f"{source.name} is already quantized, which {recipe.target} cannot read; compile "
+            "the unquantized checkpoint with 'quantization: {weights: int8}'"
+        )
+    dtype = base.declared_dtype or base.stored_dtype
+    decoder = settings.decoder_settings(recipe, source, model, base.text, dtype)
+    batched = decoder or base.text
+    batch_size = batched.batch_size if batched else 1
+    by_role = signatures(decoder, base.text, base.vision)
+    modules = {
+        role: _plan_module(base, role, by_role[role], dtype, batch_size) for role in model.roles
+    }
+    entries = {role: module.entry for role, module in modules.items()}
+    graphs = {role: module.graphs for role, module in modules.items()}
+    every_graph = [graph for module in modules.values() for graph in module.graphs.values()]
+    adapters = plan_adapters(base, lora.linear_shapes(every_graph, entries.values()))
+    manifest = Manifest(
+        target=recipe.target,
+        task=source.family.task,
+        architecture=source.architecture,
+        dtype=dtype,
+        modules=entries,
+        prefixes=model.prefixes,
+        decoder=decoder,
+        text=base.text,
+        vision=base.vision,
+        embedding=base.embedding,
+        adapters={name: adapter.entry for name, adapter in adapters.items()},
+        caveats=base.caveats,
+    )
+    # A budget given as a percentage depends on the machine that loads the artifact.
+    shortfall = plan_memory(manifest).shortfall()
+    if shortfall and recipe.memory_budget and "%" not in recipe.memory_budget:
+        raise RecipeError(shortfall)
+    configs = vendor_configs(manifest, recipe, graphs, model.classes)
+    return GraphPlan(
+        base=base,
+        manifest=manifest,
+        vendor_config=configs[""],
+        graphs=graphs,
+        adapters=adapters,
+        unused_keys=settings.unused_keys(recipe, model, decoder),
+        modules=modules,
+        vendor_configs=configs,
+    )
+
+
+def _plan_module(
+    base: ModelPlan, role: str, signature: Signature, dtype: str, batch_size: int
+) -> ModulePlan:
+    recipe, module = base.recipe, base.model.get_submodule(role)
+    format = settings.weight_format(recipe, base.model, role, dtype)
+    optional_outputs = {
+        "hidden_states": recipe.output_hidden_states,
+        "attentions": recipe.output_attentions,
+    }
+    trace = capture(module, role, signature.inputs)
+    prune(trace, lambda name: bool(optional_outputs.get(name.partition(".")[0], True)))
+    fuse(trace)
+    buffers = {name: buffer.numpy() for name, buffer in module.named_buffers(role)}
+    weights = WeightPlan(trace, format, dtype, buffers)
+    graphs = {
+        name: lay_out(trace, weights, name, rows) for name, rows in signature.capacities.items()
+    }
+    linears = {name for name, part in module.named_modules(prefix=role) if isinstance(part, Linear)}
+    used = {name for parts in weights.parts.values() for name in parts}
+    entry = Module(
+        unread=sorted(linears - used),
+        folder=base.model.folders[role],
+        graphs=list(graphs),
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+        format=format,
+        weights_bytes=weights.size_bytes,
+        activation_bytes=max(touched_bytes(graph, batch_size) for graph in graphs.values()),
+    )
+    return ModulePlan(entry, signature, graphs, weights)
+
+
+def calibrate(plan: GraphPlan, weights: Weights, progress: Progress) -> dict[str, Array]:
+    """Only an int4 decoder is calibrated, and only if its weights have to be packed."""
+    decoder, planned = plan.base.model.decoder, plan.modules.get("decoder")
+    if not (decoder and planned and planned.weights.calibrated) or "decoder" in weights.kept:
+        return {}
+    tokenizer = plan.base.assets.get("tokenizer.json")
+    with progress.task("Calibrating for int4"):
+        power = input_power(decoder, planned.signature.inputs, weights.tensors, tokenizer)
+        return {
+            first: input_factors(power[first], [weights.tensors[name] for name in names])
+            for first, names in planned.weights.calibrated.items()
+        }
+
+
+def write(plan: GraphPlan, weights: Weights, staging: Staging, progress: Progress) -> Manifest:
+    write_assets(plan, staging)
+    for folder, config in plan.vendor_configs.items():
+        staging.write_json(Path(folder, VENDOR_CONFIG).as_posix(), config)
+    for role, module in plan.modules.items():
+        for name, graph in module.graphs.items():
+            staging.write(module.entry.path(f"{name}.json"), [msgspec.json.encode(graph)])
+        path = module.entry.path(WEIGHTS)
+        if role in weights.kept:
+            progress.note(f"Keeping the packed {role} weights")
+            staging.keep(path, weights.kept[role])
+        else:
+            staging.write(path, _pack(role, module.weights, weights, progress))
+    return plan.manifest
+
+
+def _pack(
+    role: str, planned: WeightPlan, weights: Weights, progress: Progress
+) -> Iterator[bytes | memoryview]:
+    with progress.task(f"Packing the {role} weights", planned.size_bytes, "bytes") as update:
+        written = 0
+        for piece in serialize(planned.bind(weights)):
+            yield piece
+            written += len(piece)
+            update(written)
+
+
+BACKEND = Backend(plan=plan_artifact, calibrate=calibrate, write=write)
