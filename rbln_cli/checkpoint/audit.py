@@ -4,9 +4,10 @@ A setting that is known to change answers is refused. One that may change them b
 which the artifact prints at every load. An unknown key becomes a note at the compile.
 """
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
 
-from transformers import PreTrainedConfig
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from rbln_cli.artifact import chat_format, lora
 from rbln_cli.checkpoint import model_config, processor_config, sentence_transformers
@@ -18,6 +19,9 @@ from rbln_cli.errors import RecipeError, listing
 from rbln_cli.models import has_unsupported_head
 from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def is_chat(model: TorchModel) -> bool:

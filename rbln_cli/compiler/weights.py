@@ -17,10 +17,12 @@ from rbln_cli.compiler.capture import Node, Trace, Weight
 from rbln_cli.compiler.plan import Weights
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Attribute
+from rbln_cli.models.layers import Sensitivity
 from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
 SPLIT = "int4, with a remainder"  # a second int4 matrix holds the first one's rounding errors
+_INT4_FORMATS = {Sensitivity.LOW: "int4", Sensitivity.MEDIUM: "int8", Sensitivity.VOCABULARY: SPLIT}
 BYTE, FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -42,7 +44,7 @@ class WeightPlan:
         self.calibrated: dict[str, list[str]] = {}
         for node in trace.nodes:
             if node.kind in ("linear", "embed", "convolution"):
-                self._plan_matrix(node, _format_for(node, trace, format, dtype))
+                self._plan_matrix(node, _format_for(node, format, dtype))
             elif format in packing.QUANTIZED and _is_unmasked(node):
                 self.attributes[node]["quantized"] = True
             else:
@@ -137,23 +139,11 @@ def _is_unmasked(node: Node) -> bool:
     return node.inputs["q"].node.rows == node.inputs["k"].node.rows
 
 
-def _format_for(node: Node, trace: Trace, format: str, dtype: str) -> str:
+def _format_for(node: Node, format: str, dtype: str) -> str:
     """The matrices that quantizing hurts most stay wider than was asked."""
-    linears = [other for other in trace.nodes if other.kind == "linear"]
-    if format in packing.QUANTIZED and "pixel_values" in trace.inputs:
-        # The patch embedding, the projector and a depth head are a small part of the work.
-        edge = node in (linears[0], linears[-1]) or node.weights["weight"][0].axes
-        return dtype if edge else format
-    if format == "int4":
-        if "logits" in trace.outputs and (node.kind == "embed" or node is linears[-1]):
-            return SPLIT
-        # Linears that write the residual stream would cost three times the error of all those
-        # that read a layer's norm. The last layer's two cost a tenth, for a thirtieth of the size.
-        after_norms = [
-            other for other in linears[:-1] if other.inputs["x"].node.kind.endswith("_norm")
-        ]
-        return "int4" if node in after_norms[:-2] else "int8"
-    return format
+    if format in packing.QUANTIZED and node.sensitivity is Sensitivity.HIGH:
+        return dtype
+    return _INT4_FORMATS[node.sensitivity] if format == "int4" else format
 
 
 def _in_parallel(work: Callable[[int], Array], items: range) -> Iterator[Array]:
