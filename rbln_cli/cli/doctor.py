@@ -14,10 +14,8 @@ def doctor(json: options.Json = False) -> None:
         print_json({"auto": targets.automatic(), "targets": states})
         return
     for name, state in states.items():
-        print(
-            styled(name, "bold"),
-            styled(*(("ready", "green") if state["ready"] else ("not ready", "red"))),
-        )
+        verdict = styled("ready", "green") if state["ready"] else styled("not ready", "red")
+        print(styled(name, "bold"), verdict)
         for key, value in state.items():
             if key not in ("ready", "missing"):
                 shown = ", ".join(value) if isinstance(value, list) else value

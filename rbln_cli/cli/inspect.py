@@ -32,8 +32,8 @@ def inspect(
     else:
         artifact = Artifact(path)
         manifest, graphs = artifact.manifest, artifact.all_graphs()
-        summarize = targets.resolve(targets.find(manifest.target).summarize)
-        summary = summarize(path, manifest, artifact.json(VENDOR_CONFIG), graphs)
+        config = artifact.json(VENDOR_CONFIG)
+        summary = targets.find(manifest.target).summarize(path, manifest, config, graphs)
     print_note(f"Using {refs.shown(path)} (target {summary['target']})")
     if check:
         with TerminalProgress().task("Checking", len(manifest.files), "files") as update:
@@ -80,74 +80,74 @@ def _print_ops(ops: list[dict[str, Any]]) -> None:
 def print_summary(summary: dict[str, Any]) -> None:
     from rbln_cli import refs
 
-    cache, revision = summary["cache"], summary["revision"]
-    devices, taken = summary.get("num_devices"), summary.get("input", {})
+    cache, devices, inputs = summary["cache"], summary.get("num_devices"), summary.get("input", {})
     facts = {
         "Artifact": refs.shown(Path(summary["path"])),
-        "Model": summary["model"] and summary["model"] + (f" @ {revision[:7]}" if revision else ""),
+        "Model": summary["model"],
         "Architecture": summary["architecture"],
         "Task": summary["task"],
         "Target": summary["target"],
-        "Devices": devices and f"{devices} x {summary['npu'] or 'an NPU not yet named'}",
-        "Context": cache and f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}",
-        "Text": "max_seq_len" in taken
-        and f"up to {taken['max_seq_len']} tokens, batch size {taken['batch_size']}",
-        "Pooling": "pooling" in taken and taken["pooling"] + ", normalised" * taken["normalize"],
-        "Images": "image_size" in taken and "{} high by {} wide".format(*taken["image_size"]),
-        "Missing": ", ".join(summary.get("missing", ())),
     }
+    if summary["model"] and summary["revision"]:
+        facts["Model"] += f" @ {summary['revision'][:7]}"
+    if devices:
+        facts["Devices"] = f"{devices} x {summary['npu'] or 'an NPU not yet named'}"
+    if cache:
+        facts["Context"] = f"{cache['max_seq_len']} tokens, batch size {cache['batch_size']}"
+    if "max_seq_len" in inputs:
+        facts["Text"] = f"up to {inputs['max_seq_len']} tokens, batch size {inputs['batch_size']}"
+    if "pooling" in inputs:
+        facts["Pooling"] = inputs["pooling"] + (", normalised" if inputs["normalize"] else "")
+    if "image_size" in inputs:
+        facts["Images"] = "{} high by {} wide".format(*inputs["image_size"])
+    facts["Missing"] = ", ".join(summary.get("missing", ()))
     print_table([fact for fact in facts.items() if fact[1]])
-    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
-        ("Module", "Weights", "Parameters", "Size"): [
-            (
-                m["name"],
-                m["weights"],
-                f"{m['parameters'] or 0:,}" if m["parameters"] else "",
-                format_bytes(m["size_bytes"]),
-            )
-            for m in summary["modules"]
-        ],
-        ("Graph", "Module", "Input", "Output", "Ops"): [
-            (
-                g["name"],
-                g["module"],
-                _end(g["inputs"], 0),
-                _end(g["outputs"], -1),
-                g["num_ops"] or "",
-            )
-            for g in summary["graphs"]
-        ],
-        ("KV cache", "Format", "Layers", "Blocks", "Block size", "Size"): [
-            (
-                f"sliding, window {pool['window']}" if pool["window"] else "global",
-                cache["format"],
-                pool["layers"],
-                pool["num_blocks"],
-                pool["block_size"],
-                format_bytes(pool["size_bytes"]),
-            )
-            for pool in (cache["pools"] if cache else ())
-        ],
-        ("Adapter", "Changes", "Rank", "Size"): [
-            (a["name"], " ".join(a["target_modules"]), a["rank"], format_bytes(a["size_bytes"]))
-            for a in summary["adapters"]
-        ],
-        (
-            f"Memory{' per device' if devices else ''}{', with a full cache' * bool(cache)}",
-            "Estimate",
-        ): [
-            (part.removesuffix("_bytes").replace("kv_", "KV "), format_bytes(size))
-            for part, size in summary["memory"].items()
-            if size and part != "budget_bytes"
-        ],
-    }
-    for (header, rows), numbers in zip(tables.items(), (2, 1, 4, 2, 1), strict=True):
-        if rows:
-            print()
-            print_table(rows, header, right=numbers)
+
+    rows: list[tuple[object, ...]] = []
+    for module in summary["modules"]:
+        parameters = f"{module['parameters']:,}" if module["parameters"] else ""
+        rows.append((module["name"], module["weights"], parameters, _size(module)))
+    _print_section(rows, ("Module", "Weights", "Parameters", "Size"), right=2)
+
+    rows = []
+    for graph in summary["graphs"]:
+        ends = _tensor(graph["inputs"], 0), _tensor(graph["outputs"], -1)
+        rows.append((graph["name"], graph["module"], *ends, graph["num_ops"] or ""))
+    _print_section(rows, ("Graph", "Module", "Input", "Output", "Ops"), right=1)
+
+    rows = []
+    for pool in cache["pools"] if cache else ():
+        kind = f"sliding, window {pool['window']}" if pool["window"] else "global"
+        counts = pool["layers"], pool["num_blocks"], pool["block_size"]
+        rows.append((kind, cache["format"], *counts, _size(pool)))
+    _print_section(rows, ("KV cache", "Format", "Layers", "Blocks", "Block size", "Size"), right=4)
+
+    rows = [
+        (adapter["name"], " ".join(adapter["target_modules"]), adapter["rank"], _size(adapter))
+        for adapter in summary["adapters"]
+    ]
+    _print_section(rows, ("Adapter", "Changes", "Rank", "Size"), right=2)
+
+    rows = [
+        (part.removesuffix("_bytes").replace("kv_", "KV "), format_bytes(size))
+        for part, size in summary["memory"].items()
+        if size and part != "budget_bytes"
+    ]
+    title = "Memory per device" if devices else "Memory"
+    _print_section(rows, (f"{title}, with a full cache" if cache else title, "Estimate"), right=1)
     if (budget := summary["memory"]["budget_bytes"]) and summary["memory"]["total_bytes"] > budget:
         print_note(f"This does not fit the {format_bytes(budget)} that it may use here")
 
 
-def _end(shapes: dict[str, list[int]], index: int) -> str:
+def _print_section(rows: list[tuple[object, ...]], header: tuple[str, ...], right: int) -> None:
+    if rows:
+        print()
+        print_table(rows, header, right)
+
+
+def _size(entry: dict[str, Any]) -> str:
+    return format_bytes(entry["size_bytes"])
+
+
+def _tensor(shapes: dict[str, list[int]], index: int) -> str:
     return [f"{name} {shape}" for name, shape in shapes.items()][index] if shapes else ""

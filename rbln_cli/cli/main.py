@@ -14,7 +14,7 @@ from rbln_cli.cli.common.terminal import print_error
 from rbln_cli.errors import RblnError
 from rbln_cli.version import __version__
 
-FIXABLE, READER_GONE = 2, 141
+USER_ERROR, BROKEN_PIPE = 2, 141  # exit statuses
 OUT_OF_MEMORY = "out of memory; lower max_seq_len or batch_size, quantize, or close other programs"
 
 app = typer.Typer(
@@ -88,9 +88,9 @@ def main() -> NoReturn:
     except OSError as error:
         cause = OUT_OF_MEMORY if error.errno == errno.ENOMEM else error.strerror or str(error)
         print_error(f"{error.filename}: {cause}" if error.filename else cause)
-    sys.exit(FIXABLE)
+    sys.exit(USER_ERROR)
 
 
 def _leave_quietly() -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python fails to flush it again on exit
-    sys.exit(READER_GONE)
+    sys.exit(BROKEN_PIPE)

@@ -185,11 +185,11 @@ def test_a_second_job_on_one_output_is_refused(load, here):
     model = load("llama")
     write_lines([{"prompt": "a"}])
     (here / "link").symlink_to("out.jsonl")
-    first = Batch(model.artifact, "in.jsonl", Path("out.jsonl"), BRIEF, True)
+    first = Batch(model.artifact, "in.jsonl", Path("out.jsonl"), BRIEF, True, TerminalProgress())
     for output, resume in (("out.jsonl", True), ("link", False)):
         with pytest.raises(RblnError, match="another job is writing"):
             run_job(model, output=output, resume=resume)
-    first.run_here(model, BRIEF)
+    first.run(model, model.parse(BRIEF))
     assert run_job(model) == 0 and len(answers(here / "out.jsonl")) == 1
 
 

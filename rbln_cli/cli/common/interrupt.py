@@ -18,7 +18,8 @@ def watch() -> None:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    _native.exit_after_interrupt(reader, GRACE_SECONDS, _SHOW_CURSOR * is_screen(sys.stderr))
+    last_output = _SHOW_CURSOR if is_screen(sys.stderr) else ""
+    _native.exit_after_interrupt(reader, GRACE_SECONDS, last_output)
 
 
 def unwatch() -> None:

@@ -15,28 +15,30 @@ from rbln_cli.prompt.images.loading import SUFFIXES
 from rbln_cli.textfile import user_path
 
 # What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.
-_ADAPTER_FILES = [
+_ADAPTER_FILES = (
     "adapter_config.json",
     "adapter_model.*",
+    "added_tokens.json",
     "chat_template.*",
     "generation_config.json",
-]
-_ADAPTER_FILES += ["tokenizer*", "special_tokens_map.json", "added_tokens.json"]
+    "special_tokens_map.json",
+    "tokenizer*",
+)
 
 
 def check_output(
     output: Path | None,
-    named: Sequence[str],
+    paths: Sequence[str],
     ref: str | None,
     adapter: str | None,
     artifact: Artifact,
 ) -> None:
-    """`named` are the files, and the folders of pages, that flags name."""
+    """`paths` are the files, and the folders of pages, that flags name."""
     if output is None or str(output) == "-" or not (output := user_path(output)).is_file():
         return
     inputs = [stdin.PATH, artifact.path / MANIFEST, *_recipe(ref)]
     inputs += [artifact.path / name for name in artifact.manifest.files]
-    for name in named:
+    for name in paths:
         with suppress(RblnError):  # a schema or an image may be given whole, in place of a path
             path = user_path(name)
             inputs += [path, *_pages(path)]

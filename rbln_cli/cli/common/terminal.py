@@ -108,9 +108,11 @@ class TerminalProgress(Progress):
 
 
 def _count(done: float, total: float | None, unit: str) -> str:
+    if not unit:
+        return ""
     show = format_bytes if unit == "bytes" else "{:,.0f}".format
     count = f"{show(done)} of {show(total)}" if total else show(done)
-    return "" if not unit else count if unit == "bytes" else f"{count} {unit}"
+    return count if unit == "bytes" else f"{count} {unit}"
 
 
 def _start_bar(label: str, total: float | None) -> Any:

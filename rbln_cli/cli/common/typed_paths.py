@@ -29,7 +29,9 @@ def dragged_paths(text: str) -> list[str]:
         words = list(map(_from_url, shlex.split(text)))
     except ValueError:  # an apostrophe in a bare path
         words = [_from_url(text)]
-    return words if not _exists(text) and (len(words) == 1 or any(map(_exists, words))) else [text]
+    if _exists(text):  # one bare path with spaces in it
+        return [text]
+    return words if len(words) == 1 or any(map(_exists, words)) else [text]
 
 
 def mentioned_images(text: str) -> list[str]:

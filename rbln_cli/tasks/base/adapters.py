@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from rbln_cli import targets
-from rbln_cli.artifact import chat_format, lora, lora_base
+from rbln_cli.artifact import chat_format, lora
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.checkpoint import peft, peft_base
 from rbln_cli.errors import RblnError, RequestError, suggest
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
@@ -68,16 +69,16 @@ class Adapters:
         manifest = self._artifact.manifest
         if name in manifest.adapters:
             return self._artifact.path / manifest.adapters[name].path
-        place = hub.folder_or_hub_id(name, Path.cwd())
-        if Path(place).is_absolute() and Path(place).is_dir():
-            return Path(place)
-        if Path(place).is_absolute() or "/" not in name:
+        place = Path(hub.folder_or_hub_id(name, Path.cwd()))
+        if place.is_absolute() and place.is_dir():
+            return place
+        if place.is_absolute() or "/" not in name:
             raise RequestError(
                 f"'{name}' is neither an adapter in this artifact nor a PEFT folder; "
                 f"{suggest(name, [*manifest.adapters, BASE_NAMES[0]])}"
             )
         if name not in self._downloaded:
-            self._downloaded[name] = lora.fetch_adapter(hub.Location(name), self._progress)
+            self._downloaded[name] = peft.fetch_adapter(hub.Location(name), self._progress)
         return self._downloaded[name]
 
     def _from_artifact(self, name: str) -> lora.Lora:
@@ -85,7 +86,7 @@ class Adapters:
             artifact, entry = self._artifact, self._artifact.manifest.adapters[name]
             adapter = lora.Lora({}, name)
             if not self._compiled_in:
-                adapter = lora.read_lora(
+                adapter = peft.read_lora(
                     name,
                     artifact.json(f"{entry.path}/{lora.CONFIG}"),
                     artifact.tensors(f"{entry.path}/{lora.WEIGHTS[0]}"),
@@ -102,7 +103,7 @@ class Adapters:
 
     def _from_folder(self, folder: Path) -> lora.Lora:
         """Training may save over a folder, so it is read again whenever its files have changed."""
-        states = (path.stat() for path in lora.adapter_files(folder))
+        states = (path.stat() for path in peft.adapter_files(folder))
         key = (folder, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
         if key not in self._external:
             self._external[key] = self._read(folder)
@@ -113,14 +114,13 @@ class Adapters:
 
     def _read(self, folder: Path) -> lora.Lora:
         artifact, name, manifest = self._artifact, str(folder), self._artifact.manifest
-        config, mapped = lora.open_adapter(folder)
-        mapped, copies = lora.split_copies(config, mapped, manifest.prefixes)
-        tensors = {key: tensor.copy() for key, tensor in mapped.items()}
-        adapter = lora.read_lora(name, config, tensors, self._shapes, manifest.prefixes)
-        lora_base.check_packed_copies(name, copies, artifact)
-        adapter = lora_base.with_chat_format(
-            adapter, folder, artifact, manifest.task, manifest.vision
-        )
+        opened = peft.open_adapter(folder, manifest.prefixes)
+        tensors = {key: tensor.copy() for key, tensor in opened.tensors.items()}
+        adapter = peft.read_lora(name, opened.config, tensors, self._shapes, manifest.prefixes)
+        peft_base.check_packed_copies(name, opened.base_copies, artifact)
+        is_chat, has_vision = manifest.task == "chat", bool(manifest.vision)
+        files = opened.prompt_files
+        adapter = peft_base.with_chat_format(adapter, files, artifact, is_chat, has_vision)
         for note in adapter.notes:
             self._progress.note(note)
         return adapter

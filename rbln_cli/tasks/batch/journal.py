@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from rbln_cli.artifact import lora, state
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.checkpoint import peft
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
 from rbln_cli.prompt.images.loading import SUFFIXES
@@ -50,7 +51,7 @@ class InputFiles:
         self._first_seen: dict[str, str] = {}
 
     def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
-        """Those that are missing are listed too. A folder of pages stands for its images."""
+        """Missing files are listed too. A folder of pages stands for its images."""
         folder, found = folder or self._folder, []
         names = image_paths(fields)
         if isinstance(schema := fields.get("json_schema"), str) and schema.lstrip()[:1] != "{":
@@ -63,9 +64,8 @@ class InputFiles:
         return found + self._adapter_files(fields.get("adapter"), folder)
 
     def entry(self, line: Line) -> JournalEntry:
-        return JournalEntry(
-            _hash(ascii(line.text)), _hash_files(self.files(decode_line(line).fields))
-        )
+        files = self.files(decode_line(line).fields)
+        return JournalEntry(_hash(ascii(line.text)), _hash_files(files))
 
     def check_adapter(self, name: object, folder: Path | None = None) -> None:
         """A model reads an adapter again once it is saved over, and one job must not mix two."""
@@ -82,7 +82,7 @@ class InputFiles:
             return []
         place = self._adapter_folder(resolve_path(str(name), folder))
         try:
-            return lora.adapter_files(place)
+            return peft.adapter_files(place)
         except (RblnError, OSError):
             return [place / lora.WEIGHTS[0]]
 
@@ -158,9 +158,8 @@ class Journal:
         self._output, self._artifact, self._inputs = output, artifact, inputs
         self._progress = progress
         self._path = _beside(output, "job")
-        self._flags = hashlib.sha256(
-            json.dumps(flags, sort_keys=True, default=str).encode()
-        ).hexdigest()
+        flags_text = json.dumps(flags, sort_keys=True, default=str)
+        self._flags = hashlib.sha256(flags_text.encode()).hexdigest()
         self._header = {  # these keys are stored, so they cannot be reworded
             "artifact": fingerprint(artifact),
             "set of flags": self._flags,
@@ -170,9 +169,7 @@ class Journal:
         }
         self._kept_bytes = 0
         self._unchecked = 0  # answers that name a file which is gone
-        self._unrecorded: list[
-            JournalEntry
-        ] = []  # for kept lines of which only the ids could be checked
+        self._unrecorded: list[JournalEntry] = []  # kept lines that the journal lacked
 
     @contextmanager
     def checking(self, input_hash: str | None, is_array: bool) -> Iterator[Callable[..., None]]:
@@ -227,7 +224,8 @@ class Journal:
             self._unrecorded.append(now)
             return
         self._kept_bytes += len(stored)
-        text, files, answer, *_ = [*stored.decode(errors="replace").split(), "", "", ""]
+        text, _, rest = stored.decode(errors="replace").rstrip().partition(" ")
+        files, _, answer = rest.partition(" ")
         if text != now.text:
             cause = f"it was begun with another input, which differs at line {line.number}"
             raise cannot_resume(self._output, cause)
@@ -235,15 +233,15 @@ class Journal:
             cause = f"something else has written over its answer to line {line.number}"
             raise cannot_resume(self._output, cause)
         self._unchecked += now.files == MISSING and not failed
-        # An answer stays right when its files are cleared away, and an error is no answer. But
-        # the rows of an array are counted from the files, and must not shift.
+        # Deleting a line's files leaves its answer right, and a failed line has no answer to
+        # spoil. But the rows of an array are counted from the files, and must not shift.
         excused = (failed or now.files == MISSING) and not is_array
         if files != now.files and not excused:
             cause = f"an adapter, schema or image of line {line.number} has changed since"
             raise cannot_resume(self._output, cause)
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[JournalEntry], None]]:
+    def writing(self) -> Iterator[Callable[[JournalEntry], object]]:
         """Add a line's entry before its answer, so that no answer is without one."""
         try:
             file = self._path.open("ab", buffering=0)
@@ -262,7 +260,4 @@ class Journal:
             with suppress(OSError):
                 _beside(self._output, "unfinished").unlink()
 
-            def add(entry: JournalEntry) -> None:
-                file.write(entry.encode())
-
-            yield add
+            yield lambda entry: file.write(entry.encode())
