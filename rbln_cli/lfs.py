@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rbln_cli.errors import RblnError
 
-_POINTER = b"version https://git-lfs"
+POINTER = b"version https://git-lfs"
 
 
 def refuse_pointers(paths: Iterable[Path], error: type[RblnError]) -> None:
     for path in paths:
-        with suppress(OSError), path.open("rb") as file:  # its reader names any other fault
-            if file.read(len(_POINTER)) == _POINTER:
+        with suppress(OSError), path.open("rb") as file:  # whatever reads it reports other errors
+            if file.read(len(POINTER)) == POINTER:
                 raise error(
                     f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in "
                     "that repository"

@@ -1,11 +1,11 @@
-"""How long work reports to whoever is watching."""
+"""The interface through which long-running work reports its progress and its notes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 class Progress:
-    """Hears everything and shows nothing. Subclass it to draw bars or keep a log."""
+    """Shows nothing. Subclass it to draw bars or keep a log."""
 
     def note(self, message: str) -> None:
         """Something that the user should know, and that is not the result."""

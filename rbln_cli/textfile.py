@@ -19,8 +19,9 @@ _PUNCTUATION = ((0x9, 0x7E), (0x2010, 0x2027), (0x3000, 0x301F), (0xFF01, 0xFFEF
 
 def user_path(name: str | os.PathLike[str], error: type[RblnError] = RequestError) -> Path:
     """`~` is the home folder. A `~name` that is nobody's stays as it is, as in a shell."""
-    spelt = (text := os.fspath(name)).encode(errors="replace")
-    if b"\0" in spelt or len(spelt) > PATH_BYTES or max(map(len, spelt.split(b"/"))) > NAME_BYTES:
+    text = os.fspath(name)
+    raw = text.encode(errors="replace")
+    if b"\0" in raw or len(raw) > PATH_BYTES or max(map(len, raw.split(b"/"))) > NAME_BYTES:
         raise error(f"{text[:60]!r} cannot be a path: it is too long, or holds a NUL")
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
@@ -29,16 +30,16 @@ def as_text(stream: BinaryIO, keep_open: bool = False) -> TextIO:
     """Decodes a stream as it is read. Bad bytes survive as surrogates: see `is_valid`."""
     buffered = stream if isinstance(stream, io.BufferedIOBase) else io.BufferedReader(stream)  # type: ignore[type-var]
     head = buffered.read(2)
-    if not head.isascii() or 0 in head:  # else two bytes settle it, and a short line need not wait
+    if not head.isascii() or 0 in head:  # ASCII needs no more, so a short line does not wait
         head += buffered.read(2)
     codecs.register_error("rbln-escape", _escape)
     whole = io.BufferedReader(_Rejoined(head, buffered, keep_open))
     return io.TextIOWrapper(whole, json.detect_encoding(head), "rbln-escape")
 
 
-def _escape(fault: Any) -> tuple[str, int]:
+def _escape(error: Any) -> tuple[str, int]:
     """As `surrogateescape`, which gives up on UTF-16's bytes below 128."""
-    return "".join(chr(0xDC00 + byte) for byte in fault.object[fault.start : fault.end]), fault.end
+    return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
 
 
 class _Rejoined(io.RawIOBase):
@@ -92,10 +93,10 @@ def _is_ambiguous(start: str, encoding: str) -> bool:
         return sum(low <= code <= high for code in map(ord, text) for low, high in ranges)
 
     for other in {"utf-16-le", "utf-16-be"} - {encoding}:
-        rival = start.encode(encoding).decode(other, "replace")
-        is_japanese = count(rival, _KANA) > 1 and count(rival, _IDEOGRAPHS) > 0
-        is_whole = count(rival, _ALPHABETS + _KANA + _IDEOGRAPHS + _PUNCTUATION) == len(rival)
-        if is_whole and (is_japanese or count(rival, _ALPHABETS) > 1):
+        text = start.encode(encoding).decode(other, "replace")
+        is_japanese = count(text, _KANA) > 1 and count(text, _IDEOGRAPHS) > 0
+        is_readable = count(text, _ALPHABETS + _KANA + _IDEOGRAPHS + _PUNCTUATION) == len(text)
+        if is_readable and (is_japanese or count(text, _ALPHABETS) > 1):
             return True
     return False
 
@@ -104,8 +105,8 @@ def read_text(path: Path, limit: int, error: type[RblnError] = RblnError) -> str
     try:
         with path.open("rb") as stream:
             return read_stream(stream, str(path), limit, error)
-    except OSError as fault:
-        raise error(f"cannot read {path}: {fault.strerror}") from None
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from None
 
 
 def read_json(path: Path, limit: int, error: type[RblnError] = RblnError) -> dict[str, Any]:
@@ -114,16 +115,16 @@ def read_json(path: Path, limit: int, error: type[RblnError] = RblnError) -> dic
 
 def parse_json(text: str, name: str, error: type[RblnError] = RblnError) -> dict[str, Any]:
     try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as fault:
-        raise error(f"{name} is not valid JSON: {fault}") from None
-    if not isinstance(found, dict):
+        content = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{name} is not valid JSON: {cause}") from None
+    if not isinstance(content, dict):
         raise error(f"{name} must be a JSON object, in braces")
-    return found
+    return content
 
 
 def keep(path: Path, text: str) -> None:
-    """Replaces a small file in one step, if its folder can be written."""
+    """Replaces a small file atomically, and does nothing if it cannot be written."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f"{path.name}.{os.getpid()}")

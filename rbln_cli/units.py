@@ -22,8 +22,11 @@ def parse_budget(text: str, whole_bytes: int) -> int:
 def format_bytes(size_bytes: float) -> str:
     power = 0
     while size_bytes >= 1024 and power < len(_UNITS) - 1:
-        size_bytes, power = size_bytes / 1024, power + 1
-    digits = 0 if power == 0 or size_bytes >= 100 else 1 if size_bytes >= 10 else 2
+        size_bytes /= 1024
+        power += 1
+    if power == 0 or size_bytes >= 100:
+        return f"{size_bytes:.0f} {_UNITS[power]}"
+    digits = 1 if size_bytes >= 10 else 2
     return f"{size_bytes:.{digits}f} {_UNITS[power]}"
 
 

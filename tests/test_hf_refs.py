@@ -185,8 +185,8 @@ def test_a_bad_ref_says_what_to_do(ref, words, hub, files):
 @pytest.mark.parametrize("path", ["../../../outside", "{here}/outside"])
 def test_no_path_in_a_manifest_escapes(place, path, hub, files, here):
     manifest, path = json.loads(files["manifest.json"]), path.format(here=here)
-    entry = {"path": path, "scaling_factor": 1, "rank": 1, "target_modules": [], "size_bytes": 0}
-    manifest[place][path] = entry | {"sha256": ""}
+    adapter = {"path": path, "scaling_factor": 1, "rank": 1, "target_modules": []}
+    manifest[place][path] = {"size_bytes": 0} | (adapter if place == "adapters" else {"sha256": ""})
     hub.commit(REPO, {"manifest.json": json.dumps(manifest).encode(), path: b""})
     with pytest.raises(ArtifactError, match="outside the artifact"):
         find()

@@ -1,4 +1,4 @@
-"""manifest.json: everything that the run half needs to know about an artifact."""
+"""manifest.json: everything that a run needs to know about an artifact."""
 
 import json
 from contextlib import suppress
@@ -26,12 +26,16 @@ _ROLES = {
 }
 
 
-class File(Struct, frozen=True, kw_only=True):
+class Strict(Struct, frozen=True, forbid_unknown_fields=True):
+    """An unknown key is refused, since ignoring it could change an answer."""
+
+
+class File(Strict, frozen=True, kw_only=True):
     size_bytes: Offset
     sha256: str
 
 
-class Provenance(Struct, frozen=True, kw_only=True):
+class Provenance(Strict, frozen=True, kw_only=True):
     """What a compile read. `verify` looks for the checkpoint here; a run needs none of it."""
 
     model: str = ""
@@ -40,7 +44,7 @@ class Provenance(Struct, frozen=True, kw_only=True):
     adapters: dict[str, dict[str, str]] = {}  # the same, for each adapter
 
 
-class Module(Struct, frozen=True, kw_only=True):
+class Module(Strict, frozen=True, kw_only=True):
     """A folder with graphs over one weights file."""
 
     folder: str
@@ -48,14 +52,14 @@ class Module(Struct, frozen=True, kw_only=True):
     parameters: Offset
     format: str
     weights_bytes: Offset
-    activation_bytes: Offset  # what a step touches, unless it asks for every row's logits
+    activation_bytes: Offset  # what a step touches, unless it wants every row's logits
     unread: list[str] = []  # linears that no output depends on, which an adapter may still change
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
 
 
-class Decoder(Struct, frozen=True, kw_only=True):
+class Decoder(Strict, frozen=True, kw_only=True):
     vocab_size: Count
     hidden_size: Count
     kv_heads: Count
@@ -76,8 +80,8 @@ class Decoder(Struct, frozen=True, kw_only=True):
             parse_budget(self.memory_budget, 1)
 
 
-class Text(Struct, frozen=True, kw_only=True):
-    """A model that reads whole texts, with no cache."""
+class Text(Strict, frozen=True, kw_only=True):
+    """A text encoder, which takes whole texts and has no KV cache."""
 
     vocab_size: Count
     hidden_size: Count
@@ -88,80 +92,79 @@ class Text(Struct, frozen=True, kw_only=True):
     step_rows: Count  # tokens in one step, of however many texts
 
 
-class Vision(Struct, frozen=True, kw_only=True):
+class Vision(Strict, frozen=True, kw_only=True):
     processor: str
     height: Count  # of a tile, in pixels
     width: Count
     tokens_per_tile: Count
-    image_token_id: Index | None = None  # if its rows stand in for tokens
-    bidirectional: bool = field(default=False, name="two_way")  # among a tile's tokens
+    image_token_id: Index | None = None  # the placeholder token that image features replace
+    bidirectional: bool = field(default=False, name="two_way")  # attention within a tile
 
 
-class Embedding(Struct, frozen=True, kw_only=True):
-    """How a text's rows become one vector."""
+class Embedding(Strict, frozen=True, kw_only=True):
+    """How a text's hidden states are pooled into one vector."""
 
     pooling: Literal["mean", "mean_sqrt_len", "weighted_mean", "max", "cls", "last", "end"] = "mean"
-    end_token_id: Index | None = None  # whose row `end` takes; None for the highest id
+    end_token_id: Index | None = None  # the token that `end` pooling takes; None: the highest id
     decoder_start_id: Index | None = None
     normalize: bool = False
     prefix: str = ""
     lower_case: bool = False
     logit_scale: float | None = None  # from cosines to logits
-    # The rest need format 2.
-    messages: Literal["flat", "structured"] | None = None  # a text goes through the chat template
+    messages: Literal["flat", "structured"] | None = None  # if set, the chat template is applied
     add_generation_prompt: bool = False
-    include_prompt: bool = True  # whether the rows of `prefix` are pooled
-    dimensions: Count | None = None  # a vector is cut to so many, after it is normalized
+    include_prompt: bool = True  # whether the tokens of `prefix` are pooled
+    dimensions: Count | None = None  # a vector is truncated to this, after it is normalized
 
 
-class Adapter(Struct, frozen=True, kw_only=True):
+class Adapter(Strict, frozen=True, kw_only=True):
     path: str
     scaling_factor: float
     rank: Count
     target_modules: list[str]
     size_bytes: Offset
     merged: bool = False  # into the weights, so it is always on
-    has_chat_format: bool = False  # its folder has its own template or named tokens; format 2
+    has_chat_format: bool = False  # its folder has its own template or named tokens
 
 
-class Manifest(Struct, frozen=True, kw_only=True):
-    format_version: int = 1
+class Manifest(Strict, frozen=True, kw_only=True):
+    format_version: int = 1  # the oldest that can hold it: see format1.py
     rbln_version: str = __version__
     target: str
     task: str
     architecture: str
     dtype: str
-    recipe: dict[str, Any] = {}
+    recipe: dict[str, Any] = {}  # see recipe_keys.py
     source: Provenance = Provenance()
     modules: dict[str, Module]  # by role: decoder, text, vision
-    # From the starts of tensor names in checkpoints and adapters to the starts of ours.
+    # Maps the prefixes of tensor names in checkpoints and adapters to ours.
     prefixes: dict[str, str]
     decoder: Decoder | None = None
     text: Text | None = None
     vision: Vision | None = None
     embedding: Embedding | None = None
     adapters: dict[str, Adapter] = {}
-    caveats: list[str] = []  # how it differs from its checkpoint; each is said at every load
+    caveats: list[str] = []  # how it differs from its checkpoint; each is noted at every load
     files: dict[str, File] = {}
 
     def __post_init__(self) -> None:
         described = {role for role in ("decoder", "text", "vision") if getattr(self, role)}
         if described != self.modules.keys() or described not in _ROLES.get(self.task, ()):
-            raise ValueError(f"its modules do not suit the task '{self.task}'")
+            raise ValueError(
+                f"its modules {sorted(self.modules)} do not suit the task '{self.task}'"
+            )
 
     @property
-    def needed_format(self) -> int:
-        """Readers of format 1 pass over keys that they do not know, and would answer wrongly."""
-        own = self.embedding or Embedding()
-        is_new = own.messages or own.dimensions or own.pooling == "weighted_mean"
-        is_new = is_new or not own.include_prompt
-        return 2 if is_new or any(a.has_chat_format for a in self.adapters.values()) else 1
+    def needed_format(self) -> int:  # SHIM
+        from rbln_cli.artifact import format1
+
+        return format1.needed_version(self)
 
 
 def our_name(name: str, prefixes: dict[str, str]) -> str | None:
     """What we call a checkpoint's tensor. The longest prefix decides."""
-    start = max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default=None)
-    return None if start is None else prefixes[start] + name.removeprefix(start)
+    prefix = max(filter(name.startswith, prefixes), key=len, default=None)
+    return None if prefix is None else prefixes[prefix] + name.removeprefix(prefix)
 
 
 def listed_files(manifest: bytes) -> set[str] | None:

@@ -51,12 +51,12 @@ class MemoryPlan:
 
 
 def blocks_per_sequence(decoder: Decoder, window: int | None = None) -> int:
-    """The most blocks that one sequence holds at once."""
-    whole = ceil_div(decoder.max_seq_len, decoder.kvcache_block_size)
+    """The maximum number of blocks that one sequence holds at once."""
+    max_blocks = ceil_div(decoder.max_seq_len, decoder.kvcache_block_size)
     if window is None:
-        return whole
+        return max_blocks
     chunk = max(decoder.prefill_chunk_size, decoder.image_prefill_chunk_size or 0)
-    return min(whole, ceil_div(window + chunk, decoder.kvcache_block_size) + 1)
+    return min(max_blocks, ceil_div(window + chunk, decoder.kvcache_block_size) + 1)
 
 
 def _slot_bytes(decoder: Decoder) -> int:
@@ -66,7 +66,7 @@ def _slot_bytes(decoder: Decoder) -> int:
 
 
 def source_block_size(text: Text) -> int:
-    """Cross-attention keeps each source in one block."""
+    """Cross-attention caches each encoder output in one block."""
     return round_up(text.max_seq_len, CACHE_TILE)
 
 
@@ -81,8 +81,9 @@ def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
         pools.append(PoolShape(window, layers, blocks, layers * layer_bytes))
     if layers := decoder.windows.count(None):
         fitting = (spare_bytes - sum(pool.size_bytes for pool in pools)) // (layers * layer_bytes)
-        one = blocks_per_sequence(decoder)
-        blocks = decoder.kvcache_num_blocks or max(one, min(fitting, decoder.batch_size * one))
+        min_blocks = blocks_per_sequence(decoder)
+        max_blocks = decoder.batch_size * min_blocks
+        blocks = decoder.kvcache_num_blocks or max(min_blocks, min(fitting, max_blocks))
         pools.insert(0, PoolShape(None, layers, blocks, layers * layer_bytes))
     return pools
 
@@ -90,7 +91,7 @@ def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
 def plan_memory(
     manifest: Manifest, memory_bytes: int | None = None, place: str = "the machine"
 ) -> MemoryPlan:
-    """`memory_bytes` is what the model may draw on; by default, the machine's."""
+    """`memory_bytes` is what the model may use; by default, the machine's."""
     decoder, text, modules = manifest.decoder, manifest.text, manifest.modules.values()
     vocab_size = max((part.vocab_size for part in (decoder, text) if part), default=0)
     parts = {
@@ -103,8 +104,8 @@ def plan_memory(
     if decoder and text:
         slots = text.batch_size * source_block_size(text)
         parts["kv_cache"] = slots * len(decoder.windows) * _slot_bytes(decoder)
-    asked = decoder.memory_budget if decoder else None
-    budget = parse_budget(asked or DEFAULT_BUDGET, memory_bytes or platform.memory_bytes())
+    setting = decoder.memory_budget if decoder else None
+    budget = parse_budget(setting or DEFAULT_BUDGET, memory_bytes or platform.memory_bytes())
     pools = pool_shapes(decoder, budget - sum(parts.values())) if decoder else []
     parts["kv_cache"] += sum(pool.size_bytes for pool in pools)
-    return MemoryPlan(pools, parts, budget, f"memory_budget {asked}" if asked else place)
+    return MemoryPlan(pools, parts, budget, f"memory_budget {setting}" if setting else place)

@@ -12,7 +12,7 @@ and never sums across lanes:
 
 An int4 head is two int4 matrices that add up to 8-bit weights: `weight`, and its `remainder`.
 
-Before it is quantized, each group is turned by a Hadamard matrix; the kernels turn their
+Before it is quantized, each group is rotated by a Hadamard matrix; the kernels rotate their
 inputs likewise. The product is the same, but outliers are spread thin on both sides.
 """
 
@@ -30,8 +30,9 @@ HALF_PANEL = 16
 GROUP = 64
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
 QUANTIZED = ("int8", "int4")
-# The kernels sum eight products in 16 bits (native/kernels/quantize.h). Rounding adds under 1.5.
-LONGEST_WEIGHTS = 214.5
+# The kernels sum eight products in 16 bits (native/kernels/quantize.h), which limits the L2 norm of
+# those eight weights. Rounding adds under 1.5.
+MAX_WEIGHT_NORM = 214.5
 # Where int4 may put a group's largest weight. Clipping it a little makes the steps finer.
 INT4_PEAKS = (7.8, 8.4, 9.2)
 
@@ -67,11 +68,12 @@ def gather(
     parts: Sequence[Array], columns: Sequence[NDArray[np.int64]], first: int, count: int
 ) -> Array:
     """Packed columns [first, first + count) as rows, with zeros where no part has one."""
-    halves = all(part.dtype == BFLOAT16 for part in parts)
-    rows = np.zeros((count, *parts[0].shape[1:]), BFLOAT16 if halves else np.float32)
+    all_bfloat16 = all(part.dtype == BFLOAT16 for part in parts)
+    rows = np.zeros((count, *parts[0].shape[1:]), BFLOAT16 if all_bfloat16 else np.float32)
     for part, places in zip(parts, columns, strict=True):
         low, high = np.searchsorted(places, (first, first + count))
-        rows[places[low:high] - first] = part[low:high] if halves else to_float32(part[low:high])
+        piece = part[low:high]
+        rows[places[low:high] - first] = piece if all_bfloat16 else to_float32(piece)
     return rows
 
 
@@ -135,10 +137,11 @@ def _quantize(
 
 @np.errstate(all="ignore")
 def _to_int8(groups: NDArray[np.float32]) -> tuple[Array, Array]:
-    index, squares = np.arange(GROUP), np.square(groups)
+    index = np.arange(GROUP)
+    squares = np.square(groups)
     summed_together = (index // 16 * 2 + index // 2 % 2 == np.arange(8)[:, None]).astype(np.float32)
-    longest = (summed_together @ squares.T).max(axis=0)
-    steps = np.sqrt(np.maximum(squares.max(axis=1) / 127**2, longest / LONGEST_WEIGHTS**2))
+    max_norm_squared = (summed_together @ squares.T).max(axis=0)
+    steps = np.sqrt(np.maximum(squares.max(axis=1) / 127**2, max_norm_squared / MAX_WEIGHT_NORM**2))
     scales = _rounded_up(steps)
     groups /= to_float32(scales)[:, None]
     groups += 128.5  # converting truncates
@@ -163,7 +166,7 @@ def _to_int4(groups: NDArray[np.float32]) -> tuple[Array, Array]:
 
 @np.errstate(all="ignore")
 def _to_half_of_int8(groups: NDArray[np.float32], low: bool) -> tuple[Array, Array]:
-    """A weight is 16 * high + low steps. Each half runs from -8 to 7, so the most is 119."""
+    """A weight is 16 * high + low steps. Each half runs from -8 to 7, so the maximum is 119."""
     steps = to_float32(_rounded_up(np.abs(groups).max(axis=1) / 119))
     groups /= steps[:, None]
     groups += 16 * 8 + 8.5  # converting truncates
@@ -172,7 +175,7 @@ def _to_half_of_int8(groups: NDArray[np.float32], low: bool) -> tuple[Array, Arr
 
 
 def _rounded_up(steps: Array) -> Array:
-    """To bfloat16, so that no weight passes a limit."""
+    """To bfloat16, rounding up so that no weight passes a limit."""
     return ((np.maximum(steps, 1e-18).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
 
 

@@ -1,9 +1,13 @@
-"""Opens an artifact. Every file is mapped at once, so no later compile can change it."""
+"""Opens an artifact. Every file is mapped at once, so no later compile can change it.
+
+The reader is strict: a key, op or operand that this release does not know is refused.
+"""
 
 import copy
 import errno
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any, Self, TypeVar
@@ -11,14 +15,17 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
+from rbln_cli.artifact.recipe_keys import RecipeKeys
 from rbln_cli.artifact.tensors import Array, view_tensors
 from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
+from rbln_cli.graph.operands import find_unknown
 from rbln_cli.platform import Buffer, drop_pages, map_file
 
 T = TypeVar("T")
-LARGE = (".safetensors", ".rbln")  # only `check` hashes these
+LARGE_SUFFIXES = (".safetensors", ".rbln")  # only `check` hashes these files
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$\.(.*)`)?", re.S)
 
 
 class _Version(msgspec.Struct):
@@ -65,24 +72,22 @@ class Artifact:
 
     @property
     def ref(self) -> str:
-        """Names this very artifact to another process."""
+        """A REF by which another process finds this artifact."""
         if isinstance(self.path, Snapshot):
             return f"hf:{self.path.repo}@{self.path.name}"
         return str(self.path.absolute())
 
     @property
     def digest(self) -> str:
-        """Stands for the contents of all its files."""
+        """One hash of the contents of all the files."""
         return hashlib.sha256(msgspec.json.encode(self.manifest.files, order="sorted")).hexdigest()
 
     def share(self) -> Self:
         """The same mappings, for an owner who may `close` them without affecting any other."""
-        twin = copy.copy(self)
-        twin._files = dict(self._files)
-        return twin
+        return copy.copy(self)
 
     def close(self) -> None:
-        """Each mapping holds a descriptor, until no owner or tensor refers to it."""
+        """Drops the mappings. Each holds a descriptor until no owner or tensor refers to it."""
         self._files: dict[str, Buffer] = {}
         self._is_closed = True
 
@@ -95,6 +100,7 @@ class Artifact:
                 f"{FORMAT_VERSION}; upgrade rbln, or compile the recipe again"
             )
         self.manifest = self.decode(MANIFEST, Manifest)
+        self.decode(MANIFEST, RecipeKeys)
         for name in (*self.manifest.files, *(a.path for a in self.manifest.adapters.values())):
             parts = PurePosixPath(name).parts
             if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:
@@ -105,14 +111,14 @@ class Artifact:
             self._files[name] = self._map(folder, name)
             if (size := len(self._files[name])) != expected.size_bytes:
                 raise self.damaged(name, f"it has {size:,} bytes, not {expected.size_bytes:,}")
-            if not name.endswith(LARGE):
+            if not name.endswith(LARGE_SUFFIXES):
                 self.check(name)
 
     def _map(self, folder: int, name: str) -> Buffer:
         flags = os.O_RDONLY | os.O_NONBLOCK
         if not isinstance(self.path, Snapshot):
             flags |= os.O_NOFOLLOW
-        opened = [folder]
+        opened = [folder]  # a descriptor for each level, so that no level can be a link
         try:
             for part in PurePosixPath(name).parts:
                 opened.append(os.open(part, flags, dir_fd=opened[-1]))
@@ -148,6 +154,12 @@ class Artifact:
             )
         return ArtifactError(f"{self.path / name} is damaged: {cause}; {advice}")
 
+    def _unknown(self, name: str, what: str) -> ArtifactError:
+        return ArtifactError(
+            f"{self.path / name} has {what}, which this rbln does not know; upgrade rbln, or "
+            "compile the recipe again with --force"
+        )
+
     def check(self, name: str) -> None:
         if hashlib.sha256(self.read(name)).hexdigest() != self.manifest.files[name].sha256:
             raise self.damaged(name, "its hash is not the one in the manifest")
@@ -163,8 +175,9 @@ class Artifact:
         return self._files[name]
 
     def text(self, name: str) -> str:
+        content = self.read(name)
         try:
-            text = str(content := self.read(name), "utf-8")
+            text = str(content, "utf-8")
         except UnicodeDecodeError as error:
             raise self.damaged(name, error) from None
         drop_pages(content)  # a text is read once, and may be tens of megabytes
@@ -174,6 +187,9 @@ class Artifact:
         try:
             return msgspec.json.decode(self.read(name), type=kind)
         except (ValueError, RecursionError) as error:
+            if match := _UNKNOWN_FIELD.fullmatch(str(error)):
+                place = f" under {match[2]}" if match[2] else ""
+                raise self._unknown(name, f"the key {match[1]!r:.60}{place}") from None
             raise self.damaged(name, error) from None
 
     def json(self, name: str) -> dict[str, Any]:
@@ -189,9 +205,16 @@ class Artifact:
         return self.tensors(module.path(WEIGHTS))
 
     def graphs(self, module: Module) -> dict[str, Graph]:
-        return {name: self.decode(module.path(f"{name}.json"), Graph) for name in module.graphs}
+        return {name: self._graph(module.path(f"{name}.json")) for name in module.graphs}
+
+    def _graph(self, name: str) -> Graph:
+        graph = self.decode(name, Graph)
+        for number, op in enumerate(graph.ops):
+            if unknown := find_unknown(op):
+                raise self._unknown(name, f"{unknown} in op {number}")
+        return graph
 
     def all_graphs(self) -> dict[str, dict[str, Graph]]:
-        """By role. The vendor's graphs are closed to us, and are left out."""
+        """By role and name. The vendor's graphs are opaque, and are left out."""
         modules = self.manifest.modules.items()
         return {role: self.graphs(m) for role, m in modules if self.has(m.path(WEIGHTS))}

@@ -1,4 +1,4 @@
-"""What each role's graphs take and give. The compiler builds them so, and a load checks them.
+"""The inputs and outputs of each role's graphs, which the compiler builds and a load checks.
 
 What happens inside a graph is checked by the executor that binds it.
 """
@@ -31,7 +31,7 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    inputs: dict[str, TensorSpec]  # a graph may leave some out
+    inputs: dict[str, TensorSpec]  # a text encoder's graph may leave some out
     outputs: dict[str, TensorSpec]  # those whose shape is known; it may have more
     capacities: dict[str, dict[Extent, int]]  # for each graph
 
@@ -39,49 +39,48 @@ class Signature:
 def signatures(
     decoder: Decoder | None, text: Text | None, vision: Vision | None
 ) -> dict[str, Signature]:
-    found, fed = {}, decoder or text
+    by_role = {}
     if vision:
         pixels = {"pixel_values": TensorSpec(vision.height * vision.width, 3, "float32")}
         features = {}
-        if fed and vision.image_token_id is not None:
-            features["image_features"] = TensorSpec(
-                vision.tokens_per_tile, fed.hidden_size, "float32"
-            )
-        found["vision"] = Signature(pixels, features, {"compiled_model": {}})
+        language_model = decoder or text
+        if language_model and vision.image_token_id is not None:
+            width = language_model.hidden_size
+            features["image_features"] = TensorSpec(vision.tokens_per_tile, width, "float32")
+        by_role["vision"] = Signature(pixels, features, {"compiled_model": {}})
     if text:
         names = ("input_ids", "position_ids", "token_type_ids", "sequence_ids", "decoder_input_ids")
-        rows = TensorSpec("rows", text.hidden_size, "float32")
-        found["text"] = Signature(
-            dict.fromkeys(names, TensorSpec("rows"))
-            | {"inputs_embeds": rows, "query_position": TensorSpec("wanted")},
-            {"last_hidden_state": rows},
-            {"encoder" if decoder else "compiled_model": _rows(text.step_rows)},
-        )
+        hidden = TensorSpec("rows", text.hidden_size, "float32")
+        inputs = dict.fromkeys(names, TensorSpec("rows"))
+        inputs["inputs_embeds"] = hidden
+        inputs["query_position"] = TensorSpec("wanted")
+        capacities = {"encoder" if decoder else "compiled_model": _rows(text.step_rows)}
+        by_role["text"] = Signature(inputs, {"last_hidden_state": hidden}, capacities)
     if decoder:
-        found["decoder"] = _decoder(decoder, text)
-    return found
+        by_role["decoder"] = _decoder(decoder, text)
+    return by_role
 
 
 def _rows(count: int) -> dict[Extent, int]:
     return {"rows": count, "wanted": count}
 
 
-def _decoder(decoder: Decoder, source: Text | None) -> Signature:
+def _decoder(decoder: Decoder, encoder: Text | None) -> Signature:
     inputs = dict.fromkeys(("input_ids", "cache_position", "attention_end"), TensorSpec("rows"))
     inputs["query_position"] = TensorSpec("wanted")
     logits = {"logits": TensorSpec("wanted", decoder.vocab_size, "float32")}
-    if source:
+    if encoder:
         inputs |= dict.fromkeys(("source_slot", "source_end"), TensorSpec("rows"))
-        inputs["encoder_hidden_states"] = TensorSpec("source", source.hidden_size, "float32")
+        inputs["encoder_hidden_states"] = TensorSpec("source", encoder.hidden_size, "float32")
         capacity = _rows(decoder.batch_size)
-        capacity["source"] = source.max_seq_len
+        capacity["source"] = encoder.max_seq_len
         return Signature(inputs, logits, {"decoder": capacity})
     inputs["inputs_embeds"] = TensorSpec("rows", decoder.hidden_size, "float32")
     sizes = {
         "prefill": decoder.prefill_chunk_size,
         "image_prefill": decoder.image_prefill_chunk_size,
+        **{decoder_graph(size): size for size in decoder.decoder_batch_sizes},
     }
-    sizes |= {decoder_graph(size): size for size in decoder.decoder_batch_sizes}
     return Signature(inputs, logits, {name: _rows(size) for name, size in sizes.items() if size})
 
 
@@ -93,7 +92,7 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
         names = ", ".join(expected.capacities)
         raise artifact.damaged(MANIFEST, f"the {role} needs the graphs {names}")
     for name, graph in graphs.items():
-        if not (_has_ends(graph, expected, role == "text") and _suits(graph, manifest, role)):
+        if not (_has_signature(graph, expected, role) and _suits(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
     if manifest.task in ("embed", "classify") and not _pools_alike(artifact):
         raise artifact.damaged(MANIFEST, "its graphs do not give the embeddings that it describes")
@@ -113,8 +112,8 @@ def _pools_alike(artifact: Artifact) -> bool:
     return len(widths) == 1
 
 
-def _has_ends(graph: Graph, expected: Signature, may_omit: bool) -> bool:
-    def end(index: int) -> TensorSpec | None:
+def _has_signature(graph: Graph, expected: Signature, role: str) -> bool:
+    def spec(index: int) -> TensorSpec | None:
         value = graph.values[index]
         if value.extent and value.rows != expected.capacities[graph.name].get(value.extent):
             return None
@@ -122,20 +121,24 @@ def _has_ends(graph: Graph, expected: Signature, may_omit: bool) -> bool:
 
     if graph.name not in expected.capacities:
         return False
-    inputs, outputs = (
-        {n: end(i) for n, i in ends.items()} for ends in (graph.inputs, graph.outputs)
+    inputs = {name: spec(index) for name, index in graph.inputs.items()}
+    outputs = {name: spec(index) for name, index in graph.outputs.items()}
+    return (
+        inputs.items() <= expected.inputs.items()
+        and (role == "text" or inputs.keys() == expected.inputs.keys())
+        and expected.outputs.items() <= outputs.items()
+        and all(outputs.values())
     )
-    takes = inputs.items() <= expected.inputs.items() if may_omit else inputs == expected.inputs
-    return takes and expected.outputs.items() <= outputs.items() and all(outputs.values())
 
 
 def _suits(graph: Graph, manifest: Manifest, role: str) -> bool:
+    """Whether the graph has the manifest's attention layers, and the outputs of its task."""
     layers = manifest.decoder.windows if manifest.decoder and role == "decoder" else []
     windows = [op.attributes.get("window") for op in graph.ops if op.kind == "paged_attention"]
-    crossings = sum(op.kind == "cross_attention" for op in graph.ops)
+    num_cross_attentions = sum(op.kind == "cross_attention" for op in graph.ops)
     results = _RESULTS.get(role, {}).get(manifest.task, set())
     return (
         windows == layers
-        and crossings == len(layers) * bool(manifest.text)
+        and num_cross_attentions == (len(layers) if manifest.text else 0)
         and results <= graph.outputs.keys()
     )

@@ -19,14 +19,14 @@ _SETTLED_NS = 50_000_000
 
 
 def last_artifact() -> Path | None:
-    found = _read(_FOLDER / "last.json").get("artifact")
-    return Path(found) if isinstance(found, str) else None
+    path = _read(_FOLDER / "last.json").get("artifact")
+    return Path(path) if isinstance(path, str) else None
 
 
 def remember_artifact(path: Path) -> None:
-    inside = path.is_relative_to(Path.cwd())
-    name = str(path.relative_to(Path.cwd()) if inside else path)
-    _write(_FOLDER / "last.json", {"artifact": name})
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    keep(_FOLDER / "last.json", json.dumps({"artifact": str(path)}))
 
 
 def settle() -> None:
@@ -38,14 +38,14 @@ def hash_files(
     paths: Iterable[Path], progress: Progress = SILENT, folder: Path = _FOLDER
 ) -> dict[Path, str]:
     """Each file's SHA-256. A file is read only if its size, times or inode have changed since
-    they were noted in `folder`."""
+    they were recorded in `folder`."""
     known = _read(folder / "hashes.json")
     stamps = {path: _stamp(path) for path in paths}
-    hashes = {
-        path: entry[-1]
-        for path, stamp in stamps.items()
-        if isinstance(entry := known.get(str(path.absolute())), list) and entry[:-1] == stamp
-    }
+    hashes = {}
+    for path, stamp in stamps.items():
+        entry = known.get(str(path.absolute()))  # the stamp, and then the hash
+        if isinstance(entry, list) and entry[:-1] == stamp:
+            hashes[path] = entry[-1]
     stale = [path for path in stamps if path not in hashes]
     if not stale:
         return hashes
@@ -56,12 +56,13 @@ def hash_files(
             with path.open("rb") as file:
                 while piece := file.read(1 << 20):
                     digest.update(piece)
-                    update(done := done + len(piece))
+                    done += len(piece)
+                    update(done)
             hashes[path] = digest.hexdigest()
             if started - stamps[path][2] > _SETTLED_NS:
                 known[str(path.absolute())] = [*stamps[path], hashes[path]]
     present = {name: entry for name, entry in known.items() if Path(name).exists()}
-    _write(folder / "hashes.json", present)
+    keep(folder / "hashes.json", json.dumps(present))
     return hashes
 
 
@@ -75,7 +76,3 @@ def _read(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
-    keep(path, json.dumps(content))

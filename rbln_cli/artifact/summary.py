@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import Manifest
-from rbln_cli.artifact.memory import plan_memory
+from rbln_cli.artifact.manifest import Decoder, Manifest
+from rbln_cli.artifact.memory import PoolShape, plan_memory
 from rbln_cli.graph import Graph
 
 Record = dict[str, Any]
@@ -16,8 +16,8 @@ def summarize(
     path: Path, manifest: Manifest, vendor_config: Record, graphs: dict[str, dict[str, Graph]]
 ) -> Record:
     # How much a GPU has free is known only at load, so its cache is shown at its largest.
-    here = manifest.target == "cpu"
-    decoder, memory = manifest.decoder, plan_memory(manifest, None if here else 1 << 60)
+    on_cpu = manifest.target == "cpu"
+    memory = plan_memory(manifest, None if on_cpu else 1 << 60)
     return {
         "path": str(path),
         "model": manifest.source.model,
@@ -35,42 +35,57 @@ def summarize(
                 "outputs": _shapes(graph, graph.outputs),
                 "num_ops": len(graph.ops),
             }
-            for role, found in graphs.items()
-            for graph in found.values()
+            for role, by_name in graphs.items()
+            for graph in by_name.values()
         ],
         "input": describe_input(manifest),
-        "cache": decoder
-        and {
-            "max_seq_len": decoder.max_seq_len,
-            "batch_size": decoder.batch_size,
-            "format": decoder.cache_format,
-            "pools": [
-                {"window": p.window, "layers": p.layers, "num_blocks": p.num_blocks}
-                | {"block_size": decoder.kvcache_block_size, "size_bytes": p.size_bytes}
-                for p in memory.pools
-            ],
-        },
+        "cache": manifest.decoder and _describe_cache(manifest.decoder, memory.pools),
         "adapters": describe_adapters(manifest),
-        "memory": {f"{part}_bytes": size for part, size in memory.parts.items()}
-        | {
+        "memory": {
+            **{f"{part}_bytes": size for part, size in memory.parts.items()},
             "total_bytes": memory.total_bytes,
-            "budget_bytes": memory.budget_bytes if here else None,
+            "budget_bytes": memory.budget_bytes if on_cpu else None,
         },
     }
 
 
+def _describe_cache(decoder: Decoder, pools: list[PoolShape]) -> Record:
+    return {
+        "max_seq_len": decoder.max_seq_len,
+        "batch_size": decoder.batch_size,
+        "format": decoder.cache_format,
+        "pools": [
+            {
+                "window": pool.window,
+                "layers": pool.layers,
+                "num_blocks": pool.num_blocks,
+                "block_size": decoder.kvcache_block_size,
+                "size_bytes": pool.size_bytes,
+            }
+            for pool in pools
+        ],
+    }
+
+
 def describe_input(manifest: Manifest) -> Record:
-    text, vision = manifest.text, manifest.vision
-    found: Record = {"max_seq_len": text.max_seq_len, "batch_size": text.batch_size} if text else {}
-    if text and (embedding := manifest.embedding):
-        found |= {"pooling": embedding.pooling, "normalize": embedding.normalize}
-    return found | ({"image_size": [vision.height, vision.width]} if vision else {})
+    record: Record = {}
+    if text := manifest.text:
+        record.update(max_seq_len=text.max_seq_len, batch_size=text.batch_size)
+        if embedding := manifest.embedding:
+            record.update(pooling=embedding.pooling, normalize=embedding.normalize)
+    if vision := manifest.vision:
+        record["image_size"] = [vision.height, vision.width]
+    return record
 
 
 def describe_modules(manifest: Manifest) -> list[Record]:
     return [
-        {"name": module.folder or role, "parameters": module.parameters}
-        | {"weights": module.format, "size_bytes": module.weights_bytes}
+        {
+            "name": module.folder or role,
+            "parameters": module.parameters,
+            "weights": module.format,
+            "size_bytes": module.weights_bytes,
+        }
         for role, module in manifest.modules.items()
     ]
 
@@ -79,8 +94,8 @@ def describe_adapters(manifest: Manifest) -> list[Record]:
     return [{"name": name, **msgspec.structs.asdict(a)} for name, a in manifest.adapters.items()]
 
 
-def _shapes(graph: Graph, ends: dict[str, int]) -> dict[str, list[int]]:
-    return {name: [graph.values[i].rows, graph.values[i].width] for name, i in ends.items()}
+def _shapes(graph: Graph, indices: dict[str, int]) -> dict[str, list[int]]:
+    return {name: [graph.values[i].rows, graph.values[i].width] for name, i in indices.items()}
 
 
 def list_ops(graph: Graph) -> list[Record]:

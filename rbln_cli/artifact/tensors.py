@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from rbln_cli import lfs
 from rbln_cli.graph import Offset
 from rbln_cli.platform import Buffer, map_file
 
@@ -44,8 +45,9 @@ class _Entry(msgspec.Struct):
 def _header(buffer: Buffer) -> tuple[dict[str, msgspec.Raw], int]:
     start = 8 + int.from_bytes(buffer[:8], "little")
     if start > min(len(buffer), 100_000_000):
-        lfs = buffer[:24] == b"version https://git-lfs."
-        raise ValueError("it is a Git LFS pointer" if lfs else "it is cut short or not safetensors")
+        if buffer[: len(lfs.POINTER)] == lfs.POINTER:
+            raise ValueError("it is a Git LFS pointer")
+        raise ValueError("it is cut short or not safetensors")
     header = msgspec.json.decode(buffer[8:start], type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
     return header, start
@@ -58,16 +60,14 @@ def tensor_names(path: Path) -> list[str]:
 
 def view_tensors(buffer: Buffer) -> dict[str, Array]:
     """Read-only views of a file's tensors. Raises ValueError if it is damaged."""
-    (header, start), tensors = _header(buffer), {}
+    header, start = _header(buffer)
+    tensors = {}
     for name, raw in header.items():
         entry = msgspec.json.decode(raw, type=_Entry)
         if entry.dtype not in _DTYPES:
             raise ValueError(f"{name} is {entry.dtype}, which is not supported")
-        dtype, count, (begin, end) = (
-            _DTYPES[entry.dtype],
-            math.prod(entry.shape),
-            entry.data_offsets,
-        )
+        dtype, count = _DTYPES[entry.dtype], math.prod(entry.shape)
+        begin, end = entry.data_offsets
         if end - begin != count * dtype.itemsize or start + end > len(buffer):
             raise ValueError(f"it is cut short or damaged at {name}")
         tensors[name] = np.frombuffer(buffer, dtype, count, start + begin).reshape(entry.shape)
@@ -135,7 +135,8 @@ def serialize(tensors: dict[str, Planned]) -> Iterator[bytes | memoryview]:
     header, offset = {}, 0
     for name in order:
         tensor = tensors[name]
-        span = (offset, offset := offset + tensor.size_bytes)
+        span = (offset, offset + tensor.size_bytes)
+        offset += tensor.size_bytes
         header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)

@@ -1,11 +1,10 @@
 """Writes an artifact so that its folder always holds a whole one: the old, or the new.
 
-The new one is built beside the destination, under a lock, and synced. One `renameat2` then swaps
-the two. Where that call is missing it takes two renames, and `recover` undoes a stop between them.
+The new one is built beside the destination, under a lock, and synced. The two are then swapped
+atomically or, where the system cannot, by two renames; `recover` undoes a crash between those.
 """
 
 import hashlib
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -16,25 +15,28 @@ from typing import Any
 import msgspec
 
 from rbln_cli import platform
-from rbln_cli.artifact.manifest import MANIFEST, File, Manifest
+from rbln_cli.artifact.manifest import MANIFEST, File, Manifest, listed_files
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.progress import SILENT, Progress
 
-_LITTER = (".DS_Store", "Thumbs.db")  # file managers leave these in any folder that they show
+_IGNORED = (".DS_Store", "Thumbs.db")  # file managers leave these in any folder that they show
 
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.parent / f".{path.name}.rbln-{suffix}"
 
 
+def _is_half_swapped(path: Path) -> bool:
+    return not path.exists() and _beside(path, "old").is_dir()
+
+
 def recover(path: Path) -> None:
-    if not path.exists() and _beside(path, "old").is_dir():
-        with suppress(OSError), locked(path):
-            pass
+    if _is_half_swapped(path):
+        clear_leftovers(path, SILENT)
 
 
 def clear_leftovers(path: Path, progress: Progress) -> None:
-    """A compile that was killed just after its swap leaves an artifact that is up to date."""
+    """Clears up after a compile that was killed, even if it left the artifact up to date."""
     if any(_beside(path, suffix).exists() for suffix in ("new", "old", "lock")):
         with suppress(OSError), locked(path, progress):
             pass
@@ -54,7 +56,7 @@ def locked(path: Path, progress: Progress = SILENT) -> Iterator[None]:
 
 @contextmanager
 def reserved(path: Path, progress: Progress = SILENT) -> Iterator[None]:
-    """Recipes that share an output take turns to compile it and open it. The compile may be in
+    """Lets one recipe at a time compile a shared output and open it. The compile may run in
     another process, so this lock is not the one that `locked` takes."""
     with ExitStack() as stack:
         with suppress(OSError):  # the compile will say what is wrong with the folder
@@ -82,7 +84,7 @@ def _exclusive(path: Path, suffix: str, progress: Progress) -> Iterator[None]:
 
 
 def _tidy(path: Path) -> None:
-    if not path.exists() and _beside(path, "old").is_dir():
+    if _is_half_swapped(path):
         _beside(path, "old").rename(path)
     for suffix in ("new", "old"):
         if _beside(path, suffix).exists():
@@ -95,18 +97,18 @@ def check_replaceable(path: Path) -> None:
         return
     if not path.is_dir():
         raise ArtifactError(f"{path} is a file; choose another output folder")
-    ours = {MANIFEST}
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        ours.update(manifest["files"] if "rbln_version" in manifest else None)  # type: ignore[arg-type]
-    except (OSError, ValueError, KeyError, TypeError):
-        if any(entry.name not in _LITTER for entry in path.iterdir()):
-            raise ArtifactError(
-                f"{path} exists and is not an artifact, so it is left alone; choose another "
-                "output, or remove it yourself"
-            ) from None
-    found = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _LITTER)
-    if others := {file.relative_to(path).as_posix() for file in found} - ours:
+        listed = listed_files((path / MANIFEST).read_bytes())
+    except OSError:
+        listed = None
+    if listed is None and any(entry.name not in _IGNORED for entry in path.iterdir()):
+        raise ArtifactError(
+            f"{path} exists and is not an artifact, so it is left alone; choose another output, "
+            "or remove it yourself"
+        )
+    files = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _IGNORED)
+    names = {file.relative_to(path).as_posix() for file in files}
+    if others := names - {MANIFEST, *(listed or ())}:
         raise ArtifactError(
             f"{path} holds files that a compile did not write and would remove: "
             f"{listing(others)}; move them, or choose another output"
@@ -146,7 +148,7 @@ class Staging:
             self.files[name] = File(size_bytes=file.tell(), sha256=digest)
 
     def keep(self, name: str, entry: File) -> None:
-        """Takes over a file of the artifact that is being replaced."""
+        """Reuses a file of the artifact that is being replaced."""
         try:
             self._place(name).hardlink_to(self.destination / name)
             self.files[name] = entry
@@ -162,13 +164,9 @@ class Staging:
         check_replaceable(self.destination)
         if not self.destination.exists():
             self.folder.rename(self.destination)
-        elif not _exchange(self.folder, self.destination):
+        elif not platform.swap_folders(self.folder, self.destination):
             self.destination.rename(_beside(self.destination, "old"))
             self.folder.rename(self.destination)
         with suppress(OSError):  # it is in place; a crash now could only bring the old one back
             platform.sync_folder(self.destination.parent)
         return manifest
-
-
-def _exchange(a: Path, b: Path) -> bool:  # SHIM
-    return platform.swap_folders(a, b)

@@ -1,6 +1,6 @@
 """A compiled graph as plain data: a list of ops over one arena of memory.
 
-`rbln_cli.models.ops` defines what each op computes.
+`models/ops.py` defines what each op computes, and `operands.py` lists the names that it may have.
 """
 
 from typing import Annotated, Literal
@@ -12,13 +12,13 @@ Offset = Annotated[int, Meta(ge=0, le=1 << 46)]
 Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Attribute = bool | int | float | str
 
-# The row counts that change from step to step: the rows fed, those that a head is wanted for, and
-# those of a source that cross-attention has yet to keep.
+# The row counts that change from step to step: the input rows, the rows whose logits are wanted,
+# and the encoder's rows that cross-attention has yet to cache.
 Extent = Literal["rows", "wanted", "source"]
 EXTENTS: tuple[Extent, ...] = ("rows", "wanted", "source")
 
 
-class Value(Struct, frozen=True, array_like=True):
+class Value(Struct, frozen=True, array_like=True, forbid_unknown_fields=True):
     """A matrix of four-byte elements. With an extent, `rows` is its capacity."""
 
     offset_bytes: Offset
@@ -35,11 +35,11 @@ class Value(Struct, frozen=True, array_like=True):
 
 class Op(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     kind: str
-    out: Index
+    out: Index  # into the graph's values, as are the inputs
     inputs: dict[str, Index]  # by operand name, as are the next two
-    tensors: dict[str, str] = {}
+    tensors: dict[str, str] = {}  # names in the weights file
     attributes: dict[str, Attribute] = {}
-    # For a linear: the checkpoint's layers that it joins, and their widths. Adapters name them.
+    # For a linear: the checkpoint's layers that it fuses, and their widths. Adapters name them.
     parts: dict[str, Count] = {}
 
 

@@ -62,14 +62,14 @@ def write_card(manifest: Manifest, repo: str, size_bytes: int) -> bytes:
         f"\n## Run it\n\n```sh\nrbln run {spell(repo)} {flags}\n```\n",
         f'```python\nimport rbln_cli\n\nmodel = rbln_cli.load("{spell(repo)}")\n```\n\n',
     ]
-    return _sealed("\n".join(lines).encode())
+    return _with_checksum("\n".join(lines).encode())
 
 
 def is_unedited(card: bytes) -> bool:
-    return card == _sealed(card.rpartition(b"<!--")[0])
+    return card == _with_checksum(card.rpartition(b"<!--")[0])
 
 
-def _sealed(body: bytes) -> bytes:
+def _with_checksum(body: bytes) -> bytes:
     digest = hashlib.sha256(body).hexdigest()[:16].encode()
     return body + b"<!-- `rbln push` rewrites this card until it is edited. %b -->\n" % digest
 

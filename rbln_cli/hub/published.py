@@ -1,4 +1,4 @@
-"""An artifact as others get it: checked, less this machine's paths, and with no token in it."""
+"""The files that a push uploads: checked, without local paths, and with no token in them."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rbln_cli.artifact.manifest import MANIFEST, File
-from rbln_cli.artifact.reader import LARGE, Artifact
+from rbln_cli.artifact.reader import LARGE_SUFFIXES, Artifact
 from rbln_cli.errors import ArtifactError
 from rbln_cli.platform import Buffer
 from rbln_cli.progress import Progress
@@ -17,7 +17,7 @@ from rbln_cli.textfile import parse_json
 # Only under these keys is a leading slash a path: a system prompt may well begin "/no_think".
 _PATH_KEY = re.compile(r"model|path|.*_(path|file)")
 _TOKEN = rb"hf_[A-Za-z0-9]{34}\b"
-_SHORTEST_SECRET = 16  # a mirror may take any word for a token, and a vocabulary holds most words
+_MIN_TOKEN_LENGTH = 16  # a mirror may take any word for a token, and a vocabulary holds most words
 
 
 def published_files(artifact: Artifact, token: str, progress: Progress) -> dict[str, Buffer]:
@@ -32,7 +32,9 @@ def published_files(artifact: Artifact, token: str, progress: Progress) -> dict[
 
     manifest = _without_paths(artifact.json(MANIFEST))
     for name in (name for name in listed if name.endswith("config.json")):
-        settings = _without_paths(stored := _settings(artifact, name))
+        # Python's parser, since transformers writes `Infinity`, which is not JSON.
+        stored = parse_json(artifact.text(name), str(artifact.path / name), ArtifactError)
+        settings = _without_paths(stored)
         if settings != stored:
             files[name] = content = (json.dumps(settings, indent=2) + "\n").encode()
             digest = hashlib.sha256(content).hexdigest()
@@ -40,19 +42,16 @@ def published_files(artifact: Artifact, token: str, progress: Progress) -> dict[
     files[MANIFEST] = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
 
     # transformers has saved the token that it was called with into tokenizer_config.json.
-    secrets = [_TOKEN, re.escape(token.encode())] if len(token) >= _SHORTEST_SECRET else [_TOKEN]
+    secrets = [_TOKEN]
+    if len(token) >= _MIN_TOKEN_LENGTH:
+        secrets.append(re.escape(token.encode()))
     for name, data in files.items():
-        if not name.endswith(LARGE) and any(re.search(secret, data) for secret in secrets):
+        if not name.endswith(LARGE_SUFFIXES) and any(re.search(secret, data) for secret in secrets):
             raise ArtifactError(
                 f"{artifact.path / name} holds a hub token, so nothing was pushed; remove it from "
                 "the checkpoint, adapter or recipe that it came from, and compile again"
             )
     return files
-
-
-def _settings(artifact: Artifact, name: str) -> Any:
-    """As Python reads it: transformers writes `Infinity`, which is not JSON."""
-    return parse_json(artifact.text(name), str(artifact.path / name), ArtifactError)
 
 
 def _without_paths(content: Any) -> Any:

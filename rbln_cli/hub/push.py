@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from rbln_cli.artifact.manifest import MANIFEST, listed_files
 from rbln_cli.artifact.reader import Artifact
@@ -21,8 +21,11 @@ from rbln_cli.hub.published import published_files
 from rbln_cli.platform import Buffer
 from rbln_cli.progress import Progress
 
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
 # What a repository may hold and still count as empty.
-_FURNITURE = re.compile(r"\.gitattributes|README\.md|(LICEN[CS]E|NOTICE)(\.md|\.txt)?")
+_BOILERPLATE = re.compile(r"\.gitattributes|README\.md|(LICEN[CS]E|NOTICE)(\.md|\.txt)?")
 _WEIGHTS = (".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth", ".h5", ".msgpack")
 
 
@@ -57,7 +60,7 @@ def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pu
     files = published_files(artifact, token, progress)
     size_bytes = sum(map(len, files.values()))
     api = HfApi(token=token)
-    with _client(repo):
+    with _uploading(repo):
         api.create_repo(repo, private=private or None, exist_ok=True)
         info = api.model_info(repo, timeout=TIMEOUT_SECONDS)
     if private and not info.private:
@@ -66,10 +69,10 @@ def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pu
             "on the hub, choose another name, or drop --private"
         )
 
-    held = {file.rfilename for file in info.siblings or ()}
-    found = {name: _read(api, repo, name, info.sha) for name in (MANIFEST, CARD) if name in held}
-    earlier = _earlier_push(repo, held, found.get(MANIFEST), set(files))
-    if CARD not in found or is_unedited(found[CARD]):
+    remote = {file.rfilename for file in info.siblings or ()}
+    stored = {name: _read(api, repo, name, info.sha) for name in (MANIFEST, CARD) if name in remote}
+    earlier = _earlier_push(repo, remote, stored.get(MANIFEST), set(files))
+    if CARD not in stored or is_unedited(stored[CARD]):
         files[CARD] = write_card(artifact.manifest, repo, size_bytes)
     else:
         files.pop(CARD, None)
@@ -89,34 +92,34 @@ def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pu
     )
 
 
-def _read(api: Any, repo: str, name: str, commit: str | None) -> bytes:
-    """Past the user's cache, where a lone manifest would pass for a download that was cut off."""
-    with TemporaryDirectory(prefix="rbln-") as cache, _client(repo):
+def _read(api: "HfApi", repo: str, name: str, commit: str | None) -> bytes:
+    """Bypasses the user's cache, where a lone manifest would look like an interrupted download."""
+    with TemporaryDirectory(prefix="rbln-") as cache, _uploading(repo):
         return Path(api.hf_hub_download(repo, name, revision=commit, cache_dir=cache)).read_bytes()
 
 
-def _earlier_push(repo: str, held: set[str], manifest: bytes | None, new: set[str]) -> set[str]:
+def _earlier_push(repo: str, remote: set[str], manifest: bytes | None, new: set[str]) -> set[str]:
     """The files that a push may replace or remove. Refuses to put any other at risk."""
     listed = listed_files(manifest) if manifest else None
     if listed is None:
-        listed, others = set(), {name for name in held if not _FURNITURE.fullmatch(name)}
+        listed, others = set(), {name for name in remote if not _BOILERPLATE.fullmatch(name)}
     else:  # a checkpoint saved over an artifact has made the configs and the tokenizer its own
-        others = {name for name in held - listed if name.endswith(_WEIGHTS)}
+        others = {name for name in remote - listed if name.endswith(_WEIGHTS)}
     if others:
         raise ArtifactError(
             f"{repo} holds {listing(others)} and is not an artifact, so it is left alone; push to "
             "another name"
         )
-    if others := (held & new) - listed - {MANIFEST}:
+    if others := (remote & new) - listed - {MANIFEST}:
         raise ArtifactError(
             f"{repo} holds files that no push wrote and this one would replace: "
             f"{listing(others)}; move them, or push to another name"
         )
-    return listed & held
+    return listed & remote
 
 
 def _commit(
-    api: Any,
+    api: "HfApi",
     repo: str,
     parent: str | None,
     files: dict[str, Buffer],
@@ -126,14 +129,14 @@ def _commit(
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
     streams = {name: _Stream(content) for name, content in files.items()}
-    with progress.task("Preparing the upload"), _client(repo):
+    with progress.task("Preparing the upload"), _uploading(repo):
         added = [CommitOperationAdd(name, stream) for name, stream in streams.items()]  # type: ignore[arg-type]
     removed = [CommitOperationDelete(name) for name in sorted(stale)]
     total = sum(map(len, files.values()))
-    with progress.task("Uploading", total, "bytes") as update, _client(repo):
-        for stream in streams.values():  # not before: the client has read each to hash it
+    with progress.task("Uploading", total, "bytes") as update, _uploading(repo):
+        for stream in streams.values():  # not earlier, since each was read once to hash it
             stream.watch(lambda: update(sum(each.sent for each in streams.values())))
-        # With `parent_commit`, the hub refuses if what we have looked at is no longer there.
+        # With `parent_commit`, the hub refuses if the repository has changed since we listed it.
         commit = api.create_commit(
             repo, [*added, *removed], commit_message="Push an rbln artifact", parent_commit=parent
         )
@@ -141,8 +144,8 @@ def _commit(
 
 
 @contextmanager
-def _client(repo: str) -> Iterator[None]:
-    """The client would draw bars of its own, on a terminal or not."""
+def _uploading(repo: str) -> Iterator[None]:
+    """Maps errors, and hides the bars that huggingface_hub would draw, on a terminal or not."""
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -164,7 +167,8 @@ class _Stream(io.BufferedIOBase):
     and not what was checked."""
 
     def __init__(self, content: Buffer) -> None:
-        self._content, self._position, self.sent = content, 0, 0
+        self._content = content
+        self._position = self.sent = 0
         self._report: Callable[[], None] = lambda: None
 
     def watch(self, report: Callable[[], None]) -> None:
@@ -179,7 +183,8 @@ class _Stream(io.BufferedIOBase):
         return piece
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self._content))[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._content)}
+        self._position = origins[whence] + offset
         return self._position
 
     def readable(self) -> bool:

@@ -31,7 +31,8 @@ def test_each_truncated_or_missing_file_is_named(own_artifact):
 
 def test_a_newer_format_names_both_versions(own_artifact):
     folder = own_artifact("llama")
-    edit(folder, "manifest.json", lambda manifest: manifest.update(format_version=7, decoder="new"))
+    newer = {"format_version": 7, "decoder": "new", "caches": []}
+    edit(folder, "manifest.json", lambda manifest: manifest.update(newer))
     with pytest.raises(ArtifactError, match=r"version 7.*version 2"):
         rbln_cli.load(folder)
 
@@ -39,13 +40,13 @@ def test_a_newer_format_names_both_versions(own_artifact):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda graph: graph["ops"][3].update(kind="system"),
         lambda graph: graph["ops"][3].update(out=10_000),
         lambda graph: graph["ops"][3]["tensors"].update(weight="norm.weight"),
         lambda graph: graph["ops"][3]["tensors"].update(weight="absent"),
         lambda graph: graph["ops"][6]["attributes"].update(head_dim=7),
         lambda graph: graph["ops"][6]["attributes"].update(window=3),
         lambda graph: graph["values"][8].__setitem__(0, 1 << 40),
+        lambda graph: graph["values"][8].append("transposed"),
         lambda graph: graph["inputs"].pop("input_ids"),
     ],
 )

@@ -29,6 +29,7 @@ RECIPES = {
     "depth_anything": HALF,
 }
 TEXT = "The cat sat on the mat, and looked at the door."
+IMAGE = "picture.png"  # its name in the released archives
 
 
 def outputs(model, image):
@@ -37,12 +38,12 @@ def outputs(model, image):
         return model.forward(TEXT, images=[image], adapter=adapter, positions=[-2, -1]).logits
     if task == "summarize":
         reply = model.summarize(TEXT, num_beams=1, max_new_tokens=4, logprobs=20)
-        return np.array([rival.logprob for entry in reply.logprobs[:2] for rival in entry.top])
+        return np.array([top.logprob for entry in reply.logprobs[:2] for top in entry.top])
     return model.depth(image) if task == "depth" else model.embed(TEXT, image)
 
 
 def write(folder):
-    tiny.image().save(image := folder / "image.png")
+    tiny.image().save(image := folder / IMAGE)
     for family, keys in RECIPES.items():
         source = tiny.save(family, Path(family))
         if "adapters" in keys:

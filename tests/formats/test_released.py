@@ -39,7 +39,7 @@ def test_an_artifact_gives_what_it_gave(family, isa, frozen, monkeypatch):
     model, expected = rbln_cli.load(frozen / family), np.load(frozen / f"{family}.npy")
     for name in model.manifest.files:
         model.artifact.check(name)
-    error = samples.outputs(model, frozen / "image.png") - expected
+    error = samples.outputs(model, frozen / samples.IMAGE) - expected
     assert np.sqrt(np.mean(error**2)) < tolerance(family, isa) * expected.std()
 
 

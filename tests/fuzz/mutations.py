@@ -22,7 +22,7 @@ SPLICES = [
 
 
 def each_seed(attempt):
-    faults = {}
+    failures = {}
     for seed in range(FIRST_SEED, FIRST_SEED + ROUNDS):
         Path("seed").write_text(str(seed))  # in the test's folder, since a crash leaves no report
         try:
@@ -31,8 +31,8 @@ def each_seed(attempt):
             frames = traceback.extract_tb(error.__traceback__)
             ours = [frame for frame in frames if "rbln_cli" in frame.filename] or frames
             place = f"{ours[-1].filename}:{ours[-1].lineno}"
-            faults.setdefault(place, f"{place}: RBLN_FUZZ_SEED={seed} gives {error!r:.200}")
-    assert not faults, "\n".join(faults.values())
+            failures.setdefault(place, f"{place}: RBLN_FUZZ_SEED={seed} gives {error!r:.200}")
+    assert not failures, "\n".join(failures.values())
 
 
 def places(node):
@@ -42,31 +42,31 @@ def places(node):
             yield from places(node[key])
 
 
-def mutated(tree, chance):
+def mutated(tree, rng):
     """Most changes are small, or borrow from a like place, so that they get past the checks."""
     tree = copy.deepcopy(tree)
-    for _ in range(chance.choice((1, 1, 2, 3))):
+    for _ in range(rng.choice((1, 1, 2, 3))):
         if not (everywhere := list(places(tree))):
             break
-        parent, key = chance.choice(everywhere)
-        value, roll = parent[key], chance.random()
+        parent, key = rng.choice(everywhere)
+        value, roll = parent[key], rng.random()
         if roll < 0.1:
             del parent[key]
         elif roll < 0.25:
-            parent[key] = copy.deepcopy(chance.choice(ODD))
+            parent[key] = copy.deepcopy(rng.choice(ODD))
         elif roll < 0.7 and type(value) is int:
-            step = chance.choice((1, 2, 4, 16, 64))
-            parent[key] = chance.choice((value + step, value - step, value * 2, value // 2))
+            step = rng.choice((1, 2, 4, 16, 64))
+            parent[key] = rng.choice((value + step, value - step, value * 2, value // 2))
         else:
             alike = [p[k] for p, k in everywhere if type(p[k]) is type(value)]
             same = [p[k] for p, k in everywhere if k == key]
-            parent[key] = copy.deepcopy(chance.choice(chance.choice((alike, same))))
+            parent[key] = copy.deepcopy(rng.choice(rng.choice((alike, same))))
     return tree
 
 
-def garbled(text, chance):
-    for _ in range(chance.randint(1, 4)):
-        at, other = chance.randrange(len(text) + 1), chance.randrange(len(text) + 1)
-        put = chance.choice((chance.choice(SPLICES), text[other : other + 30], ""))
-        text = text[:at] + put + text[at + chance.choice((0, 0, 1, 8)) :]
+def garbled(text, rng):
+    for _ in range(rng.randint(1, 4)):
+        at, other = rng.randrange(len(text) + 1), rng.randrange(len(text) + 1)
+        put = rng.choice((rng.choice(SPLICES), text[other : other + 30], ""))
+        text = text[:at] + put + text[at + rng.choice((0, 0, 1, 8)) :]
     return text

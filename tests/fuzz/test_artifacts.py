@@ -52,19 +52,19 @@ def on_the_heap(monkeypatch, here):
     monkeypatch.setattr(Artifact, "weights", copies)
 
 
-def damaged(content, name, chance):
+def damaged(content, name, rng):
     if name.endswith(".safetensors"):
         end = 8 + int.from_bytes(content[:8], "little")
-        header = json.dumps(mutated(json.loads(content[8:end]), chance)).encode()
-        header += b" " * (-(8 + len(header)) % chance.choice((64, 64, 1)))
+        header = json.dumps(mutated(json.loads(content[8:end]), rng)).encode()
+        header += b" " * (-(8 + len(header)) % rng.choice((64, 64, 1)))
         return len(header).to_bytes(8, "little") + header + content[end:]
-    if not name.endswith(".json") or chance.random() < 0.05:
-        return garbled(content.decode(), chance).encode()
+    if not name.endswith(".json") or rng.random() < 0.05:
+        return garbled(content.decode(), rng).encode()
     tree = json.loads(content)
-    part = chance.choice([None, *sorted({"ops", "values", "decoder", "text", "vision"} & {*tree})])
+    part = rng.choice([None, *sorted({"ops", "values", "decoder", "text", "vision"} & {*tree})])
     if part and tree[part]:
-        return json.dumps(tree | {part: mutated(tree[part], chance)}).encode()
-    return json.dumps(mutated(tree, chance)).encode()
+        return json.dumps(tree | {part: mutated(tree[part], rng)}).encode()
+    return json.dumps(mutated(tree, rng)).encode()
 
 
 @pytest.mark.parametrize("subject", ["manifest", "graphs", "others"])
@@ -83,10 +83,10 @@ def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, h
         (folder / name).unlink()  # it may still be mapped
         (folder / name).write_bytes(content)
 
-    def attempt(chance):
-        monkeypatch.setenv("RBLN_CPU_ISA", chance.choice(_native.supported_isas()))
-        before = (folder / (name := chance.choice(names))).read_bytes()
-        replace(name, content := damaged(before, name, chance))
+    def attempt(rng):
+        monkeypatch.setenv("RBLN_CPU_ISA", rng.choice(_native.supported_isas()))
+        before = (folder / (name := rng.choice(names))).read_bytes()
+        replace(name, content := damaged(before, name, rng))
         if name in manifest.files:
             record, digest = json.loads(whole), hashlib.sha256(content).hexdigest()
             record["files"][name] = {"size_bytes": len(content), "sha256": digest}

@@ -1,0 +1,64 @@
+"""Every kind of op that a compiled graph may hold, with every operand and attribute it may have.
+
+The names are the parameters in `models/ops.py`, and those that the compiler adds as it fuses ops
+and packs weights. An executor reads only the names that it knows, so the reader refuses any other.
+"""
+
+from typing import NamedTuple
+
+from rbln_cli.graph import Op
+
+
+class Operands(NamedTuple):
+    """Each field lists the names, separated by spaces, that the same field of an `Op` may have."""
+
+    inputs: str
+    tensors: str = ""
+    attributes: str = ""
+
+
+OPERANDS = {
+    "linear": Operands(
+        "x residual", "weight bias remainder input_factors", "format activation gated"
+    ),
+    "convolution": Operands("x", "weight bias", "format columns stride"),
+    "embed": Operands("ids given", "weight remainder", "format count scale"),
+    "constant": Operands("", "table"),
+    "rms_norm": Operands("x residual", "weight", "eps offset"),
+    "layer_norm": Operands("x residual", "weight bias", "eps"),
+    "activate": Operands("x", attributes="activation scale"),
+    "add": Operands("x y"),
+    "multiply": Operands("x y"),
+    "add_positions": Operands("x index", "table", "offset"),
+    "select_rows": Operands("x index"),
+    "slice_rows": Operands("x", attributes="start count"),
+    "concat": Operands("x y", attributes="axis"),
+    "rotary_angles": Operands("positions", "frequencies"),
+    "rotary": Operands("x angles"),
+    "attention": Operands(
+        "q k v sequences", attributes="head_dim scale causal window softcap quantized"
+    ),
+    "attention_weights": Operands("q k sequences", attributes="head_dim scale keys causal"),
+    "paged_attention": Operands("q k v positions ends", attributes="head_dim scale window softcap"),
+    "cross_attention": Operands("q k v slots ends", attributes="head_dim scale"),
+    "space_to_depth": Operands("x", attributes="factor columns"),
+    "depth_to_space": Operands("x", attributes="factor columns"),
+    "average_pool": Operands("x", attributes="factor columns"),
+    "resize": Operands("x", attributes="columns height width mode align_corners"),
+}
+_SETS = {kind: [set(names.split()) for names in known] for kind, known in OPERANDS.items()}
+
+
+def find_unknown(op: Op) -> str | None:
+    """Describes something in the op that the table lacks, such as "the linear input 'mask'"."""
+    if op.kind not in _SETS:
+        return f"the kind {op.kind!r:.60}"
+    inputs, tensors, attributes = _SETS[op.kind]
+    for noun, names, known in (
+        ("input", op.inputs, inputs),
+        ("tensor", op.tensors, tensors),
+        ("attribute", op.attributes, attributes),
+    ):
+        if not known.issuperset(names):
+            return f"the {op.kind} {noun} {min(names.keys() - known)!r:.60}"
+    return None
