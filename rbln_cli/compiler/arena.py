@@ -1,6 +1,6 @@
-"""Gives every value a place in one arena, reusing the places of those that are dead."""
+"""Plans a graph's memory: each value gets an offset in one arena, which is reused once it dies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -9,7 +9,7 @@ from rbln_cli.compiler.weights import WeightPlan
 from rbln_cli.graph import Extent, Graph, Op, Value
 from rbln_cli.units import round_up
 
-LINE_BYTES = 64
+CACHE_LINE_BYTES = 64
 
 
 def lay_out(
@@ -19,13 +19,47 @@ def lay_out(
         return node.rows if isinstance(node.rows, int) else capacities[node.rows]
 
     def size_bytes(node: Node) -> int:
-        return round_up(4 * rows(node) * _stride(node), LINE_BYTES)
+        return round_up(4 * rows(node) * _stride(node), CACHE_LINE_BYTES)
 
+    offsets, arena_bytes = _allocate(trace, size_bytes)
+    values: dict[Value, int] = {}  # each one's index in the graph
+
+    def value_index(view: View) -> int:
+        node = view.node
+        value = Value(
+            offset_bytes=offsets[node] + 4 * view.start,
+            rows=rows(node),
+            width=view.width,
+            stride=_stride(node),
+            dtype="float32" if node.dtype == torch.float32 else "int32",
+            extent=None if isinstance(node.rows, int) else node.rows,
+        )
+        return values.setdefault(value, len(values))
+
+    inputs = {name: value_index(node.whole()) for name, node in trace.inputs.items()}
+    ops = [
+        Op(
+            kind=node.kind,
+            inputs={name: value_index(view) for name, view in node.inputs.items()},
+            out=value_index(node.whole()),
+            tensors=weights.names[node],
+            attributes=node.attributes | weights.attributes[node],
+            parts=weights.parts[node],
+        )
+        for node in trace.nodes
+    ]
+    outputs = {name: value_index(view) for name, view in trace.outputs.items()}
+    return Graph(name, arena_bytes, inputs, outputs, list(values), ops)
+
+
+def _allocate(trace: Trace, size_bytes: Callable[[Node], int]) -> tuple[dict[Node, int], int]:
+    """Each node's offset, by first fit among the live ones, and the size of the arena."""
+    nodes = [*trace.inputs.values(), *trace.nodes]
     last_use = {view.node: i for i, node in enumerate(trace.nodes) for view in node.inputs.values()}
     outputs = dict.fromkeys(view.node for view in trace.outputs.values())
     offsets: dict[Node, int] = {}
     live: list[Node] = []
-    for index, node in enumerate([*trace.inputs.values(), *trace.nodes], -len(trace.inputs)):
+    for index, node in enumerate(nodes, start=-len(trace.inputs)):  # the first op's index is 0
         live = [other for other in live if last_use.get(other, 0) >= index]
         if node not in outputs:
             offset = 0
@@ -38,36 +72,9 @@ def lay_out(
     # Outputs go last. Logits have room for every row, and unwanted rows' pages stay untouched.
     end = max(offset + size_bytes(node) for node, offset in offsets.items())
     for node in outputs:
-        offsets[node], end = end, end + size_bytes(node)
-
-    values: dict[Value, int] = {}
-
-    def value(view: View) -> int:
-        node = view.node
-        found = Value(
-            offset_bytes=offsets[node] + 4 * view.start,
-            rows=rows(node),
-            width=view.width,
-            stride=_stride(node),
-            dtype="float32" if node.dtype == torch.float32 else "int32",
-            extent=None if isinstance(node.rows, int) else node.rows,
-        )
-        return values.setdefault(found, len(values))
-
-    inputs = {name: value(node.whole()) for name, node in trace.inputs.items()}
-    ops = [
-        Op(
-            kind=node.kind,
-            inputs={name: value(view) for name, view in node.inputs.items()},
-            out=value(node.whole()),
-            tensors=weights.names[node],
-            attributes=node.attributes | weights.attributes[node],
-            parts=weights.parts[node],
-        )
-        for node in trace.nodes
-    ]
-    results = {name: value(view) for name, view in trace.outputs.items()}
-    return Graph(name, end, inputs, results, list(values), ops)
+        offsets[node] = end
+        end += size_bytes(node)
+    return offsets, end
 
 
 def _stride(node: Node) -> int:
@@ -80,6 +87,7 @@ def _stride(node: Node) -> int:
 
 def touched_bytes(graph: Graph, wanted: int) -> int:
     """How much of the arena a step uses when it wants this many rows of logits."""
-    logits = graph.values[graph.outputs["logits"]] if "logits" in graph.outputs else None
-    unused = 4 * max(0, logits.rows - wanted) * logits.stride if logits else 0
-    return graph.arena_bytes - unused
+    if "logits" not in graph.outputs:
+        return graph.arena_bytes
+    logits = graph.values[graph.outputs["logits"]]
+    return graph.arena_bytes - 4 * max(0, logits.rows - wanted) * logits.stride

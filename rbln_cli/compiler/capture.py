@@ -1,4 +1,4 @@
-"""Traces a module, on meta tensors, into a list of nodes that the passes can rewrite."""
+"""Traces a module with torch.fx, on meta tensors, into nodes that the passes can rewrite."""
 
 import inspect
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     sensitivity: Sensitivity
-    axes: tuple[int, ...] | None = None
+    axes: tuple[int, ...] | None = None  # the permutation that gives [outputs..., inputs...]
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Node:
 
     @property
     def sensitivity(self) -> Sensitivity:
-        """That of a linear, an embed or a convolution. A fused linear has its parts' highest."""
+        """For a linear, an embed or a convolution. A fused linear has the highest of its parts."""
         return max(weight.sensitivity for weight in self.weights["weight"])
 
     def whole(self) -> "View":
@@ -45,7 +45,7 @@ class Node:
 
 @dataclass(frozen=True)
 class View:
-    """Some neighbouring columns of a node's output."""
+    """A range of columns of a node's output."""
 
     node: Node
     start: int
@@ -67,42 +67,38 @@ class _Tracer(fx.Tracer):
 
 
 def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trace:
-    """`role` starts the name of each weight."""
+    """Each weight's name is `role`, a dot, and its path in the module."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     trace = Trace({}, [], {})
-    found: dict[fx.Node, Any] = {}  # a View or a Weight
-    examples: dict[fx.Node, torch.Tensor] = {}
+    operands: dict[fx.Node, Any] = {}  # a View or a Weight
+    examples: dict[fx.Node, torch.Tensor] = {}  # meta tensors, from which the ops infer shapes
     for step in _Tracer(autowrap_modules=(ops,)).trace(module).nodes:
         if step.op == "placeholder":
-            given = inputs[step.target]
-            rows, dtype = (
-                given.rows if isinstance(given.rows, int) else 2,
-                getattr(torch, given.dtype),
-            )
-            examples[step] = torch.empty(rows, given.width, dtype=dtype, device="meta")
-            trace.inputs[step.target] = Node("input", given.rows, given.width, dtype)
-            found[step] = trace.inputs[step.target].whole()
+            spec = inputs[step.target]
+            rows = spec.rows if isinstance(spec.rows, int) else 2
+            dtype = getattr(torch, spec.dtype)
+            examples[step] = torch.empty(rows, spec.width, dtype=dtype, device="meta")
+            trace.inputs[step.target] = Node("input", spec.rows, spec.width, dtype)
+            operands[step] = trace.inputs[step.target].whole()
         elif step.op == "get_attr":
-            examples[step] = tensors[step.target].to("meta")
+            example = examples[step] = tensors[step.target].to("meta")
             owner = module.get_submodule(step.target.rpartition(".")[0])
             sensitivity = getattr(owner, "sensitivity", Sensitivity.LOW)
-            found[step] = Weight(f"{role}.{step.target}", tuple(examples[step].shape), sensitivity)
+            operands[step] = Weight(f"{role}.{step.target}", tuple(example.shape), sensitivity)
         elif step.op == "output":
-            trace.outputs = {name: found[out] for name, out in step.args[0].items()}
+            trace.outputs = {name: operands[out] for name, out in step.args[0].items()}
         else:
             assert step.target is getattr(ops, step.target.__name__), "only ops may touch tensors"
             call = inspect.signature(step.target).bind(*step.args, **step.kwargs)
             call.apply_defaults()
             examples[step] = step.target(**fx.map_arg(call.arguments, examples.__getitem__))
-            arguments = {
-                k: found[v] if isinstance(v, fx.Node) else v for k, v in call.arguments.items()
-            }
+            arguments = dict(fx.map_arg(call.arguments, operands.__getitem__))
             if step.target is ops.slice_columns:
                 x = arguments["x"]
-                found[step] = View(x.node, x.start + arguments["start"], arguments["count"])
+                operands[step] = View(x.node, x.start + arguments["start"], arguments["count"])
             else:
                 trace.nodes.append(_node(step.target.__name__, arguments, examples[step]))
-                found[step] = trace.nodes[-1].whole()
+                operands[step] = trace.nodes[-1].whole()
     return trace
 
 
@@ -116,7 +112,8 @@ def _node(kind: str, arguments: dict[str, Any], example: torch.Tensor) -> Node:
             node.weights[name] = [replace(argument, axes=axes if name == "weight" else None)]
         elif argument is not None:
             node.attributes[name] = argument
-    leader = node.inputs.get("index") or next(iter(node.inputs.values()), None)
-    if leader and isinstance(leader.node.rows, str):
-        node.rows = leader.node.rows
+    # An op has as many rows as its index, or else its first input. That count may be dynamic.
+    row_source = node.inputs.get("index") or next(iter(node.inputs.values()), None)
+    if row_source and isinstance(row_source.node.rows, str):
+        node.rows = row_source.node.rows
     return node

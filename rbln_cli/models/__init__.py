@@ -1,10 +1,10 @@
-"""Model families, in PyTorch over a small op set. Choosing one does not load torch."""
+"""The list of model families. Choosing one does not import torch; building it does."""
 
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.decoders import DECODERS
 
 if TYPE_CHECKING:
     from rbln_cli.models.family import TorchModel
@@ -14,87 +14,160 @@ class Family(NamedTuple):
     model_type: str
     architecture: str  # the transformers class that we match
     task: str
-    builder: (
-        str  # a function from a config, and a tower's size if one is asked for, to a TorchModel
-    )
+    builder: Callable[[Any, "Family"], "TorchModel"]
+    causal: bool | None = True  # the `is_causal` that config.json may state; None if parts differ
 
-    def build(self, config: Any, size: tuple[int, int] | None = None) -> "TorchModel":
-        """The model, with its parameters on the meta device."""
-        module, function = self.builder.split(".")
-        return getattr(import_module(f"{__name__}.{module}"), function)(config, size)
+    def build(self, config: Any, size: tuple[int, int] | None = None) -> "TorchModel":  # SHIM: size
+        """The model for a transformers config, with its parameters on the meta device."""
+        model = self.builder(config, self)
+        if size:  # SHIM
+            model.resize_tower(size)
+        return model
 
 
-_DECODERS = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_DECODERS |= {"gemma": "Gemma", "gemma2": "Gemma2", "opt": "OPT"}
-_ROWS = [
+def _language_model(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import language_model
+
+    return language_model.build(config, family.task)
+
+
+def _gemma3(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import gemma3
+
+    return gemma3.build(config)
+
+
+def _idefics3(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import idefics3
+
+    return idefics3.build(config)
+
+
+def _llava_next(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import llava_next
+
+    return llava_next.build(config)
+
+
+def _blip2(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import blip2
+
+    return blip2.build(config)
+
+
+def _colpali(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import colpali
+
+    return colpali.build(config)
+
+
+def _clip(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import clip
+
+    return clip.build(config, family.architecture)
+
+
+def _siglip(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import siglip
+
+    return siglip.build(config)
+
+
+def _dinov2(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import dinov2
+
+    return dinov2.build(config)
+
+
+def _bert(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import bert
+
+    return bert.build(config, family.task)
+
+
+def _bart(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import bart
+
+    return bart.build(config, family.task)
+
+
+def _depth(config: Any, family: Family) -> "TorchModel":
+    from rbln_cli.models import depth_anything
+
+    return depth_anything.build(config)
+
+
+FAMILIES = [
     *(
-        (kind, f"{name}ForCausalLM", "chat", "decoders.with_head")
-        for kind, name in _DECODERS.items()
+        Family(model_type, decoder.architecture(task), task, _language_model)
+        for model_type, decoder in DECODERS.items()
+        for task in decoder.tasks
     ),
-    *((kind, f"{name}Model", "embed", "decoders.headless") for kind, name in _DECODERS.items()),
-    ("gemma3_text", "Gemma3ForCausalLM", "chat", "decoders.with_head"),
-    ("gemma3", "Gemma3ForConditionalGeneration", "chat", "gemma3.multimodal"),
-    ("idefics3", "Idefics3ForConditionalGeneration", "chat", "idefics3.multimodal"),
-    ("llava_next", "LlavaNextForConditionalGeneration", "chat", "llava_next.multimodal"),
-    ("blip-2", "Blip2ForConditionalGeneration", "chat", "blip2.multimodal"),
-    ("colpali", "ColPaliForRetrieval", "retrieve", "colpali.retriever"),
-    ("clip", "CLIPModel", "classify", "clip.both"),
-    ("clip", "CLIPModel", "embed", "clip.both"),
-    ("clip_text_model", "CLIPTextModel", "embed", "clip.text"),
-    ("clip_text_model", "CLIPTextModelWithProjection", "embed", "clip.projected_text"),
-    ("clip_vision_model", "CLIPVisionModel", "embed", "clip.vision"),
-    ("clip_vision_model", "CLIPVisionModelWithProjection", "embed", "clip.projected_vision"),
-    ("siglip", "SiglipVisionModel", "embed", "siglip.vision"),
-    ("siglip_vision_model", "SiglipVisionModel", "embed", "siglip.vision"),
-    ("dinov2", "Dinov2Model", "embed", "dinov2.vision"),
-    ("bert", "BertModel", "embed", "bert.bare"),
-    ("bert", "BertForMaskedLM", "fill-mask", "bert.masked"),
-    ("bert", "BertForQuestionAnswering", "answer", "bert.answering"),
-    ("bart", "BartForConditionalGeneration", "summarize", "bart.summarizer"),
-    ("bart", "BartModel", "embed", "bart.bare"),
-    ("depth_anything", "DepthAnythingForDepthEstimation", "depth", "depth_anything.estimator"),
+    Family("gemma3", "Gemma3ForConditionalGeneration", "chat", _gemma3),
+    Family("idefics3", "Idefics3ForConditionalGeneration", "chat", _idefics3),
+    Family("llava_next", "LlavaNextForConditionalGeneration", "chat", _llava_next),
+    Family("blip-2", "Blip2ForConditionalGeneration", "chat", _blip2),
+    Family("colpali", "ColPaliForRetrieval", "retrieve", _colpali),
+    Family("clip", "CLIPModel", "classify", _clip, causal=None),
+    Family("clip", "CLIPModel", "embed", _clip, causal=None),
+    Family("clip_text_model", "CLIPTextModel", "embed", _clip),
+    Family("clip_text_model", "CLIPTextModelWithProjection", "embed", _clip),
+    Family("clip_vision_model", "CLIPVisionModel", "embed", _clip, causal=False),
+    Family("clip_vision_model", "CLIPVisionModelWithProjection", "embed", _clip, causal=False),
+    Family("siglip", "SiglipVisionModel", "embed", _siglip, causal=False),
+    Family("siglip_vision_model", "SiglipVisionModel", "embed", _siglip, causal=False),
+    Family("dinov2", "Dinov2Model", "embed", _dinov2, causal=False),
+    Family("bert", "BertModel", "embed", _bert, causal=False),
+    Family("bert", "BertForMaskedLM", "fill-mask", _bert, causal=False),
+    Family("bert", "BertForQuestionAnswering", "answer", _bert, causal=False),
+    Family("bart", "BartForConditionalGeneration", "summarize", _bart, causal=None),
+    Family("bart", "BartModel", "embed", _bart, causal=None),
+    Family("depth_anything", "DepthAnythingForDepthEstimation", "depth", _depth, causal=False),
 ]
-FAMILIES = [Family(*row) for row in _ROWS]
-# Classes whose checkpoints hold one of ours.
-_HOLDERS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}
+# A checkpoint of the first class contains the second.
+_CONTAINS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}
 
 
-def _declared(related: list[Family], declared: Sequence[str] | None) -> list[Family]:
-    """Trainers rename a class, as in FSDPLlamaForCausalLM, and the Auto classes do not mind."""
-    names = [_HOLDERS.get(name, name).lower() for name in declared or ()]
-    exact = [family for family in related if not names or family.architecture.lower() in names]
-    return exact or [
-        family for family in related if any(name.endswith(_ending(family)) for name in names)
-    ]
+def _matching(model_type: object, architectures: Sequence[str] | None) -> list[Family]:
+    """The families of the classes that a config.json declares; if it declares none, of its type."""
+    related = [family for family in FAMILIES if family.model_type == model_type]
+    if not architectures:
+        return related
+    names = [_CONTAINS.get(name, name).lower() for name in architectures]
+    if exact := [family for family in related if family.architecture.lower() in names]:
+        return exact
+    # Trainers rename a class, as in FSDPLlamaForCausalLM, and the Auto classes accept that.
+    return [family for family in related if any(name.endswith(_suffix(family)) for name in names)]
 
 
-def _ending(family: Family) -> str:
+def _suffix(family: Family) -> str:
     _, has_head, head = family.architecture.partition("For")
     return (f"For{head}" if has_head else family.architecture).lower()
 
 
-def has_unsupported_head(model_type: object, declared: Sequence[str] | None) -> bool:
-    return not _declared([f for f in FAMILIES if f.model_type == model_type], declared)
+def has_unsupported_head(model_type: object, architectures: Sequence[str] | None) -> bool:
+    return not _matching(model_type, architectures)
 
 
-def find_family(model_type: object, declared: Sequence[str] | None, task: str | None) -> Family:
+def find_family(
+    model_type: object, architectures: Sequence[str] | None, task: str | None
+) -> Family:
     """By default, the task is that of the class that a checkpoint declares."""
-    related = [family for family in FAMILIES if family.model_type == model_type]
-    own = _declared(related, declared)
-    choices = [family for family in own + related if family.task == task] if task else own
+    declared, related = _matching(model_type, architectures), _matching(model_type, None)
+    choices = [family for family in declared + related if family.task == task] if task else declared
     if choices:
         return choices[0]
-    named = f"{declared[0]} (model_type {model_type})" if declared else str(model_type)
-    if own:
-        tasks = {family.task for family in own} | {f.task for f in related if f.task == "embed"}
+    name = f"{architectures[0]} (model_type {model_type})" if architectures else str(model_type)
+    if declared:
+        tasks = {family.task for family in related if family in declared or family.task == "embed"}
         raise RecipeError(
-            f"{named} cannot do the task {task}; set the recipe's task to "
+            f"{name} cannot do the task {task}; set the recipe's task to "
             f"{' or '.join(sorted(tasks))}"
         )
     if related:
         raise RecipeError(
-            f"{named} has a head that is not supported, and no other task would give what it was "
+            f"{name} has a head that is not supported, and no other task would give what it was "
             "trained to give; run it with transformers"
         )
     supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
-    raise RecipeError(f"the architecture {named} is not supported; these are: {supported}")
+    raise RecipeError(f"the architecture {name} is not supported; these are: {supported}")

@@ -1,4 +1,4 @@
-"""BART: an encoder, and a decoder that attends to it. To embed, both read the text."""
+"""BART: an encoder, and a decoder that attends to it. To embed a text, both run over it."""
 
 from typing import Any
 
@@ -6,37 +6,43 @@ from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
-from rbln_cli.models.decoders import OPT
+from rbln_cli.models.config import LayerConfig, TextConfig
+from rbln_cli.models.decoders import ATTENTION, OPT
 from rbln_cli.models.family import TorchModel
-from rbln_cli.models.text import Decoder, Packed, TextConfig, TextEncoder
-from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs, Uncached
+from rbln_cli.models.text import Decoder, TextEncoder
+from rbln_cli.models.transformer import CrossAttention, EncoderAttention, Outputs
 
-TEXT = {"tokens": "embed_tokens", "positions": "embed_positions"}
-TEXT |= {"embed_norm": "layernorm_embedding", "layers": "layers"}
-CROSS = {f"cross_{role}": f"encoder_attn.{role}_proj" for role in ("q", "k", "v", "out")}
+STACK = {
+    "tokens": "embed_tokens",
+    "positions": "embed_positions",
+    "embed_norm": "layernorm_embedding",
+    "layers": "layers",
+}
+CROSS = {f"cross_{part}": f"encoder_attn.{part}_proj" for part in ATTENTION}
 CROSS["cross_norm"] = "encoder_attn_layer_norm"
 
 
-def _half(config: Any, name: str) -> TextConfig:
-    sizes = {
-        "heads": getattr(config, f"{name}_attention_heads"),
-        "intermediate_size": getattr(config, f"{name}_ffn_dim"),
-    }
-    names = OPT | CROSS if name == "decoder" else OPT
-    return TextConfig(
-        names=TEXT,
-        layer=LayerConfig.of(config, names, norm_first=False, **sizes),
-        vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        windows=(None,) * getattr(config, f"{name}_layers"),
-        causal=name == "decoder",
+def _stack_config(config: Any, stack: str) -> TextConfig:
+    """`stack` is "encoder" or "decoder"."""
+    layer = LayerConfig.from_hf(
+        config,
+        OPT | CROSS if stack == "decoder" else OPT,
+        norm_first=False,
+        heads=getattr(config, f"{stack}_attention_heads"),
+        intermediate_size=getattr(config, f"{stack}_ffn_dim"),
+    )
+    return TextConfig.from_hf(
+        config,
+        STACK,
+        layer,
+        windows=(None,) * getattr(config, f"{stack}_layers"),
+        causal=stack == "decoder",
         embed_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
         position_offset=2,
-        tied_head=config.tie_word_embeddings,
     )
 
 
-class Writer(Decoder):
+class BartDecoder(Decoder):
     def forward(  # type: ignore[override]
         self,
         input_ids: Tensor,
@@ -47,58 +53,63 @@ class Writer(Decoder):
         source_slot: Tensor,
         source_end: Tensor,
     ) -> Outputs:
-        shape = self.config.layer.head_dim, self.config.layer.attention_scale
+        head_dim, scale = self.config.layer.head_dim, self.config.layer.attention_scale
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return ops.cross_attention(q, k, v, source_slot, source_end, *shape)
+            return ops.cross_attention(q, k, v, source_slot, source_end, head_dim, scale)
 
-        x, source = (
-            self.embed(input_ids, None, cache_position),
-            EncoderStates(encoder_hidden_states, attend),
-        )
-        return self.decode(x, cache_position, attention_end, query_position, source)
+        x = self.embed(input_ids, None, cache_position)
+        cross = CrossAttention(encoder_hidden_states, attend)
+        return self.decode(x, cache_position, attention_end, query_position, cross)
 
 
-class Both(TextEncoder):
-    """The decoder is fed the text again, one token late."""
+class BartModel(TextEncoder):
+    """The encoder and the decoder in one graph. The decoder gets the text shifted right by one."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__(_half(config, "encoder"))
-        self.decoder = TextEncoder(_half(config, "decoder"))
+        super().__init__(_stack_config(config, "encoder"))
+        self.decoder = TextEncoder(_stack_config(config, "decoder"))
 
-    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
-        encoded = super().encode(rows)["last_hidden_state"]
-        source = EncoderStates(
-            encoded, Uncached(self.decoder.config.layer, None, rows.sequence_ids)
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        sequence_ids: Tensor,
+        decoder_input_ids: Tensor,
+    ) -> Outputs:
+        x = self.embed(input_ids, None, position_ids)
+        encoded = self.encode(x, position_ids, sequence_ids)["last_hidden_state"]
+        attend = EncoderAttention(self.decoder.config.layer, sequence_ids=sequence_ids)
+        x = self.decoder.embed(decoder_input_ids, None, position_ids)
+        outputs = self.decoder.encode(
+            x, position_ids, sequence_ids, CrossAttention(encoded, attend)
         )
-        found = self.decoder.encode(rows._replace(input_ids=rows.decoder_input_ids), source)
-        return found | {"encoder_last_hidden_state": encoded}
+        return outputs | {"encoder_last_hidden_state": encoded}
 
 
-def _model(role: str, **parts: Any) -> TorchModel:
-    """The one table of tokens may be under any of four names. `role` is the decoder's."""
-    ours = {"encoder.": "text.", "decoder.": f"{role}.", "shared.": "shared."}
-    prefixes = {root + name: to for root in ("", "model.") for name, to in ours.items()}
+def _model(decoder_path: str, **parts: Any) -> TorchModel:
+    paths = {"encoder.": "text.", "decoder.": f"{decoder_path}.", "shared.": "shared."}
+    prefixes = {root + name: path for root in ("", "model.") for name, path in paths.items()}
     prefixes |= {name: f"decoder.{name}" for name in ("lm_head.", "final_logits_bias")}
-    tables = ("text.embed_tokens.weight", f"{role}.embed_tokens.weight")
-    copies = dict.fromkeys(tables, ("shared.weight", *tables, "decoder.lm_head.weight"))
+    # A checkpoint may store the shared token table under any of four names.
+    tables = ("text.embed_tokens.weight", f"{decoder_path}.embed_tokens.weight")
+    fallbacks = dict.fromkeys(tables, ("shared.weight", *tables, "decoder.lm_head.weight"))
     return TorchModel(
         prefixes,
         unused=r"shared\.weight|decoder\.(lm_head\.weight|final_logits_bias)|.*\.version",
-        copies=copies | {"decoder.final_logits_bias": ()},
+        fallbacks=fallbacks | {"decoder.final_logits_bias": ()},
         **parts,
     )
 
 
-def summarizer(config: Any, _: object) -> TorchModel:
-    return _model(
-        "decoder",
-        text=TextEncoder(_half(config, "encoder")),
-        decoder=Writer(_half(config, "decoder"), head_bias=True),
-        submodules={"text": ("encoder", "BartModel")},
+def build(config: Any, task: str) -> TorchModel:
+    if task == "embed":
+        embedding = Embedding(decoder_start_id=config.decoder_start_token_id)
+        return _model("text.decoder", text=BartModel(config), embedding=embedding)
+    text = TextEncoder(_stack_config(config, "encoder"))
+    decoder = BartDecoder(
+        _stack_config(config, "decoder"), config.tie_word_embeddings, head_bias=True
     )
-
-
-def bare(config: Any, _: object) -> TorchModel:
-    embedding = Embedding(decoder_start_id=config.decoder_start_token_id)
-    return _model("text.decoder", text=Both(config), embedding=embedding)
+    return _model(
+        "decoder", text=text, decoder=decoder, submodules={"text": ("encoder", "BartModel")}
+    )

@@ -1,104 +1,94 @@
 """CLIP: a text model and a vision model, together or alone, with or without their projections."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.models import ops
+from rbln_cli.models.config import LayerConfig, TextConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
-from rbln_cli.models.layers import Linear, Sensitivity, parameter
-from rbln_cli.models.text import Packed, TextConfig, TextEncoder
-from rbln_cli.models.transformer import EncoderStates, LayerConfig, Outputs
-from rbln_cli.models.vit import LAYER, TOWER, Size, VisionTransformer
+from rbln_cli.models.layers import Linear, SensitiveLinear, make_norm, parameter
+from rbln_cli.models.text import TextEncoder
+from rbln_cli.models.transformer import Outputs
+from rbln_cli.models.vit import LAYER, TOWER, VisionTransformer
 
-TEXT = {"tokens": "embeddings.token_embedding", "positions": "embeddings.position_embedding"}
-TEXT["layers"] = "encoder.layers"
+STACK = {
+    "tokens": "embeddings.token_embedding",
+    "positions": "embeddings.position_embedding",
+    "layers": "encoder.layers",
+}
 TEXT_PREFIXES = {"text_model.": "text.", "text_projection.": "text.projection."}
 VISION_PREFIXES = {"vision_model.": "vision.tower.", "visual_projection.": "vision.projector."}
 
 
-def tower(config: Any, size: Size | None = None) -> VisionTransformer:
+def tower(config: Any) -> VisionTransformer:
     names = TOWER | {"class_token": "embeddings.class_embedding", "embed_norm": "pre_layrnorm"}
-    return VisionTransformer(
-        config, names, LayerConfig.of(config, LAYER, unbiased=["patches"]), size
-    )
+    return VisionTransformer(config, names, LayerConfig.from_hf(config, LAYER, no_bias=["patches"]))
 
 
 class VisionModel(ImageEncoder):
-    def __init__(self, config: Any, size: Size | None, projected: int | None) -> None:
-        super().__init__(tower(config, size), "clip")
-        if projected:
-            self.projector = Linear(
-                config.hidden_size, projected, bias=False, sensitivity=Sensitivity.HIGH
-            )
+    def __init__(self, config: Any, projection_dim: int | None) -> None:
+        super().__init__(tower(config), "clip")
+        if projection_dim:
+            self.projector = SensitiveLinear(config.hidden_size, projection_dim, bias=False)
         else:
             self.tower.mark_output_sensitive()
 
-    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def project(self, states: list[Tensor], outputs: Outputs) -> Outputs:
         pooled = self.tower["norm"](ops.slice_rows(states[-1], 0, 1))
-        found = found | {"last_hidden_state": states[-1]}
+        outputs["last_hidden_state"] = states[-1]  # CLIP's final norm is for the class token alone
         if self.projector is None:
-            return found | {"pooler_output": pooled}
-        return found | {"image_embeds": self.projector(pooled)}
+            return outputs | {"pooler_output": pooled}
+        return outputs | {"image_embeds": self.projector(pooled)}
 
 
 class TextModel(TextEncoder):
-    def __init__(self, config: Any, projected: int | None) -> None:
-        super().__init__(
-            TextConfig(
-                names=TEXT,
-                layer=LayerConfig.of(config, LAYER),
-                vocab_size=config.vocab_size,
-                max_positions=config.max_position_embeddings,
-                windows=(None,) * config.num_hidden_layers,
-            )
-        )
-        self.final_layer_norm = self.config.layer.norm()  # the last hidden state comes before it
-        self.projection = Linear(config.hidden_size, projected, bias=False) if projected else None
+    def __init__(self, config: Any, projection_dim: int | None) -> None:
+        super().__init__(TextConfig.from_hf(config, STACK, LayerConfig.from_hf(config, LAYER)))
+        width = config.hidden_size
+        # This is not the stack's norm, because the last of `hidden_states` comes before it.
+        self.final_layer_norm = make_norm(self.config.layer)
+        self.projection = Linear(width, projection_dim, bias=False) if projection_dim else None
         # Old configs give 2 for the end token, which is really the last of the vocabulary.
-        end = None if config.eos_token_id == 2 else config.eos_token_id
-        self.embedding = Embedding(pooling="end", end_token_id=end)
+        end_token_id = None if config.eos_token_id == 2 else config.eos_token_id
+        self.embedding = Embedding(pooling="end", end_token_id=end_token_id)
 
-    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
-        found = super().encode(rows)
-        found["last_hidden_state"] = self.final_layer_norm(found["last_hidden_state"])
-        pooled = ops.select_rows(found["last_hidden_state"], rows.query_position)
+    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
+        hidden = self.final_layer_norm(hidden)
+        pooled = ops.select_rows(hidden, query_position)
         if self.projection is None:
-            return found | {"pooler_output": pooled}
-        return found | {"text_embeds": self.projection(pooled)}
+            return {"last_hidden_state": hidden, "pooler_output": pooled}
+        return {"last_hidden_state": hidden, "text_embeds": self.projection(pooled)}
 
 
-def both(config: Any, size: Size | None) -> TorchModel:
-    reader = TextModel(config.text_config, config.projection_dim)
+def _dual_encoder(config: Any) -> TorchModel:
+    text = TextModel(config.text_config, config.projection_dim)
     model = TorchModel(
         TEXT_PREFIXES | VISION_PREFIXES,
-        text=reader,
-        vision=VisionModel(config.vision_config, size, config.projection_dim),
+        text=text,
+        vision=VisionModel(config.vision_config, config.projection_dim),
         submodules={
             "text": ("text_model", "CLIPTextModelWithProjection"),
             "vision": ("vision_model", "CLIPVisionModelWithProjection"),
         },
-        embedding=reader.embedding,
+        embedding=text.embedding,
         interpolation="when asked",
     )
     model.logit_scale = parameter(1)
     return model
 
 
-def text(config: Any, _: object, projected: bool = False) -> TorchModel:
-    reader = TextModel(config, config.projection_dim if projected else None)
-    return TorchModel({"": "text."} | TEXT_PREFIXES, text=reader, embedding=reader.embedding)
-
-
-def vision(config: Any, size: Size | None, projected: bool = False) -> TorchModel:
+def build(config: Any, architecture: str) -> TorchModel:
+    if architecture == "CLIPModel":
+        return _dual_encoder(config)
+    projection_dim = config.projection_dim if architecture.endswith("WithProjection") else None
+    if architecture.startswith("CLIPText"):
+        text = TextModel(config, projection_dim)
+        return TorchModel({"": "text."} | TEXT_PREFIXES, text=text, embedding=text.embedding)
     return TorchModel(
         {"": "vision.tower."} | VISION_PREFIXES,
-        vision=VisionModel(config, size, config.projection_dim if projected else None),
+        vision=VisionModel(config, projection_dim),
         embedding=Embedding(),
         interpolation="when asked",
     )
-
-
-projected_text, projected_vision = partial(text, projected=True), partial(vision, projected=True)

@@ -1,14 +1,14 @@
-"""ColPali: PaliGemma reads a page or a query both ways, and gives a short vector for each token."""
+"""ColPali: a bidirectional PaliGemma gives a short vector for each token of a page or a query."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from rbln_cli.models import decoders, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear, Sensitivity
-from rbln_cli.models.text import Packed, TextEncoder
-from rbln_cli.models.transformer import EncoderStates, Outputs
+from rbln_cli.models.layers import Linear, SensitiveLinear
+from rbln_cli.models.text import TextEncoder
+from rbln_cli.models.transformer import Outputs
 
 
 class Retriever(TextEncoder):
@@ -18,34 +18,27 @@ class Retriever(TextEncoder):
         super().__init__(decoders.text_config(config.vlm_config.text_config, bidirectional=True))
         self.embedding_proj_layer = Linear(self.config.hidden_size, config.embedding_dim)
 
-    def encode(self, rows: Packed, source: EncoderStates | None = None) -> Outputs:
-        found = super().encode(rows)
-        return found | {"embeddings": self.embedding_proj_layer(found["last_hidden_state"])}
+    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
+        return {"embeddings": self.embedding_proj_layer(hidden)}
 
 
-def retriever(config: Any, _: object) -> TorchModel:
-    vlm, projector = config.vlm_config, nn.Sequential()
-    projector.add_module(
-        "linear",
-        Linear(
-            vlm.vision_config.hidden_size, vlm.text_config.hidden_size, sensitivity=Sensitivity.HIGH
-        ),
-    )
+def build(config: Any) -> TorchModel:
+    vlm = config.vlm_config
+    projector = nn.Sequential()
+    projector.linear = SensitiveLinear(vlm.vision_config.hidden_size, vlm.text_config.hidden_size)
     tower = siglip.tower(vlm.vision_config)
-    prefixes = text_prefixes("text", "vlm.") | {
-        "embedding_proj_layer.": "text.embedding_proj_layer."
-    }
+    text = Retriever(config)
+    text_class = decoders.DECODERS[vlm.text_config.model_type].architecture("embed")
     return TorchModel(
-        prefixes | tower_prefixes("vision_tower", "multi_modal_projector", "vlm."),
-        text=Retriever(config),
+        text_prefixes("text", "vlm.")
+        | {"embedding_proj_layer.": "text.embedding_proj_layer."}
+        | tower_prefixes("vision_tower", "multi_modal_projector", "vlm."),
+        text=text,
         vision=ImageEncoder(tower, "colpali", projector, image_token_id=vlm.image_token_id),
         submodules={
-            "text": (
-                "vlm/language_model",
-                f"{decoders.KINDS[vlm.text_config.model_type][0]}Model",
-            ),
+            "text": ("vlm/language_model", text_class),
             "vision": ("vlm/vision_tower", "SiglipVisionModel"),
         },
         unused=r"text\.lm_head\.weight",
-        copies={"text.embed_tokens.weight": ("text.lm_head.weight",)},
+        fallbacks={"text.embed_tokens.weight": ("text.lm_head.weight",)},
     )

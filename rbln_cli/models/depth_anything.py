@@ -14,7 +14,7 @@ from rbln_cli.units import ceil_div
 
 
 class Map(NamedTuple):
-    rows: Tensor
+    rows: Tensor  # a feature map, as [height * width, channels]
     size: Size
 
     def activated(self, activation: str = "relu") -> "Map":
@@ -45,7 +45,7 @@ class Conv(nn.Module):
         return Map(rows, (ceil_div(x.size[0], self.stride), ceil_div(x.size[1], self.stride)))
 
 
-class Enlarge(nn.Module):
+class Upsample(nn.Module):
     """A transposed convolution whose stride is its size: a linear gives each cell's pixels."""
 
     sensitivity = Sensitivity.HIGH
@@ -61,11 +61,11 @@ class Enlarge(nn.Module):
         return Map(rows, (x.size[0] * self.factor, x.size[1] * self.factor))
 
 
-def _reassembly(inputs: int, width: int, factor: float) -> nn.Sequential:
+def _reassemble_layer(inputs: int, width: int, factor: float) -> nn.Sequential:
     steps = nn.Sequential()
     steps.add_module("projection", Conv(inputs, width, size=1))
     if factor > 1:
-        steps.add_module("resize", Enlarge(width, int(factor)))
+        steps.add_module("resize", Upsample(width, int(factor)))
     elif factor < 1:
         steps.add_module("resize", Conv(width, width, stride=int(1 / factor)))
     return steps
@@ -86,8 +86,9 @@ class Fusion(nn.Module):
         self.residual_layer1, self.residual_layer2 = Residual(width), Residual(width)
         self.projection = Conv(width, width, size=1)
 
-    def forward(self, coarser: Map | None, own: Map, size: Size) -> Map:
-        x = own if coarser is None else coarser.plus(self.residual_layer1(own))
+    def forward(self, coarser: Map | None, x: Map, size: Size) -> Map:
+        if coarser is not None:
+            x = coarser.plus(self.residual_layer1(x))
         # A projection of each pixel commutes with resizing, and is cheaper before it.
         return self.projection(self.residual_layer2(x)).resized(size)
 
@@ -95,42 +96,48 @@ class Fusion(nn.Module):
 class Estimator(ImageEncoder):
     max_depth: Tensor
 
-    def __init__(self, config: Any, size: Size | None) -> None:
-        super().__init__(dinov2.tower(config.backbone_config, size), "dpt")
-        self.config, width, widths = config, config.fusion_hidden_size, config.neck_hidden_sizes
-        shapes = zip(widths, config.reassemble_factors, strict=True)
+    def __init__(self, config: Any) -> None:
+        super().__init__(dinov2.tower(config.backbone_config), "dpt")
+        self.config = config
+        width, widths = config.fusion_hidden_size, config.neck_hidden_sizes
         self.reassembly = nn.ModuleList(
-            _reassembly(config.reassemble_hidden_size, *s) for s in shapes
+            _reassemble_layer(config.reassemble_hidden_size, outputs, factor)
+            for outputs, factor in zip(widths, config.reassemble_factors, strict=True)
         )
         self.convs = nn.ModuleList(Conv(inputs, width, bias=False) for inputs in widths)
         self.fusion = nn.ModuleList(Fusion(width) for _ in widths)
-        self.conv1, self.conv2 = Conv(width, width // 2), Conv(width // 2, config.head_hidden_size)
+        self.conv1 = Conv(width, width // 2)
+        self.conv2 = Conv(width // 2, config.head_hidden_size)
         self.conv3 = Conv(config.head_hidden_size, 1, size=1)
         self.register_buffer("max_depth", torch.tensor([float(config.max_depth)]), persistent=False)
 
-    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
-        config, tower, maps = self.config, self.tower, []
-        taken = config.backbone_config.out_indices
-        for index, reassemble, conv in zip(taken, self.reassembly, self.convs, strict=True):
-            x = (
-                tower["norm"](states[index])
-                if config.backbone_config.apply_layernorm
-                else states[index]
-            )
-            maps.append(conv(reassemble(Map(tower.without_lead(x), tower.grid))))
-        sizes = [(2 * maps[0].size[0], 2 * maps[0].size[1]), *(m.size for m in maps[:-1])]
+    def project(self, states: list[Tensor], outputs: Outputs) -> Outputs:
+        config, backbone, tower = self.config, self.config.backbone_config, self.tower
+        maps = []
+        stages = zip(backbone.out_indices, self.reassembly, self.convs, strict=True)
+        for index, reassemble, conv in stages:
+            x = tower["norm"](states[index]) if backbone.apply_layernorm else states[index]
+            maps.append(conv(reassemble(Map(tower.drop_class_token(x), tower.grid))))
+        # Each fusion resizes to the next finer map, and the last to twice the finest.
+        height, width = maps[0].size
+        sizes = [(2 * height, 2 * width), *(finer.size for finer in maps[:-1])]
         fused: list[Map] = []
         for fusion in self.fusion:
-            fused.append(fusion(fused[-1] if fused else None, maps.pop(), sizes.pop()))
+            coarser = fused[-1] if fused else None
+            fused.append(fusion(coarser, maps.pop(), sizes.pop()))
         fine = self.conv1(fused[config.head_in_index]).resized(tower.size)
-        last = "sigmoid" if config.depth_estimation_type == "metric" else "relu"
-        depth = self.conv3(self.conv2(fine).activated()).activated(last).rows
+        activation = "sigmoid" if config.depth_estimation_type == "metric" else "relu"
+        depth = self.conv3(self.conv2(fine).activated()).activated(activation).rows
         return {"predicted_depth": ops.multiply(depth, ops.constant(self.max_depth))}
 
 
-def estimator(config: Any, size: Size | None) -> TorchModel:
-    prefixes = {"backbone.": "vision.tower.", "neck.": "vision.", "head.": "vision."}
-    prefixes["neck.reassemble_stage.layers."] = "vision.reassembly."
-    prefixes["neck.fusion_stage.layers."] = "vision.fusion."
-    vision = Estimator(config, size)
+def build(config: Any) -> TorchModel:
+    prefixes = {
+        "backbone.": "vision.tower.",
+        "neck.": "vision.",
+        "head.": "vision.",
+        "neck.reassemble_stage.layers.": "vision.reassembly.",
+        "neck.fusion_stage.layers.": "vision.fusion.",
+    }
+    vision = Estimator(config)
     return TorchModel(prefixes, vision=vision, unused=dinov2.UNUSED, interpolation="always")

@@ -7,11 +7,12 @@ from torch import Tensor
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import bert, ops
+from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
-from rbln_cli.models.transformer import LayerConfig, Outputs
-from rbln_cli.models.vit import Size, VisionTransformer
+from rbln_cli.models.transformer import Outputs
+from rbln_cli.models.vit import MLP, VisionTransformer
 
-LAYER = bert.attention_names("attention", "attention") | {"up": "mlp.fc1", "down": "mlp.fc2"}
+LAYER = bert.attention_names("attention", "attention") | MLP
 LAYER |= {"attention_norm": "norm1", "attention_scale": "layer_scale1"}
 LAYER |= {"mlp_norm": "norm2", "mlp_scale": "layer_scale2"}
 TOWER = {
@@ -24,31 +25,31 @@ TOWER = {
 UNUSED = r"vision\.tower\.embeddings\.mask_token"
 
 
-def tower(config: Any, size: Size | None) -> VisionTransformer:
+def tower(config: Any) -> VisionTransformer:
     if config.model_type != "dinov2" or config.use_swiglu_ffn:
         raise RecipeError("this backbone is not supported; DINOv2 small, base and large are")
-    layer = LayerConfig.of(
+    layer = LayerConfig.from_hf(
         config,
         LAYER,
         intermediate_size=int(config.hidden_size * config.mlp_ratio),
-        unbiased=() if config.qkv_bias else ("q", "k", "v"),
+        no_bias=() if config.qkv_bias else ("q", "k", "v"),
     )
-    return VisionTransformer(config, TOWER, layer, size)
+    return VisionTransformer(config, TOWER, layer)
 
 
 class Embedder(ImageEncoder):
-    def __init__(self, config: Any, size: Size | None) -> None:
-        super().__init__(tower(config, size), "clip")
+    def __init__(self, config: Any) -> None:
+        super().__init__(tower(config), "clip")
         self.tower.mark_output_sensitive()
 
-    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
-        return found | {"pooler_output": ops.slice_rows(found["last_hidden_state"], 0, 1)}
+    def project(self, states: list[Tensor], outputs: Outputs) -> Outputs:
+        return outputs | {"pooler_output": ops.slice_rows(outputs["last_hidden_state"], 0, 1)}
 
 
-def vision(config: Any, size: Size | None) -> TorchModel:
+def build(config: Any) -> TorchModel:
     return TorchModel(
         {"": "vision.tower."},
-        vision=Embedder(config, size),
+        vision=Embedder(config),
         unused=UNUSED,
         embedding=Embedding(),
         interpolation="always",

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from rbln_cli.artifact.manifest import Embedding, Vision
+from rbln_cli.models.layers import Table
 from rbln_cli.models.text import Decoder, TextEncoder
 from rbln_cli.models.transformer import Outputs
-from rbln_cli.models.vit import VisionTransformer
+from rbln_cli.models.vit import Size, VisionTransformer
 
 # Where transformers has kept a language model's tensors, across its versions and model classes.
 _TEXT_ROOTS = (
@@ -24,27 +25,34 @@ _NEVER_READ = r".*\.rotary_emb\.inv_freq|.*\.position_ids|vision\.tower\.head\..
 
 
 class ImageEncoder(nn.Module):
-    """From a tile's pixels to rows that stand in for tokens. Other uses override `outputs`."""
+    """A vision tower and its projector, which turn an image tile into rows for a language model.
+    A family with other outputs overrides `project`."""
 
     def __init__(
         self,
         tower: VisionTransformer,
         processor: str,
         projector: nn.Module | None = None,
-        **spec: Any,
+        **spec_fields: Any,
     ) -> None:
         super().__init__()
         self.tower, self.projector = tower, projector
-        height, width = tower.size
-        spec = {"tokens_per_tile": tower.lead + tower.patches} | spec
-        self.spec = Vision(processor=processor, height=height, width=width, **spec)
+        self._spec_fields = spec_fields | {"processor": processor}
+
+    @property
+    def spec(self) -> Vision:
+        """The manifest's record of this encoder, at the tower's present size."""
+        height, width = self.tower.size
+        fields: dict[str, Any] = {"tokens_per_tile": self.tower.num_tokens} | self._spec_fields
+        return Vision(height=height, width=width, **fields)
 
     def forward(self, pixel_values: Tensor) -> Outputs:
-        return self.outputs(*self.tower(pixel_values))
+        return self.project(*self.tower(pixel_values))
 
-    def outputs(self, states: list[Tensor], found: Outputs) -> Outputs:
+    def project(self, states: list[Tensor], outputs: Outputs) -> Outputs:
+        """From the tower's hidden states and outputs to the graph's outputs."""
         assert self.projector
-        return {"image_features": self.projector(found["last_hidden_state"])}
+        return {"image_features": self.projector(outputs["last_hidden_state"])}
 
 
 class TorchModel(nn.Module):
@@ -57,39 +65,51 @@ class TorchModel(nn.Module):
         vision: ImageEncoder | None = None,
         submodules: Mapping[str, tuple[str, str]] = {},
         unused: str = "(?!)",
-        copies: Mapping[str, tuple[str, ...]] = {},
-        tie: tuple[str, str] | None = None,
+        fallbacks: Mapping[str, tuple[str, ...]] = {},
         embedding: Embedding | None = None,
         interpolation: Literal["never", "when asked", "always"] = "never",
     ) -> None:
-        """Names are ours: a role, then the path in that module.
+        """Our name for a tensor is its role (decoder, text or vision), then its path in there.
 
-        - `prefixes` turn the starts of a checkpoint's names into ours.
-        - `submodules` give a role the vendor's folder and class, if it is not at the root.
-        - `unused` matches tensors that a checkpoint may hold and the model does not read.
-        - `copies` list where else a checkpoint may keep a tensor; with nowhere, it may be zeros.
-        - `tie` is a head, and the table that the model reads in its place.
-        - `interpolation` says when the tower takes other sizes than it was trained on.
+        - `prefixes` map the starts of a checkpoint's tensor names to ours.
+        - `submodules` give a role optimum-rbln's folder and class, if it is not at the root.
+        - `unused` is a regex for tensors that a checkpoint may hold and the model does not read.
+        - `fallbacks` list the names to try for a missing tensor. An empty list means zeros.
+        - `interpolation` says when the tower takes another size than it was trained on.
         """
         super().__init__()
         self.decoder, self.text, self.vision = decoder, text, vision
         self.roles = [role for role in ("vision", "text", "decoder") if getattr(self, role)]
         self.folders = {role: submodules.get(role, ("",))[0] for role in self.roles}
         self.classes = {role: name for role, (_, name) in submodules.items()}
-        self.prefixes, self.copies, self.tie = dict(prefixes), copies, tie
+        self.prefixes, self.fallbacks = dict(prefixes), fallbacks
         self.unused = f"{_NEVER_READ}|{unused}"
         self.embedding, self.interpolation = embedding, interpolation
-        if decoder and decoder.config.tied_head:
+        self.tie: tuple[str, str] | None = None  # a tied head's name, then its token table's
+        if decoder and decoder.lm_head is None:
             self.tie = ("decoder.lm_head.weight", f"decoder.{decoder.names['tokens']}.weight")
+
+    copies = property(lambda self: self.fallbacks)  # SHIM
+
+    def resize_tower(self, size: Size) -> None:
+        """No parameter depends on the size. A tower that never interpolates is left as it is."""
+        if self.vision and self.interpolation != "never":
+            self.vision.tower.size = size
+
+    def untie_head(self) -> None:
+        """Gives a model with a `tie` a head of its own, for a checkpoint in which they differ."""
+        assert self.decoder
+        self.decoder.lm_head = Table(*self.decoder["tokens"].weight.shape)
+        self.tie = None
 
 
 def text_prefixes(role: str, start: str = "") -> dict[str, str]:
-    return {
-        f"{start}{root}{inner}": f"{role}." for root in _TEXT_ROOTS for inner in ("", "decoder.")
-    }
+    roots = [root + inner for root in _TEXT_ROOTS for inner in ("", "decoder.")]
+    return {start + root: f"{role}." for root in roots}
 
 
 def tower_prefixes(tower: str, projector: str | None = None, start: str = "") -> dict[str, str]:
-    ours = {f"{tower}.": "vision.tower.", f"{tower}.vision_model.": "vision.tower."}
-    ours |= {f"{projector}.": "vision.projector."} if projector else {}
-    return {f"{start}{root}{name}": to for root in ("", "model.") for name, to in ours.items()}
+    paths = {f"{tower}.": "vision.tower.", f"{tower}.vision_model.": "vision.tower."}
+    if projector:
+        paths[f"{projector}."] = "vision.projector."
+    return {start + root + name: path for root in ("", "model.") for name, path in paths.items()}

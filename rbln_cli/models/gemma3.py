@@ -1,12 +1,13 @@
-"""Gemma 3 with images: a pooled SigLIP tower, whose tokens attend both ways."""
+"""Gemma 3 with images: a pooled SigLIP tower, whose tokens attend to each other bidirectionally."""
 
 import math
 from typing import Any
 
 from torch import Tensor, nn
 
-from rbln_cli.models import decoders, ops, siglip
+from rbln_cli.models import ops, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
+from rbln_cli.models.language_model import inner_decoder
 from rbln_cli.models.layers import RMSNorm, Sensitivity, parameter
 
 
@@ -15,21 +16,19 @@ class Projector(nn.Module):
 
     def __init__(self, config: Any, side: int) -> None:
         super().__init__()
-        tower = config.vision_config
+        tower, text = config.vision_config, config.text_config
         self.side, self.factor = side, side // math.isqrt(config.mm_tokens_per_image)
         self.mm_soft_emb_norm = RMSNorm(tower.hidden_size, tower.layer_norm_eps, offset=1.0)
-        self.mm_input_projection_weight = parameter(
-            tower.hidden_size, config.text_config.hidden_size
-        )
+        self.mm_input_projection_weight = parameter(tower.hidden_size, text.hidden_size)
 
     def forward(self, patches: Tensor) -> Tensor:
         pooled = self.mm_soft_emb_norm(ops.average_pool(patches, self.factor, self.side))
         return ops.linear(pooled, self.mm_input_projection_weight, axes=(1, 0))
 
 
-def multimodal(config: Any, _: object) -> TorchModel:
+def build(config: Any) -> TorchModel:
     tower = siglip.tower(config.vision_config)
-    decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
+    decoder, decoder_class = inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(
         tower,
         "gemma3",
@@ -43,7 +42,7 @@ def multimodal(config: Any, _: object) -> TorchModel:
         decoder=decoder,
         vision=vision,
         submodules={
-            "decoder": ("language_model", kind),
+            "decoder": ("language_model", decoder_class),
             "vision": ("vision_tower", "SiglipVisionModel"),
         },
     )

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rbln_cli.models import decoders, ops
+from rbln_cli.models import ops
+from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
-from rbln_cli.models.layers import Linear, Sensitivity
-from rbln_cli.models.transformer import LayerConfig
+from rbln_cli.models.language_model import inner_decoder
+from rbln_cli.models.layers import SensitiveLinear
 from rbln_cli.models.vit import LAYER, TOWER, VisionTransformer
 
 
@@ -19,7 +20,7 @@ class Tower(VisionTransformer):
     position_index: Tensor
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config, TOWER, LayerConfig.of(config, LAYER))
+        super().__init__(config, TOWER, LayerConfig.from_hf(config, LAYER))
         side = self.grid[1]
         coordinates = torch.arange(side).float() * (1.0 / torch.tensor(side))
         buckets = torch.bucketize(coordinates, torch.arange(1 / side, 1.0, 1 / side), right=True)
@@ -35,18 +36,16 @@ class Connector(nn.Module):
         super().__init__()
         self.side, self.factor = side, config.scale_factor
         inputs = config.vision_config.hidden_size * self.factor**2
-        projection = Linear(
-            inputs, config.text_config.hidden_size, bias=False, sensitivity=Sensitivity.HIGH
-        )
+        projection = SensitiveLinear(inputs, config.text_config.hidden_size, bias=False)
         self.modality_projection = nn.ModuleDict({"proj": projection})
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.modality_projection["proj"](ops.space_to_depth(patches, self.factor, self.side))
 
 
-def multimodal(config: Any, _: object) -> TorchModel:
+def build(config: Any) -> TorchModel:
     tower = Tower(config.vision_config)
-    decoder, kind = decoders.inner_decoder(config.text_config, config.tie_word_embeddings)
+    decoder, decoder_class = inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(
         tower,
         "idefics3",
@@ -59,7 +58,7 @@ def multimodal(config: Any, _: object) -> TorchModel:
         decoder=decoder,
         vision=vision,
         submodules={
-            "decoder": ("text_model", kind),
+            "decoder": ("text_model", decoder_class),
             "vision": ("vision_model", "Idefics3VisionTransformer"),
         },
     )

@@ -1,6 +1,6 @@
 """Layers that families share. Parameters are shapes on the meta device until they are loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import IntEnum
 from operator import attrgetter
 from typing import Any
@@ -8,13 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rbln_cli.errors import RecipeError
 from rbln_cli.models import ops
-
-_ACTIVATION_NAMES = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
-
-
-Names = Mapping[str, str]  # from what a part is for, to what checkpoints call it
+from rbln_cli.models.config import LayerConfig, Names
 
 
 class Sensitivity(IntEnum):
@@ -31,48 +26,40 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
-def activation_named(name: str) -> str:
-    """Our name for one of transformers' activations."""
-    ours = _ACTIVATION_NAMES.get(name, name)
-    if ours not in ops.ACTIVATIONS:
-        known = ", ".join([*ops.ACTIVATIONS, *_ACTIVATION_NAMES])
-        raise RecipeError(f"the activation '{name}' is not supported; these are: {known}")
-    return ours
+class MappedModule(nn.Module):
+    """A module whose parts, such as `self["q"]`, are stored at the paths that `names` gives them.
+    One class thus serves many families, and its tensors keep their checkpoint's names."""
 
-
-class Assembly(nn.Module):
-    """Has the parts that `names` lists, under those names: so one class serves families that spell
-    their tensors differently, and errors and adapters speak each family's words."""
-
-    def __init__(self, names: Names, **makers: Callable[[], nn.Module | nn.Parameter]) -> None:
+    def __init__(self, names: Names, **factories: Callable[[], nn.Module | nn.Parameter]) -> None:
         super().__init__()
-        self.names = {role: path for role, path in names.items() if role in makers}
-        for role, path in self.names.items():
-            *parents, last = path.split(".")
+        self.names = {part: path for part, path in names.items() if part in factories}
+        for part, path in self.names.items():
+            *parents, attribute = path.split(".")
             owner: nn.Module = self
             for name in parents:
                 if not hasattr(owner, name):
                     owner.add_module(name, nn.Module())
                 owner = getattr(owner, name)
-            setattr(owner, last, makers[role]())
+            setattr(owner, attribute, factories[part]())
 
-    def __contains__(self, role: str) -> bool:
-        return role in self.names
+    def __contains__(self, part: str) -> bool:
+        return part in self.names
 
-    def __getitem__(self, role: str) -> Any:
-        return attrgetter(self.names[role])(self)
+    def __getitem__(self, part: str) -> Any:
+        return attrgetter(self.names[part])(self)
 
-    def through(self, role: str, x: Tensor) -> Tensor:
-        """Applies a part, if this family has it."""
-        return self[role](x) if role in self else x
+    def maybe_apply(self, part: str, x: Tensor) -> Tensor:
+        return self[part](x) if part in self else x
 
-    def set_sensitivity(self, sensitivity: Sensitivity, *roles: str) -> None:
-        for role in roles:
-            if role in self:
-                self[role].sensitivity = sensitivity
+    def set_sensitivity(self, sensitivity: Sensitivity, *parts: str) -> None:
+        for part in parts:
+            if part in self:
+                self[part].sensitivity = sensitivity
 
 
 class Table(nn.Module):
+    """An embedding table, or the head that scores its tokens."""
+
     sensitivity = Sensitivity.VOCABULARY
 
     def __init__(self, rows: int, width: int) -> None:
@@ -81,20 +68,19 @@ class Table(nn.Module):
 
 
 class Linear(nn.Module):
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        bias: bool = True,
-        sensitivity: Sensitivity = Sensitivity.LOW,
-    ) -> None:
+    sensitivity = Sensitivity.LOW
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
-        self.sensitivity = sensitivity
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+class SensitiveLinear(Linear):
+    sensitivity = Sensitivity.HIGH
 
 
 class LayerScale(nn.Module):
@@ -124,3 +110,9 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+def make_norm(config: LayerConfig, size: int | None = None) -> nn.Module:
+    if config.rms_offset is None:
+        return LayerNorm(size or config.hidden_size, config.norm_eps)
+    return RMSNorm(size or config.hidden_size, config.norm_eps, config.rms_offset)

@@ -38,7 +38,7 @@ def convolution(
 
 
 def embed(ids: Tensor, given: Tensor | None, weight: Tensor, scale: float) -> Tensor:
-    """A row whose id is negative is taken from `given`, unscaled: an image's features."""
+    """A row whose id is negative is taken from `given`, unscaled. It holds image features."""
     rows = F.embedding(ids[:, 0].clamp(min=0), weight) * scale
     return rows if given is None else torch.where(ids < 0, given, rows)
 
@@ -65,7 +65,7 @@ def activate(x: Tensor, activation: str, scale: float = 1.0) -> Tensor:
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
-    """Here and in `multiply`, a `y` of one row stands for every row."""
+    """Here and in `multiply`, a `y` of one row is broadcast."""
     return x + y
 
 
@@ -117,11 +117,10 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Every row of q sees every row of k, unless `sequences` numbers the rows. Then a row sees the
-    run that it is in: back to `window` - 1 before itself, and up to itself if `causal`."""
-    return _weigh(
-        _weights(q, k, head_dim, scale, _visible(sequences, causal, window), softcap), v, head_dim
-    )
+    """Every query attends to every key, unless `sequences` gives each row a sequence id. Then it
+    stays in its sequence: back to `window` - 1 rows before itself, and up to itself if `causal`."""
+    mask = _mask(sequences, causal, window)
+    return _weighted_values(_softmax(q, k, head_dim, scale, mask, softcap), v, head_dim)
 
 
 def attention_weights(
@@ -133,10 +132,10 @@ def attention_weights(
     sequences: Tensor | None = None,
     causal: bool = False,
 ) -> Tensor:
-    """[rows, heads * keys]: what `attention` gives each row of the run, and then zeros."""
-    visible = _visible(sequences, causal, None)
-    weights = F.pad(_weights(q, k, head_dim, scale, visible, None), (0, keys))
-    first = 0 if visible is None else visible.int().argmax(1, keepdim=True)
+    """[rows, heads * keys]: `attention`'s weights over each row's sequence, padded with zeros."""
+    mask = _mask(sequences, causal, None)
+    weights = F.pad(_softmax(q, k, head_dim, scale, mask, None), (0, keys))
+    first = 0 if mask is None else mask.int().argmax(1, keepdim=True)
     index = first + torch.arange(keys, device=q.device)
     return weights.gather(2, index.expand(len(weights), len(q), keys)).transpose(0, 1).flatten(1)
 
@@ -152,31 +151,31 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """A row sees the positions before its `end`, back to `window` - 1 before its own.
+    """A row attends to the positions before its `end`, back to `window` - 1 before its own.
 
-    An end is one past the row's position, or past its image for two-way attention. Here the rows
-    are one whole sequence; an executor gets them a few at a time and keeps the rest in a cache.
+    An end is one past the row's position, or past its image for bidirectional attention. Here the
+    rows are one whole sequence; an executor gets a few at a time and keeps the rest in a KV cache.
     """
-    visible = ends > positions.T
+    mask = ends > positions.T
     if window is not None:
-        visible = visible & (positions - window < positions.T)
-    return _weigh(_weights(q, k, head_dim, scale, visible, softcap), v, head_dim)
+        mask = mask & (positions - window < positions.T)
+    return _weighted_values(_softmax(q, k, head_dim, scale, mask, softcap), v, head_dim)
 
 
 def cross_attention(
     q: Tensor, k: Tensor, v: Tensor, slots: Tensor, ends: Tensor, head_dim: int, scale: float
 ) -> Tensor:
-    """A row sees a source's keys before its `end`.
+    """A row attends to the encoder's keys before its `end`.
 
-    Here k and v are that source's. An executor gets them once, keeps them in the slot that the
-    step's first row names, and from then on gets no rows of them.
+    Here k and v are the whole of the encoder's. An executor gets them in the first step only, and
+    caches them in the slot that the step's first row names.
     """
-    visible = ends > torch.arange(len(k), device=k.device)
-    return _weigh(_weights(q, k, head_dim, scale, visible, None), v, head_dim)
+    mask = ends > torch.arange(len(k), device=k.device)
+    return _weighted_values(_softmax(q, k, head_dim, scale, mask, None), v, head_dim)
 
 
 def space_to_depth(x: Tensor, factor: int, columns: int) -> Tensor:
-    """Each cell of `factor` by `factor` rows becomes one, side by side. Ragged edges go."""
+    """Concatenates each `factor` by `factor` cell of the grid into one row. Drops ragged edges."""
     down, across = len(x) // columns // factor, columns // factor
     grid = x.unflatten(0, (-1, columns))[: down * factor, : across * factor]
     return grid.reshape(down, factor, across, -1).transpose(1, 2).reshape(down * across, -1)
@@ -207,28 +206,30 @@ def _as_rows(planes: Tensor) -> Tensor:
     return planes[0].flatten(1).T
 
 
-def _visible(sequences: Tensor | None, causal: bool, window: int | None) -> Tensor | None:
+def _mask(sequences: Tensor | None, causal: bool, window: int | None) -> Tensor | None:
     if sequences is None:
         return None
     rows = torch.arange(len(sequences), device=sequences.device)
-    behind, visible = rows[:, None] - rows, sequences == sequences.T
-    visible = visible & (behind >= 0) if causal else visible
-    return visible if window is None else visible & (behind < window)
+    distance = rows[:, None] - rows
+    mask = sequences == sequences.T
+    if causal:
+        mask = mask & (distance >= 0)
+    return mask if window is None else mask & (distance < window)
 
 
-def _weights(
-    q: Tensor, k: Tensor, head_dim: int, scale: float, visible: Tensor | None, softcap: float | None
+def _softmax(
+    q: Tensor, k: Tensor, head_dim: int, scale: float, mask: Tensor | None, softcap: float | None
 ) -> Tensor:
-    """[heads, queries, keys]"""
+    """The attention weights, as [heads, queries, keys]."""
     q, k = (t.unflatten(1, (-1, head_dim)).transpose(0, 1) for t in (q, k))
     scores = q @ k.repeat_interleave(len(q) // len(k), dim=0).mT * scale
     if softcap is not None:
         scores = activate(scores, "tanh", softcap)
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf)
     return scores.softmax(-1)
 
 
-def _weigh(weights: Tensor, v: Tensor, head_dim: int) -> Tensor:
+def _weighted_values(weights: Tensor, v: Tensor, head_dim: int) -> Tensor:
     v = v.unflatten(1, (-1, head_dim)).transpose(0, 1)
     return (weights @ v.repeat_interleave(len(weights) // len(v), dim=0)).transpose(0, 1).flatten(1)

@@ -1,4 +1,4 @@
-"""The one vision transformer. It takes a tile as [height * width, 3] rows."""
+"""The vision transformer of every tower. It takes an image tile as [height * width, 3] rows."""
 
 from functools import partial
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.models import ops
-from rbln_cli.models.layers import Assembly, Names, Sensitivity, parameter
-from rbln_cli.models.transformer import PROJECTIONS, Layer, LayerConfig, Outputs, Uncached, numbered
+from rbln_cli.models.config import PROJECTIONS, LayerConfig, Names
+from rbln_cli.models.layers import MappedModule, Sensitivity, make_norm, parameter
+from rbln_cli.models.transformer import EncoderAttention, Layer, Outputs, numbered
 
 Size = tuple[int, int]  # height and width
 
-LAYER = PROJECTIONS | {"attention_norm": "layer_norm1", "mlp_norm": "layer_norm2"}
-LAYER |= {"up": "mlp.fc1", "down": "mlp.fc2"}
+MLP = {"up": "mlp.fc1", "down": "mlp.fc2"}
+LAYER = PROJECTIONS | {"attention_norm": "layer_norm1", "mlp_norm": "layer_norm2"} | MLP
 TOWER = {
     "patches": "embeddings.patch_embedding",
     "positions": "embeddings.position_embedding.weight",
@@ -37,27 +38,35 @@ class PatchEmbedding(nn.Module):
         return ops.linear(patches, self.weight, self.bias, axes=(0, 2, 3, 1))
 
 
-class VisionTransformer(Assembly):
-    def __init__(
-        self, config: Any, names: Names, layer: LayerConfig, size: Size | None = None
-    ) -> None:
-        """At another `size` than it was trained on, its positions are interpolated."""
-        patch_size, trained_size = config.patch_size, config.image_size
-        self.size = size or (trained_size, trained_size)
-        self.grid = (self.size[0] // patch_size, self.size[1] // patch_size)
-        self.patches, self._side = self.grid[0] * self.grid[1], trained_size // patch_size
-        self.lead, self.config = int("class_token" in names), layer  # rows before the patches
+class VisionTransformer(MappedModule):
+    def __init__(self, config: Any, names: Names, layer: LayerConfig) -> None:
+        width, patch_size = layer.hidden_size, config.patch_size
+        self.config = layer
+        self.size: Size = (config.image_size, config.image_size)  # see TorchModel.resize_tower
+        self.num_class_tokens = 1 if "class_token" in names else 0
+        self.lead = self.num_class_tokens  # SHIM
+        self._trained_side = config.image_size // patch_size
         super().__init__(
             names,
-            patches=partial(
-                PatchEmbedding, layer.hidden_size, patch_size, "patches" not in layer.unbiased
-            ),
-            class_token=partial(parameter, layer.hidden_size),
-            positions=partial(parameter, self.lead + self._side**2, layer.hidden_size),
-            embed_norm=layer.norm,
+            patches=partial(PatchEmbedding, width, patch_size, "patches" not in layer.no_bias),
+            class_token=partial(parameter, width),
+            positions=partial(parameter, self.num_class_tokens + self._trained_side**2, width),
+            embed_norm=partial(make_norm, layer),
             layers=lambda: nn.ModuleList(Layer(layer) for _ in range(config.num_hidden_layers)),
-            norm=layer.norm,
+            norm=partial(make_norm, layer),
         )
+
+    @property
+    def grid(self) -> Size:
+        return self.size[0] // self["patches"].size, self.size[1] // self["patches"].size
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_class_tokens + self.patches
 
     def mark_output_sensitive(self) -> None:
         """For a tower with no projector or head, whose own last linear gives the result."""
@@ -65,24 +74,25 @@ class VisionTransformer(Assembly):
             layer.set_sensitivity(Sensitivity.HIGH, "down")
 
     def positions(self) -> Tensor:
-        table, side = ops.constant(self["positions"]), self._side
+        """The position embeddings, interpolated if the grid is not the one trained on."""
+        table, side = ops.constant(self["positions"]), self._trained_side
         if self.grid == (side, side):
             return table
-        grid = ops.slice_rows(table, self.lead, side**2)
+        grid = ops.slice_rows(table, self.num_class_tokens, side**2)
         grid = ops.resize(grid, side, *self.grid, "bicubic", align_corners=False)
-        return ops.concat(ops.slice_rows(table, 0, 1), grid, 0) if self.lead else grid
+        return ops.concat(ops.slice_rows(table, 0, 1), grid, 0) if self.num_class_tokens else grid
 
     def forward(self, pixels: Tensor) -> tuple[list[Tensor], Outputs]:
-        """What goes into each layer and comes out of the last; and the tower's outputs."""
+        """Returns each layer's input followed by the last one's output, and the named outputs."""
         x = self["patches"](pixels, self.size[1])
-        if self.lead:
+        if self.num_class_tokens:
             x = ops.concat(ops.constant(self["class_token"]), x, 0)
-        states = [self.through("embed_norm", ops.add(x, self.positions()))]
-        attention = Uncached(self.config, keys=self.lead + self.patches)
+        states = [self.maybe_apply("embed_norm", ops.add(x, self.positions()))]
+        attention = EncoderAttention(self.config, max_keys=self.num_tokens)
         for layer in self["layers"]:
             states.append(layer(states[-1], attention, None, None))
-        found = numbered("hidden_states", states) | numbered("attentions", attention.weights)
-        return states, found | {"last_hidden_state": self["norm"](states[-1])}
+        outputs = numbered("hidden_states", states) | numbered("attentions", attention.weights)
+        return states, outputs | {"last_hidden_state": self["norm"](states[-1])}
 
-    def without_lead(self, x: Tensor) -> Tensor:
-        return ops.slice_rows(x, self.lead, self.patches) if self.lead else x
+    def drop_class_token(self, x: Tensor) -> Tensor:
+        return ops.slice_rows(x, 1, self.patches) if self.num_class_tokens else x

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
 from rbln_cli.checkpoint.source import find_source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
+from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import load_recipe
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
@@ -118,3 +122,48 @@ def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoi
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference(family), ids, inputs)
     assert 1e-5 < (ours - theirs).std() / theirs.std() < most
+
+
+def test_choosing_a_family_imports_neither_torch_nor_transformers():
+    code = (
+        "import sys; from rbln_cli.models import find_family; "
+        "assert find_family('qwen3', ['Qwen3Model'], None).task == 'embed'; "
+        "assert not {'torch', 'transformers'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.architecture)
+def test_each_architecture_is_a_transformers_class(family):
+    assert hasattr(transformers, family.architecture)
+
+
+def build(family, recipe, **config_changes):
+    source = find_source(load_recipe(recipe(family)))
+    config = source.config()
+    config.update(config_changes)
+    return source.family.build(config)
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma3", "bart", "bert_masked"])
+def test_untying_the_head_equals_building_it_untied(family, recipe):
+    def description(model):
+        shapes = [(name, tensor.shape) for name, tensor in model.named_parameters()]
+        return shapes, model.tie, model.prefixes, model.fallbacks
+
+    model = build(family, recipe)
+    head, table = model.tie
+    model.untie_head()
+    assert model.get_parameter(head).shape == model.get_parameter(table).shape
+    assert description(model) == description(build(family, recipe, tie_word_embeddings=False))
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [("clip", (16, 32, 33)), ("blip2", (16, 32, 6)), ("gemma3", (24, 24, 9))],
+)
+def test_a_tower_is_resized_only_if_it_interpolates(family, expected, recipe):
+    model = build(family, recipe)
+    model.resize_tower((16, 32))
+    spec = model.vision.spec
+    assert (spec.height, spec.width, spec.tokens_per_tile) == expected

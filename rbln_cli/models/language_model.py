@@ -1,0 +1,35 @@
+"""Builds any of `DECODERS`: with its head to chat, without to embed, or inside another family."""
+
+from dataclasses import replace
+from typing import Any
+
+from rbln_cli.artifact.manifest import Embedding
+from rbln_cli.errors import RecipeError
+from rbln_cli.models.decoders import DECODERS, text_config
+from rbln_cli.models.family import TorchModel, text_prefixes
+from rbln_cli.models.text import Decoder, TextEncoder
+
+
+def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
+    """A multimodal model's decoder and its class name. transformers does not cap its logits."""
+    text = replace(text_config(config), logit_softcap=None)
+    return Decoder(text, tied_head), DECODERS[config.model_type].architecture("chat")
+
+
+def build(config: Any, task: str) -> TorchModel:
+    bidirectional = getattr(config, "is_causal", None) is False
+    if task == "embed":
+        return TorchModel(
+            text_prefixes("text"),
+            text=TextEncoder(text_config(config, bidirectional)),
+            unused=r"text\.(lm_head|score)\.weight",
+            fallbacks={"text.embed_tokens.weight": ("text.lm_head.weight",)},
+            embedding=Embedding(pooling="last"),
+        )
+    if bidirectional:
+        raise RecipeError(
+            "this checkpoint has is_causal: false, so it reads both ways and cannot chat; if it "
+            "was trained to embed, set the recipe's task to embed"
+        )
+    decoder = Decoder(text_config(config), config.tie_word_embeddings)
+    return TorchModel(text_prefixes("decoder"), decoder=decoder)
