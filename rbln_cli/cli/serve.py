@@ -70,22 +70,21 @@ def serve(
     from rbln_cli.tasks.chat import Model
     from rbln_cli.tasks.embed import Embedder
 
-    if api_key is not None and not (api_key := api_key.strip()):
+    api_key = api_key and api_key.strip()
+    if api_key == "":
         raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
-    allowed = [origins.read_origin(origin) for origin in allow_origin or ()]
+    allowed = [origins.parse_origin(origin) for origin in allow_origin or ()]
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
     with app.bind(host, port) as listener, options.load_model(ref, runtime) as model:
+        advice = "use `rbln run --input -`, which answers each line as it comes"
         if not isinstance(model, Model | Embedder):
-            raise RblnError(
-                f"OpenAI's protocol has no route for the task {model.manifest.task}; use `rbln run "
-                "--input -`, which answers each line as it comes"
-            )
+            task = model.task.name
+            raise RblnError(f"OpenAI's protocol has no route for the task {task}; {advice}")
         if truncate and isinstance(model, Model):
             raise RblnError("--truncate cuts inputs to embed, and this model writes text; drop it")
-        if not (isinstance(model, Model) or model.manifest.text):
+        if isinstance(model, Embedder) and not model.manifest.text:
             raise RblnError(
-                "this model embeds only images, and OpenAI's protocol sends only text; use `rbln "
-                "run --input -`, which answers each line as it comes"
+                f"this model embeds only images, and OpenAI's protocol sends only text; {advice}"
             )
         name = model_name or model.artifact.name
         if name in model.manifest.adapters:
@@ -105,9 +104,8 @@ def serve(
             print_note(
                 "Replies take turns, one at a time; compile with --set batch_size=8 for more"
             )
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        url_host = f"[{address}]" if ":" in address else address
+        banner = f"Serving {name} at http://{url_host}:{port}/v1"
         service = Service(model, name, truncate)
-        routes = app.make_app(
-            service, api_key, max_queue, allowed, lambda: print_note(f"Serving {name} at {url}")
-        )
+        routes = app.make_app(service, api_key, max_queue, allowed, lambda: print_note(banner))
         app.run(routes, listener)

@@ -1,1 +1,1 @@
-"""An artifact behind OpenAI's protocol."""
+"""An OpenAI-compatible HTTP server for one artifact."""

@@ -1,4 +1,4 @@
-"""The routes, and uvicorn around them."""
+"""The FastAPI routes, the listening socket and the uvicorn server."""
 
 import os
 import signal
@@ -15,15 +15,15 @@ from starlette.exceptions import HTTPException
 
 from rbln_cli.errors import RblnError
 from rbln_cli.server import limits
-from rbln_cli.server.connection import Connection
+from rbln_cli.server.connection import LimitedHttpProtocol
 from rbln_cli.server.limits import ApiError
-from rbln_cli.server.middleware import Gate, json_response
-from rbln_cli.server.origins import Origins
-from rbln_cli.server.requests import ChatQuestion, TextQuestion
-from rbln_cli.server.responses import ChatAnswer, TextAnswer
+from rbln_cli.server.middleware import AdmissionMiddleware, json_response
+from rbln_cli.server.origins import OriginMiddleware
+from rbln_cli.server.requests import ChatRequest, CompletionRequest
+from rbln_cli.server.responses import ChatResponse, CompletionResponse
 from rbln_cli.server.service import Service
 
-# Above the idle time of clients' pools, so that it is never we who close a connection in use.
+# Longer than clients' pools keep idle connections, so the server never closes one that is in use.
 KEEP_ALIVE_SECONDS = 120
 SWITCH_SECONDS = 0.0005
 
@@ -33,36 +33,30 @@ def make_app(
     api_key: str | None,
     max_queue: int,
     origins: Collection[str],
-    when_ready: Callable[[], None],
+    on_ready: Callable[[], None],
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.start()
-        when_ready()
+        on_ready()
         yield
         service.stop()
 
     app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
-    app.add_middleware(
-        Gate,
-        api_key=api_key,
-        max_queue=max_queue,
-        places=service.places,
-        count=lambda status: service.metrics.requests.labels(status).inc(),
-    )
-    app.add_middleware(Origins, allowed=origins, has_key=bool(api_key))
+    app.add_middleware(AdmissionMiddleware, api_key, max_queue, service.queue, service.metrics)
+    app.add_middleware(OriginMiddleware, allowed=origins, has_key=bool(api_key))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await service.generate(request.state.visit, ChatQuestion, ChatAnswer)
+        return await service.generate(request.state.rbln, ChatRequest, ChatResponse)
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await service.generate(request.state.visit, TextQuestion, TextAnswer)
+        return await service.generate(request.state.rbln, CompletionRequest, CompletionResponse)
 
     @app.post("/v1/embeddings")
     async def embed(request: Request) -> Response:
-        return await service.embed(request.state.visit)
+        return await service.embed(request.state.rbln)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -85,18 +79,18 @@ def make_app(
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)
-    async def no_route(request: Request, fault: HTTPException) -> Response:
+    async def no_route(request: Request, error: HTTPException) -> Response:
         message = (
             f"there is no {request.method} {request.url.path[:100]}; POST to /v1/chat/completions, "
             "/v1/completions or /v1/embeddings, or GET /v1/models, /health or /metrics"
         )
-        return json_response(ApiError(message).body(), fault.status_code)
+        return json_response(ApiError(message).body(), error.status_code)
 
     return app
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is found at once."""
+    """Called before the model loads, so that a port in use is reported at once."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -111,9 +105,8 @@ def bind(host: str, port: int) -> socket.socket:
             f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
         ) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # drops a client that has stopped reading
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * limits.PATIENCE_SECONDS
-        )
+        timeout_ms = 1000 * limits.CLIENT_TIMEOUT_SECONDS
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     return listener
 
 
@@ -131,11 +124,11 @@ def run(app: FastAPI, listener: socket.socket) -> None:
         log_level="warning",
         access_log=False,
         use_colors=False,
-        http=Connection,
+        http=LimitedHttpProtocol,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    # The engine's thread lets go of the GIL dozens of times in a step, and each time waits this
-    # long to get it back from a busy side thread.
+    # The engine's thread releases the GIL dozens of times in a step, and each time waits this long
+    # to get it back from a busy pool thread.
     sys.setswitchinterval(SWITCH_SECONDS)
     _Server(config).run([listener])

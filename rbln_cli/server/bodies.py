@@ -1,4 +1,4 @@
-"""Parses a body, once it is known to be quick to parse."""
+"""Parses a JSON body. One that would hold the GIL for long is refused before it is parsed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from rbln_cli.server.limits import ApiError
 
 SLICE_BYTES = 256 << 10  # between chances for another thread to take the GIL
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG = b"0" * 19
+_LONG = b"0" * 19  # a number with this many digits may not fit in 64 bits
 
 
 def parse(body: bytes) -> dict[str, Any]:
@@ -24,27 +24,27 @@ def parse(body: bytes) -> dict[str, Any]:
 
 def _check_cost(body: bytes) -> None:
     values = nodes = digits = 0
-    for piece in _outside_texts(body):
+    for piece in _outside_strings(body):
         values += piece.count(b",")
         nodes += sum(map(piece.count, b"{[:"))
         digits += len(_LONG) * piece.translate(_DIGITS_TO_ZERO, b".").count(_LONG)
-        for count, most, what in (
+        for count, limit, what in (
             (values, limits.MAX_JSON_VALUES, "values"),
             (nodes, limits.MAX_JSON_NODES, "objects, lists and keys"),
             (digits, limits.MAX_LONG_DIGITS, "digits in long numbers"),
         ):
-            if count > most:
-                raise ApiError(
-                    f"the body is past the limit of {most:,} {what}; split it into several requests"
-                )
+            if count > limit:
+                advice = "split it into several requests"
+                raise ApiError(f"the body is past the limit of {limit:,} {what}; {advice}")
 
 
-def _outside_texts(body: bytes) -> Iterator[bytes]:
+def _outside_strings(body: bytes) -> Iterator[bytes]:
+    """The body, slice by slice, without its JSON strings."""
     is_inside, escape = False, b""
     for start in range(0, len(body), SLICE_BYTES):
         piece = escape + body[start : start + SLICE_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
-        yield b"".join(parts[is_inside::2])
+        yield b"".join(parts[int(is_inside) :: 2])
         is_inside ^= len(parts) % 2 == 0

@@ -1,9 +1,9 @@
-"""What every request to /v1 passes through: the key, the queue, the body's size and hang-ups."""
+"""Admits requests to /v1 by API key, queue length and body size; cancels them on a disconnect."""
 
 import asyncio
 import hmac
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -16,9 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.server import limits
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.metrics import Metrics
 
-HUNG_UP = 499
-NOTE = "rbln-note"  # a header, which says what part of a request had no effect
+CLIENT_CLOSED = 499
+NOTE_HEADER = "rbln-note"  # says which part of a request had no effect
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
@@ -27,16 +28,16 @@ _HEADERS = {
 
 
 @dataclass(eq=False)
-class Visit:
-    """A request, as a route finds it in `request.state.visit`."""
+class RequestState:
+    """What the middleware gives a route, as `request.state.rbln`."""
 
     arrived: float
-    places: set["Visit"]
+    queue: set["RequestState"]
     body: list[bytes] = field(default_factory=list)
-    size_bytes: int = 0  # that it adds to the total of queued bytes
+    size_bytes: int = 0  # counted towards MAX_QUEUED_BYTES
 
     def leave_queue(self) -> None:
-        self.places.discard(self)
+        self.queue.discard(self)
 
 
 def json_response(
@@ -46,139 +47,134 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body(), error.status)
+
+
 def note_header(notes: list[str]) -> dict[str, str]:
     """A note may quote the request, and a header holds only a short line of ASCII."""
-    return (
-        {NOTE: ". ".join(notes)[:1000].encode("unicode_escape").decode().strip()} if notes else {}
-    )
+    line = ". ".join(notes)[:1000].encode("unicode_escape").decode().strip()
+    return {NOTE_HEADER: line} if notes else {}
 
 
-def as_api_error(fault: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
     """The one place where an error gets its status."""
-    if isinstance(fault, ApiError):
-        return fault
-    if isinstance(fault, RequestError):
-        too_long = isinstance(fault, PromptTooLongError)
-        return ApiError(str(fault), code="context_length_exceeded" if too_long else None)
-    logging.getLogger("uvicorn.error").error("A request failed", exc_info=fault)
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        too_long = isinstance(error, PromptTooLongError)
+        return ApiError(str(error), code="context_length_exceeded" if too_long else None)
+    logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
     return ApiError("the server failed on this request; its log has the cause", status=500)
 
 
 @dataclass
-class Gate:
+class AdmissionMiddleware:
     app: ASGIApp
     api_key: str | None
     max_queue: int
-    places: set[Visit]
-    count: Callable[[int], None]  # hears each request's status
-    _visits: set[Visit] = field(default_factory=set)  # with those whose bodies are still coming
+    queue: set[RequestState]
+    metrics: Metrics
+    _active: set[RequestState] = field(default_factory=set)  # the queue, and the uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not f"{scope['path']}/".startswith("/v1/"):
             return await self.app(scope, receive, send)
-        visit, status, ended = Visit(perf_counter(), self.places), None, False
-        scope["state"] = {**scope.get("state", {}), "visit": visit}
+        state = RequestState(perf_counter(), self.queue)
+        scope["state"] = {**scope.get("state", {}), "rbln": state}
+        status, ended = None, False
 
-        async def sending(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal status, ended
             status = message.get("status", status)
             ended = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
         try:
-            self._visits.add(visit)
-            self._check(scope, visit)
-            await self._receive_body(visit, receive)
-            if scope["method"] == "POST":  # only now, or slow uploads could take every place
+            self._active.add(state)
+            self._check_headers(scope, state)
+            await self._receive_body(state, receive)
+            if scope["method"] == "POST":  # only now, or slow uploads could fill the queue
                 self._check_queue()
-                self.places.add(visit)
-            await self._until_hang_up(scope, receive, sending)
+                self.queue.add(state)
+            await self._run_until_disconnect(scope, receive, tracked_send)
         except ConnectionAbortedError:
             pass
-        except Exception as fault:
-            error = as_api_error(fault)
+        except Exception as error:
+            response = error_response(as_api_error(error))
             if status is None:
-                await json_response(error.body(), error.status)(scope, receive, sending)
+                await response(scope, receive, tracked_send)
         finally:
-            visit.leave_queue()
-            self._visits.discard(visit)
-            self.count(status if status and ended else HUNG_UP)
+            state.leave_queue()
+            self._active.discard(state)
+            self.metrics.requests.labels(status if status and ended else CLIENT_CLOSED).inc()
         return None
 
-    def _check(self, scope: Scope, visit: Visit) -> None:
-        """All before the body is read, so that a refusal is quick."""
+    def _check_headers(self, scope: Scope, state: RequestState) -> None:
+        """Runs before the body is received, so that a refusal is quick."""
         headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if self.api_key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
-        ):
-            raise ApiError(
-                "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'",
-                status=401,
-                code="invalid_api_key",
-            )
-        self._check_size(visit, int(headers.get("content-length", 0)))
+        if self.api_key:
+            matches = hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+            if scheme.lower() != "bearer" or not matches:
+                advice = "send the header 'Authorization: Bearer KEY'"
+                message = f"the API key is missing or wrong; {advice}"
+                raise ApiError(message, status=401, code="invalid_api_key")
+        self._check_size(state, int(headers.get("content-length", 0)))
         if scope["method"] == "POST":
             self._check_queue()
 
     def _check_queue(self) -> None:
-        if len(self.places) >= self.max_queue:
-            raise ApiError(
-                f"the queue is full, at {self.max_queue} requests; try again shortly",
-                status=429,
-                code="rate_limit_exceeded",
-            )
+        if len(self.queue) >= self.max_queue:
+            raise _queue_full(f"{self.max_queue} requests")
 
-    def _check_size(self, visit: Visit, size: int) -> None:
+    def _check_size(self, state: RequestState, size: int) -> None:
         if size > limits.MAX_BODY_BYTES:
-            raise ApiError(
-                f"the body is larger than the limit of {limits.MAX_BODY_BYTES >> 20} MB; send "
-                "fewer or smaller images",
-                status=413,
-                code="request_too_large",
-            )
-        others = (other.size_bytes for other in self._visits if other is not visit)
+            limit = f"the limit of {limits.MAX_BODY_BYTES >> 20} MB"
+            message = f"the body is larger than {limit}; send fewer or smaller images"
+            raise ApiError(message, status=413, code="request_too_large")
+        others = (other.size_bytes for other in self._active if other is not state)
         if size > limits.SMALL_BODY_BYTES and size + sum(others) > limits.MAX_QUEUED_BYTES:
-            raise ApiError(
-                f"the queue is full, at {limits.MAX_QUEUED_BYTES >> 20} MB of bodies; try again "
-                "shortly",
-                status=429,
-                code="rate_limit_exceeded",
-            )
+            raise _queue_full(f"{limits.MAX_QUEUED_BYTES >> 20} MB of bodies")
 
-    async def _receive_body(self, visit: Visit, receive: Receive) -> None:
-        """Only bytes that have come count towards the total, so claiming a size reserves none."""
-        more = True
-        while more:
-            earned = visit.size_bytes / limits.SLOWEST_UPLOAD - (perf_counter() - visit.arrived)
+    async def _receive_body(self, state: RequestState, receive: Receive) -> None:
+        """Only received bytes count towards the total, so a Content-Length reserves nothing."""
+        has_more = True
+        while has_more:
+            elapsed = perf_counter() - state.arrived
+            seconds_behind = max(0, elapsed - state.size_bytes / limits.MIN_UPLOAD_RATE)
             try:
-                async with asyncio.timeout(limits.PATIENCE_SECONDS + min(0, earned)):
+                async with asyncio.timeout(limits.CLIENT_TIMEOUT_SECONDS - seconds_behind):
                     message = await receive()
             except TimeoutError:
                 raise ApiError(
-                    f"the body came too slowly; send it within {limits.PATIENCE_SECONDS} s, and a "
-                    f"second more for each {limits.SLOWEST_UPLOAD >> 10} kB",
+                    f"the body came too slowly; send it within {limits.CLIENT_TIMEOUT_SECONDS} s, "
+                    f"and a second more for each {limits.MIN_UPLOAD_RATE >> 10} kB",
                     status=408,
                 ) from None
             if message["type"] == "http.disconnect":
                 raise ConnectionAbortedError
-            visit.body.append(message.get("body", b""))
-            visit.size_bytes += len(visit.body[-1])
-            self._check_size(visit, visit.size_bytes)
-            more = message.get("more_body", False)
+            state.body.append(message.get("body", b""))
+            state.size_bytes += len(state.body[-1])
+            self._check_size(state, state.size_bytes)
+            has_more = message.get("more_body", False)
 
-    async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """With the body read, all that is left to receive is the end of the connection."""
+    async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The body has been received, so `receive` returns only when the connection ends."""
 
-        async def nothing() -> Message:
+        async def never() -> Message:
             return await asyncio.Future()
 
-        work = asyncio.ensure_future(self.app(scope, nothing, send))
-        gone = asyncio.ensure_future(receive())
-        await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
-        gone.cancel()
+        work = asyncio.ensure_future(self.app(scope, never, send))
+        disconnect = asyncio.ensure_future(receive())
+        await asyncio.wait((work, disconnect), return_when=asyncio.FIRST_COMPLETED)
+        disconnect.cancel()
         work.cancel()
         await asyncio.wait((work,))
         if not work.cancelled():
             work.result()
+
+
+def _queue_full(size: str) -> ApiError:
+    message = f"the queue is full, at {size}; try again shortly"
+    return ApiError(message, status=429, code="rate_limit_exceeded")

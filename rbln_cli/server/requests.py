@@ -1,12 +1,12 @@
-"""Reads OpenAI's requests into ours. Whatever would not be honoured is refused.
+"""Parses OpenAI's request bodies into `TaskRequest`s, and refuses what would not be honoured.
 
-`Model` takes a text for a path in three places: an image, an adapter and a schema. No text from a
-client reaches any of them.
+`model.parse` takes a string as a file path in three fields: an image, an adapter and a schema. No
+string from a client may reach any of them.
 """
 
 import json
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,17 +14,29 @@ from msgspec import Meta, Struct
 from rbln_cli.errors import suggest
 from rbln_cli.prompt.images.loading import ImageLoader
 from rbln_cli.prompt.messages import Message, parts_of, read_messages
-from rbln_cli.sampling import SAMPLING_KEYS, explain
+from rbln_cli.sampling import Sampling, explain
 from rbln_cli.server import bodies, limits
 from rbln_cli.server.limits import ApiError
+from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.chat import Model
 
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Positive = Annotated[int, Meta(ge=1)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Input = str | list[int]
+StructT = TypeVar("StructT", bound=Struct)
 
-# Clients send these unasked. Each is taken at the values that ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
+COMPLETION_TOKENS = 16  # OpenAI's default max_tokens for /v1/completions
+# The sampling settings that OpenAI spells as we do. Only their types are checked here, strictly, so
+# that a quoted number is refused; `model.parse` checks their ranges.
+_SHARED_SETTINGS = {
+    key: hint
+    for key, hint in get_type_hints(Sampling).items()
+    if key not in ("max_new_tokens", "stop", "logprobs")
+}
+
+# Unsupported parameters that clients send by default, and the values at which they are accepted.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "logit_bias": ({},),
@@ -44,12 +56,18 @@ _IDLE: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Question(Struct, kw_only=True):
+def _with_shared_settings(base: type[StructT]) -> Any:
+    fields = [(key, hint, None) for key, hint in _SHARED_SETTINGS.items()]
+    return msgspec.defstruct(base.__name__, fields, bases=(base,), kw_only=True)
+
+
+class OpenAIRequest(Struct, kw_only=True):
     model: str | None = None
-    user: str | None = None  # a label, which asks for nothing
+    user: str | None = None  # a label with no effect
 
 
-class Generation(Question, kw_only=True):
+@_with_shared_settings
+class GenerationRequest(OpenAIRequest, kw_only=True):
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     n: Positive = 1
@@ -57,101 +75,90 @@ class Generation(Question, kw_only=True):
     stream_options: dict[str, Any] = {}
     response_format: dict[str, Any] = {}
     stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)] | None = None
-    # `Model` checks these.
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    ignore_eos: bool | None = None
-    speculate: bool | None = None
 
-    @property
-    def num_top_logprobs(self) -> int | None:
+    def to_task_requests(self, model: Model, adapter: str | None) -> list[TaskRequest]:
+        """One for each prompt. This is slow if there are images to decode."""
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ApiError("max_tokens and max_completion_tokens differ; give one", "max_tokens")
+        settings = {key: getattr(self, key) for key in _SHARED_SETTINGS} | {
+            "max_new_tokens": self.max_tokens or self.max_completion_tokens,
+            "logprobs": self._num_top_logprobs(),
+            "stop": self.stop or None,
+            "json_schema": _parse_schema(self.response_format or {"type": "text"}),
+            "adapter": adapter,
+        }
+        if isinstance(self, CompletionRequest) and not settings["max_new_tokens"]:
+            settings["max_new_tokens"] = model.defaults.max_new_tokens or COMPLETION_TOKENS
+        prompts = self._prompt_fields()
+        if (count := len(prompts) * self.n) > limits.MAX_CHOICES:
+            raise ApiError(f"{count:,} choices are past the limit of {limits.MAX_CHOICES}", "n")
+        return [model.parse(settings | prompt) for prompt in prompts]
+
+    def _num_top_logprobs(self) -> int | None:
         raise NotImplementedError
 
-    def sources(self) -> list[dict[str, Any]]:
-        """The fields that make each prompt."""
+    def _prompt_fields(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
-    @property
     def has_images(self) -> bool:
         return False
 
-    @property
     def has_schema(self) -> bool:
         return self.response_format.get("type", "text") != "text"
 
-    @property
-    def describes_schema(self) -> bool:
+    def has_schema_description(self) -> bool:
         named = self.response_format.get("json_schema")
         return isinstance(named, dict) and bool(named.get("description"))
 
-    @property
     def includes_usage(self) -> bool:
-        return _read(self.stream_options, _StreamOptions, "stream_options.").include_usage
-
-    def settings(self) -> dict[str, Any]:
-        lengths = {self.max_tokens, self.max_completion_tokens} - {None}
-        if len(lengths) > 1:
-            raise ApiError("max_tokens and max_completion_tokens differ; give one", "max_tokens")
-        return {key: getattr(self, key, None) for key in SAMPLING_KEYS} | {
-            "max_new_tokens": next(iter(lengths), None),
-            "logprobs": self.num_top_logprobs,
-            "stop": self.stop or None,
-            "json_schema": _schema(self.response_format or {"type": "text"}),
-        }
+        return _convert(self.stream_options, _StreamOptions, "stream_options.").include_usage
 
 
-class ChatQuestion(Generation, kw_only=True):
+class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
-    @property
-    def num_top_logprobs(self) -> int | None:
+    def _num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
-    @property
+    def _prompt_fields(self) -> list[dict[str, Any]]:
+        return [{"messages": _parse_messages(self.messages)}]
+
     def has_images(self) -> bool:
         return any(part.get("type") == "image_url" for part in parts_of(self.messages))
 
-    def sources(self) -> list[dict[str, Any]]:
-        return [{"messages": _messages(self.messages)}]
 
-
-class TextQuestion(Generation, kw_only=True):
+class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: Any
     logprobs: TopLogprobs | None = None
 
-    @property
-    def num_top_logprobs(self) -> int | None:
+    def _num_top_logprobs(self) -> int | None:
         return self.logprobs
 
-    def sources(self) -> list[dict[str, Any]]:
+    def _prompt_fields(self) -> list[dict[str, Any]]:
         return [
-            {"prompt": one, "raw": True} if isinstance(one, str) else {"prompt_token_ids": one}
-            for one in _inputs(self.prompt, "prompt", limits.MAX_CHOICES)
+            {"prompt": item, "raw": True} if isinstance(item, str) else {"prompt_token_ids": item}
+            for item in _parse_inputs(self.prompt, "prompt", limits.MAX_CHOICES)
         ]
 
 
-class EmbeddingQuestion(Question, kw_only=True):
+class EmbeddingRequest(OpenAIRequest, kw_only=True):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
 
     def inputs(self) -> list[Input]:
-        return _inputs(self.input, "input", limits.MAX_EMBEDDINGS)
+        return _parse_inputs(self.input, "input", limits.MAX_EMBEDDINGS)
 
 
 class _StreamOptions(Struct):
     include_usage: bool = False
 
 
-class _Format(Struct):
+class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] = {}
 
@@ -160,7 +167,7 @@ class _NamedSchema(Struct):
     schema: dict[str, Any]
     name: str = ""
     description: str = ""
-    strict: bool = True  # it always is
+    strict: bool = True  # the schema is enforced either way
 
 
 class _Message(Struct):
@@ -183,82 +190,84 @@ class _Url(Struct):
     url: str
 
 
-Kind = TypeVar("Kind", bound=Struct)
+def parse_body(pieces: list[bytes], struct: type[StructT]) -> StructT:
+    return _convert(bodies.parse(b"".join(pieces)), struct)
 
 
-def read_question(body: bytes, kind: type[Kind]) -> Kind:
-    return _read(bodies.parse(body), kind)
-
-
-def _read(given: dict[str, Any], kind: type[Kind], place: str = "") -> Kind:
-    """A null counts as left out."""
-    given = {key: value for key, value in given.items() if value is not None}
-    for key in given.keys() - kind.__struct_fields__:
-        if given[key] not in _IDLE.get(key, ()):
-            raise _not_honoured(place, key, kind.__struct_fields__)
+def _convert(fields: dict[str, Any], struct: type[StructT], prefix: str = "") -> StructT:
+    """A null counts as left out. `prefix` is the path of `fields` in the body, for `param`."""
+    fields = {key: value for key, value in fields.items() if value is not None}
+    for key in fields.keys() - struct.__struct_fields__:
+        if fields[key] not in _NEUTRAL_VALUES.get(key, ()):
+            raise _unsupported(prefix, key, struct.__struct_fields__)
     try:
-        return msgspec.convert(given, kind)
+        return msgspec.convert(fields, struct)
     except msgspec.ValidationError as error:
-        named = str(error).rpartition("`$.")[2] if "`$." in str(error) else str(error).split("`")[1]
-        param = place + named.rstrip("`")
-        cause = explain(error) if "`$." in str(error) else "it is missing"
+        _, has_path, path = str(error).rpartition("`$.")
+        if has_path:
+            param, cause = prefix + path.rstrip("`"), explain(error)
+        else:  # "Object missing required field `name`"
+            param, cause = prefix + str(error).split("`")[1], "it is missing"
         raise ApiError(f"{param}: {cause}", param) from None
 
 
-def _not_honoured(place: str, key: str, known: Collection[str]) -> ApiError:
-    way = f"drop it, or {suggest(key[:100], known).replace('did you mean', 'use').rstrip('?')}"
-    if key in _IDLE:
-        way = f"drop it, or set it to {json.dumps(_IDLE[key][0])}"
-    param = place + key[:100]
-    return ApiError(f"{param} is not supported; {way}", param, code="unsupported_parameter")
+def _unsupported(prefix: str, key: str, known: Collection[str]) -> ApiError:
+    advice = suggest(key[:100], known).replace("did you mean", "use").rstrip("?")
+    if key in _NEUTRAL_VALUES:
+        advice = f"set it to {json.dumps(_NEUTRAL_VALUES[key][0])}"
+    param = prefix + key[:100]
+    message = f"{param} is not supported; drop it, or {advice}"
+    return ApiError(message, param, code="unsupported_parameter")
 
 
-def _schema(given: dict[str, Any]) -> dict[str, Any] | None:
-    form = _read(given, _Format, "response_format.")
-    if form.type == "json_schema":
-        return _read(form.json_schema, _NamedSchema, "response_format.json_schema.").schema
-    if form.json_schema:
+def _parse_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
+    response_format = _convert(fields, _ResponseFormat, "response_format.")
+    if response_format.type == "json_schema":
+        prefix = "response_format.json_schema."
+        return _convert(response_format.json_schema, _NamedSchema, prefix).schema
+    if response_format.json_schema:
         raise ApiError("a json_schema needs the type 'json_schema'", "response_format.type")
-    return {"type": "object"} if form.type == "json_object" else None
+    return {"type": "object"} if response_format.type == "json_object" else None
 
 
-def _inputs(given: Any, param: str, most: int) -> list[Input]:
-    def is_one(item: Any) -> bool:
-        return isinstance(item, str) or (
-            isinstance(item, list) and all(type(id) is int for id in item)
-        )
-
-    found = [given] if is_one(given) else given
-    if isinstance(found, list) and len(found) > most:
-        raise ApiError(f"{param} has {len(found):,} entries, and the limit is {most:,}", param)
-    if not given or not isinstance(found, list) or not all(map(is_one, found)):
+def _parse_inputs(value: Any, param: str, limit: int) -> list[Input]:
+    items = [value] if _is_input(value) else value
+    if isinstance(items, list) and len(items) > limit:
+        raise ApiError(f"{param} has {len(items):,} entries, and the limit is {limit:,}", param)
+    if not value or not isinstance(items, list) or not all(map(_is_input, items)):
         raise ApiError(f"{param} must be a text, a list of token ids, or a list of those", param)
-    return found
+    return items
 
 
-def _messages(given: list[dict[str, Any]]) -> list[Message]:
+def _is_input(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, list) and all(type(id) is int for id in item))
+
+
+def _parse_messages(messages: list[dict[str, Any]]) -> list[Message]:
     checked = []
-    for number, fields in enumerate(given):
-        fields.pop("parsed", None)  # the openai package's own reading of `content`
-        message = _read(fields, _Message, place := f"messages[{number}].")
-        parts = [] if isinstance(message.content, str) else message.content
-        parts = [_part(part, f"{place}content[{i}].") for i, part in enumerate(parts)]
+    for number, fields in enumerate(messages):
+        fields.pop("parsed", None)  # the openai package adds this parsed copy of `content`
+        prefix = f"messages[{number}]."
+        message = _convert(fields, _Message, prefix)
+        content = message.content
+        if isinstance(content, list):
+            content = [_parse_part(p, f"{prefix}content[{i}].") for i, p in enumerate(content)]
         role = "system" if message.role == "developer" else message.role
-        checked.append({"role": role, "content": parts or message.content, "name": message.name})
+        checked.append({"role": role, "content": content, "name": message.name})
     return read_messages(checked, (), ImageLoader(limits.MAX_IMAGES, limits.MAX_PIXELS))
 
 
-def _part(given: dict[str, Any], place: str) -> dict[str, str]:
-    if given.get("type") not in ("text", "image_url"):
-        raise ApiError(f"{place}type must be 'text' or 'image_url'", f"{place}type")
-    if given["type"] == "text":
-        return {"type": "text", "text": _read(given, _Text, place).text}
-    url = _read(given, _Image, place).image_url
-    url = url if isinstance(url, str) else _read(url, _Url, f"{place}image_url.").url
+def _parse_part(fields: dict[str, Any], prefix: str) -> dict[str, str]:
+    if fields.get("type") not in ("text", "image_url"):
+        raise ApiError(f"{prefix}type must be 'text' or 'image_url'", f"{prefix}type")
+    if fields["type"] == "text":
+        return {"type": "text", "text": _convert(fields, _Text, prefix).text}
+    url = _convert(fields, _Image, prefix).image_url
+    url = url if isinstance(url, str) else _convert(url, _Url, f"{prefix}image_url.").url
     if not url.startswith("data:"):
         raise ApiError(
             "an image must be a data: URL, as in data:image/png;base64,...; this server fetches "
             "no URL and reads no file",
-            f"{place}image_url",
+            f"{prefix}image_url",
         )
     return {"type": "image", "url": url}

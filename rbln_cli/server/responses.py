@@ -1,10 +1,9 @@
-"""Writes replies in OpenAI's shapes, whole or as the chunks of a stream."""
+"""Builds OpenAI's response bodies from replies, whole or as the chunks of a stream."""
 
 import base64
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import msgspec
@@ -12,24 +11,15 @@ import msgspec
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply, TokenLogprobs
 from rbln_cli.prompt.tokenizer import Tokenizer
-from rbln_cli.server.worker import Mark
+from rbln_cli.server.worker import Cursor
 
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class _Part:
-    """What one choice has said between two marks."""
-
-    text: str
-    logprobs: list[TokenLogprobs] | None
-    finish_reason: str | None
-
-
-class Answer:
-    PREFIX: ClassVar[str]
-    WHOLE: ClassVar[str]
-    CHUNK: ClassVar[str]
+class ResponseBuilder:
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
         self,
@@ -40,56 +30,56 @@ class Answer:
         streams_usage: bool,
     ) -> None:
         """Each prompt has `n` of the replies."""
-        self._streams_usage, self._has_opened = streams_usage, False
-        self._replies, self._n, self._tokenizer = replies, n, tokenizer
-        id = f"{self.PREFIX}-{uuid.uuid4().hex}"
-        self._head = {"id": id, "created": int(time.time()), "model": model}
-        self._sent = [Mark()] * len(replies)
+        self._replies, self._n = replies, n
+        self._tokenizer, self._streams_usage = tokenizer, streams_usage
+        id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
+        self._shared_fields = {"id": id, "created": int(time.time()), "model": model}
+        self._has_opened = False
+        self._sent = [Cursor()] * len(replies)
+        self._text_offsets = [0] * len(replies)
 
-    def whole(self, marks: Sequence[Mark]) -> Json:
-        choices = [self._choice(index, part, False) for index, part in self._news(marks)]
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+    def whole(self, cursors: Sequence[Cursor]) -> Json:
+        choices = list(self._unsent_choices(cursors, streamed=False))
+        usage = self._usage()
+        return self._shared_fields | {"object": self.OBJECT, "choices": choices, "usage": usage}
 
-    def unsent_logprobs(self, marks: Sequence[Mark]) -> int:
+    def unsent_logprobs(self, cursors: Sequence[Cursor]) -> int:
         if self._replies[0].logprobs is None:
             return 0
-        return sum(mark.tokens - sent.tokens for mark, sent in zip(marks, self._sent, strict=True))
+        return sum(cursor.tokens for cursor in cursors) - sum(sent.tokens for sent in self._sent)
 
-    def chunks(self, marks: Sequence[Mark]) -> Iterator[Json]:
-        """None comes before the first token, since clients time the first chunk as that token."""
+    def chunks(self, cursors: Sequence[Cursor]) -> Iterator[Json]:
+        """No chunk precedes the first token, since clients time the first chunk as that token."""
         if not self._has_opened:
             self._has_opened = True
-            yield from self._opening()
-        for index, part in self._news(marks):
-            yield self._chunk(self._choice(index, part, True))
+            yield from self._opening_chunks()
+        yield from map(self._chunk, self._unsent_choices(cursors, streamed=True))
 
-    def closing(self) -> Iterator[Json]:
+    def closing_chunks(self) -> Iterator[Json]:
         if self._streams_usage:
             yield self._chunk() | {"usage": self._usage()}
 
-    def _opening(self) -> Iterator[Json]:
+    def _opening_chunks(self) -> Iterator[Json]:
         return iter(())
 
     def _chunk(self, *choices: Json) -> Json:
         usage = {"usage": None} if self._streams_usage else {}
-        return self._head | {"object": self.CHUNK, "choices": choices} | usage
+        return self._shared_fields | {"object": self.CHUNK_OBJECT, "choices": choices} | usage
 
-    def _news(self, marks: Sequence[Mark]) -> Iterator[tuple[int, _Part]]:
-        for index, (reply, mark) in enumerate(zip(self._replies, marks, strict=True)):
+    def _unsent_choices(self, cursors: Sequence[Cursor], streamed: bool) -> Iterator[Json]:
+        for index, (reply, cursor) in enumerate(zip(self._replies, cursors, strict=True)):
             sent = self._sent[index]
-            if (mark.pieces, mark.finished) == (sent.pieces, sent.finished):
+            if (cursor.pieces, cursor.finished) == (sent.pieces, sent.finished):
                 continue
-            self._sent[index], logprobs = mark, reply.logprobs
-            if logprobs is not None:  # the end token is no part of the text
-                logprobs = logprobs[sent.tokens : mark.tokens]
-                logprobs = [entry for entry in logprobs if entry.token_id not in reply.end_ids]
-            text = "".join(reply.pieces[sent.pieces : mark.pieces])
-            yield index, _Part(text, logprobs, reply.finish_reason if mark.finished else None)
-
-    def _choice(self, index: int, part: _Part, streamed: bool) -> Json:
-        logprobs = None if part.logprobs is None else self._logprobs(index, part.logprobs)
-        known = {"index": index, "logprobs": logprobs, "finish_reason": part.finish_reason}
-        return known | self._content(part.text, streamed)
+            self._sent[index] = cursor
+            logprobs = None
+            if reply.logprobs is not None:  # the end token is not part of the text
+                entries = reply.logprobs[sent.tokens : cursor.tokens]
+                entries = [entry for entry in entries if entry.token_id not in reply.end_ids]
+                logprobs = self._logprobs(index, entries)
+            reason = reply.finish_reason if cursor.finished else None
+            content = self._content("".join(reply.pieces[sent.pieces : cursor.pieces]), streamed)
+            yield {"index": index, "logprobs": logprobs, "finish_reason": reason, **content}
 
     def _content(self, text: str, streamed: bool) -> Json:
         raise NotImplementedError
@@ -97,34 +87,34 @@ class Answer:
     def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
         raise NotImplementedError
 
-    def _spelling(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
-    def _token(self, token: int) -> str:
-        return self._spelling(token).decode(errors="backslashreplace")
+    def _token_text(self, token: int) -> str:
+        return self._token_bytes(token).decode(errors="backslashreplace")
 
     def _usage(self) -> Json:
-        firsts = self._replies[:: self._n]
-        read = sum(len(reply.prompt.token_ids) for reply in firsts)
-        written = sum(len(reply.token_ids) for reply in self._replies)
+        first_choices = self._replies[:: self._n]
+        prompt_tokens = sum(len(reply.prompt.token_ids) for reply in first_choices)
+        cached_tokens = sum(reply.cached_tokens for reply in first_choices)
+        completion_tokens = sum(len(reply.token_ids) for reply in self._replies)
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 
-class ChatAnswer(Answer):
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatResponse(ResponseBuilder):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _opening(self) -> Iterator[Json]:
-        """Of every choice at once: the openai package needs them to first appear in order."""
+    def _opening_chunks(self) -> Iterator[Json]:
+        """Opens every choice at once: the openai package needs them to first appear in order."""
         delta = {"role": "assistant", "content": ""}
         for index in range(len(self._replies)):
-            yield self._chunk(
-                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            )
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._chunk(choice)
 
     def _content(self, text: str, streamed: bool) -> Json:
         if streamed:
@@ -132,54 +122,43 @@ class ChatAnswer(Answer):
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
-        def described(token: int, logprob: float) -> Json:
-            return {
-                "token": self._token(token),
-                "logprob": logprob,
-                "bytes": [*self._spelling(token)],
-            }
+        def describe(token: int, logprob: float) -> Json:
+            text, data = self._token_text(token), self._token_bytes(token)
+            return {"token": text, "logprob": logprob, "bytes": list(data)}
 
-        content = [
-            _written(
-                described(entry.token_id, entry.logprob)
-                | {"top_logprobs": [described(top.token_id, top.logprob) for top in entry.top]}
-            )
-            for entry in entries
-        ]
+        content = []
+        for entry in entries:
+            tops = [describe(top.token_id, top.logprob) for top in entry.top]
+            record = describe(entry.token_id, entry.logprob) | {"top_logprobs": tops}
+            content.append(_pre_encoded(record))
         return {"content": content, "refusal": None}
 
 
-class TextAnswer(Answer):
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._characters = [0] * len(self._replies)
+class CompletionResponse(ResponseBuilder):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _content(self, text: str, streamed: bool) -> Json:
         return {"text": text}
 
     def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
-        offsets = []
+        offsets, top_logprobs = [], []
         for entry in entries:
-            offsets.append(self._characters[index])
-            self._characters[index] += sum(b >> 6 != 2 for b in self._spelling(entry.token_id))
+            offsets.append(self._text_offsets[index])
+            # Each UTF-8 byte starts a character, unless it has the form 0b10xxxxxx.
+            self._text_offsets[index] += sum(b >> 6 != 2 for b in self._token_bytes(entry.token_id))
+            tops = {self._token_text(top.token_id): top.logprob for top in entry.top}
+            tops[self._token_text(entry.token_id)] = entry.logprob
+            top_logprobs.append(_pre_encoded(tops))
         return {
-            "tokens": [self._token(entry.token_id) for entry in entries],
+            "tokens": [self._token_text(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [
-                _written(
-                    {self._token(rival.token_id): rival.logprob for rival in entry.top}
-                    | {self._token(entry.token_id): entry.logprob}
-                )
-                for entry in entries
-            ],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
 
 
-def _written(value: Any) -> msgspec.Raw:
-    """A large answer is encoded piece by piece, since one call holds the GIL until it is done."""
+def _pre_encoded(value: Any) -> msgspec.Raw:
+    """A large response is encoded in pieces, since each call holds the GIL until it is done."""
     return msgspec.Raw(msgspec.json.encode(value))
 
 
@@ -187,7 +166,7 @@ def embeddings(model: str, vectors: Sequence[Floats], tokens: int, encoding: str
     def encoded(vector: Floats) -> Any:
         if encoding == "base64":
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        return _written(vector.tolist())
+        return _pre_encoded(vector.tolist())
 
     data = [
         {"object": "embedding", "index": index, "embedding": encoded(vector)}

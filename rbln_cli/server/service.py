@@ -1,7 +1,7 @@
-"""Answers the routes' questions with one model.
+"""Handles the routes' requests with one model.
 
-Whatever may take long is done in a side thread. Each kind of slow work has threads of its own, so
-an ordinary request never waits behind any of it.
+Anything slow runs in a thread pool. Each kind of slow work has its own pool, so an ordinary request
+never waits behind it.
 """
 
 import asyncio
@@ -19,36 +19,42 @@ from starlette.types import Receive, Scope, Send
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import suggest
-from rbln_cli.server import limits, requests, responses
-from rbln_cli.server.embeddings import Embeddings
+from rbln_cli.server import limits, responses
+from rbln_cli.server.embeddings import EmbeddingBatcher
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
-from rbln_cli.server.middleware import Visit, as_api_error, json_response, note_header
-from rbln_cli.server.requests import Generation, Kind, read_question
-from rbln_cli.server.responses import Answer, Json
-from rbln_cli.server.worker import Mark, Ticket, Worker
+from rbln_cli.server.middleware import RequestState, as_api_error, json_response, note_header
+from rbln_cli.server.requests import EmbeddingRequest, GenerationRequest, StructT, parse_body
+from rbln_cli.server.responses import Json, ResponseBuilder
+from rbln_cli.server.worker import Cursor, ReplyGroup, Worker
 from rbln_cli.tasks.chat import Model
 from rbln_cli.tasks.embed import Embedder
 
 T = TypeVar("T")
-Lane = Literal["small", "large", "images", "schemas", "answers", "embedder"]
-# A thread for images may hold a request's pixels. The embedder has one, so turns come in order.
-THREADS: dict[Lane, int] = {"small": 4, "large": 3, "images": 3, "schemas": 4}
-THREADS |= {"answers": 3, "embedder": 1}
-TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
-QUICK_TOKENS = 64  # whose log-probabilities the event loop writes out itself
-QUICK_VECTORS = 16
+Pool = Literal["small", "large", "images", "schemas", "responses", "embedder"]
+POOL_THREADS: dict[Pool, int] = {
+    "small": 4,
+    "large": 3,
+    "images": 3,  # each may hold all the pixels of a request
+    "schemas": 4,
+    "responses": 3,
+    "embedder": 1,  # so that batches run in order of arrival
+}
+MAX_INLINE_LOGPROBS = 64  # tokens whose log-probabilities the event loop encodes itself
+MAX_SMALL_VECTORS = 16  # embeddings that are encoded in the pool "small"
 _DESCRIPTION_NOTE = "A schema's description is not shown to the model; put it in a message"
 
 
 class Service:
     def __init__(self, model: Model | Embedder, name: str, truncate: bool = False) -> None:
-        self._model, self._created = model, int(time.time())
-        self.places: set[Visit] = set()
-        self.metrics = Metrics(self.places.__len__)
-        self.adapters = {name: None} | {own: own for own in model.manifest.adapters}
-        self._lanes = {lane: ThreadPoolExecutor(count, lane) for lane, count in THREADS.items()}
-        self._embeddings = Embeddings(model, truncate) if isinstance(model, Embedder) else None
+        self._model, self._name = model, name
+        self._created = int(time.time())
+        self.queue: set[RequestState] = set()
+        self.metrics = Metrics(self.queue)
+        # The adapter for each name that a client may give as `model`.
+        self.adapters = {name: None} | {adapter: adapter for adapter in model.manifest.adapters}
+        self._pools = {pool: ThreadPoolExecutor(size, pool) for pool, size in POOL_THREADS.items()}
+        self._batcher = EmbeddingBatcher(model, truncate) if isinstance(model, Embedder) else None
 
     def start(self) -> None:
         """Called on the event loop."""
@@ -64,118 +70,109 @@ class Service:
             self._worker.check_health()
 
     def describe(self, name: str) -> Json:
-        name = self._named(name)
-        parent = self._named(None) if self.adapters[name] else None
-        known = {"id": name, "object": "model", "created": self._created, "owned_by": "rbln"}
-        return known | {"parent": parent}
+        parent = self._name if self.adapters[self._model_name(name)] else None
+        record = {"id": name, "object": "model", "created": self._created, "owned_by": "rbln"}
+        return record | {"parent": parent}
 
-    async def generate(self, visit: Visit, kind: type[Generation], shape: type[Answer]) -> Response:
+    async def generate(
+        self, state: RequestState, struct: type[GenerationRequest], builder: type[ResponseBuilder]
+    ) -> Response:
         if not isinstance(model := self._model, Model):
             raise ApiError("this model gives embeddings, and no text; call /v1/embeddings", "model")
         self.check_health()
-        question, lane = await self._read(visit, kind)
-        name, with_usage, streams = (
-            self._named(question.model),
-            question.includes_usage,
-            question.stream,
-        )
-        if question.has_images:
-            lane = "images"
-        elif question.has_schema:
-            lane = "schemas"
-        replies = await self._aside(lane, self._prepare, model, question, visit.arrived)
-        answer = shape(name, replies, question.n, model.prompts.tokenizer, with_usage)
-        notes = [*replies[0].prompt.notes]
-        if question.describes_schema:
+        request, pool = await self._parse(state, struct)
+        name = self._model_name(request.model)
+        includes_usage, is_streamed = request.includes_usage(), request.stream
+        if request.has_images():
+            pool = "images"
+        elif request.has_schema():
+            pool = "schemas"
+        replies = await self._run_in(pool, self._prepare, model, request, state.arrived)
+        response = builder(name, replies, request.n, model.prompts.tokenizer, includes_usage)
+        notes = list(replies[0].prompt.notes)
+        if request.has_schema_description():
             notes.append(_DESCRIPTION_NOTE)
         headers = note_header(notes)
-        del question  # it may be as large as its body
-        visit.size_bytes = 0
-        ticket = Ticket(replies, visit.leave_queue)
-        if streams:
-            return _Stream(self._worker, ticket, self._events(ticket, answer), headers)
+        del request  # it may be as large as its body
+        state.size_bytes = 0
+        group = ReplyGroup(replies, state.leave_queue)
+        if is_streamed:
+            return _Stream(self._worker, group, self._events(group, response), headers)
         try:
-            self._worker.submit(ticket)
-            async for _ in ticket.progress():
+            self._worker.submit(group)
+            async for _ in group.progress():
                 pass
         finally:
-            ticket.dropped = True
-        record = await self._write(answer, answer.whole, ticket.marked)
+            group.cancelled = True
+        record = await self._encode(response, response.whole, group.latest)
         return json_response(record, headers=headers)
 
-    async def embed(self, visit: Visit) -> Response:
-        if (embeddings := self._embeddings) is None:
+    def _prepare(self, model: Model, request: GenerationRequest, arrived: float) -> list[Reply]:
+        adapter = self.adapters[self._model_name(request.model)]
+        replies = []
+        for task_request in request.to_task_requests(model, adapter):
+            replies += model.prepare_choices(task_request, request.n, arrived)
+        for placeholder in replies[0].prompt.placeholders:
+            _ = placeholder.digest  # cached now, so that the worker need not hash the pixels
+        return replies
+
+    async def _events(self, group: ReplyGroup, response: ResponseBuilder) -> AsyncIterator[bytes]:
+        def new_events(cursors: list[Cursor]) -> bytes:
+            return b"".join(map(_event, response.chunks(cursors)))
+
+        try:
+            async for cursors in group.progress():
+                if events := await self._encode(response, new_events, cursors):
+                    yield events
+        except Exception as error:
+            yield _event(as_api_error(error).body())
+            return
+        yield b"".join(map(_event, response.closing_chunks())) + b"data: [DONE]\n\n"
+
+    async def _encode(
+        self, response: ResponseBuilder, encode: Callable[[list[Cursor]], T], cursors: list[Cursor]
+    ) -> T:
+        if response.unsent_logprobs(cursors) <= MAX_INLINE_LOGPROBS:
+            return encode(cursors)
+        return await self._run_in("responses", encode, cursors)
+
+    async def embed(self, state: RequestState) -> Response:
+        if (batcher := self._batcher) is None:
             raise ApiError("this model gives text; serve one whose task is embed", "model")
-        question, lane = await self._read(visit, requests.EmbeddingQuestion)
-        name = self._named(question.model)
-        ids, cut = await self._aside(lane, lambda: embeddings.tokenize(question.inputs()))
-        waiting, tokens = deque(ids), sum(map(len, ids))
+        request, pool = await self._parse(state, EmbeddingRequest)
+        name = self._model_name(request.model)
+        ids, num_cut = await self._run_in(pool, lambda: batcher.tokenize(request.inputs()))
+        waiting, adapter = deque(ids), self.adapters[name]
         vectors: list[Floats] = []
         while waiting:
-            vectors += [
-                *await self._aside("embedder", embeddings.take_turn, waiting, self.adapters[name])
-            ]
-            if question.dimensions not in (None, size := len(vectors[0])):
+            vectors.extend(await self._run_in("embedder", batcher.embed_next, waiting, adapter))
+            size = len(vectors[0])
+            if request.dimensions not in (None, size):
                 raise ApiError(f"this model's embeddings have {size} dimensions", "dimensions")
+        tokens = sum(map(len, ids))
         self.metrics.prompt_tokens.inc(tokens)
-        visit.leave_queue()
-        lane = "small" if len(vectors) <= QUICK_VECTORS else "answers"
-        encoding = question.encoding_format
-        record = await self._aside(lane, responses.embeddings, name, vectors, tokens, encoding)
-        notes = [f"{cut} of {len(ids)} inputs were cut to the model's limit"] if cut else []
+        state.leave_queue()
+        pool = "small" if len(vectors) <= MAX_SMALL_VECTORS else "responses"
+        encoding = request.encoding_format
+        record = await self._run_in(pool, responses.embeddings, name, vectors, tokens, encoding)
+        notes = [f"{num_cut} of {len(ids)} inputs were cut to the model's limit"] if num_cut else []
         return json_response(record, headers=note_header(notes))
 
-    def _named(self, name: str | None) -> str:
+    def _model_name(self, name: str | None) -> str:
         if name is None:
-            return next(iter(self.adapters))
+            return self._name
         if name not in self.adapters:
             message = f"there is no model '{name[:100]}'; {suggest(name[:100], self.adapters)}"
             raise ApiError(message, "model", 404, "model_not_found")
         return name
 
-    async def _aside(self, lane: Lane, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._lanes[lane].submit(work, *arguments))
+    async def _parse(self, state: RequestState, struct: type[StructT]) -> tuple[StructT, Pool]:
+        pool: Pool = "small" if state.size_bytes <= limits.SMALL_BODY_BYTES else "large"
+        pieces, state.body = state.body, []  # so that the bytes are freed once they are parsed
+        return await self._run_in(pool, parse_body, pieces, struct), pool
 
-    async def _read(self, visit: Visit, kind: type[Kind]) -> tuple[Kind, Lane]:
-        lane: Lane = "small" if visit.size_bytes <= limits.SMALL_BODY_BYTES else "large"
-        pieces, visit.body = visit.body, []
-        return await self._aside(lane, lambda: read_question(b"".join(pieces), kind)), lane
-
-    def _prepare(self, model: Model, question: Generation, arrived: float) -> list[Reply]:
-        settings = question.settings() | {"adapter": self.adapters[self._named(question.model)]}
-        if isinstance(question, requests.TextQuestion) and not settings["max_new_tokens"]:
-            settings["max_new_tokens"] = model.defaults.max_new_tokens or TEXT_TOKENS
-        sources = question.sources()
-        if (count := len(sources) * question.n) > limits.MAX_CHOICES:
-            raise ApiError(f"{count:,} choices are past the limit of {limits.MAX_CHOICES}", "n")
-        replies = [
-            reply
-            for source in sources
-            for reply in model.prepare_choices(model.parse(settings | source), question.n, arrived)
-        ]
-        for insert in replies[0].prompt.placeholders:
-            _ = insert.digest  # which is kept, so the engine's thread need not hash the pixels
-        return replies
-
-    async def _write(
-        self, answer: Answer, write: Callable[[list[Mark]], T], marks: list[Mark]
-    ) -> T:
-        if answer.unsent_logprobs(marks) <= QUICK_TOKENS:
-            return write(marks)
-        return await self._aside("answers", write, marks)
-
-    async def _events(self, ticket: Ticket, answer: Answer) -> AsyncIterator[bytes]:
-        def news(marks: list[Mark]) -> bytes:
-            return b"".join(map(_event, answer.chunks(marks)))
-
-        try:
-            async for marks in ticket.progress():
-                if events := await self._write(answer, news, marks):
-                    yield events
-        except Exception as error:
-            yield _event(as_api_error(error).body())
-            return
-        yield b"".join(map(_event, answer.closing())) + b"data: [DONE]\n\n"
+    async def _run_in(self, pool: Pool, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._pools[pool].submit(function, *arguments))
 
 
 def _event(record: Json) -> bytes:
@@ -183,17 +180,17 @@ def _event(record: Json) -> bytes:
 
 
 class _Stream(StreamingResponse):
-    """The work lasts as long as the response does."""
+    """Server-sent events. The replies are cancelled when the response ends, for any reason."""
 
     def __init__(
-        self, worker: Worker, ticket: Ticket, events: AsyncIterator[bytes], headers: dict[str, str]
+        self, worker: Worker, group: ReplyGroup, body: AsyncIterator[bytes], headers: dict[str, str]
     ) -> None:
-        super().__init__(events, 200, {"cache-control": "no-cache"} | headers, "text/event-stream")
-        self._worker, self._ticket = worker, ticket
+        super().__init__(body, 200, {"cache-control": "no-cache"} | headers, "text/event-stream")
+        self._worker, self._group = worker, group
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._worker.submit(self._ticket)
+            self._worker.submit(self._group)
             await self.stream_response(send)
         finally:
-            self._ticket.dropped = True
+            self._group.cancelled = True

@@ -1,7 +1,7 @@
 """The thread that steps the engine.
 
-It never waits for a client. A reply only ever grows, so after each step the thread marks how far
-each has come, and a request reads up to the marks whenever its client is ready for more.
+The worker never waits for a client. A reply only ever grows, so after each step the worker
+publishes a `Cursor` for each one, and the event loop reads up to it when the client is ready.
 """
 
 import asyncio
@@ -21,56 +21,60 @@ from rbln_cli.server.metrics import Metrics
 from rbln_cli.tasks.chat import Model
 
 
-class Mark(NamedTuple):
+class Cursor(NamedTuple):
+    """How far a reply has come."""
+
     pieces: int = 0
     tokens: int = 0
     finished: bool = False
 
 
-class Ticket:
-    """One request's replies. The event loop owns it, but for what is marked as the worker's."""
+class ReplyGroup:
+    """The replies to one HTTP request, shared by the event loop and the worker."""
 
-    def __init__(self, replies: Sequence[Reply], when_done: Callable[[], None]) -> None:
-        self.replies, self._when_done = replies, when_done
-        self._marks = [Mark()] * len(replies)
-        self.dropped = False
-        self._fault: Exception | None = None
+    def __init__(self, replies: Sequence[Reply], on_done: Callable[[], None]) -> None:
+        self.replies, self._on_done = replies, on_done
+        self._cursors = [Cursor()] * len(replies)
+        self.cancelled = False
+        self._error: Exception | None = None
         self._changed = asyncio.Event()
-        # The worker's.
-        self.marked, self.logprobs = self._marks, 0
+        # Only the worker writes these.
+        self.latest = self._cursors
+        self.num_logprobs = 0
         self.unstarted = deque(range(len(replies)))
         self.active: list[int] = []
 
-    def update(self, marks: list[Mark], fault: Exception | None) -> None:
-        self._marks, self._fault = marks, fault
+    def update(self, cursors: list[Cursor], error: Exception | None) -> None:
+        self._cursors, self._error = cursors, error
         self._changed.set()
-        if fault or _all_finished(marks):
-            self._when_done()
+        if error or _all_finished(cursors):
+            self._on_done()
 
-    async def progress(self) -> AsyncIterator[list[Mark]]:
-        """The latest marks, whenever there are new ones. The last have every reply finished."""
-        marks = [Mark()]
-        while not _all_finished(marks):
+    async def progress(self) -> AsyncIterator[list[Cursor]]:
+        """Yields the cursors whenever they change, until every reply has finished."""
+        cursors = [Cursor()]
+        while not _all_finished(cursors):
             await self._changed.wait()
             self._changed.clear()
-            if self._fault:
-                raise self._fault
-            yield (marks := self._marks)
+            if self._error:
+                raise self._error
+            cursors = self._cursors
+            yield cursors
 
 
-def _all_finished(marks: list[Mark]) -> bool:
-    return all(mark.finished for mark in marks)
+def _all_finished(cursors: list[Cursor]) -> bool:
+    return all(cursor.finished for cursor in cursors)
 
 
-Update = tuple[Ticket, list[Mark], Exception | None]
+Update = tuple[ReplyGroup, list[Cursor], Exception | None]
 
 
 class Worker:
     def __init__(self, model: Model, metrics: Metrics) -> None:
         self._model, self._metrics = model, metrics
-        self._arrivals: SimpleQueue[Ticket | None] = SimpleQueue()
-        self._tickets: list[Ticket] = []
-        self._groups = itertools.count(1)
+        self._arrivals: SimpleQueue[ReplyGroup | None] = SimpleQueue()
+        self._groups: list[ReplyGroup] = []
+        self._group_ids = itertools.count(1)
         self._has_failed = False
         self._loop = asyncio.get_running_loop()
         self._thread = Thread(target=self._run, name="engine", daemon=True)
@@ -80,11 +84,11 @@ class Worker:
         if self._has_failed:
             raise _stopped()
 
-    def submit(self, ticket: Ticket) -> None:
-        group = next(self._groups)
-        for reply in ticket.replies:
-            reply.group = group
-        self._arrivals.put(ticket)
+    def submit(self, group: ReplyGroup) -> None:
+        group_id = next(self._group_ids)
+        for reply in group.replies:
+            reply.group = group_id
+        self._arrivals.put(group)
 
     def stop(self) -> None:
         self._arrivals.put(None)
@@ -93,90 +97,89 @@ class Worker:
     def _run(self) -> None:
         try:
             self._work()
-        except BaseException:  # a panic in a Rust library is no Exception
+        except BaseException:  # a panic in a Rust library is not an Exception
             logging.getLogger("uvicorn.error").exception("The engine has stopped")
             self._has_failed = True
-            self._send([(ticket, ticket.marked, _stopped()) for ticket in self._tickets])
-            while ticket := self._arrivals.get():
-                self._send([(ticket, ticket.marked, _stopped())])
+            self._send([(group, group.latest, _stopped()) for group in self._groups])
+            while group := self._arrivals.get():
+                self._send([(group, group.latest, _stopped())])
 
     def _work(self) -> None:
         while self._admit():
-            fault = None
             try:
                 self._model.step()
-            except Exception as found:  # these requests are lost, but the next need not be
+            except Exception as error:  # the current requests fail, but later ones may succeed
                 logging.getLogger("uvicorn.error").exception("A step failed")
-                fault = found
-            self._report(fault)
+                self._report(error)
+            else:
+                self._report(None)
 
     def _admit(self) -> bool:
-        """Sleeps while there is nothing to do. False once the server has stopped.
+        """Submits new replies, and sleeps while there are none. False once the server has stopped.
 
         The engine gets no more of a request's replies than could run at once, so the next request
         never queues behind all of them."""
-        while not (self._tickets and self._arrivals.empty()):
-            self._measure_load()
-            if (ticket := self._arrivals.get()) is None:
+        while not self._groups or not self._arrivals.empty():
+            self._record_occupancy()
+            if (group := self._arrivals.get()) is None:
                 return False
-            self._tickets.append(ticket)
-        for ticket in [ticket for ticket in self._tickets if ticket.dropped]:
-            self._retire(ticket)
-        for ticket in self._tickets:
-            while ticket.unstarted and len(ticket.active) < self._model.runner.batch_size:
-                ticket.active.append(index := ticket.unstarted.popleft())
-                self._model.submit(ticket.replies[index])
+            self._groups.append(group)
+        for group in [group for group in self._groups if group.cancelled]:
+            self._retire(group)
+        for group in self._groups:
+            while group.unstarted and len(group.active) < self._model.runner.batch_size:
+                index = group.unstarted.popleft()
+                group.active.append(index)
+                self._model.submit(group.replies[index])
         return True
 
     def _report(self, failure: Exception | None) -> None:
         updates = []
-        for ticket in self._tickets:
-            before, fault = ticket.marked, self._mark(ticket) or failure
-            if fault or ticket.marked is not before:
-                updates.append((ticket, ticket.marked, fault))
-        self._measure_load()
+        for group in self._groups:
+            previous = group.latest
+            error = self._advance(group) or failure
+            if error or group.latest is not previous:
+                updates.append((group, group.latest, error))
+        self._record_occupancy()
         self._send(updates)
-        for ticket, marks, fault in updates:
-            if fault or _all_finished(marks):
-                self._retire(ticket)
+        for group, cursors, error in updates:
+            if error or _all_finished(cursors):
+                self._retire(group)
 
-    def _mark(self, ticket: Ticket) -> Exception | None:
-        """`marked` becomes a new list if any reply has come further. Gives the request's fault."""
-        marks, fault = ticket.marked, None
-        for index in ticket.active:
-            reply, before = ticket.replies[index], marks[index]
-            fault = fault or reply.error
-            if (mark := Mark(len(reply.pieces), len(reply.token_ids), reply.finished)) != before:
-                marks = [*marks[:index], mark, *marks[index + 1 :]]
-                self._metrics.count_tokens(reply, before.tokens)
-                news = (reply.logprobs or [])[before.tokens :]
-                ticket.logprobs += sum(1 + len(entry.top) for entry in news)
-        ticket.marked = marks
-        ticket.active = [index for index in ticket.active if not marks[index].finished]
-        if ticket.logprobs > limits.MAX_LOGPROBS:
-            return ApiError(
-                f"the answer is past the limit of {limits.MAX_LOGPROBS:,} log-probabilities; lower "
-                "n, max_tokens or top_logprobs"
-            )
-        return fault
+    def _advance(self, group: ReplyGroup) -> Exception | None:
+        """Makes `group.latest` a new list if any reply has grown. Returns the request's error."""
+        cursors, error = group.latest, None
+        for index in group.active:
+            reply, previous = group.replies[index], cursors[index]
+            error = error or reply.error
+            cursor = Cursor(len(reply.pieces), len(reply.token_ids), reply.finished)
+            if cursor != previous:
+                cursors = [*cursors[:index], cursor, *cursors[index + 1 :]]
+                self._metrics.count_tokens(reply, previous.tokens)
+                entries = (reply.logprobs or [])[previous.tokens :]
+                group.num_logprobs += sum(1 + len(entry.top) for entry in entries)
+        group.latest = cursors
+        group.active = [index for index in group.active if not cursors[index].finished]
+        if group.num_logprobs > limits.MAX_LOGPROBS:
+            limit = f"the limit of {limits.MAX_LOGPROBS:,} log-probabilities"
+            return ApiError(f"the answer is past {limit}; lower n, max_tokens or top_logprobs")
+        return error
 
-    def _measure_load(self) -> None:
-        load, unstarted = (
-            self._model.runner.occupancy(),
-            sum(len(t.unstarted) for t in self._tickets),
-        )
-        self._metrics.load = load._replace(waiting=load.waiting + unstarted)
+    def _record_occupancy(self) -> None:
+        occupancy = self._model.runner.occupancy()
+        waiting = occupancy.waiting + sum(len(group.unstarted) for group in self._groups)
+        self._metrics.occupancy = occupancy._replace(waiting=waiting)
 
     def _send(self, updates: list[Update]) -> None:
         if updates:
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(_deliver, updates)
 
-    def _retire(self, ticket: Ticket) -> None:
-        self._tickets.remove(ticket)
-        for index in ticket.active:
-            self._model.runner.cancel(ticket.replies[index])
-            ticket.replies[index].close()
+    def _retire(self, group: ReplyGroup) -> None:
+        self._groups.remove(group)
+        for index in group.active:
+            self._model.runner.cancel(group.replies[index])
+            group.replies[index].close()
 
 
 def _stopped() -> ApiError:
@@ -185,5 +188,5 @@ def _stopped() -> ApiError:
 
 
 def _deliver(updates: list[Update]) -> None:
-    for ticket, marks, fault in updates:
-        ticket.update(marks, fault)
+    for group, cursors, error in updates:
+        group.update(cursors, error)

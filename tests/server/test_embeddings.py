@@ -5,7 +5,7 @@ import numpy as np
 import openai
 import pytest
 
-from rbln_cli.server.embeddings import Embeddings
+from rbln_cli.server.embeddings import EmbeddingBatcher
 from rbln_cli.server.limits import ApiError
 from rbln_cli.verify.inputs import TEXT
 
@@ -51,8 +51,8 @@ def test_truncate_cuts_texts_and_ids_and_says_so(serve, artifact, load, rbln):
 
 def test_foreign_ids_are_found_without_a_frame_too(load):
     model = load("qwen3", task="embed")
-    assert model.frame == ([], [])
-    embeddings, own = Embeddings(model, truncate=False), model.tokenize(TEXT[:200])
+    assert model.input_builder.frame == ([], [])
+    embeddings, own = EmbeddingBatcher(model, truncate=False), model.tokenize(TEXT[:200])
     assert embeddings.tokenize([own, own[:9]]) == ([own, own[:9]], 0)
     for foreign in ([id + 1 for id in own], [100_000]):
         with pytest.raises(ApiError, match="check_embedding_ctx_length=False"):

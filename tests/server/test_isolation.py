@@ -12,7 +12,7 @@ import pytest
 
 from rbln_cli import RblnError
 from rbln_cli.server import bodies
-from rbln_cli.server.origins import read_origin
+from rbln_cli.server.origins import parse_origin
 from tests import tiny
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -95,7 +95,7 @@ def test_a_trickle_meets_a_deadline(serve, path):
                 link.send(b"a")
             return link.recv(12)
 
-    with serve(path, first=f"{LIMITS}limits.PATIENCE_SECONDS = 1") as server:
+    with serve(path, first=f"{LIMITS}limits.CLIENT_TIMEOUT_SECONDS = 1") as server:
         head = socket.create_connection(("127.0.0.1", server.port))
         head.sendall(b"POST /v1/completions HTTP/1.1\r\nX-Slow: ")
         assert trickle(server.open(b"{", length=1_000_000)).endswith(b"408")
@@ -114,7 +114,7 @@ def test_what_a_text_holds_is_not_counted_as_json(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(bodies, "SLICE_BYTES", draw.randint(1, 9))
     texts = ["".join(draw.choices('\\"{,:é\n', k=draw.randrange(9))) for _ in range(30)]
-    outside = b"".join(bodies._outside_texts(json.dumps({"a": texts}).encode()))
+    outside = b"".join(bodies._outside_strings(json.dumps({"a": texts}).encode()))
     assert outside == b"{: [" + b", " * 29 + b"]}"
 
 
@@ -149,11 +149,11 @@ def test_a_preflight_needs_no_key_and_the_request_still_does(serve, path):
 
 
 def test_an_origin_is_spelled_as_browsers_do():
-    assert read_origin("https://A.example:443/") == "https://a.example"
-    assert read_origin("http://[::1]:8080") == "http://[::1]:8080"
+    assert parse_origin("https://A.example:443/") == "https://a.example"
+    assert parse_origin("http://[::1]:8080") == "http://[::1]:8080"
     for wrong in ("localhost:3000", "https://a.example/app", "https://*.example", ""):
         with pytest.raises(RblnError, match="a scheme, a host"):
-            read_origin(wrong)
+            parse_origin(wrong)
 
 
 @pytest.mark.parametrize("method", ["submit", "cancel"])
