@@ -18,7 +18,8 @@ import transformers
 import rbln_cli
 from benchmarks import shapes
 from benchmarks.common import CACHE, print_table
-from rbln_cli.bench.sweep import Bench, Case
+from rbln_cli.bench.base import Case
+from rbln_cli.bench.chat import ChatBench
 from rbln_cli.units import format_bytes
 
 PROMPT_TOKENS, NEW_TOKENS, BATCH, ROUNDS = 512, 128, 8, 3
@@ -37,7 +38,7 @@ def ours(source: Path, weights: str | None) -> tuple[Any, int]:
     return model, torch.cuda.memory_allocated() - before - cache
 
 
-def our_rates(bench: Bench) -> tuple[float, float]:
+def our_rates(bench: ChatBench) -> tuple[float, float]:
     sample = bench.sample()
     return sample.prefill_tokens_per_s, sample.decode_tokens_per_s or 0
 
@@ -93,13 +94,13 @@ def main() -> None:
         model, size = ours(source, weights)
         logits = model.forward(prompt_token_ids=ids, positions=range(-16, 0)).logits
         bench, name = (
-            Bench(model, Case(1, PROMPT_TOKENS, NEW_TOKENS)),
+            ChatBench(model, Case(1, PROMPT_TOKENS, NEW_TOKENS)),
             f"rbln {weights or 'bfloat16'}",
         )
         sides[name] = (partial(our_rates, bench), [format_bytes(size), error(logits, exact)])
         others = (
-            Bench(model, Case(BATCH, PROMPT_TOKENS, NEW_TOKENS)),
-            Bench(model, Case(1, 1, 1), [image]),
+            ChatBench(model, Case(BATCH, PROMPT_TOKENS, NEW_TOKENS)),
+            ChatBench(model, Case(1, 1, 1), [image]),
         )
         batch, seen = ([other.sample() for _ in range(2)][-1] for other in others)
         more.append([name, f"{batch.decode_tokens_per_s:,.0f}", f"{seen.ttft_ms:.0f} ms"])

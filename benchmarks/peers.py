@@ -23,8 +23,9 @@ from benchmarks.other_peers import (
     transformers_peer,
 )
 from rbln_cli import platform
+from rbln_cli.bench.base import Case
+from rbln_cli.bench.chat import ChatBench
 from rbln_cli.bench.report import measure
-from rbln_cli.bench.sweep import Bench, Case
 from rbln_cli.units import format_bytes
 
 THREADS = platform.default_threads()
@@ -91,11 +92,11 @@ def our_rates(work: Work) -> Side:
     """As in llama-bench, decoding starts from the depth and not from the end of the prompt."""
     model = rbln_cli.load(artifact(work))
     if work.batch > 1:
-        batched = Bench(model, Case(work.batch, 128, 128))
+        batched = ChatBench(model, Case(work.batch, 128, 128))
         batched.warm_up()
         return lambda: (0, batched.sample().decode_tokens_per_s or 0)
     prefill, decode = (
-        Bench(model, Case(1, p, n, work.depth)) for p, n in ((512, 1), (1, NEW_TOKENS))
+        ChatBench(model, Case(1, p, n, work.depth)) for p, n in ((512, 1), (1, NEW_TOKENS))
     )
     prefill.warm_up()
     return lambda: (prefill.sample().prefill_tokens_per_s, decode.sample().decode_tokens_per_s or 0)

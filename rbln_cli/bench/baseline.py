@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from rbln_cli.bench.sweep import Result
+from rbln_cli.bench.base import Result
 from rbln_cli.errors import RblnError
 from rbln_cli.textfile import read_json
 
@@ -16,7 +15,7 @@ FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms")
 _SAVE_AGAIN = "run with the flags that made it, or save a new one with --json"
 
 
-class _Earlier(msgspec.Struct):
+class _SavedResult(msgspec.Struct):
     batch_size: int
     prompt_tokens: int
     new_tokens: int
@@ -39,10 +38,11 @@ class Change:
 
 class Baseline:
     def __init__(self, path: Path) -> None:
-        self._path, record = path, read_json(path, 1 << 26)
+        self._path = path
+        record = read_json(path, 1 << 26)
         self.machine = record["machine"] if isinstance(record.get("machine"), dict) else {}
         try:
-            results = msgspec.convert(record.get("results"), list[_Earlier], strict=False)
+            results = msgspec.convert(record.get("results"), list[_SavedResult], strict=False)
         except msgspec.ValidationError as error:
             raise RblnError(f"{path} is not the output of `rbln bench --json`: {error}") from None
         self._results = results
@@ -59,16 +59,16 @@ class Baseline:
         changes: list[Change] = []
         for result in results:
             case = describe_case(result)
-            alike = [earlier for earlier in self._results if describe_case(earlier) == case]
-            if not alike:
+            matches = [saved for saved in self._results if describe_case(saved) == case]
+            if not matches:
                 raise RblnError(f"{self._path} has no figures for {case}; {_SAVE_AGAIN}")
-            for earlier in alike:
-                changes += self._changes(case, earlier, result)
+            for saved in matches:
+                changes += self._changes(case, saved, result)
         return changes
 
-    def _changes(self, case: str, earlier: _Earlier, result: Result) -> Iterator[Change]:
+    def _changes(self, case: str, saved: _SavedResult, result: Result) -> Iterator[Change]:
         for figure in FIGURES:
-            before, now = getattr(earlier, figure), getattr(result, figure)
+            before, now = getattr(saved, figure), getattr(result, figure)
             if now and not before:
                 raise RblnError(f"{self._path} has no {figure} for {case}; {_SAVE_AGAIN}")
             if before and not (now and math.isfinite(now)):
@@ -76,15 +76,17 @@ class Baseline:
                     f"{self._path} has {figure} for {case}, and this run does not; {_SAVE_AGAIN}"
                 )
             if before:
-                kept = before / now if figure.endswith("_ms") else now / before
-                yield Change(case, figure, before, now, 100 * (1 - kept))
+                speed_ratio = before / now if figure.endswith("_ms") else now / before
+                yield Change(case, figure, before, now, 100 * (1 - speed_ratio))
 
 
-def describe_case(result: Any) -> str:
-    optional = {
+def describe_case(result: Result | _SavedResult) -> str:
+    parts = {
+        "batch": result.batch_size,
+        "prompt": result.prompt_tokens,
+        "new": result.new_tokens,
         "depth": result.depth,
         "image tokens": result.image_tokens,
         "adapter": result.adapter,
     }
-    parts = {"batch": result.batch_size, "prompt": result.prompt_tokens, "new": result.new_tokens}
-    return ", ".join(f"{name} {value}" for name, value in (parts | optional).items() if value)
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value)

@@ -1,4 +1,4 @@
-"""A benchmark as an image."""
+"""Draws a benchmark's results as a bar chart."""
 
 from importlib import util
 from pathlib import Path
@@ -27,14 +27,12 @@ def plot(report: Report, title: str, path: Path) -> None:
     panels = figure.subplots(1, 2, sharey=True)
     for axes, phase in zip(panels, ("prefill", "decode"), strict=True):
         name = f"{phase}_tokens_per_s"
-        bars = axes.barh(
-            range(len(results)), [getattr(r, name) or 0 for r in results], color="#9ec5e8"
-        )
+        medians = [getattr(result, name) or 0 for result in results]
+        bars = axes.barh(range(len(results)), medians, color="#9ec5e8")
         axes.bar_label(bars, fmt="{:,.1f}", label_type="center")
         for row, result in enumerate(results):
-            axes.plot(
-                [getattr(s, name) or 0 for s in result.samples], [row] * len(result.samples), "k."
-            )
+            rates = [getattr(sample, name) or 0 for sample in result.samples]
+            axes.plot(rates, [row] * len(rates), "k.")
         axes.set_xlabel(f"{phase.capitalize()}, tokens/s")
     panels[0].set_yticks(range(len(results)), map(describe_case, results), parse_math=False)
     panels[0].invert_yaxis()

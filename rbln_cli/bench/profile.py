@@ -1,12 +1,11 @@
 """Time by op, and a trace in the JSON format that Perfetto opens."""
 
 import re
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from rbln_cli.bench.sweep import Timed
+from rbln_cli.bench.base import Bench
 from rbln_cli.engine.executor import OpEvent
 from rbln_cli.errors import RblnError
 from rbln_cli.tasks.base.model import LoadedModel
@@ -22,8 +21,8 @@ def check_profilable(model: LoadedModel[Any]) -> None:
         )
 
 
-def record(benches: Sequence[Timed]) -> list[OpEvent]:
-    """A run of its own: stopping after each op costs a little, which no result should include."""
+def record(benches: Sequence[Bench[Any]]) -> list[OpEvent]:
+    """Runs each case again: timing each op costs a little, which no result should include."""
     executor: Any = benches[0].model.runner.executor
     events: list[OpEvent] = []
     executor.events = events
@@ -55,11 +54,17 @@ def by_op(events: Sequence[OpEvent]) -> list[dict[str, Any]]:
 
 
 def trace(events: Sequence[OpEvent]) -> dict[str, Any]:
-    origin = events[0].started if events else time.perf_counter()
     spans = [
-        {"name": _label(event), "cat": event.graph, "ph": "X", "pid": 1, "tid": 1}
-        | {"ts": round(1e6 * (event.started - origin), 3), "args": event.op.tensors}
-        | {"dur": round(1e6 * (event.ended - event.started), 3)}
+        {
+            "name": _label(event),
+            "cat": event.graph,
+            "ph": "X",
+            "pid": 1,
+            "tid": 1,
+            "ts": round(1e6 * (event.started - events[0].started), 3),
+            "args": event.op.tensors,
+            "dur": round(1e6 * (event.ended - event.started), 3),
+        }
         for event in events
     ]
     return {"traceEvents": spans, "displayTimeUnit": "ms"}

@@ -70,17 +70,16 @@ def bench(
     from rbln_cli.bench.report import measure, plan_cases, prepare
     from rbln_cli.outfile import check_not_input, open_output
 
-    lists = {
-        "prompt_tokens": prompt_tokens,
-        "new_tokens": new_tokens,
-        "batch_sizes": batch_sizes,
-        "depth": depth,
-    }
-    asked = {
-        key: options.numbers(text, f"--{key.replace('_', '-')}", least=int(key != "depth"))
-        for key, text in lists.items()
-        if text is not None
-    }
+    sweep = {}
+    for key, text in (
+        ("prompt_tokens", prompt_tokens),
+        ("new_tokens", new_tokens),
+        ("batch_sizes", batch_sizes),
+        ("depth", depth),
+    ):
+        if text is not None:
+            flag = "--" + key.replace("_", "-")
+            sweep[key] = options.numbers(text, flag, 0 if key == "depth" else 1)
     if json and csv:
         raise RblnError("--json and --csv both go to stdout; choose one")
     allowed = _allowed_percent(max_regression, baseline)
@@ -94,7 +93,7 @@ def bench(
     with options.load_model(ref, runtime) as model:
         if profile:
             profiling.check_profilable(model)
-        cases = plan_cases(model, asked)
+        cases = plan_cases(model, sweep)
         report = measure(model, cases, repeats, image or (), adapter)
         events = profiling.record(prepare(model, cases, image or (), adapter)) if profile else []
     ops = profiling.by_op(events)
@@ -133,13 +132,9 @@ def _allowed_percent(text: str | None, baseline: Path | None) -> float:
 
 def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
     for key in ("cpu", "target", "isa", "threads", "device"):
-        if (
-            key in report.machine
-            and baseline.machine.get(key, report.machine[key]) != report.machine[key]
-        ):
-            print_note(
-                f"The baseline's {key} was {baseline.machine[key]}, not {report.machine[key]}"
-            )
+        now = report.machine.get(key)
+        if key in report.machine and baseline.machine.get(key, now) != now:
+            print_note(f"The baseline's {key} was {baseline.machine[key]}, not {now}")
     changes = baseline.compare(report.results)
     slower = [change for change in changes if change.slower_percent > allowed]
     for change in slower:
@@ -155,8 +150,9 @@ def _passes(baseline: "Baseline", report: "Report", allowed: float) -> bool:
 def _machine(report: "Report") -> str:
     facts = report.machine
     parts = [facts.get("npu") or facts.get("device") or facts["cpu"], f"target {facts['target']}"]
-    parts += [facts["isa"], facts.get("kernels") and f"{facts['kernels']} kernels"]
-    return ", ".join(filter(None, [*parts, facts["threads"] and f"{facts['threads']} threads"]))
+    parts.append(facts["isa"])
+    parts += [f"{facts[key]} {key}" for key in ("kernels", "threads") if facts.get(key)]
+    return ", ".join(filter(None, parts))
 
 
 def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
@@ -164,10 +160,8 @@ def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
         return f"{value:,.1f} +/-{spread:.0%}" if value else ""
 
     bandwidth = report.machine["memory_bandwidth_bytes_per_s"]
-    print(
-        escape_controls(_machine(report))
-        + (f"; memory reads at {bandwidth / 1e9:.1f} GB/s\n" if bandwidth else "\n")
-    )
+    suffix = f"; memory reads at {bandwidth / 1e9:.1f} GB/s" if bandwidth else ""
+    print(f"{escape_controls(_machine(report))}{suffix}\n")
     first = "First token" if any(r.new_tokens for r in report.results) else "Time"
     header = ["Batch", "Depth", "Prompt", "New", "Vision", first, "Per token", "Inputs/s"]
     header += ["Prefill tok/s", "Decode tok/s", "Of bandwidth", "Peak memory"]
@@ -199,13 +193,15 @@ def _print_csv(report: "Report") -> None:
     import msgspec
 
     def cell(value: object) -> object:
-        """A spreadsheet would take such text for a formula."""
+        """Quotes text that a spreadsheet would take for a formula."""
         if not isinstance(value, str):
             return value
-        return "'" * value.startswith(("=", "+", "-", "@", "\t")) + escape_controls(value)
+        quote = "'" if value.startswith(("=", "+", "-", "@", "\t")) else ""
+        return quote + escape_controls(value)
 
     records = [msgspec.structs.asdict(result) | report.machine for result in report.results]
     first = ["batch_size", "prompt_tokens", "new_tokens", "depth"]
     names = [name for name in dict.fromkeys([*first, *records[0]]) if name != "samples"]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerows([names, *([cell(record[name]) for name in names] for record in records)])
+    writer.writerow(names)
+    writer.writerows([cell(record[name]) for name in names] for record in records)

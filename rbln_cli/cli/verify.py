@@ -63,10 +63,9 @@ def verify(
         blank = [""] * 5
         checks = [(one.name, "ok" if one.ok else "FAILED", *blank) for one in report.checks]
         print_table([*rows, *checks], header, right=5)
-        faults = [(case.name, case.fault) for case in report.cases]
-        for name, fault in faults + [(one.name, one.fault) for one in report.checks]:
-            if fault:
-                print(styled(f"{name}: {fault}", "red"))
+        for result in report.cases + report.checks:
+            if result.fault:
+                print(styled(f"{result.name}: {result.fault}", "red"))
         verdict = "Matches" if report.ok else "Does not match"
         summary = f"{verdict} {report.reference}: max diff {report.max_abs_diff:.2g}"
         if report.mean_kl is not None:

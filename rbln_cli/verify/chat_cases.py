@@ -1,4 +1,4 @@
-"""The cases for a chat model. Both sides are fed the same tokens, so one miss cannot snowball."""
+"""The cases for a chat model. Both sides are fed the same tokens, so errors cannot compound."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,15 @@ from rbln_cli.verify import inputs
 from rbln_cli.verify.measure import Case, compare, for_steps, for_windows, merge
 from rbln_cli.verify.sides import Sides
 
-OTHER_IDS = "the token ids are not the reference's"
-
 
 def cases(sides: Sides[Model], text: str | None, images: list[LoadedImage]) -> Iterator[Case]:
     model = sides.model
-    yield from _user_text_cases(sides, text) if text else _own_text_cases(sides)
+    if text:
+        yield from _user_text_cases(sides, text)
+    else:
+        yield from _default_text_cases(sides)
     if images or (model.manifest.vision and model.prompts.tokenizer):
-        yield _image_case(sides, images or [inputs.test_card()])
+        yield _image_case(sides, images or [inputs.test_image()])
     elif model.manifest.vision:
         sides.note("The vision tower is not checked: there is no tokenizer")
 
@@ -33,10 +34,10 @@ def logits(
 
 
 def conversation(model: Model, question: str) -> list[dict[str, str]]:
-    """What `generate(question)` stands for, given the recipe."""
+    """The messages that `generate(question)` stands for, with the recipe's system prompt."""
     system = model.manifest.recipe.get("generation", {}).get("system")
-    opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, {"role": "user", "content": question}]
+    leading = [{"role": "system", "content": system}] if system else []
+    return [*leading, {"role": "user", "content": question}]
 
 
 def _tokenize(sides: Sides[Model], text: str) -> tuple[list[int], str | None]:
@@ -44,7 +45,7 @@ def _tokenize(sides: Sides[Model], text: str) -> tuple[list[int], str | None]:
     model, vision = sides.model, sides.model.manifest.vision
     assert model.prompts.tokenizer
     ids = model.prompts.tokenizer.encode(text, add_special_tokens=True)
-    fault = None if ids == sides.reference.base_tokenizer(text)["input_ids"] else OTHER_IDS
+    fault = inputs.ids_fault(ids, sides.reference.base_tokenizer(text)["input_ids"])
     image_id = vision.image_token_id if vision else None
     kept = [id for id in ids if id < model.decoder.vocab_size and id != image_id]
     if len(kept) < len(ids):
@@ -52,7 +53,7 @@ def _tokenize(sides: Sides[Model], text: str) -> tuple[list[int], str | None]:
     return kept or [0], fault
 
 
-def _own_text_cases(sides: Sides[Model]) -> Iterator[Case]:
+def _default_text_cases(sides: Sides[Model]) -> Iterator[Case]:
     """Our text is repeated until it has passed every edge."""
     decoder, fault = sides.model.decoder, None
     length = inputs.text_length(decoder)
@@ -63,7 +64,7 @@ def _own_text_cases(sides: Sides[Model]) -> Iterator[Case]:
         ids = np.random.default_rng(0).integers(decoder.vocab_size, size=length).tolist()
         ids = [id for id in ids if not (vision and id == vision.image_token_id)]
     ids = list(itertools.islice(itertools.cycle(ids), length))
-    positions = inputs.watched_positions(decoder, length)
+    positions = inputs.compared_positions(decoder, length)
     theirs = sides.reference.logits(ids, positions)
     ours = logits(sides, Prompt(ids), positions)
     yield compare(f"text, {length} tokens", ours, theirs, sides.limits, fault)
@@ -75,19 +76,19 @@ def _user_text_cases(sides: Sides[Model], text: str) -> Iterator[Case]:
     tokenizer, size = sides.model.prompts.tokenizer, inputs.window_length(sides.model.decoder)
     assert tokenizer
     ids, fault = _tokenize(sides, text)
-    opening = tokenizer.frame[0][: size - 1]
+    leading = tokenizer.frame[0][: size - 1]
     windows, steps, done = [], list[Case](), 0
     with sides.model.progress.task("Comparing the text", len(ids), "tokens") as update:
         while done < len(ids):
-            lead = opening if done else []
-            window = lead + ids[done : done + size - len(lead)]
-            positions = range(len(lead), len(window))
+            prefix = leading if done else []
+            window = prefix + ids[done : done + size - len(prefix)]
+            positions = range(len(prefix), len(window))
             theirs = sides.reference.logits(window, positions)
             ours = logits(sides, Prompt(window), positions)
             windows.append(compare("", ours, theirs, for_windows(sides.limits), fault))
             if not done:  # the whole text decides the mean KL, and these few positions do not
-                few = replace(sides, limits=for_steps(sides.limits))
-                steps += _decode_cases(few, window, positions, theirs)
+                step_sides = replace(sides, limits=for_steps(sides.limits))
+                steps += _decode_cases(step_sides, window, positions, theirs)
             done += len(positions)
             update(done)
     yield merge(f"text, {len(ids)} tokens", windows, sides.limits)
@@ -97,15 +98,17 @@ def _user_text_cases(sides: Sides[Model], text: str) -> Iterator[Case]:
 def _decode_cases(
     sides: Sides[Model], ids: list[int], positions: Sequence[int], theirs: Floats
 ) -> Iterator[Case]:
-    """Token by token over each edge, from a prefix that the cache may hold."""
+    """Decodes token by token across each edge, from a prefix that may be cached."""
     edges = [edge for edge in inputs.edges(sides.model.decoder) if 2 <= edge <= len(ids) - 2]
     if not edges and len(ids) > 3:
         edges = [len(ids) - 2]
     ours, rows = [], []
     for edge in edges:
         step = range(edge - 2, edge + 2)
-        found = logits(sides, Prompt(ids[: step.start + 1]), step, ids[step.start + 1 : step.stop])
-        ours += [row for row, position in zip(found, step, strict=True) if position in positions]
+        decoded = logits(
+            sides, Prompt(ids[: step.start + 1]), step, ids[step.start + 1 : step.stop]
+        )
+        ours += [row for row, position in zip(decoded, step, strict=True) if position in positions]
         rows += [positions.index(position) for position in step if position in positions]
     if rows:
         name = f"decode across {', '.join(map(str, edges))}"
@@ -117,20 +120,18 @@ def _image_case(sides: Sides[Model], images: list[LoadedImage]) -> Case:
     model, reference = sides.model, sides.reference
     assert model.prompts.tokenizer
     prompt = model.build_prompt(inputs.QUESTION, images=images, adapter=sides.adapter)
-    given = reference.chat_inputs(conversation(model, inputs.QUESTION), images)
-    their_ids: list[int] = given["input_ids"][0].tolist()
+    hf_inputs = reference.chat_inputs(conversation(model, inputs.QUESTION), images)
+    their_ids: list[int] = hf_inputs["input_ids"][0].tolist()
     answer = model.prompts.tokenizer.encode(inputs.ANSWER, add_special_tokens=False)
     answer = answer[: model.decoder.max_seq_len - len(prompt.token_ids)]
-    count = len(answer) + min(
-        len(prompt.token_ids) - prompt.placeholders[-1].end + 1, len(their_ids)
-    )
+    after_images = len(prompt.token_ids) - prompt.placeholders[-1].end + 1
+    count = len(answer) + min(after_images, len(their_ids))
 
     def last(ids: list[int]) -> range:
         return range(len(ids) + len(answer) - count, len(ids) + len(answer))
 
     ours = logits(sides, prompt, last(prompt.token_ids), answer)
-    theirs = reference.logits(their_ids + answer, last(their_ids), given)
-    fault = (
-        None if their_ids == prompt.token_ids else "the prompt's token ids are not transformers'"
-    )
+    theirs = reference.logits(their_ids + answer, last(their_ids), hf_inputs)
+    same_ids = their_ids == prompt.token_ids
+    fault = None if same_ids else "the prompt's token ids are not transformers'"
     return compare(f"picture, {len(prompt.token_ids)} tokens", ours, theirs, sides.limits, fault)

@@ -1,4 +1,4 @@
-"""`rbln verify`: holds an artifact against the checkpoint that it was made from."""
+"""`rbln verify`: compares an artifact with the checkpoint that it was made from."""
 
 import math
 import os
@@ -18,25 +18,17 @@ from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
 from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_pages
 from rbln_cli.tasks.base.encoder import EncoderModel
+from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.chat import Model
 from rbln_cli.units import format_bytes
-from rbln_cli.verify import (
-    chat_cases,
-    chat_checks,
-    embedding_cases,
-    encoder_cases,
-    inputs,
-    measure,
-    originals,
-    summary_checks,
-)
+from rbln_cli.verify import chat_cases, chat_checks, embed, inputs, measure, originals, summarize
+from rbln_cli.verify.encoder_cases import AnswerCases, EncoderCases, RetrieveCases
 from rbln_cli.verify.measure import Case, Check, Limits, limits_for
 from rbln_cli.verify.reference import Reference
 from rbln_cli.verify.sides import Sides
 
 DTYPES = ("float32", "bfloat16", "float16")
 TORCH_BYTES = 400 << 20  # with transformers, once imported
-_GIVE_LOGITS = ("chat", "fill-mask", "summarize")
 
 
 class Report(msgspec.Struct, frozen=True):
@@ -52,7 +44,7 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def verify(
-    model: Model | EncoderModel[Any, Any],
+    model: LoadedModel[Any],
     images: Sequence[ImageInput] = (),
     adapter: str | None = None,
     text: str | None = None,
@@ -60,29 +52,30 @@ def verify(
     reference_dtype: str = "float32",
     max_kl: float | None = None,
 ) -> Report:
-    manifest, adapter = model.manifest, adapter or model.adapters.merged
+    assert isinstance(model, Model | EncoderModel)
+    manifest = model.manifest
+    adapter = adapter or model.adapters.merged
     if reference_dtype not in DTYPES:
         raise RblnError(f"unknown dtype '{reference_dtype}'; {suggest(reference_dtype, DTYPES)}")
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise RblnError(f"the limit on KL must be 0 or more, and finite; not {max_kl}")
-    if max_kl is not None and manifest.task not in _GIVE_LOGITS:
+    has_logits = any("logits" in names for names in model.task.outputs.values())
+    if max_kl is not None and not (has_logits or "decoder" in model.task.modules[0]):
         raise RblnError(f"the task {manifest.task} gives no logits for a limit on KL; drop it")
-    preparer = model.prompts if isinstance(model, Model) else model.input_builder
-    if text is not None and preparer.tokenizer is None:
+    builder = model.prompts if isinstance(model, Model) else model.input_builder
+    if text is not None and builder.tokenizer is None:
         raise RblnError("this model has no tokenizer to read text")
     if text is not None and not text.strip():
         raise RblnError("the text is empty")
-    loaded = [page for image in images for page in load_pages(image)]
-    preparer.check_images(loaded)
+    pages = [page for image in images for page in load_pages(image)]
+    builder.check_images(pages)
     lora = model.adapters.find(adapter)
     _check_memory(manifest, reference_dtype)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     with warnings.catch_warnings(action="ignore"):
-        reference = Reference(
-            originals.find_checkpoint(model, source), reference_dtype, model.artifact
-        )
+        reference = Reference(originals.find_checkpoint(model, source), reference_dtype, model)
         _check_same_model(model, reference, source)
         isa = model.runner.describe().get("isa")
         limits = limits_for(manifest, reference.stored_dtype, reference_dtype, isa)
@@ -91,18 +84,26 @@ def verify(
         checks = _hash_checks(sides)
         with model.progress.task("Loading the checkpoint into transformers"):
             _load_reference(sides)
-        cases, more = _compare(sides, text, loaded)
-        checks += more
+        if text and len(text) > inputs.MAX_CHARACTERS:
+            sides.note(
+                f"Left out the last {len(text) - inputs.MAX_CHARACTERS:,} characters of the text: "
+                f"only its first {inputs.MAX_CHARACTERS:,} are compared"
+            )
+            text = text[: inputs.MAX_CHARACTERS]
+        # A user's text has its own progress bar.
+        with nullcontext() if text else model.progress.task("Comparing"):
+            cases, task_checks = _compare(sides, text, pages)
+        checks += task_checks
 
     judged = cases[:1] if text else cases
-    owner = "sentence-transformers" if reference.sentence_model else "transformers"
+    library = "sentence-transformers" if reference.sentence_model else "transformers"
     return Report(
         ok=all(case.ok for case in cases) and all(check.ok for check in checks),
         max_abs_diff=max(case.max_abs_diff for case in cases),
         mean_kl=measure.mean(judged, "mean_kl"),
         top1_agreement=measure.mean(judged, "top1_agreement"),
         max_kl=limits.mean_kl,
-        reference=f"{owner}{' with PEFT' if lora else ''} in {reference_dtype}",
+        reference=f"{library}{' with PEFT' if lora else ''} in {reference_dtype}",
         cases=cases,
         checks=checks,
         notes=sides.notes,
@@ -112,23 +113,20 @@ def verify(
 def _compare(
     sides: Sides[Any], text: str | None, images: list[LoadedImage]
 ) -> tuple[list[Case], list[Check]]:
-    model, task = sides.model, sides.model.manifest.task
-    if text and len(text) > inputs.MAX_CHARACTERS:
-        sides.note(
-            f"Left out the last {len(text) - inputs.MAX_CHARACTERS:,} characters of the text: "
-            f"only its first {inputs.MAX_CHARACTERS:,} are compared"
-        )
-        text = text[: inputs.MAX_CHARACTERS]
-    # A user's text has a bar of its own.
-    with nullcontext() if text else model.progress.task("Comparing"):
-        if task == "chat":
+    """Chooses a task's cases and checks. An encoder task with none of its own needs no entry."""
+    match sides.model.task.name:
+        case "chat":
             return list(chat_cases.cases(sides, text, images)), chat_checks.checks(sides)
-        windows = encoder_cases.split(sides, text) if text else None
-        cases = list(encoder_cases.cases(sides, windows, images))
-        if task == "embed":
-            cases += embedding_cases.cases(sides, windows, images)
-            return cases, embedding_cases.checks(sides)
-        return cases, summary_checks.checks(sides) if task == "summarize" else []
+        case "embed":
+            return embed.EmbedCases(sides).run(text, images), embed.checks(sides)
+        case "summarize":
+            return summarize.SummaryCases(sides).run(text, images), summarize.checks(sides)
+        case "retrieve":
+            return RetrieveCases(sides).run(text, images), []
+        case "answer":
+            return AnswerCases(sides).run(text, images), []
+        case _:
+            return EncoderCases(sides).run(text, images), []
 
 
 def _hash_checks(sides: Sides[Any]) -> list[Check]:
@@ -154,10 +152,8 @@ def _load_reference(sides: Sides[Any]) -> None:
     if not (sides.lora and name):
         reference.load()
         return
-    entry, folder = (
-        model.manifest.adapters.get(name),
-        originals.find_adapter(model, os.fspath(name)),
-    )
+    entry = model.manifest.adapters.get(name)
+    folder = originals.find_adapter(model, os.fspath(name))
     if folder is None:
         if not (entry and entry.path):
             raise RblnError(f"this folder does not hold adapter '{name}' to compare with")
@@ -176,7 +172,7 @@ def _load_reference(sides: Sides[Any]) -> None:
 def _note_changes(
     sides: Sides[Any], what: str, folder: Path, recorded: dict[str, str] | None
 ) -> None:
-    """A small change, or one that our inputs do not meet, would pass unseen."""
+    """Notes source files that changed after the compile, since no case may show the change."""
     before = {folder / name: digest for name, digest in (recorded or {}).items()}
     now = state.hash_files(filter(Path.is_file, before), sides.model.progress)
     if names := [str(path.relative_to(folder)) for path in now if now[path] != before[path]]:
@@ -184,18 +180,17 @@ def _note_changes(
 
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:
-    needed = ELEMENT_BYTES[dtype] * sum(module.parameters for module in manifest.modules.values())
-    if (needed := needed + TORCH_BYTES) > (allowed := platform.memory_bytes()):
-        way = "pass --reference-dtype bfloat16, or " * (dtype == "float32")
+    parameters = sum(module.parameters for module in manifest.modules.values())
+    needed = ELEMENT_BYTES[dtype] * parameters + TORCH_BYTES
+    if needed > (allowed := platform.memory_bytes()):
+        advice = "pass --reference-dtype bfloat16, or " if dtype == "float32" else ""
         raise RblnError(
             f"transformers needs {format_bytes(needed)} for this model in {dtype}, and the machine "
-            f"allows {format_bytes(allowed)}; {way}verify on a larger one"
+            f"allows {format_bytes(allowed)}; {advice}verify on a larger one"
         )
 
 
-def _check_same_model(
-    model: Model | EncoderModel[Any, Any], reference: Reference, name: str | None
-) -> None:
+def _check_same_model(model: LoadedModel[Any], reference: Reference, name: str | None) -> None:
     """Another kind or size of model cannot be fed the same inputs."""
 
     def sizes(config: Any) -> list[object]:
@@ -206,5 +201,5 @@ def _check_same_model(
     kind = type(reference.config)
     same_type = stored.get("model_type") == kind.get_config_dict(reference.folder)[0]["model_type"]
     if not same_type or sizes(kind.from_dict(stored)) != sizes(reference.config):
-        way = f"name {recorded or 'its own'} with --source" if name else "compile it again"
-        raise RblnError(f"{name or recorded} is not this artifact's model; {way}")
+        advice = f"name {recorded or 'its own'} with --source" if name else "compile it again"
+        raise RblnError(f"{name or recorded} is not this artifact's model; {advice}")

@@ -8,10 +8,11 @@ import transformers
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.sampling import SEARCH_KEYS
-from rbln_cli.verify.reference import Reference, failing_as
+from rbln_cli.verify.errors import reference_errors
+from rbln_cli.verify.reference import Reference
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
-_FAILS = "transformers cannot generate"
+_generation_errors = reference_errors("transformers cannot generate")  # as a decorator
 
 
 class Decoding(NamedTuple):
@@ -21,36 +22,36 @@ class Decoding(NamedTuple):
     processors: Any
     criteria: Any
 
+    @_generation_errors
     @torch.inference_mode()
     def scores(self, ids: list[int], logits: Floats) -> Floats:
-        with failing_as(_FAILS):
-            return self.processors(torch.tensor([ids]), torch.tensor(logits[None]))[0].numpy()
+        return self.processors(torch.tensor([ids]), torch.tensor(logits[None]))[0].numpy()
 
+    @_generation_errors
     def stops(self, ids: list[int]) -> bool:
-        with failing_as(_FAILS):
-            return bool(self.criteria(torch.tensor([ids]), None)[0])
+        return bool(self.criteria(torch.tensor([ids]), None)[0])
 
 
-class Generator:
+class HfGenerator:
     def __init__(self, reference: Reference, has_tokenizer: bool) -> None:
         self.model = reference.text_generator
         self.tokenizer: Any = reference.tokenizer if has_tokenizer else None
-        self._asked = reference.recipe.get("generation", {})
+        self._settings = reference.recipe.get("generation", {})
         stored = self.model.generation_config
         # Either token ends a reply: a fine-tune often changes only its tokenizer's.
-        ends = _listed(stored.eos_token_id)
+        end_ids = _as_list(stored.eos_token_id)
         if has_tokenizer and not reference.config.is_encoder_decoder:
             for tokenizer in (reference.base_tokenizer, reference.tokenizer):
-                ends += _listed(tokenizer.eos_token_id)
+                end_ids += _as_list(tokenizer.eos_token_id)
         size = reference.config.get_text_config().vocab_size
-        self.end_ids: list[int] = [id for id in dict.fromkeys(ends) if 0 <= id < size]
-        stops = _listed(self._asked.get("stop")) + _listed(stored.stop_strings)
+        self.end_ids: list[int] = [id for id in dict.fromkeys(end_ids) if 0 <= id < size]
+        stops = _as_list(self._settings.get("stop")) + _as_list(stored.stop_strings)
         self.stop_strings: list[str] = stops if has_tokenizer else []
 
     @cached_property
     def _options(self) -> dict[str, Any]:
         keys = (*_SAMPLING_KEYS, *SEARCH_KEYS, "max_new_tokens", "repetition_penalty")
-        options = {key: self._asked[key] for key in keys if key in self._asked}
+        options = {key: self._settings[key] for key in keys if key in self._settings}
         if options.keys() & set(_SAMPLING_KEYS):
             options["do_sample"] = options.get("temperature") != 0
         options |= {"eos_token_id": self.end_ids or None, "num_return_sequences": 1}
@@ -60,12 +61,12 @@ class Generator:
             options["stopping_criteria"] = transformers.StoppingCriteriaList([criterion])
         return options
 
+    @_generation_errors
     @torch.inference_mode()
     def generate(self, ids: list[int], **options: Any) -> Any:
-        given = torch.tensor([ids])
-        with failing_as(_FAILS):
-            options = self._options | {"return_dict_in_generate": True} | options
-            return self.model.generate(given, attention_mask=torch.ones_like(given), **options)
+        input_ids = torch.tensor([ids])
+        options = self._options | {"return_dict_in_generate": True} | options
+        return self.model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **options)
 
     def decoding(self, ids: list[int], **options: Any) -> Decoding:
         """Lets `generate` prepare for this prompt, and takes over in place of its loop."""
@@ -83,5 +84,7 @@ class Generator:
         return self.generate(ids, custom_generate=loop, num_beams=1, **options)
 
 
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]

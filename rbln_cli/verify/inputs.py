@@ -1,7 +1,7 @@
-"""What `verify` feeds both sides, and where it looks."""
+"""The texts and the image that `verify` feeds both sides, and the positions that it compares."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ QUESTION = "What is in this picture?"
 REQUEST = "Name a Tide."
 UNTIDY = " Café 潮汐\n"  # for what a template trims and a tokenizer normalizes
 ANSWER = " It shows bands of colour, with a few bright shapes scattered across them."
-SHORTEST, LONGEST, MAX_POSITIONS = 320, 4200, 384
+MIN_TOKENS, MAX_TOKENS, MAX_POSITIONS = 320, 4200, 384
 MAX_CHARACTERS = 1_000_000  # of a user's text
 MAX_LOGITS = 1 << 27  # that each side holds for one window of it
 TEXT = """\
@@ -34,7 +34,7 @@ yeast. Leave the dough overnight in a cool place. In the morning, fold it gently
 once more, and bake it in a very hot oven until the crust is dark and the loaf sounds hollow.
 
 "Did you lock the door?" she asked, halfway to the station. He was sure that he had, and then \
-less sure, and by the time the train came he could image the key still hanging on its hook.
+less sure, and by the time the train came he could picture the key still hanging on its hook.
 
 def mean(values):
     return sum(values) / len(values)
@@ -47,24 +47,25 @@ In dry country, some open their pores only at night and store the gas as an acid
 def edges(decoder: Decoder) -> list[int]:
     """The first positions of a second and a third chunk, block and window."""
     sizes = {decoder.prefill_chunk_size, decoder.kvcache_block_size, *filter(None, decoder.windows)}
-    found = {size * count for size in sizes for count in (1, 2)}
-    return sorted(edge for edge in found if edge + 2 <= min(decoder.max_seq_len, LONGEST))
+    positions = {size * count for size in sizes for count in (1, 2)}
+    return sorted(edge for edge in positions if edge + 2 <= min(decoder.max_seq_len, MAX_TOKENS))
 
 
 def text_length(decoder: Decoder) -> int:
     """Long enough to pass every edge."""
-    reach = max([SHORTEST, *(edge + 2 for edge in edges(decoder))])
-    return min(reach, decoder.max_seq_len, LONGEST)
+    length = max([MIN_TOKENS, *(edge + 2 for edge in edges(decoder))])
+    return min(length, decoder.max_seq_len, MAX_TOKENS)
 
 
 def window_length(decoder: Decoder) -> int:
-    return min(decoder.max_seq_len, LONGEST, MAX_LOGITS // decoder.vocab_size)
+    return min(decoder.max_seq_len, MAX_TOKENS, MAX_LOGITS // decoder.vocab_size)
 
 
 def windows(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
     """Halves a text, at a space where there is one near, until each piece fits."""
     if fits(text):
-        yield from [text] if text.strip() else []
+        if text.strip():
+            yield text
         return
     if len(text) < 2:
         raise PromptTooLongError("max_seq_len leaves no room for a text; compile with a larger one")
@@ -75,10 +76,14 @@ def windows(text: str, fits: Callable[[str], bool]) -> Iterator[str]:
     yield from windows(text[cut:], fits)
 
 
+def ids_fault(ours: Sequence[int], theirs: Sequence[int]) -> str | None:
+    return None if ours == theirs else "the token ids are not the reference's"
+
+
 def describe_difference(
-    tokenizer: Any, ours: list[int], theirs: list[int], owner: str
+    tokenizer: Any, ours: list[int], theirs: list[int], library: str
 ) -> str | None:
-    """Where two lists of ids part, and how each goes on. `tokenizer` is transformers', or None."""
+    """Says where two lists of ids first differ. `tokenizer` is transformers', or None."""
     if ours == theirs:
         return None
     pairs = enumerate(zip(ours, theirs, strict=False))
@@ -86,16 +91,16 @@ def describe_difference(
     shown = [ids[at : at + 8] for ids in (theirs, ours)]
     if tokenizer and tokenizer.decode(shown[0]) != tokenizer.decode(shown[1]):
         shown = [tokenizer.decode(ids) for ids in shown]
-    return f"from token {at + 1}, {owner} has {shown[0]!r}, and the artifact {shown[1]!r}"
+    return f"from token {at + 1}, {library} has {shown[0]!r}, and the artifact {shown[1]!r}"
 
 
-def watched_positions(decoder: Decoder, length: int) -> list[int]:
-    """All of a short text. Of a long one, the edges and an even spread: logits are large."""
+def compared_positions(decoder: Decoder, length: int) -> list[int]:
+    """Logits are large, so a long text is compared only at its edges and at an even spread."""
     spread = np.linspace(0, length - 1, min(length, MAX_POSITIONS)).round().astype(int).tolist()
     return sorted({*spread, *(edge + step for edge in edges(decoder) for step in (-2, -1, 0, 1))})
 
 
-def test_card() -> LoadedImage:
+def test_image() -> LoadedImage:
     """Not square and not symmetric, so that a flip or a wrong crop shows."""
     y, x = np.mgrid[:360, :560]
     pixels = np.stack([x * 255 // 560, y * 255 // 360, (x // 40 + y // 90) % 2 * 160], axis=-1)

@@ -1,4 +1,4 @@
-"""How far two sets of outputs are apart, and how far they may be."""
+"""Measures the distance between two outputs. A `fault` says why a case or a check failed."""
 
 from collections.abc import Sequence
 
@@ -59,14 +59,14 @@ def limits_for(
     manifest: Manifest, stored_dtype: str, reference_dtype: str, isa: str | None = None
 ) -> Limits:
     """Weights kept in the checkpoint's own format lose nothing, unless their inputs are rounded."""
-    own = {module.format for module in manifest.modules.values()}
-    formats = (own - {stored_dtype}) | {"float32", reference_dtype}
+    weights = {module.format for module in manifest.modules.values()}
+    formats = (weights - {stored_dtype}) | {"float32", reference_dtype}
     if manifest.decoder:
         formats.add(manifest.decoder.cache_format)
     if (
         manifest.target == "npu"
-        or (manifest.target == "cuda" and own != {"float32"})
-        or (isa == "avx512bf16" and "bfloat16" in own)
+        or (manifest.target == "cuda" and weights != {"float32"})
+        or (isa == "avx512bf16" and "bfloat16" in weights)
     ):
         formats.add("bfloat16")  # computed in 16 bits
     mean_kl, relative_error = np.sum([ALLOWANCES[name] for name in sorted(formats)], axis=0)
@@ -126,7 +126,7 @@ def for_windows(limits: Limits) -> Limits:
 
 
 def for_steps(limits: Limits) -> Limits:
-    """For a few positions that are part of no larger mean. They always keep some limit."""
+    """For a few decode steps, which are too few for a mean but must keep some limit."""
     if limits.relative_error is None:
         return Limits(10 * limits.mean_kl, None)
     return for_windows(limits)
@@ -134,11 +134,10 @@ def for_steps(limits: Limits) -> Limits:
 
 def mean(cases: Sequence[Case], field: str) -> float | None:
     """Over the positions of the cases that have this figure."""
-    found = [case for case in cases if getattr(case, field) is not None]
-    if not found:
-        return None
-    values, weights = [getattr(case, field) for case in found], [case.positions for case in found]
-    return float(np.average(values, weights=weights))
+    cases = [case for case in cases if getattr(case, field) is not None]
+    values = [getattr(case, field) for case in cases]
+    weights = [case.positions for case in cases]
+    return float(np.average(values, weights=weights)) if cases else None
 
 
 def _incomparable(ours: Floats, theirs: Floats) -> str | None:
@@ -160,6 +159,7 @@ def _above(limits: Limits, mean_kl: float | None, relative: float) -> str | None
 
 
 def _distances(ours: Floats, theirs: Floats) -> tuple[float, float, float, float]:
+    """One position's largest difference, relative error, KL and top-1 agreement."""
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
     log_a, log_b = (x - x.max() - np.log(np.exp(x - x.max()).sum()) for x in (a, b))
     kl = np.maximum(0, (np.exp(log_b) * (log_b - log_a)).sum())

@@ -1,5 +1,8 @@
-"""Finds the checkpoint and the adapter that an artifact was made from, with all of their settings
-files: one that the compile passed over is just what the reference has to see."""
+"""Finds the checkpoint and the adapter that an artifact was made from.
+
+Files are chosen more widely than in checkpoint/source.py, on purpose: the reference has to see any
+file that the compile wrongly passed over.
+"""
 
 import re
 from pathlib import Path
@@ -50,8 +53,8 @@ def find_adapter(model: LoadedModel[Any], name: str) -> Path | None:
 
 def _fetch(location: hub.Location, progress: Progress) -> hub.Folder:
     def choose(names: list[str]) -> list[str]:
-        kinds = ([name for name in names if re.fullmatch(kind, name)] for kind in _WEIGHTS)
-        weights: list[str] = next(filter(None, kinds), [])
+        matches = ([name for name in names if re.fullmatch(pattern, name)] for pattern in _WEIGHTS)
+        weights: list[str] = next(filter(None, matches), [])
         weights += [name for name in lora.WEIGHTS if name in names][:1]
         return [name for name in names if _SETTINGS.fullmatch(name)] + weights
 

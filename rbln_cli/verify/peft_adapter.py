@@ -17,13 +17,13 @@ except ImportError:
 
 
 def load_adapter(model: Any, folder: Path) -> bool:
-    """Loads it into `model` as a user would. PEFT skips tensors whose names do not match, and we
-    would then be compared with the base model. So this is false unless every matrix has landed,
-    and the model is then of no further use."""
+    """Loads it into `model` as a user would. PEFT skips tensors whose names do not match, which
+    would leave the base model. Returns False unless every matrix was loaded, and the model must
+    then be discarded."""
 
     def matrices(tensors: Iterable[tuple[str, torch.Tensor]]) -> Counter[bytes]:
-        own = (tensor for name, tensor in tensors if ".lora_" in name)
-        return Counter(tensor.detach().float().numpy().tobytes() for tensor in own)
+        lora_tensors = (tensor for name, tensor in tensors if ".lora_" in name)
+        return Counter(tensor.detach().float().numpy().tobytes() for tensor in lora_tensors)
 
     try:
         peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
@@ -41,12 +41,12 @@ def load_renamed(model: Any, folder: Path, prefixes: dict[str, str]) -> None:
     renamed, state = {}, {}
     for key, tensor in peft.load_peft_weights(str(folder), device="cpu").items():
         key = key.removeprefix("base_model.model.").replace(".default.", ".")
-        saved, found, matrix = key.partition(".lora_")
-        if not found:  # such as the copy of a head
+        saved, is_lora, matrix = key.partition(".lora_")
+        if not is_lora:  # such as the copy of a head
             saved, _, leaf = key.replace(".base_layer.", ".").rpartition(".")
         if (name := modules.get(our_name(f"{saved}.", prefixes))) is None:
             continue  # a layer that this class lacks, such as the head of an embedder
-        if found:
+        if is_lora:
             renamed[saved] = name
             state[f"{name}.lora_{matrix[0]}.default.weight"] = tensor
         else:

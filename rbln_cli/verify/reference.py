@@ -1,4 +1,4 @@
-"""The other side, loaded as a user would load it: by transformers' Auto classes, with PEFT for an
+"""The reference, loaded as a user would load it: by transformers' Auto classes, with PEFT for an
 adapter, and by sentence-transformers where the checkpoint has its files.
 
 Nothing here may come from our own reading of the checkpoint, or it would repeat our mistakes. The
@@ -7,8 +7,7 @@ task and the recipe's keys are the user's own choices, and are followed.
 
 import gc
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,93 +16,63 @@ import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats
-from rbln_cli.errors import RblnError
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.verify import sentence_model
+from rbln_cli.verify.errors import reference_errors
 
 Inputs = dict[str, torch.Tensor]
 Messages = Sequence[Mapping[str, str]]
 _SIZE_OPTIONS = ("size", "crop_size", "do_center_crop", "keep_aspect_ratio")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_AUTO_CLASSES = {
-    "chat": "AutoModelForCausalLM",
-    "embed": "AutoModel",
-    "classify": "AutoModelForZeroShotImageClassification",
-    "retrieve": "AutoModelForPreTraining",
-    "fill-mask": "AutoModelForMaskedLM",
-    "answer": "AutoModelForQuestionAnswering",
-    "summarize": "AutoModelForSeq2SeqLM",
-    "depth": "AutoModelForDepthEstimation",
-}
-
-
-class ReferenceFailure(RblnError):
-    """The other side cannot do what it was asked, so there is nothing to compare with."""
-
-
-@contextmanager
-def failing_as(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (RblnError, MemoryError):
-        raise
-    except Exception as error:  # these libraries raise many kinds
-        raise ReferenceFailure(f"{what}: {' '.join(str(error).split())}") from None
 
 
 class Reference:
-    def __init__(self, folder: Path, dtype: str, artifact: Artifact) -> None:
-        self.folder, self._dtype, self._task = folder, dtype, artifact.manifest.task
+    def __init__(self, folder: Path, dtype: str, ours: LoadedModel[Any]) -> None:
+        self.folder, self._dtype = folder, dtype
+        self._auto_class = ours.task.auto_class
         self._adapter_folder: Path | None = None
-        self.recipe = recipe = artifact.manifest.recipe
-        with failing_as(f"transformers cannot load {folder}"):
+        self.recipe = recipe = ours.manifest.recipe
+        with reference_errors(f"transformers cannot load {folder}"):
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.stored_dtype = str(self.config.dtype).removeprefix("torch.")
-        self.has_sentence_files = (
-            self._task == "embed"
-            and not artifact.manifest.vision
-            and (folder / "modules.json").is_file()
-        )
+        is_text_embedder = self._auto_class == "AutoModel" and not ours.manifest.vision
+        self.has_sentence_files = is_text_embedder and (folder / "modules.json").is_file()
         self._image_options = dict(recipe.get("image", {}))
-        if self._task == "depth" or "image_size" in recipe:  # a graph has one size
-            ours = artifact.json("preprocessor_config.json")
+        # These checkpoints take any image size, but a graph has only the size that was compiled.
+        if "predicted_depth" in ours.task.outputs.get("vision", ()) or "image_size" in recipe:
+            stored = ours.artifact.json("preprocessor_config.json")
             self._image_options |= {
-                key: ours[key] for key in _SIZE_OPTIONS if ours.get(key) is not None
+                k: stored[k] for k in _SIZE_OPTIONS if stored.get(k) is not None
             }
-        self._resized = (
-            {"interpolate_pos_encoding": True} if recipe.get("interpolate_pos_encoding") else {}
-        )
         self.model: Any = None
         self.sentence_model: Any = None
 
     def load(self) -> None:
-        # Its faster attention leaves a soft cap out, and gives no weights.
-        plain = self.recipe.get("output_attentions") or getattr(
-            self.config.get_text_config(), "attn_logit_softcapping", None
-        )
         options: dict[str, Any] = {"dtype": getattr(torch, self._dtype)}
-        options |= {"attn_implementation": "eager"} if plain else {}
+        soft_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        if soft_cap or self.recipe.get("output_attentions"):  # SDPA supports neither
+            options["attn_implementation"] = "eager"
         if self.has_sentence_files and sentence_model.is_installed():
-            with failing_as(f"sentence-transformers cannot load {self.folder}"):
+            with reference_errors(f"sentence-transformers cannot load {self.folder}"):
                 self.sentence_model = sentence_model.load(self.folder, options, self.recipe)
             self.model = self.sentence_model[0].auto_model
             return
-        with failing_as(f"transformers cannot load {self.folder}"):
+        with reference_errors(f"transformers cannot load {self.folder}"):
             loader = self._model_class().from_pretrained
             self.model = loader(self.folder, trust_remote_code=False, **options).eval()
 
     def _model_class(self) -> Any:
         declared = (self.config.architectures or [""])[0]
-        if self._task == "embed" and declared.endswith("WithProjection"):  # no Auto class has it
-            return getattr(transformers, declared)
-        if self._task == "chat" and self._sees_images:
+        if self._auto_class == "AutoModel" and declared.endswith("WithProjection"):
+            return getattr(transformers, declared)  # no Auto class has CLIP's projection
+        if self._auto_class == "AutoModelForCausalLM" and self._has_vision:
             return transformers.AutoModelForImageTextToText
-        return getattr(transformers, _AUTO_CLASSES[self._task])
+        return getattr(transformers, self._auto_class)
 
     @property
-    def _sees_images(self) -> bool:
+    def _has_vision(self) -> bool:
         return getattr(self.config, "vision_config", None) is not None
 
     def add_adapter(self, folder: Path, scaling_factor: float, prefixes: dict[str, str]) -> bool:
@@ -111,27 +80,29 @@ class Reference:
         from rbln_cli.verify import peft_adapter
 
         self._adapter_folder = folder
-        with failing_as(f"PEFT cannot load {folder}"):
-            landed = peft_adapter.load_adapter(self.model, folder)
-            if not landed:
+        with reference_errors(f"PEFT cannot load {folder}"):
+            is_loaded = peft_adapter.load_adapter(self.model, folder)
+            if not is_loaded:
                 self.model = self.sentence_model = None
                 gc.collect()
                 self.load()
                 peft_adapter.load_renamed(self.model, folder, prefixes)
             peft_adapter.scale_adapter(self.model, scaling_factor)
-        return landed
+        return is_loaded
 
     @cached_property
     def tokenizer(self) -> Any:
         """An adapter's own, if it was saved with one."""
-        if (own := self._adapter_folder) is None:
+        if (folder := self._adapter_folder) is None:
             return self.base_tokenizer
-        if any((own / name).is_file() for name in _TOKENIZER_FILES):
-            return _load_tokenizer(own)
-        stored = _read(own / "special_tokens_map.json") | _read(own / "tokenizer_config.json")
+        if any((folder / name).is_file() for name in _TOKENIZER_FILES):
+            return _load_tokenizer(folder)
+        stored = _read_json(folder / "special_tokens_map.json") | _read_json(
+            folder / "tokenizer_config.json"
+        )
         named = {key: stored[key] for key in ("bos_token", "eos_token") if stored.get(key)}
-        spelt = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
-        return _load_tokenizer(self.folder, **spelt) if spelt else self.base_tokenizer
+        tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
+        return _load_tokenizer(self.folder, **tokens) if tokens else self.base_tokenizer
 
     @cached_property
     def base_tokenizer(self) -> Any:
@@ -139,7 +110,7 @@ class Reference:
 
     @cached_property
     def _processor(self) -> Any:
-        with failing_as(f"transformers cannot load the processor in {self.folder}"):
+        with reference_errors(f"transformers cannot load the processor in {self.folder}"):
             return transformers.AutoProcessor.from_pretrained(
                 self.folder, backend="pil", trust_remote_code=False
             )
@@ -151,72 +122,80 @@ class Reference:
             if (path := folder / "chat_template.jinja").is_file():
                 return path.read_text("utf-8")
             for name in ("chat_template.json", "tokenizer_config.json"):
-                if isinstance(template := _read(folder / name).get("chat_template"), list):
+                if isinstance(template := _read_json(folder / name).get("chat_template"), list):
                     template = {entry["name"]: entry["template"] for entry in template}["default"]
                 if template:
                     return template
-        own = self._processor.chat_template if self._sees_images else None
-        template = own or self.base_tokenizer.chat_template
+        processor_template = self._processor.chat_template if self._has_vision else None
+        template = processor_template or self.base_tokenizer.chat_template
         return template["default"] if isinstance(template, dict) else template
 
     def chat_inputs(self, messages: Messages, images: Sequence[LoadedImage] = ()) -> Inputs:
         """The images open the last message. A model with no template takes only that one."""
-        pil_images, text = [image.image for image in images], messages[-1]["content"]
+        pil_images = [image.image for image in images]
+        text = messages[-1]["content"]
         options: dict[str, Any] = {"return_tensors": "pt"}
-        with failing_as("transformers cannot make the prompt"):
+        with reference_errors("transformers cannot make the prompt"):
             if not self.chat_template and pil_images:
                 llava = self.config.model_type == "llava_next"
-                lead = self._processor.image_token * len(pil_images) if llava else ""
-                return self.processor_inputs(lead + text, images)
+                prefix = self._processor.image_token * len(pil_images) if llava else ""
+                return self.processor_inputs(prefix + text, images)
             if not self.chat_template:
                 return dict(self.tokenizer(text, **options))
             options |= {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
             options["chat_template"] = self.chat_template
-            if not self._sees_images:
+            if not self._has_vision:
                 return dict(self.tokenizer.apply_chat_template(list(messages), **options))
-            parted: Any = [
-                {"role": one["role"], "content": [{"type": "text", "text": one["content"]}]}
-                for one in messages
+            with_parts: Any = [
+                {"role": message["role"], "content": [{"type": "text", "text": message["content"]}]}
+                for message in messages
             ]
-            parted[-1]["content"][:0] = [{"type": "image", "image": image} for image in pil_images]
+            with_parts[-1]["content"][:0] = [
+                {"type": "image", "image": image} for image in pil_images
+            ]
             options["processor_kwargs"] = dict(self._image_options) if pil_images else {}
-            return dict(self._processor.apply_chat_template(parted, **options))
+            return dict(self._processor.apply_chat_template(with_parts, **options))
 
     def processor_inputs(self, text: str | None, images: Sequence[LoadedImage]) -> Inputs:
         pil_images = [image.image for image in images] or None
         texts = [text] if text else None  # ColPali's would split a string
-        with failing_as(f"transformers' processor for {self.folder} fails"):
+        with reference_errors(f"transformers' processor for {self.folder} fails"):
             options = {"return_tensors": "pt", **self._image_options}
             return dict(self._processor(images=pil_images, text=texts, **options))
 
-    def text_inputs(self, text: str, pair: str | None, most: int) -> Inputs:
-        cut = "only_second" if pair else True
-        options = {"truncation": cut, "max_length": most, "split_special_tokens": True}
-        with failing_as(f"transformers' tokenizer for {self.folder} fails"):
+    def text_inputs(self, text: str, pair: str | None, max_length: int) -> Inputs:
+        truncation = "only_second" if pair else True
+        options = {"truncation": truncation, "max_length": max_length, "split_special_tokens": True}
+        with reference_errors(f"transformers' tokenizer for {self.folder} fails"):
             return dict(self.tokenizer(text, pair, return_tensors="pt", **options))
 
     def image_inputs(self, image: LoadedImage) -> Inputs:
-        with failing_as(f"transformers' processor for {self.folder} fails"):
+        with reference_errors(f"transformers' processor for {self.folder} fails"):
             options = {"backend": "pil", "trust_remote_code": False, **self._image_options}
             processor = AutoImageProcessor.from_pretrained(self.folder, **options)
             return dict(processor(image.image, return_tensors="pt"))
 
     @torch.inference_mode()
-    def outputs(self, inputs: Inputs, **wanted: bool) -> dict[str, Floats]:
+    def outputs(self, inputs: Inputs) -> dict[str, Floats]:
         """For one input, under our graphs' names."""
-        model, given = self.model, self._converted(inputs)
-        given.pop("labels", None)
-        if hasattr(model, "logit_scale"):  # two towers, of which an input goes through one
-            seen = "pixel_values" in given
-            found = dict((model.vision_model if seen else model.text_model)(**given, **wanted))
-            if project := getattr(model, "visual_projection" if seen else "text_projection", None):
-                found["image_embeds" if seen else "text_embeds"] = project(found["pooler_output"])
+        model, arguments = self.model, self._converted(inputs)
+        arguments.pop("labels", None)
+        if self.recipe.get("output_hidden_states"):
+            arguments["output_hidden_states"] = True
+        if hasattr(model, "logit_scale"):  # CLIP: an input goes through one of two towers
+            is_image = "pixel_values" in arguments
+            tower = model.vision_model if is_image else model.text_model
+            outputs = dict(tower(**arguments))
+            projection = "visual_projection" if is_image else "text_projection"
+            if project := getattr(model, projection, None):
+                name = "image_embeds" if is_image else "text_embeds"
+                outputs[name] = project(outputs["pooler_output"])
         else:
-            found = dict(model(**given, **wanted))
+            outputs = dict(model(**arguments))
         for kind in ("hidden_states", "attentions"):
-            layers = found.pop(kind, None) or found.get(f"decoder_{kind}", ())
-            found |= {f"{kind}.{index}": layer for index, layer in enumerate(layers)}
-        return {n: t[0].float().numpy() for n, t in found.items() if isinstance(t, torch.Tensor)}
+            layers = outputs.pop(kind, None) or outputs.get(f"decoder_{kind}", ())
+            outputs |= {f"{kind}.{index}": layer for index, layer in enumerate(layers)}
+        return {n: t[0].float().numpy() for n, t in outputs.items() if isinstance(t, torch.Tensor)}
 
     @property
     def text_generator(self) -> Any:
@@ -237,22 +216,25 @@ class Reference:
                 inputs[name] = torch.nn.functional.pad(tensor, (0, len(ids) - tensor.shape[1]))
             elif name.startswith(("pixel_", "image_")):
                 inputs[name] = tensor
-        found = (self.model if images else self.text_generator)(
-            **self._converted(inputs), logits_to_keep=torch.tensor(positions), use_cache=False
-        )
-        return found.logits[0].float().numpy()
+        model = self.model if images else self.text_generator
+        keep = torch.tensor(positions)
+        outputs = model(**self._converted(inputs), logits_to_keep=keep, use_cache=False)
+        return outputs.logits[0].float().numpy()
 
     def _converted(self, inputs: Inputs) -> dict[str, Any]:
-        found = {
-            n: t.to(self.model.dtype) if t.is_floating_point() else t for n, t in inputs.items()
+        converted: dict[str, Any] = {
+            name: tensor.to(self.model.dtype) if tensor.is_floating_point() else tensor
+            for name, tensor in inputs.items()
         }
-        return found | (self._resized if "pixel_values" in inputs else {})
+        if "pixel_values" in inputs and self.recipe.get("interpolate_pos_encoding"):
+            converted["interpolate_pos_encoding"] = True
+        return converted
 
 
 def _load_tokenizer(folder: Path, **tokens: str) -> Any:
-    with failing_as(f"transformers cannot load the tokenizer in {folder}"):
+    with reference_errors(f"transformers cannot load the tokenizer in {folder}"):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **tokens)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -1,4 +1,4 @@
-"""sentence-transformers' side of an embedder, with the recipe's own keys over the checkpoint's."""
+"""Loads and runs an embedder in sentence-transformers. The recipe overrides the checkpoint."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rbln_cli.engine.job import Floats
+from rbln_cli.verify.errors import reference_errors
 
 
 def is_installed() -> bool:
@@ -29,9 +30,9 @@ def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any])
     steps = list(model)[1:]
     if pooling := recipe.get("pooling"):
         mode = "lasttoken" if pooling == "last" else pooling
-        own = Pooling(model[0].auto_model.config.hidden_size, pooling_mode=mode)
-        own.include_prompt = all(getattr(step, "include_prompt", True) for step in steps)
-        steps = [own, *(step for step in steps if not isinstance(step, Pooling))]
+        pooler = Pooling(model[0].auto_model.config.hidden_size, pooling_mode=mode)
+        pooler.include_prompt = all(getattr(step, "include_prompt", True) for step in steps)
+        steps = [pooler, *(step for step in steps if not isinstance(step, Pooling))]
     if (normalize := recipe.get("normalize")) is not None:
         steps = [step for step in steps if not isinstance(step, Normalize)]
         model.encode = partial(model.encode, normalize_embeddings=normalize)
@@ -40,7 +41,7 @@ def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any])
 
 
 def length_limit(model: Any) -> int | None:
-    """The most tokens that it reads of a text."""
+    """The number of tokens at which the model truncates a text."""
     lengths = [options.get("max_length") for options in _text_options(model)]
     return next(filter(None, lengths), model.max_seq_length)
 
@@ -50,10 +51,11 @@ def _text_options(model: Any) -> list[dict[str, Any]]:
     return [stored.get(key) or {} for key in ("common", "text")]
 
 
+@reference_errors("sentence-transformers cannot encode a text")
 def encode(
     model: Any, text: str, rows_for: Callable[[list[int]], Floats] | None = None
 ) -> tuple[Floats, list[int]]:
-    """A text's vector, and the ids that it was read as. `rows_for` stands in for the transformer,
+    """A text's vector, and its token ids. `rows_for` stands in for the transformer,
     so that only the steps after it are sentence-transformers'."""
     ids: list[int] = []
 

@@ -1,4 +1,4 @@
-"""The two sides of a comparison, and what becomes of one that either side cannot finish."""
+"""The two sides of a comparison: the artifact ("ours") and the reference ("theirs")."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,15 +8,16 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.verify import measure
+from rbln_cli.verify.errors import ReferenceFailure
 from rbln_cli.verify.measure import Case, Check, Limits
-from rbln_cli.verify.reference import Reference, ReferenceFailure
+from rbln_cli.verify.reference import Reference
 
-Loaded = TypeVar("Loaded", bound=LoadedModel[Any], covariant=True)
+ModelT = TypeVar("ModelT", bound=LoadedModel[Any], covariant=True)
 
 
 @dataclass(frozen=True)
-class Sides(Generic[Loaded]):
-    model: Loaded
+class Sides(Generic[ModelT]):
+    model: ModelT
     reference: Reference
     adapter: str | None
     lora: Lora | None
@@ -29,7 +30,7 @@ class Sides(Generic[Loaded]):
         self.model.progress.note(message)
 
     def case(self, name: str, compare: Callable[[], Case]) -> Case:
-        """Our side refuses to hand over NaN, which must fail the case and not end the command."""
+        """The artifact raises on NaN, which must fail the case and not end the command."""
         try:
             return compare()
         except PromptTooLongError:
@@ -38,17 +39,18 @@ class Sides(Generic[Loaded]):
             return measure.failed(name, f"the artifact gives no answer: {_cause(error)}")
 
     def checks(self, faults: dict[str, Callable[[], str | None]]) -> list[Check]:
-        """Each function gives what differs. A check that cannot be made is noted, not passed."""
-        found = []
+        """Each function returns a fault or None. A check that cannot run is noted, not passed."""
+        checks = []
         for name, find_fault in faults.items():
             try:
-                found.append(measure.check(name, find_fault()))
+                checks.append(measure.check(name, find_fault()))
             except (PromptTooLongError, ReferenceFailure) as error:
                 self.note(f"Not checked, {name}: {_cause(error)}")
             except RequestError as error:
-                found.append(measure.check(name, f"the artifact gives no answer: {_cause(error)}"))
-        return found
+                checks.append(measure.check(name, f"the artifact gives no answer: {_cause(error)}"))
+        return checks
 
 
-def _cause(fault: Exception) -> str:
-    return str(fault).partition("; ")[0]
+def _cause(error: Exception) -> str:
+    """The message without its advice."""
+    return str(error).partition("; ")[0]

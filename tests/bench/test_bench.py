@@ -11,9 +11,11 @@ import pytest
 from PIL import Image
 
 from rbln_cli import RblnError
+from rbln_cli.bench.base import Case
 from rbln_cli.bench.baseline import Baseline
-from rbln_cli.bench.encoders import ReadingBench
-from rbln_cli.bench.sweep import Bench, Case, plan_cases
+from rbln_cli.bench.chat import ChatBench
+from rbln_cli.bench.encoders import EncoderBench
+from rbln_cli.bench.report import plan_cases
 from rbln_cli.cli.bench import _allowed_percent
 from tests import tiny
 
@@ -36,7 +38,7 @@ def test_every_repeat_does_all_the_work_though_the_model_ends_at_once(
     model, encoded = load(folder), itertools.count()
     steps, encode = spy(model, monkeypatch), model.runner.executor.execute
     monkeypatch.setattr(model.runner.executor, "execute", lambda *a: (next(encoded), encode(*a))[1])
-    bench = Bench(model, Case(1, 60, 9), [tiny.image()])
+    bench = ChatBench(model, Case(1, 60, 9), [tiny.image()])
     for _ in range(3):
         steps.clear()
         bench.sample()
@@ -47,7 +49,7 @@ def test_every_repeat_does_all_the_work_though_the_model_ends_at_once(
 def test_rates_are_summed_over_a_batch_that_stays_full(load, monkeypatch):
     model = load("llama", batch_size=4)
     steps = spy(model, monkeypatch)
-    sample = Bench(model, Case(4, 40, 10)).sample()
+    sample = ChatBench(model, Case(4, 40, 10)).sample()
     assert [len(step.token_ids) for step in steps if step.graph != "prefill"] == [4] * 9
     assert (sample.decode_tokens_per_s, sample.tpot_ms) == (4, 1000)
     assert sample.prefill_tokens_per_s == 160 / (len(steps) - 9)
@@ -56,7 +58,7 @@ def test_rates_are_summed_over_a_batch_that_stays_full(load, monkeypatch):
 def test_depth_is_in_the_context_and_not_in_the_time(load, monkeypatch):
     model = load("gemma3_text")
     steps = spy(model, monkeypatch)
-    assert Bench(model, Case(1, 32, 3, depth=100)).sample().prefill_tokens_per_s == 16
+    assert ChatBench(model, Case(1, 32, 3, depth=100)).sample().prefill_tokens_per_s == 16
     assert steps[-1].positions == [133]
 
 
@@ -143,7 +145,7 @@ def test_a_limit_that_could_not_fail_is_refused_or_named(tmp_path, capsys):
 def test_each_page_of_a_tiff_is_timed(load, here):
     tiny.image(0).save("scan.tif", save_all=True, append_images=[tiny.image(1)])
     model = load("clip_vision")
-    bench = ReadingBench(model, Case(1, 0, 0), ["scan.tif"])
+    bench = EncoderBench(model, Case(1, 0, 0), ["scan.tif"])
     result = bench.result([bench.sample()], 0, None)
     assert result.image_tokens == 2 * model.manifest.vision.tokens_per_tile
 

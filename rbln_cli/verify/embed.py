@@ -1,4 +1,4 @@
-"""Follows a text or an image to its vector, through `embed`."""
+"""The cases and checks of the task embed, which follow an input to its final vector."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.errors import listing
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.tasks.embed import Embedder
 from rbln_cli.verify import inputs, sentence_model
+from rbln_cli.verify.encoder_cases import EncoderCases
 from rbln_cli.verify.measure import ALLOWANCES, Case, Check, Limits, compare_values, merge
-from rbln_cli.verify.reference import failing_as
+from rbln_cli.verify.reference import Inputs
 from rbln_cli.verify.sides import Sides
 
-_SHORT = inputs.ANSWER.strip()
 _POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),
     "max": lambda rows: rows.max(axis=0),
@@ -23,8 +24,35 @@ _POOLINGS = {
 }
 
 
-def cases(
-    sides: Sides[Embedder], windows: list[str] | None, images: list[LoadedImage]
+class EmbedCases(EncoderCases):
+    def run(self, text: str | None, images: list[LoadedImage]) -> list[Case]:
+        if text and self.reference.sentence_model:
+            special = [t for t in self.reference.tokenizer.all_special_tokens if t in text]
+            for token in special:
+                text = text.replace(token, " ")
+            if special:
+                self.sides.note(
+                    f"Left out {listing(special)} from the text: sentence-transformers would take "
+                    "them for control tokens, and rbln never does"
+                )
+        return super().run(text, images)
+
+    def cases(self, windows: list[str], images: list[LoadedImage]) -> Iterator[Case]:
+        yield from super().cases(windows, images)
+        yield from _vector_cases(self.sides, windows, images)
+
+    def their_text(self, text: str) -> Inputs:
+        """Only sentence-transformers knows the prompt and template in its own files."""
+        if self.reference.sentence_model:
+            ids = sentence_model.encode(self.reference.sentence_model, text)[1]
+            return {"input_ids": torch.tensor([ids])}
+        if self.reference.has_sentence_files:
+            return {"input_ids": torch.tensor([self.our_text(text, truncate=True).token_ids])}
+        return super().their_text(text)
+
+
+def _vector_cases(
+    sides: Sides[Embedder], windows: list[str], images: list[LoadedImage]
 ) -> Iterator[Case]:
     model, reference = sides.model, sides.reference
     if reference.has_sentence_files and not reference.sentence_model:
@@ -35,32 +63,27 @@ def cases(
     elif model.manifest.text and not model.input_builder.tokenizer:
         sides.note("The pooling is not checked: there is no tokenizer")
     elif windows:
-        found = [sides.case("", partial(_text_case, sides, "", window)) for window in windows]
-        yield merge("embedding of the text", found, sides.limits)
+        cases = [sides.case("", partial(_text_case, sides, "", window)) for window in windows]
+        yield merge("embedding of the text", cases, sides.limits)
     elif model.manifest.text:
-        # The long one passes the length limit, unless that would take too long to read.
-        most = min(model.manifest.text.max_seq_len, inputs.LONGEST)
-        long = inputs.TEXT * (1 + most // len(inputs.TEXT.split()))
-        for name, text in (("a sentence", _SHORT), ("a long text", long)):
+        # The long one passes the length limit, unless that would take too long.
+        max_tokens = min(model.manifest.text.max_seq_len, inputs.MAX_TOKENS)
+        long = inputs.TEXT * (1 + max_tokens // len(inputs.TEXT.split()))
+        for name, text in (("a sentence", inputs.ANSWER.strip()), ("a long text", long)):
             name = f"embedding of {name}"
             yield sides.case(name, partial(_text_case, sides, name, text))
-    for image in (images or [inputs.test_card()]) if model.manifest.vision else ():
+    for image in images:
         name = "embedding of a picture"
         yield sides.case(name, partial(_image_case, sides, name, image))
 
 
 def checks(sides: Sides[Embedder]) -> list[Check]:
-    """A quantized vector may be as far from the truth as one that was pooled or cut wrongly. These
-    do not depend on precision."""
+    """A quantized vector may be as far from the truth as one that was pooled or cut wrongly, so
+    these checks do not depend on precision."""
     if not (sides.reference.sentence_model and sides.model.input_builder.tokenizer):
         return []
-    return sides.checks(
-        {
-            "prompt": lambda: _prompt_fault(sides),
-            "length limit": lambda: _length_fault(sides),
-            "pooling": lambda: _pooling_fault(sides),
-        }
-    )
+    faults = {"prompt": _prompt_fault, "length limit": _length_fault, "pooling": _pooling_fault}
+    return sides.checks({name: partial(fault, sides) for name, fault in faults.items()})
 
 
 def _text_case(sides: Sides[Embedder], name: str, text: str) -> Case:
@@ -68,11 +91,10 @@ def _text_case(sides: Sides[Embedder], name: str, text: str) -> Case:
     assert model.manifest.text
     ours = model.embed(text, truncate=True, adapter=sides.adapter)
     if reference.sentence_model:
-        with failing_as("sentence-transformers cannot encode a text"):
-            theirs = sentence_model.encode(reference.sentence_model, text)[0]
+        theirs = sentence_model.encode(reference.sentence_model, text)[0]
     else:
-        given = reference.text_inputs(text, None, model.manifest.text.max_seq_len)
-        theirs = _vector(sides, reference.outputs(given), is_image=False)
+        hf_inputs = reference.text_inputs(text, None, model.manifest.text.max_seq_len)
+        theirs = _vector(sides, reference.outputs(hf_inputs), is_image=False)
     return compare_values(name, ours, theirs, sides.limits)
 
 
@@ -83,7 +105,7 @@ def _image_case(sides: Sides[Embedder], name: str, image: LoadedImage) -> Case:
 
 
 def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
-    """For a checkpoint that does not say how to pool: by the recipe, or as the manual has it."""
+    """For a checkpoint that does not say how to pool: by the recipe, or by our default."""
     recipe, model_type = sides.reference.recipe, sides.reference.config.model_type
     if is_image or model_type.startswith("clip"):
         names = [key for key in ("image_embeds", "text_embeds", "pooler_output") if key in outputs]
@@ -98,9 +120,9 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
 
 def _prompt_fault(sides: Sides[Embedder]) -> str | None:
     text = inputs.REQUEST + inputs.UNTIDY
-    with failing_as("sentence-transformers cannot encode a text"):
-        theirs = sentence_model.encode(sides.reference.sentence_model, text)[1]
-    tokenizer, ours = sides.reference.tokenizer, sides.model.tokenize(text, truncate=True)
+    theirs = sentence_model.encode(sides.reference.sentence_model, text)[1]
+    ours = sides.model.tokenize(text, truncate=True)
+    tokenizer = sides.reference.tokenizer
     return inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers")
 
 
@@ -115,14 +137,13 @@ def _length_fault(sides: Sides[Embedder]) -> str | None:
 
 
 def _pooling_fault(sides: Sides[Embedder]) -> str | None:
-    """Both sides make a vector of our own rows."""
+    """Both sides pool the artifact's hidden states."""
     model = sides.model
 
     def our_rows(ids: list[int]) -> Floats:
         return model.encode(token_ids=ids, adapter=sides.adapter)["last_hidden_state"]
 
     ours = model.embed(inputs.REQUEST, truncate=True, adapter=sides.adapter)
-    with failing_as("sentence-transformers cannot encode a text"):
-        theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST, our_rows)[0]
+    theirs = sentence_model.encode(sides.reference.sentence_model, inputs.REQUEST, our_rows)[0]
     fault = compare_values("", ours, theirs, Limits(*ALLOWANCES["float32"])).fault
     return fault and f"sentence-transformers makes another vector of the same rows: {fault}"
