@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import rbln_cli
-from rbln_cli.checkpoint.source import find_source
+from rbln_cli.checkpoint.source import fetch_weights, find_source
 from rbln_cli.refs import read_recipe
 
 CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()
@@ -73,7 +73,7 @@ def started(*command: object) -> Iterator[int]:
 
 def downloaded(recipe: str) -> Path:
     """The checkpoint of a shipped recipe."""
-    return find_source(read_recipe(recipe), weights=True).path
+    return fetch_weights(find_source(read_recipe(recipe))).path
 
 
 def compiled(name: str, recipe: str, **overrides: Any) -> Path:

@@ -126,21 +126,21 @@ def steady(path: str, number: int) -> Body:
     return {"input": text} if path == EMBED else chat(text, max_tokens=4, stream=True)
 
 
-def hostile_status(port: int, path: str, body: bytes | None, patience: float | None) -> str:
-    """It reads the answer without parsing it, to leave this process's GIL to the others."""
+def hostile_status(port: int, path: str, body: bytes | None, timeout_s: float | None) -> str:
+    """Reads the response without parsing it, to leave this process's GIL to the others."""
     if body is None:
         time.sleep(2)
         return ""
     with suppress(TimeoutError), sent(port, path, body) as link:
         assert isinstance(link.sock, socket.socket)
-        link.sock.settimeout(patience)
+        link.sock.settimeout(timeout_s)
         response = link.getresponse()
         response.read()
         return str(response.status)
     return "Hung up"
 
 
-def beside(port: int, path: str, body: bytes | None, patience: float | None) -> list[str]:
+def beside(port: int, path: str, body: bytes | None, timeout_s: float | None) -> list[str]:
     done, waits = threading.Event(), {path: [0.0], "/health": [0.0]}
 
     def keep_asking(route: str) -> None:
@@ -155,7 +155,7 @@ def beside(port: int, path: str, body: bytes | None, patience: float | None) -> 
     for client in clients:
         client.start()
     try:
-        status = hostile_status(port, path, body, patience)
+        status = hostile_status(port, path, body, timeout_s)
         time.sleep(0.5)  # clearing up after it is part of its cost
     finally:
         done.set()
@@ -172,8 +172,8 @@ def rows(
         longest_wait(port, path, steady(path, 0))
         for name, make in hostiles.items():
             body = json.dumps(given).encode() if isinstance(given := make(), dict) else given
-            patience = None if name == LONG_ANSWER else WATCH_SECONDS
-            yield [name, *beside(port, path, body, patience)]
+            timeout_s = None if name == LONG_ANSWER else WATCH_SECONDS
+            yield [name, *beside(port, path, body, timeout_s)]
 
 
 def chat_rows() -> Iterator[list[str]]:

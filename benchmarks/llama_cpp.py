@@ -82,8 +82,8 @@ def with_sentencepiece(checkpoint: Path) -> Path:
         model = import_module("sentencepiece.sentencepiece_model_pb2").ModelProto()
         model.trainer_spec.byte_fallback = True
         for piece in json.loads((checkpoint / "tokenizer.json").read_text())["model"]["vocab"]:
-            kind = "UNKNOWN" if piece == "<unk>" else "BYTE" if piece[:3] == "<0x" else "NORMAL"
-            model.pieces.add(piece=piece, type=kind)
+            kind = "BYTE" if piece.startswith("<0x") else "NORMAL"
+            model.pieces.add(piece=piece, type="UNKNOWN" if piece == "<unk>" else kind)
         (folder / "tokenizer.model").write_bytes(model.SerializeToString())
     return folder
 
@@ -104,7 +104,7 @@ def rates(
 
 
 def image_seconds(decoder: Path, tower: Path, tiles: int, threads: int, flash: int) -> list[float]:
-    """The tower and the prompt, by its own clock, which leaves out reading the image."""
+    """Vision and prefill time by llama.cpp's own clock, which leaves out loading the image."""
     flags = ("-m", decoder, "--mmproj", tower, "-t", threads, "-fa", ("off", "on")[flash], "-n", 1)
     question = ("--image", "cat.jpg", "-p", "Describe this image.")
     ran = run(tool("llama-mtmd-cli"), *flags, *question, "--perf", "-v")

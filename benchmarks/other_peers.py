@@ -36,7 +36,7 @@ def transformers_peer(
 
 
 def openvino_model(name: str, checkpoint: Path, weights: str) -> Path:
-    """Its exporter pins its own transformers, so it has an environment of its own."""
+    """OpenVINO's exporter pins a version of transformers, so it has its own environment."""
     folder, draft = CACHE / f"openvino-models/{name}-{weights}", CACHE / "openvino-models/draft"
     if not (_OPENVINO / "optimum-cli").exists():
         run(sys.executable, "-m", "venv", _OPENVINO.parent)

@@ -149,7 +149,7 @@ def image_rows() -> Iterator[list[object]]:
         return seconds
 
     def theirs(source: Path) -> Side:
-        return partial(transformers_peer, "picture", source, THREADS, best_torch_dtype(), "cat.jpg")
+        return partial(transformers_peer, "image", source, THREADS, best_torch_dtype(), "cat.jpg")
 
     small, large = downloaded("smolvlm"), shapes.gemma3("4b")
     decoder, tower = (llama_cpp.gguf("smolvlm", small, kind) for kind in ("Q8_0", "mmproj-q8_0"))

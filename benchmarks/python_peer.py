@@ -99,7 +99,7 @@ def image_seconds(path: str, threads: int, dtype: str, file: str) -> float:
 
 if __name__ == "__main__":
     kind, model_path, thread_count, precision, *rest = sys.argv[1:]
-    if kind == "picture":
+    if kind == "image":
         print(json.dumps([image_seconds(model_path, int(thread_count), precision, rest[0])]))
     else:
         work = [int(word) for word in rest]

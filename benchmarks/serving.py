@@ -31,47 +31,49 @@ Body = dict[str, Any]
 
 
 @dataclass
-class Heard:
+class Response:
     text: str = ""
     tokens: int = 0
     first_token_seconds: float = 0.0
 
 
-async def ask(port: int, body: Body, patience: float | None = None) -> Heard:
+async def ask(port: int, body: Body, timeout_s: float | None = None) -> Response:
     """A bare client, since it shares the cores. HTTP/1.0 spares it the chunked coding. It hangs
-    up after `patience` seconds."""
-    began, heard, content = time.perf_counter(), Heard(), json.dumps(body).encode()
+    up after `timeout_s` seconds."""
+    began, response, content = time.perf_counter(), Response(), json.dumps(body).encode()
     path = "chat/completions" if "messages" in body else "completions"
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=1 << 24)
     head = f"POST /v1/{path} HTTP/1.0\r\nContent-Type: application/json\r\n"
     writer.write(f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content)
     with suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout_s):
             assert b" 200 " in (status := await reader.readline()), status + await reader.read()
             async for line in reader:
                 if not (line := line.removeprefix(b"data: ")).startswith(b"{"):
                     continue
                 record = json.loads(line)
                 for choice in record["choices"]:
-                    said = choice.get("delta") or choice.get("message") or {}
-                    heard.text += said.get("content") or choice.get("text") or ""
-                if heard.text and not heard.first_token_seconds:
-                    heard.first_token_seconds = time.perf_counter() - began
-                heard.tokens = (record.get("usage") or {}).get("completion_tokens", 0)
+                    message = choice.get("delta") or choice.get("message") or {}
+                    response.text += message.get("content") or choice.get("text") or ""
+                if response.text and not response.first_token_seconds:
+                    response.first_token_seconds = time.perf_counter() - began
+                response.tokens = (record.get("usage") or {}).get("completion_tokens", 0)
     writer.close()
-    return heard
+    return response
 
 
-def share(port: int, clients: int, work: Sequence[tuple[Body, float | None]]) -> list[Heard]:
+def run_clients(
+    port: int, clients: int, work: Sequence[tuple[Body, float | None]]
+) -> list[Response]:
     """Each client sends its next request when its last is answered."""
 
-    async def one(turns: asyncio.Semaphore, body: Body, patience: float | None) -> Heard:
-        async with turns:
-            return await ask(port, body, patience)
+    async def one(semaphore: asyncio.Semaphore, body: Body, timeout_s: float | None) -> Response:
+        async with semaphore:
+            return await ask(port, body, timeout_s)
 
-    async def everyone() -> list[Heard]:
-        turns = asyncio.Semaphore(clients)
-        return await asyncio.gather(*(one(turns, *request) for request in work))
+    async def everyone() -> list[Response]:
+        semaphore = asyncio.Semaphore(clients)
+        return await asyncio.gather(*(one(semaphore, *request) for request in work))
 
     return asyncio.run(everyone())
 
@@ -87,10 +89,10 @@ def one_round(port: int, seed: int) -> tuple[float, list[float]]:
     prompts = (" ".join(chance.choices(WORDS, k=PROMPT_WORDS)) for _ in range(CLIENTS * TURNS))
     work = [(streamed(text, max_tokens=NEW_TOKENS, temperature=0), None) for text in prompts]
     began = time.perf_counter()
-    heard = share(port, CLIENTS, work)
-    assert all(one.tokens == NEW_TOKENS for one in heard)
-    rate = NEW_TOKENS * len(heard) / (time.perf_counter() - began)
-    return rate, [one.first_token_seconds for one in heard]
+    response = run_clients(port, CLIENTS, work)
+    assert all(one.tokens == NEW_TOKENS for one in response)
+    rate = NEW_TOKENS * len(response) / (time.perf_counter() - began)
+    return rate, [one.first_token_seconds for one in response]
 
 
 def peer_rows() -> Iterator[list[object]]:
@@ -158,13 +160,15 @@ def soak_rows() -> Iterator[list[object]]:
     with started(*RBLN, "serve", path) as port:
         for done in range(part, SOAK_REQUESTS + 1, part):
             chosen = chance.choices(kinds, k=part)
-            patience = [None if n % 5 else chance.uniform(0, 5) for n in range(part)]
+            timeout_s = [None if n % 5 else chance.uniform(0, 5) for n in range(part)]
             # Those that hang up ask for more than they will wait for.
             endless = streamed("Count.", max_tokens=400)
-            bodies = [endless if p else body for (body, _), p in zip(chosen, patience, strict=True)]
-            heard = share(port, SOAK_CLIENTS, list(zip(bodies, patience, strict=True)))
+            bodies = [
+                endless if p else body for (body, _), p in zip(chosen, timeout_s, strict=True)
+            ]
+            response = run_clients(port, SOAK_CLIENTS, list(zip(bodies, timeout_s, strict=True)))
             kept = [
-                (h.text, c[1]) for h, c, p in zip(heard, chosen, patience, strict=True) if not p
+                (h.text, c[1]) for h, c, p in zip(response, chosen, timeout_s, strict=True) if not p
             ]
             time.sleep(1)
             now = metrics(port)

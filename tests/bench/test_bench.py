@@ -78,7 +78,7 @@ def test_flags_beat_the_recipe_and_defaults_fit_the_context(load):
             plan_cases(model, asked)
 
 
-def test_json_and_the_gate(artifact, rbln, here):
+def test_json_output_and_the_comparison_with_a_baseline(artifact, rbln, here):
     flags = ("bench", artifact("llama"), *QUICK)
     report = json.loads(rbln(*flags, "--json", "--threads", 1).stdout)
     (result,) = report["results"]

@@ -49,7 +49,7 @@ def test_truncate_cuts_texts_and_ids_and_says_so(serve, artifact, load, rbln):
     assert "this model writes text" in refusal.stderr
 
 
-def test_foreign_ids_are_found_without_a_frame_too(load):
+def test_another_tokenizer_s_ids_are_refused_even_without_special_tokens(load):
     model = load("qwen3", task="embed")
     assert model.input_builder.frame == ([], [])
     embeddings, own = EmbeddingBatcher(model, truncate=False), model.tokenize(TEXT[:200])

@@ -73,7 +73,7 @@ def test_an_answer_s_log_probabilities_have_a_limit(server):
         server.chat(max_tokens=101, **asked)
 
 
-def test_queued_bytes_have_a_total_and_uploads_take_no_place(server):
+def test_queued_bytes_are_limited_and_uploads_do_not_fill_the_queue(server):
     padded = json.dumps(HELLO).encode().ljust(400_000)
     with ExitStack() as stack:
         for _ in range(5):
@@ -88,7 +88,7 @@ def test_queued_bytes_have_a_total_and_uploads_take_no_place(server):
     assert any(server.answer(server.open(padded))[0] == 200 for _ in range(1000))
 
 
-def test_a_trickle_meets_a_deadline(serve, path):
+def test_slow_headers_and_slow_bodies_time_out(serve, path):
     def trickle(link):
         with link, suppress(ConnectionError):
             while not select.select([link], [], [], 0.02)[0]:
@@ -110,7 +110,7 @@ def test_headers_have_a_limit(server):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_what_a_text_holds_is_not_counted_as_json(seed, monkeypatch):
+def test_characters_inside_strings_do_not_count_towards_the_json_limits(seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(bodies, "SLICE_BYTES", draw.randint(1, 9))
     texts = ["".join(draw.choices('\\"{,:é\n', k=draw.randrange(9))) for _ in range(30)]

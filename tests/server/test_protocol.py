@@ -12,6 +12,9 @@ import pytest
 from PIL import Image
 
 import rbln_cli
+from rbln_cli.sampling import SAMPLING_KEYS
+from rbln_cli.server import requests
+from rbln_cli.server.limits import ApiError
 from tests import tiny
 
 LONG = {"max_tokens": 24, "extra_body": {"ignore_eos": True}}
@@ -176,11 +179,34 @@ def test_response_format_gives_what_the_client_can_parse(server):
     assert (cut.message.content[0], cut.finish_reason) == ("{", "length")
 
 
-def test_what_asks_for_nothing_is_taken(server):
+def test_unsupported_parameters_are_accepted_at_neutral_values(server):
     said = server.chat(**LONG).choices[0].message.model_dump()
     turns = [{"role": "user", "content": "Hi"}, said, {"role": "user", "content": "Go on"}]
     idle = {"frequency_penalty": 0, "logit_bias": {}, "user": "me", "stop": [], "tools": None}
     assert server.chat(messages=turns, max_tokens=1, **idle).usage.completion_tokens == 1
+
+
+def task_request(model, **fields):
+    body = json.dumps({"prompt": "a", **fields}).encode()
+    (request,) = requests.parse_body([body], requests.CompletionRequest).to_task_requests(
+        model, None
+    )
+    return request
+
+
+def test_every_sampling_setting_is_a_parameter(model):
+    assert set(SAMPLING_KEYS) - set(requests.CompletionRequest.__struct_fields__) == {
+        "max_new_tokens"
+    }
+    sampling = task_request(model, max_tokens=3, min_p=0.5, stop="b").sampling
+    assert (sampling.max_new_tokens, sampling.min_p, sampling.stop) == (3, 0.5, ("b",))
+
+
+@pytest.mark.parametrize("key", SAMPLING_KEYS)
+def test_a_quoted_number_is_refused_with_its_param(key, model):
+    with pytest.raises(ApiError) as caught:
+        task_request(model, **{key: [1] if key == "stop" else "1"})
+    assert caught.value.param.startswith(key)
 
 
 def url(text):
@@ -242,7 +268,7 @@ def test_other_mistakes_have_their_statuses(server):
             assert link.recv(12).endswith(status)
 
 
-def test_the_client_hears_that_its_body_is_too_large(server):
+def test_a_body_that_is_too_large_gets_413(server):
     with pytest.raises(openai.APIStatusError, match="64 MB") as caught:
         server.chat("a" * (65 << 20))
     assert caught.value.status_code == 413

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 
@@ -26,6 +27,18 @@ def test_a_sound_artifact_passes(family, keys, load):
     report = verify(load(family, **keys))
     assert report.ok and len(report.cases) == 2 + (family in tiny.VISION_FAMILIES)
     assert (report.max_abs_diff < 1e-4) == (not keys)
+
+
+def test_a_new_encoder_task_gets_the_generic_cases(load):
+    model = load("bert_masked")
+    expected = verify(model, max_kl=0.1)
+    model.task = dataclasses.replace(model.task, name="tag")
+    assert verify(model, max_kl=0.1) == expected and len(expected.cases) == 2
+
+
+def test_a_limit_on_kl_needs_a_task_with_logits(load):
+    with pytest.raises(rbln_cli.RblnError, match="embed gives no logits"):
+        verify(load("bert"), max_kl=0.1)
 
 
 def test_it_uses_the_recipe_s_image_options(load):

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
-from rbln_cli.artifact import lora, lora_base
+from rbln_cli.checkpoint import peft, peft_base
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.rules import Rules
@@ -202,7 +202,7 @@ def test_an_adapter_s_own_template_that_is_ignored(load, checkpoint, here, monke
         return [faults(model, adapter=name) for name in ("a", str(adapter))]
 
     assert both_ways() == [{}, {}]
-    monkeypatch.setattr(lora_base, "with_chat_format", lambda lora, *_: lora)
+    monkeypatch.setattr(peft_base, "with_chat_format", lambda lora, *_: lora)
     for found in both_ways():
         assert "transformers has '# Name" in found["prompt"]
         assert "stops at '<end_of_utterance>'" in found["generation rules"]
@@ -216,7 +216,7 @@ def test_an_adapter_whose_initialisation_changed_the_base(
     model = load("llama") if names == "its own" else load("llama", task="embed")
     with pytest.raises(rbln_cli.RblnError, match="olora"):
         verify(model, adapter=str(adapter))
-    monkeypatch.setattr(lora, "PLAIN_STARTS", ("olora", "true"))
+    monkeypatch.setattr(peft, "SUPPORTED_INITS", ("olora", "true"))
     assert not verify(model, adapter=str(adapter)).cases[0].ok
     edit(adapter / "adapter_config.json", init_lora_weights=True)
     report = verify(model, adapter=str(adapter))
@@ -229,12 +229,12 @@ def test_a_lora_on_the_head_that_is_dropped(family, load, checkpoint, here, monk
     targets = ["q_proj", "lm_head"]
     adapter = str(tiny.save_adapter(checkpoint(family), here / "a", target_modules=targets))
     assert not faults(load(family), adapter=adapter)
-    read = lora.read_lora
+    read = peft.read_lora
 
     def without_head(name, config, tensors, *rest):
         return read(name, config, {k: v for k, v in tensors.items() if "lm_head" not in k}, *rest)
 
-    monkeypatch.setattr(lora, "read_lora", without_head)
+    monkeypatch.setattr(peft, "read_lora", without_head)
     assert not verify(load(family), adapter=adapter).cases[0].ok
 
 
@@ -246,12 +246,12 @@ def test_an_adapter_s_changed_head_that_is_taken_for_a_copy(load, checkpoint, he
     head = state["base_model.model.lm_head.base_layer.weight"]
     head.copy_(torch.roll(head, 1, 0))
     save_file(state, path)
-    monkeypatch.setattr(lora_base, "check_packed_copies", lambda *_: None)
+    monkeypatch.setattr(peft_base, "check_packed_copies", lambda *_: None)
     assert not verify(load("llama"), adapter=str(adapter)).cases[0].ok
 
 
 @pytest.mark.parametrize("family", ["qwen3_bare", "llama"])
-def test_is_causal_passed_over(family, own_checkpoint, load):
+def test_an_is_causal_key_that_is_ignored(family, own_checkpoint, load):
     folder = own_checkpoint(family)
     edit(folder / "config.json", is_causal=False)
     assert not faults(load(folder, task="embed", **INT8))
