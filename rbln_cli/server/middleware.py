@@ -75,7 +75,7 @@ class AdmissionMiddleware:
     max_queue: int
     queue: set[RequestState]
     metrics: Metrics
-    _active: set[RequestState] = field(default_factory=set)  # the queue, and the uploads
+    _active: set[RequestState] = field(default_factory=set)  # the queued, and those uploading
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not f"{scope['path']}/".startswith("/v1/"):
