@@ -17,6 +17,7 @@ from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.tasks.base.task import task_of
 
 if TYPE_CHECKING:
     from rbln_cli.compiler.pipeline import Outcome
@@ -100,7 +101,10 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
 
     _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
     repo = hub_push.check_destination(repo)  # before a compile that may take minutes
-    return hub_push.push(_open(ref, progress), repo, private, progress)
+    artifact = _open(ref, progress)
+    task = task_of(artifact)
+    example = task.vision_card if artifact.manifest.vision and task.vision_card else task.card
+    return hub_push.push(artifact, example, repo, private, progress)
 
 
 def _open(ref: Ref | None, progress: Progress) -> Artifact:

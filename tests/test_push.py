@@ -14,6 +14,7 @@ from rbln_cli import ArtifactError
 from rbln_cli.artifact.manifest import Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.hub.card import write_card
+from rbln_cli.tasks import find_task
 from rbln_cli.units import format_bytes
 from tests import tiny
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Refusal, contents
@@ -200,7 +201,9 @@ def test_the_card_gives_the_facts_and_keeps_text_as_text(adapted):
     odd = "a: b\n---\n`` <img src=x> [link](x) *bold*"
     changes = {"target": odd, "adapters": {"_a_": manifest.adapters["a"]}}
     manifest = msgspec.structs.replace(manifest, source=Provenance(model="org/base"), **changes)
-    _, header, body = ("\n" + write_card(manifest, REPO, 3 << 20).decode()).split("\n---\n")
+    _, header, body = (
+        "\n" + write_card(manifest, find_task("chat").card, REPO, 3 << 20).decode()
+    ).split("\n---\n")
     assert yaml.safe_load(header) == {
         "library_name": "rbln",
         "pipeline_tag": "text-generation",

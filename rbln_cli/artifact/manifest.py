@@ -14,16 +14,6 @@ FORMAT_VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
-_ROLES = {
-    "chat": [{"decoder"}, {"decoder", "vision"}],
-    "embed": [{"text"}, {"vision"}, {"text", "vision"}],
-    "fill-mask": [{"text"}],
-    "answer": [{"text"}],
-    "classify": [{"text", "vision"}],
-    "retrieve": [{"text", "vision"}],
-    "summarize": [{"text", "decoder"}],
-    "depth": [{"vision"}],
-}
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True):
@@ -149,10 +139,8 @@ class Manifest(Strict, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         described = {role for role in ("decoder", "text", "vision") if getattr(self, role)}
-        if described != self.modules.keys() or described not in _ROLES.get(self.task, ()):
-            raise ValueError(
-                f"its modules {sorted(self.modules)} do not suit the task '{self.task}'"
-            )
+        if not described or described != self.modules.keys():
+            raise ValueError(f"its modules {sorted(self.modules)} are not those that it describes")
 
     @property
     def needed_format(self) -> int:  # SHIM

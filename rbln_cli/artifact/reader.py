@@ -22,6 +22,7 @@ from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
 from rbln_cli.graph.operands import find_unknown
 from rbln_cli.platform import Buffer, drop_pages, map_file
+from rbln_cli.tasks import TASK_NAMES
 
 T = TypeVar("T")
 LARGE_SUFFIXES = (".safetensors", ".rbln")  # only `check` hashes these files
@@ -101,6 +102,8 @@ class Artifact:
             )
         self.manifest = self.decode(MANIFEST, Manifest)
         self.decode(MANIFEST, RecipeKeys)
+        if self.manifest.task not in TASK_NAMES:
+            raise self._unknown(MANIFEST, f"the task {self.manifest.task!r:.60}")
         for name in (*self.manifest.files, *(a.path for a in self.manifest.adapters.values())):
             parts = PurePosixPath(name).parts
             if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:

@@ -10,18 +10,6 @@ from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Text, Vision
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.graph import Extent, Graph, decoder_graph
 
-POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
-# What a text's or an image's graph must give, by task.
-_RESULTS = {
-    "text": {
-        "fill-mask": {"logits"},
-        "answer": {"start_logits", "end_logits"},
-        "classify": {"text_embeds"},
-        "retrieve": {"embeddings"},
-    },
-    "vision": {"classify": {"image_embeds"}, "depth": {"predicted_depth"}},
-}
-
 
 class TensorSpec(NamedTuple):
     rows: int | Extent
@@ -92,24 +80,9 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
         names = ", ".join(expected.capacities)
         raise artifact.damaged(MANIFEST, f"the {role} needs the graphs {names}")
     for name, graph in graphs.items():
-        if not (_has_signature(graph, expected, role) and _suits(graph, manifest, role)):
+        if not (_has_signature(graph, expected, role) and _has_layers(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
-    if manifest.task in ("embed", "classify") and not _pools_alike(artifact):
-        raise artifact.damaged(MANIFEST, "its graphs do not give the embeddings that it describes")
     return graphs
-
-
-def _pools_alike(artifact: Artifact) -> bool:
-    """Texts and images give vectors of one width, and a text that pools is told at which row."""
-    widths, embedding = set(), artifact.manifest.embedding
-    for role, graphs in artifact.all_graphs().items():
-        for graph in graphs.values():
-            name = next((name for name in POOLED if name in graph.outputs), "last_hidden_state")
-            at_end = bool(embedding and embedding.pooling == "end")
-            if name not in graph.outputs or (role == "text" and at_end != (name in POOLED)):
-                return False
-            widths.add(graph.values[graph.outputs[name]].width)
-    return len(widths) == 1
 
 
 def _has_signature(graph: Graph, expected: Signature, role: str) -> bool:
@@ -131,14 +104,9 @@ def _has_signature(graph: Graph, expected: Signature, role: str) -> bool:
     )
 
 
-def _suits(graph: Graph, manifest: Manifest, role: str) -> bool:
-    """Whether the graph has the manifest's attention layers, and the outputs of its task."""
+def _has_layers(graph: Graph, manifest: Manifest, role: str) -> bool:
+    """Whether the graph has the manifest's attention layers."""
     layers = manifest.decoder.windows if manifest.decoder and role == "decoder" else []
     windows = [op.attributes.get("window") for op in graph.ops if op.kind == "paged_attention"]
     num_cross_attentions = sum(op.kind == "cross_attention" for op in graph.ops)
-    results = _RESULTS.get(role, {}).get(manifest.task, set())
-    return (
-        windows == layers
-        and num_cross_attentions == (len(layers) if manifest.text else 0)
-        and results <= graph.outputs.keys()
-    )
+    return windows == layers and num_cross_attentions == (len(layers) if manifest.text else 0)

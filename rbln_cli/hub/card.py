@@ -12,25 +12,11 @@ from rbln_cli.hub.pull import spell
 from rbln_cli.units import format_bytes
 
 CARD = "README.md"
-# By task: the hub's name for it, and the flags of a first run.
-_TASKS = {
-    "chat": ("text-generation", '-p "Why is the sky blue?"'),
-    "embed": ("feature-extraction", '--text "A cat on a mat"'),
-    "fill-mask": ("fill-mask", '--text "Paris is the [MASK] of France."'),
-    "answer": ("question-answering", '-p "Who sat?" --context "The cat sat on the mat."'),
-    "classify": ("zero-shot-image-classification", '--image cat.jpg --text "a cat" --text "a dog"'),
-    "retrieve": ("visual-document-retrieval", '--text "total revenue" --image pages/'),
-    "summarize": ("summarization", "< article.txt"),
-    "depth": ("depth-estimation", "--image room.jpg -o depth.png"),
-}
-_TASKS_WITH_IMAGES = {
-    "chat": ("image-text-to-text", '--image cat.jpg -p "What is this?"'),
-    "embed": ("image-feature-extraction", "--image cat.jpg"),
-}
 
 
-def write_card(manifest: Manifest, repo: str, size_bytes: int) -> bytes:
-    tag, flags = (_TASKS | (_TASKS_WITH_IMAGES if manifest.vision else {}))[manifest.task]
+def write_card(manifest: Manifest, example: tuple[str, str], repo: str, size_bytes: int) -> bytes:
+    """`example` is the task's pipeline tag on the hub, and the flags of a first run."""
+    tag, flags = example
     header = {"library_name": "rbln", "pipeline_tag": tag, "tags": ["rbln", manifest.target]}
     model, revision = manifest.source.model, manifest.source.revision
     if hub.HUB_ID.fullmatch(model):

@@ -53,7 +53,9 @@ def check_destination(name: str) -> str:
     return repo
 
 
-def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pushed:
+def push(
+    artifact: Artifact, example: tuple[str, str], repo: str, private: bool, progress: Progress
+) -> Pushed:
     from huggingface_hub import HfApi, get_token
 
     token = get_token() or ""
@@ -73,7 +75,7 @@ def push(artifact: Artifact, repo: str, private: bool, progress: Progress) -> Pu
     stored = {name: _read(api, repo, name, info.sha) for name in (MANIFEST, CARD) if name in remote}
     earlier = _earlier_push(repo, remote, stored.get(MANIFEST), set(files))
     if CARD not in stored or is_unedited(stored[CARD]):
-        files[CARD] = write_card(artifact.manifest, repo, size_bytes)
+        files[CARD] = write_card(artifact.manifest, example, repo, size_bytes)
     else:
         files.pop(CARD, None)
         progress.note(

@@ -1,20 +1,21 @@
 """The task embed: one vector for each text or image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.artifact.manifest import Embedding
-from rbln_cli.artifact.signature import POOLED
+from rbln_cli.artifact.manifest import MANIFEST, Embedding
 from rbln_cli.engine.job import Floats, Outputs
+from rbln_cli.graph import Graph
 from rbln_cli.prompt.images.loading import ImageInput, load_pages
 from rbln_cli.prompt.record import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, shorten
 
+POOLED = ("text_embeds", "image_embeds", "pooler_output")  # where a model pools for itself
 SHOWN_NUMBERS = 4  # of each vector, in a table
 _POOLINGS = {
     "mean": lambda rows: rows.mean(axis=0),
@@ -27,9 +28,23 @@ _POOLINGS = {
 
 class Embedder(EncoderOnlyModel):
     def _open(self) -> None:
-        super()._open()
         self._embedding = self.manifest.embedding or Embedding()
         self._noted_control_token = False
+        super()._open()
+
+    def _check_graphs(self, graphs: Mapping[str, Mapping[str, Graph]]) -> None:
+        """All vectors have one width, and a text graph that pools is given its row."""
+        super()._check_graphs(graphs)
+        cause = "its graphs do not give the embeddings that it describes"
+        widths, at_end = set(), self._embedding.pooling == "end"
+        for role in graphs:
+            for graph in graphs[role].values():
+                name = next((name for name in POOLED if name in graph.outputs), "last_hidden_state")
+                if name not in graph.outputs or (role == "text" and at_end != (name in POOLED)):
+                    raise self.artifact.damaged(MANIFEST, cause)
+                widths.add(graph.values[graph.outputs[name]].width)
+        if len(widths) > 1:
+            raise self.artifact.damaged(MANIFEST, cause)
 
     def embed(
         self,

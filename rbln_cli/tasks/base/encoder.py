@@ -13,6 +13,7 @@ from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.engine.protocols import Encoder
 from rbln_cli.engine.sampler import check_finite
 from rbln_cli.errors import RequestError, suggest
+from rbln_cli.graph import Graph
 from rbln_cli.prompt.encoder_inputs import EncoderInputBuilder
 from rbln_cli.prompt.images.loading import ImageInput, load_image
 from rbln_cli.prompt.record import TextInput, Tile
@@ -88,7 +89,18 @@ class Encoded:
 
 
 class EncoderOnlyModel(EncoderModel[Encoder, Record]):
-    """A task implements `_prepare`. The three methods after it have defaults."""
+    """A task implements `_prepare`, and may override the three methods after it."""
+
+    def _open(self) -> None:
+        super()._open()
+        self._check_graphs(self.artifact.all_graphs())
+
+    def _check_graphs(self, graphs: Mapping[str, Mapping[str, Graph]]) -> None:
+        for role in graphs:
+            for name, graph in graphs[role].items():
+                if not self.task.outputs.get(role, set()) <= graph.outputs.keys():
+                    path = self.manifest.modules[role].path(f"{name}.json")
+                    raise self.artifact.damaged(path, "it does not match the manifest")
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         raise NotImplementedError

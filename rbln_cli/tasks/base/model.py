@@ -17,6 +17,7 @@ from rbln_cli.recipe.schema import Generation
 from rbln_cli.tasks import TASK_NAMES, find_task
 from rbln_cli.tasks.base.adapters import Adapters
 from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest
+from rbln_cli.tasks.base.task import task_of
 
 T = TypeVar("T")
 RunnerT = TypeVar("RunnerT", bound=Device)
@@ -37,7 +38,7 @@ class LoadedModel(Generic[RunnerT]):
     ) -> None:
         artifact = artifact.share()
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
-        self.task = find_task(self.manifest.task)
+        self.task = task_of(artifact)
         self.adapters = Adapters(artifact, progress)
         try:
             generation = self.manifest.recipe.get("generation", {})

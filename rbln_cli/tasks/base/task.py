@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from rbln_cli.artifact.manifest import MANIFEST
+from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats
 from rbln_cli.prompt.images.loading import ImageInput, count_pages, load_pages
+from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.textfile import user_path
 
@@ -79,6 +82,14 @@ class Task:
     array_key: str | None = None  # the part of a result that -o FILE.npy saves
     # For a task that writes files: a batch line's default `output`, from its image and its number.
     output_name: Callable[[str, int], str] | None = None
+
+
+def task_of(artifact: Artifact) -> Task:
+    task, modules = find_task(artifact.manifest.task), artifact.manifest.modules
+    if set(modules) not in task.modules:
+        cause = f"its modules {sorted(modules)} do not suit the task '{task.name}'"
+        raise artifact.damaged(MANIFEST, cause)
+    return task
 
 
 def as_json(result: Any) -> dict[str, Any]:
