@@ -1,17 +1,18 @@
-// What the executor hands to the kernels. kernels.cpp is built once for each instruction set and
-// fills in a Kernels table; ops.h has checked every size and index before a kernel runs.
+// The kernels' arguments. kernels.cpp is built once for each instruction set and fills in a Kernels
+// table. The kernels check nothing: the ops (ops.h) have checked every size and index by then.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "pool.h"
+#include "thread_pool.h"
 
 namespace rbln {
 
-// The weight layout, which packing.py writes and describes.
+// The weight layout, which artifact/packing.py writes and describes. A matrix's depth is its number
+// of inputs, and its columns are its outputs.
 constexpr int kPanel = 32;        // output columns stored side by side
-constexpr int kHalfPanel = 16;    // a gated panel's gate or up half; an adapter's panel
+constexpr int kHalfPanel = 16;    // the gate or up half of a gated panel; a LoRA panel
 constexpr int kGroup = 64;        // inputs that share a scale; depths are padded to whole groups
 constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 
@@ -20,13 +21,13 @@ constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 constexpr int kKeyTile = 16;
 constexpr int kMaxHeadDim = 256;
 
-// Elements in a task of a rowwise op: a decode step's rows stay on the calling thread.
+// Elements in one task of a rowwise op: enough that a decode step stays on the calling thread.
 constexpr int kRowGrain = 16384;
 
 enum class Format { float32, float16, bfloat16, int8, int4, fp8 };
 enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, sigmoid, tanh };
 
-// `static` here and below: a shared copy could be one that was built for a wider instruction set.
+// These are `static`, or the linker could keep a copy that was built for a wider instruction set.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
@@ -61,47 +62,47 @@ struct Matrix {
   const uint8_t* panels;
   Format format;
   int columns;               // outputs, before padding to whole panels
-  const uint8_t* remainder;  // what int4 panels leave out, as int4 panels again; or null
+  const uint8_t* remainder;  // an int4 LM head's low four bits (kernels/lm_head.h), or null
 };
 
-// One adapter's update to one linear op: up(down(x)).
-struct LowRank {
-  // Which ranks feed one half panel of the output, and where its [count][kHalfPanel] weights start.
-  struct Band {
+// One LoRA adapter's update to one linear op: up(down(x)), where down is lora_A and up is lora_B.
+struct Lora {
+  // The ranks that feed one half panel of the output, and the offset of their weights in `up`.
+  struct RankRange {
     int32_t first, count, offset;
   };
-  const uint8_t* down;  // half panels: int8 over a quantized base, otherwise in its format
+  const uint8_t* down;  // half panels: int8 over a quantized base, otherwise in the base's format
   int rank;             // a multiple of kHalfPanel
-  const void* up;       // int8 over a quantized base, otherwise float32
+  const void* up;       // [count][kHalfPanel] each: int8 over a quantized base, or else float32
   const float* scales;  // one for each output column
-  const Band* bands;
+  const RankRange* rank_ranges;  // one for each half panel of the output
 };
 
 struct Linear {
   Rows x, out, residual;
   Matrix weight;
   const float* bias;           // padded to whole panels, or null
-  const float* input_factors;  // for quantized weights: padded to whole groups, or null
+  const float* input_factors;  // scale x before it is quantized; padded to groups, or null
   Activation activation;
-  bool gated;                      // out = activation(first half of each panel) * second half
-  const LowRank* const* adapters;  // one for each row, null where it has none; or null for all
+  bool gated;                             // out = activation(a panel's first half) * its second
+  const Lora* const* adapters = nullptr;  // if any row has one: each row's adapter, or null
 };
 
-// Consecutive rows of one sequence.
-struct Run {
+// Consecutive rows of one sequence, and that sequence's block table.
+struct Segment {
   int first_row, rows;
-  const int32_t* blocks = nullptr;
+  const int32_t* block_table = nullptr;
 };
 
 struct Attention {
   Rows q, k, v, out;
   int head_dim;
-  float scale, softcap;        // a cap of 0 is none
-  const Run *runs, *key_runs;  // of q's rows, and of k's and v's
-  int num_runs;
-  const int32_t* positions;      // for each row of k: where it is stored
-  const int32_t *begins, *ends;  // for each row of q: the positions that it sees
-  void *keys, *values;
+  float scale, softcap;                    // a softcap of 0 means no cap
+  const Segment *segments, *key_segments;  // of the rows of q, and of the rows of k and v
+  int num_segments;
+  const int32_t* positions;      // for each row of k: its position in its sequence
+  const int32_t *begins, *ends;  // for each row of q: the key positions that it attends to
+  void *keys, *values;           // the KV cache
   Format format;
   int block_size;
   size_t slots;  // a multiple of kKeyTile
@@ -110,19 +111,19 @@ struct Attention {
 struct Norm {
   Rows x, out, residual;
   const float *weight, *bias;  // a bias makes it a layer norm; without one it is an RMS norm
-  int size;                    // a row is normalised in pieces of this size: whole, or by head
+  int size;                    // elements normalised together: a whole row, or one head
   float eps, offset;
 };
 
 struct Kernels {
-  void (*linear)(const Linear&, Pool&);
-  void (*attention)(const Attention&, Pool&);
-  void (*int16_attention)(const Attention&, Pool&);  // unmasked, and with no cache
-  void (*norm)(const Norm&, Pool&);
-  void (*rotary)(Rows x, Rows angles, Rows out, Pool&);
-  void (*activate)(Rows x, Activation, float scale, Rows out, Pool&);
+  void (*linear)(const Linear&, ThreadPool&);
+  void (*attention)(const Attention&, ThreadPool&);
+  void (*int16_attention)(const Attention&, ThreadPool&);  // unmasked, and with no cache
+  void (*norm)(const Norm&, ThreadPool&);
+  void (*rotary)(Rows x, Rows angles, Rows out, ThreadPool&);
+  void (*activate)(Rows x, Activation, float scale, Rows out, ThreadPool&);
   void (*unpack_row)(const Matrix&, int index, int width, float scale, float* out);
-  void (*read_through)(const uint8_t* memory, size_t bytes, Pool&);
+  void (*read_through)(const uint8_t* memory, size_t bytes, ThreadPool&);
 };
 
 }  // namespace rbln

@@ -1,5 +1,4 @@
-// The Python face of the executor; _native.pyi gives its types. Each object keeps alive the arrays
-// that it points into.
+// The Python bindings, typed in _native.pyi. Each object keeps alive the arrays it points into.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
@@ -19,9 +18,9 @@ namespace rbln {
 namespace {
 
 using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-using Table = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using BlockTable = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-struct Owner {
+struct KeepAlive {
   std::vector<Array> arrays;
   Bytes keep(const Array& array) {
     arrays.push_back(array);
@@ -30,13 +29,13 @@ struct Owner {
 };
 
 struct PyProgram {
-  Owner owner;
+  KeepAlive keep_alive;
   Program program;
-  explicit PyProgram(const Array& arena) : program(owner.keep(arena)) {}
+  explicit PyProgram(const Array& arena) : program(keep_alive.keep(arena)) {}
 
-  void add(const std::string& kind, const nb::dict& given) {
+  void add(const std::string& kind, const nb::dict& py_operands) {
     Operands operands;
-    for (const auto [key, item] : given) {
+    for (const auto [key, item] : py_operands) {
       Operand& operand = operands[nb::cast<std::string>(key)];
       if (nb::isinstance<Value>(item)) {
         operand = nb::cast<Value>(item);
@@ -45,7 +44,7 @@ struct PyProgram {
       } else if (PyLong_Check(item.ptr()) || PyFloat_Check(item.ptr())) {
         operand = nb::cast<double>(item);
       } else {
-        operand = owner.keep(nb::cast<Array>(item, false));
+        operand = keep_alive.keep(nb::cast<Array>(item, false));
       }
     }
     program.add(kind, operands);
@@ -53,21 +52,21 @@ struct PyProgram {
 };
 
 struct PyAdapter {
-  Owner owner;
+  KeepAlive keep_alive;
   Adapter adapter;
 };
 
 struct PyStep {
   Step step;
-  std::vector<std::vector<Table>> tables;
+  std::vector<std::vector<BlockTable>> tables;
   nb::list adapters;
 
   PyStep(std::vector<int> extents, std::vector<int32_t> sequences,
-         std::vector<std::vector<Table>> block_tables, const nb::list& row_adapters)
+         std::vector<std::vector<BlockTable>> block_tables, const nb::list& row_adapters)
       : step{std::move(extents), std::move(sequences), {}, {}}, tables(std::move(block_tables)) {
-    for (const std::vector<Table>& pool : tables) {
+    for (const std::vector<BlockTable>& pool : tables) {
       auto& spans = step.block_tables.emplace_back();
-      for (const Table& table : pool) spans.emplace_back(table.data(), table.size());
+      for (const BlockTable& table : pool) spans.emplace_back(table.data(), table.size());
     }
     for (const nb::handle rows : row_adapters) {
       auto& pointers = step.adapters.emplace_back();
@@ -80,25 +79,27 @@ struct PyStep {
 };
 
 struct Threads {
-  Pool pool;
-  std::mutex busy;
+  ThreadPool pool;
+  std::mutex mutex;
   const pid_t process = getpid();
   explicit Threads(int count) : pool(count) {}
 };
 
-// The child of a fork has none of the parent's threads, and its copies of their locks may be held
-// for good. So it never touches or destroys them, and starts threads of its own if it runs.
+// One instruction set's kernels, and the threads that run them.
+//
+// The child of a fork has none of the parent's threads, and its copies of their locks may stay held
+// forever. So the child never touches or destroys that pool, and starts a new one if it runs.
 struct Machine {
   std::unique_ptr<Threads> threads;
   const int count;
   const Kernels* kernels = nullptr;
 
-  Machine(const std::string& isa, int wanted) : count(std::max(1, wanted)) {
+  Machine(const std::string& isa, int num_threads) : count(std::max(1, num_threads)) {
     for (const Isa& candidate : supported_isas()) {
       if (candidate.name == isa) kernels = candidate.kernels;
     }
     require(kernels, "this processor lacks that instruction set");
-    own_threads();
+    ensure_threads();
   }
 
   ~Machine() { forget_inherited_threads(); }
@@ -108,24 +109,25 @@ struct Machine {
   }
 
   // Called with the GIL held.
-  Threads& own_threads() {
+  Threads& ensure_threads() {
     forget_inherited_threads();
     if (!threads) threads = std::make_unique<Threads>(count);
     return *threads;
   }
 
   size_t run(const PyProgram& program, const PyStep& step, size_t first, double seconds) {
-    Threads& own = own_threads();
+    Threads& current = ensure_threads();
     nb::gil_scoped_release released;
-    std::lock_guard lock(own.busy);
-    return program.program.run({*kernels, own.pool, step.step}, first, seconds);
+    std::lock_guard lock(current.mutex);
+    return program.program.run({*kernels, current.pool, step.step}, first, seconds);
   }
 
   void read_through(const Array& memory) {
-    Threads& own = own_threads();
+    Threads& current = ensure_threads();
     nb::gil_scoped_release released;
-    std::lock_guard lock(own.busy);
-    kernels->read_through(static_cast<const uint8_t*>(memory.data()), memory.nbytes(), own.pool);
+    std::lock_guard lock(current.mutex);
+    kernels->read_through(static_cast<const uint8_t*>(memory.data()), memory.nbytes(),
+                          current.pool);
   }
 };
 
@@ -134,7 +136,7 @@ struct Machine {
 
 NB_MODULE(_native, m) {
   using namespace rbln;
-  nb::set_leak_warnings(false);  // a model that is still open at exit is no fault
+  nb::set_leak_warnings(false);  // a model that is still open at exit is not a leak
 
   m.def("supported_isas", [] {
     std::vector<std::string> names;
@@ -155,14 +157,15 @@ NB_MODULE(_native, m) {
       .def(nb::init<>())
       .def("add",
            [](PyAdapter& self, const std::string& weight, const std::string& format, int depth,
-              const Array& down, const Array& up, const Array& scales, const Array& bands) {
-             Owner& owner = self.owner;
-             self.adapter.add(weight, format, depth, owner.keep(down), owner.keep(up),
-                              owner.keep(scales), owner.keep(bands));
+              const Array& down, const Array& up, const Array& scales, const Array& rank_ranges) {
+             KeepAlive& keep_alive = self.keep_alive;
+             self.adapter.add(weight, format, depth, keep_alive.keep(down), keep_alive.keep(up),
+                              keep_alive.keep(scales), keep_alive.keep(rank_ranges));
            });
 
-  nb::class_<PyStep>(m, "Step").def(nb::init<std::vector<int>, std::vector<int32_t>,
-                                             std::vector<std::vector<Table>>, const nb::list&>());
+  nb::class_<PyStep>(m, "Step").def(
+      nb::init<std::vector<int>, std::vector<int32_t>, std::vector<std::vector<BlockTable>>,
+               const nb::list&>());
 
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>())

@@ -1,4 +1,4 @@
-// Typed, bounds-checked access to one op's operands, for ops.h.
+// Typed, bounds-checked access to one op's operands, for the binders in ops.h.
 #pragma once
 
 #include <cmath>
@@ -9,17 +9,21 @@
 namespace rbln {
 
 // A value that is known to lie inside the arena. An absent optional operand has no data.
-struct Placed {
+struct ArenaValue {
   uint8_t* data = nullptr;
   int rows = 0, width = 0, extent = Value::kFixed;
   size_t stride = 0;
 
-  bool same_rows(const Placed& other) const { return rows == other.rows && extent == other.extent; }
-  bool same_shape(const Placed& other) const { return same_rows(other) && width == other.width; }
+  bool same_rows(const ArenaValue& other) const {
+    return rows == other.rows && extent == other.extent;
+  }
+  bool same_shape(const ArenaValue& other) const {
+    return same_rows(other) && width == other.width;
+  }
   const uint8_t* end() const { return data + 4 * ((rows - 1) * stride + width); }
 
   // The rows that this step uses.
-  Rows in(const Step& step) const {
+  Rows view(const Step& step) const {
     int count = rows;
     if (extent != Value::kFixed) {
       require(size_t(extent) < step.extents.size(), "a value follows an unknown row count");
@@ -38,33 +42,35 @@ class OperandReader {
 
   bool has(const char* name) const { return operands_.contains(name); }
 
-  Placed input(const char* name) const {
-    const Placed value = place(name);
+  ArenaValue input(const char* name) const {
+    const ArenaValue value = place(name);
     check(value.end() <= out.data || out.end() <= value.data, name, "overlaps the output");
     return value;
   }
 
   // An input with a row for each row of the output.
-  Placed rowwise(const char* name) const {
-    const Placed value = input(name);
+  ArenaValue rowwise(const char* name) const {
+    const ArenaValue value = input(name);
     check(value.same_rows(out), name, "has other rows than the output");
     return value;
   }
 
-  Placed like_output(const char* name) const {
-    const Placed value = input(name);
+  ArenaValue like_output(const char* name) const {
+    const ArenaValue value = input(name);
     check(value.same_shape(out), name, "has another shape than the output");
     return value;
   }
 
-  // An input whose rows, like the output's, are the same in every step.
-  Placed fixed(const char* name) const {
-    const Placed value = input(name);
+  // An input whose row count, like the output's, is the same in every step.
+  ArenaValue fixed(const char* name) const {
+    const ArenaValue value = input(name);
     check(value.extent == Value::kFixed && out.extent == Value::kFixed, name, "must not vary");
     return value;
   }
 
-  Placed optional(const char* name) const { return has(name) ? like_output(name) : Placed{}; }
+  ArenaValue optional(const char* name) const {
+    return has(name) ? like_output(name) : ArenaValue{};
+  }
 
   template <class T>
   std::span<T> tensor(const char* name) const {
@@ -76,9 +82,9 @@ class OperandReader {
 
   template <class T>
   T* tensor(const char* name, size_t count) const {
-    const std::span<T> found = tensor<T>(name);
-    check(found.size() == count, name, "has the wrong size");
-    return found.data();
+    const std::span<T> elements = tensor<T>(name);
+    check(elements.size() == count, name, "has the wrong size");
+    return elements.data();
   }
 
   float number(const char* name) const {
@@ -86,9 +92,9 @@ class OperandReader {
     return get<double>(name);
   }
 
-  int size(const char* name, int least = 1) const {
+  int size(const char* name, int min_value = 1) const {
     const double value = get<double>(name);
-    check(value >= least && value <= kMaxSize && value == std::floor(value), name,
+    check(value >= min_value && value <= kMaxSize && value == std::floor(value), name,
           "is out of range");
     return value;
   }
@@ -98,8 +104,8 @@ class OperandReader {
   const std::string& text(const char* name) const { return get<std::string>(name); }
 
  private:
-  static void check(bool holds, const char* name, const char* fault) {
-    if (!holds) throw std::invalid_argument("'" + std::string(name) + "' " + fault);
+  static void check(bool condition, const char* name, const char* error) {
+    if (!condition) throw std::invalid_argument("'" + std::string(name) + "' " + error);
   }
 
   template <class T>
@@ -110,7 +116,7 @@ class OperandReader {
     return *operand;
   }
 
-  Placed place(const char* name) const {
+  ArenaValue place(const char* name) const {
     const Value& v = get<Value>(name);
     const int64_t bytes = arena_.size();
     check(v.rows > 0 && v.rows <= kMaxSize && v.width > 0 && v.width <= v.stride &&
@@ -126,7 +132,7 @@ class OperandReader {
   const Bytes arena_;
 
  public:
-  const Placed out;
+  const ArenaValue out;
 };
 
 }  // namespace rbln

@@ -1,6 +1,6 @@
-// One function for each op of the op set. It checks the operands once and returns what runs each
-// step. Indices are data, so those are checked as they are used. The heavy ops call a kernel; the
-// ones that only move numbers are written out.
+// One binder for each op of models/ops.py. A binder checks the op's operands once, and returns the
+// closure that runs in each step. Indices are data, so the closure checks those as it uses them.
+// Heavy ops call a kernel, and those that only move numbers are written out in place.
 #pragma once
 
 #include <algorithm>
@@ -9,27 +9,27 @@
 
 namespace rbln {
 
-using Reader = const OperandReader&;
+using Args = const OperandReader&;
 
-// ops.cpp, which also has the table of them all.
-Matrix read_matrix(Reader in, int columns, int depth);
-const float* read_bias(Reader in, int columns);
+// ops.cpp, which also has the table of all binders.
+Matrix read_matrix(Args args, int columns, int depth);
+const float* read_bias(Args args, int columns);
 
 // attention_ops.cpp
-Op attention(Reader in);
-Op attention_weights(Reader in);
-Op cross_attention(Reader in);
-Op paged_attention(Reader in);
+Op attention(Args args);
+Op attention_weights(Args args);
+Op cross_attention(Args args);
+Op paged_attention(Args args);
 
 // grid_ops.cpp
-Op average_pool(Reader in);
-Op convolution(Reader in);
-Op depth_to_space(Reader in);
-Op resize(Reader in);
-Op space_to_depth(Reader in);
+Op average_pool(Args args);
+Op convolution(Args args);
+Op depth_to_space(Args args);
+Op resize(Args args);
+Op space_to_depth(Args args);
 
 template <class Body>
-void for_each_row(const Rows& rows, Pool& pool, const Body& body) {
+void for_each_row(const Rows& rows, ThreadPool& pool, const Body& body) {
   const int grain = ceil_div(kRowGrain, rows.width);
   pool.run(ceil_div(rows.count, grain), [&](int task, void*) {
     for (int row = task * grain; row < std::min(rows.count, (task + 1) * grain); ++row) body(row);

@@ -5,8 +5,8 @@
 
 namespace rbln {
 
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
 }
 
 Format parse_format(const std::string& name) {
@@ -17,32 +17,32 @@ Format parse_format(const std::string& name) {
   return formats.at(name);
 }
 
-size_t weight_number(const std::string& name) {
-  static std::map<std::string, size_t> numbers;
-  return numbers.try_emplace(name, numbers.size()).first->second;
+size_t weight_id(const std::string& name) {
+  static std::map<std::string, size_t> ids;
+  return ids.try_emplace(name, ids.size()).first->second;
 }
 
 void Adapter::add(const std::string& weight, const std::string& format_name, int depth, Bytes down,
-                  Bytes up, Bytes scales, Bytes bands) {
+                  Bytes up, Bytes scales, Bytes rank_ranges) {
   require(depth > 0 && depth <= kMaxSize, "an adapter's depth is out of range");
   const Format format = parse_format(format_name);
   const size_t bytes = panel_bytes(format, ceil_div(depth, kGroup), kHalfPanel);
   const int64_t rank = down.size() / bytes * kHalfPanel;
   const int64_t up_count = up.size() / (format == Format::int8 ? 1 : sizeof(float));
-  const std::span list(reinterpret_cast<const LowRank::Band*>(bands.data()),
-                       bands.size() / sizeof(LowRank::Band));
+  const std::span ranges(reinterpret_cast<const Lora::RankRange*>(rank_ranges.data()),
+                         rank_ranges.size() / sizeof(Lora::RankRange));
   require(rank > 0 && rank <= kMaxSize, "an adapter's rank is out of range");
-  require(scales.size() == list.size() * kHalfPanel * sizeof(float), "an adapter lacks scales");
-  for (const auto [first, count, offset] : list) {
+  require(scales.size() == ranges.size() * kHalfPanel * sizeof(float), "an adapter lacks scales");
+  for (const auto [first, count, offset] : ranges) {
     require(first >= 0 && first % kHalfPanel == 0 && count >= 0 && count <= rank - first &&
                 offset >= 0 && offset + int64_t{count} * kHalfPanel <= up_count,
             "an adapter's band is out of range");
   }
-  const LowRank low_rank{down.data(), int(rank), up.data(),
-                         reinterpret_cast<const float*>(scales.data()), list.data()};
-  const size_t number = weight_number(weight);
-  if (number >= updates.size()) updates.resize(number + 1);
-  updates[number] = {low_rank, format, depth, int(list.size() / 2)};
+  const Lora lora{down.data(), int(rank), up.data(), reinterpret_cast<const float*>(scales.data()),
+                  ranges.data()};
+  const size_t id = weight_id(weight);
+  if (id >= updates.size()) updates.resize(id + 1);
+  updates[id] = {lora, format, depth, int(ranges.size() / 2)};
 }
 
 void Program::add(const std::string& kind, const Operands& operands) {

@@ -1,7 +1,7 @@
 // A graph bound to memory: a list of ops that run in order over one arena.
 //
-// This is the boundary that an artifact's contents cross. Whatever the operands say, adding an op
-// or running it either works within the memory that it was given or throws std::invalid_argument.
+// An artifact is untrusted, and is checked here. Whatever the operands say, adding or running an op
+// either stays within the memory that it was given or throws std::invalid_argument.
 #pragma once
 
 #include <functional>
@@ -18,9 +18,9 @@ namespace rbln {
 
 using Bytes = std::span<uint8_t>;
 
-void require(bool holds, const char* what);
+void require(bool condition, const char* message);
 
-// No size, count or position may pass this, so products of two cannot overflow.
+// No size, count or position may exceed this, so products of two cannot overflow.
 constexpr int64_t kMaxSize = 1 << 24;
 
 // A matrix of four-byte elements in the arena. `extent` says which of a step's row counts it
@@ -34,36 +34,35 @@ struct Value {
 using Operand = std::variant<Value, Bytes, double, std::string>;
 using Operands = std::map<std::string, Operand>;
 
-// A small number that stands for a weight's name, so that no step has to look a name up. Call it
-// with the GIL held.
-size_t weight_number(const std::string& name);
+// Interns a weight's name as a small integer, so that no step looks a name up. Needs the GIL held.
+size_t weight_id(const std::string& name);
 
-// An adapter's updates, by the number of the weight that each belongs to.
+// A LoRA adapter's updates, indexed by weight_id.
 struct Adapter {
   struct Update {
-    LowRank low_rank;
+    Lora lora;
     Format format;
     int depth, panels;
   };
   void add(const std::string& weight, const std::string& format, int depth, Bytes down, Bytes up,
-           Bytes scales, Bytes bands);
+           Bytes scales, Bytes rank_ranges);
   std::vector<std::optional<Update>> updates;
 };
 
 // What changes from step to step, besides the inputs in the arena.
 struct Step {
-  std::vector<int> extents;
-  std::vector<int32_t> sequences;  // one for each row
-  // For each extent, each row's adapter or null; empty if no row has one. Values of a fixed size
-  // take the first of them all.
+  std::vector<int> extents;        // the row counts, in the order of graph.EXTENTS
+  std::vector<int32_t> sequences;  // each row's sequence
+  // For each extent, each row's adapter or null; empty if no row has one. An op with a fixed
+  // row count takes adapters[0][0].
   std::vector<std::vector<const Adapter*>> adapters;
-  // For each block pool, for each sequence.
+  // Indexed by block pool, and then by sequence.
   std::vector<std::vector<std::span<const int32_t>>> block_tables;
 };
 
 struct Context {
   const Kernels& kernels;
-  Pool& pool;
+  ThreadPool& pool;
   const Step& step;
 };
 

@@ -1,10 +1,12 @@
-// out = softmax(scale * q K^T) V over a paged cache, after storing the rows' own K and V in it.
+// out = softmax(scale * q K^T) V over a paged KV cache, after storing the step's own K and V in it.
+// kernels.h gives the cache's layout. Sums are float32, and K and V are always read as the cache
+// rounded them. Decode is bound by reading the cache, and prefill by the FMA units.
 //
-// Keys are taken in spans that start at multiples of kSpan. Each span gives a partial result under
-// its own maximum, and partials are merged in order of position. A hidden key weighs exactly zero.
-// So a query's result has the same bits whether one task walks all its spans (prefill) or each span
-// is a task (decode), and whichever queries share its tile. Sums are float32; K and V are always
-// read as the cache rounded them. Decode is bound by reading the cache, prefill by the FMA units.
+// The softmax is online, as in FlashAttention. Keys are taken in spans that start at multiples of
+// kSpan. Each span gives a partial result relative to its own maximum, and partials are merged in
+// order of position. A masked key has a weight of exactly zero. So a query's result has the same
+// bits whether one task walks all its spans (prefill) or each span is a task (split-KV decode), and
+// whichever queries share its tile.
 #pragma once
 
 #include "tile.h"
@@ -12,38 +14,41 @@
 namespace rbln {
 namespace {
 
-// Long enough to hide the cost of a merge, short enough that a tile's scores stay in L1.
+// Keys in a span: enough to hide the cost of a merge, few enough that a tile's scores stay in L1.
 constexpr int kSpan = 256;
 constexpr int kSpanTiles = kSpan / kKeyTile;
-// Queries that take turns over one span while it is in L2.
+// Queries that reuse one span while it is in L2.
 constexpr int kBlockQueries = 8 * kFloatRows;
 // Rows of queries and scores are a cache line longer than needed, to fall in different L1 sets.
 constexpr int kStride = 256 + 16;
 static_assert(kSpan < kStride && kMaxHeadDim < kStride);
 
-// A softmax-weighted sum in progress; the result is values / total.
-struct alignas(64) Partial {
+// The state of one query's online softmax. Its result is values / sum_exp.
+struct alignas(64) SoftmaxState {
   float values[kMaxHeadDim];
-  float peak, total;
+  float max_score, sum_exp;
 
-  void merge(const Partial& next, int width) {
-    if (next.total == 0) return;
-    if (total == 0) {
+  void merge(const SoftmaxState& next, int width) {
+    if (next.sum_exp == 0) return;
+    if (sum_exp == 0) {
       std::memcpy(values, next.values, width * sizeof(float));
-      peak = next.peak, total = next.total;
+      max_score = next.max_score;
+      sum_exp = next.sum_exp;
       return;
     }
-    const float fade = exp(splat(-__builtin_fabsf(peak - next.peak)))[0];
-    const float own = next.peak > peak ? fade : 1.f, other = next.peak > peak ? 1.f : fade;
+    const float rescale = exp(splat(-__builtin_fabsf(max_score - next.max_score)))[0];
+    const float this_scale = next.max_score > max_score ? rescale : 1.f;
+    const float next_scale = next.max_score > max_score ? 1.f : rescale;
     for (int i = 0; i < width; i += kLanes) {
-      store(values + i, fma(load(next.values + i), splat(other), load(values + i) * own));
+      store(values + i,
+            fma(load(next.values + i), splat(next_scale), load(values + i) * this_scale));
     }
-    total = total * own + next.total * other;
-    peak = next.peak > peak ? next.peak : peak;
+    sum_exp = sum_exp * this_scale + next.sum_exp * next_scale;
+    max_score = next.max_score > max_score ? next.max_score : max_score;
   }
 
   void write(float* out, int width) const {
-    const float inverse = 1.f / total;
+    const float inverse = 1.f / sum_exp;
     for (int i = 0; i < width; i += kLanes) store(out + i, load(values + i) * inverse, width - i);
   }
 };
@@ -51,221 +56,229 @@ struct alignas(64) Partial {
 struct Range {
   int begin, end;
   bool empty() const { return begin >= end; }
-  Range within(Range other) const { return {most(begin, other.begin), least(end, other.end)}; }
+  Range intersect(Range other) const { return {imax(begin, other.begin), imin(end, other.end)}; }
 };
 
 template <class T>
 class AttentionJob {
-  // Queries of one run that share a KV head, counted row by row and then head by head.
-  struct Block {
-    const Run* run;
+  // Queries of one segment that share a KV head. They are numbered by row, and within it by head.
+  struct QueryBlock {
+    const Segment* segment;
     int kv_head, first, count;
   };
 
   struct Workspace {
     float queries[kBlockQueries][kStride];
     float scores[kFloatRows][kStride];
-    Partial merged[kBlockQueries], fresh[kFloatRows];
+    SoftmaxState merged[kBlockQueries];  // over the spans so far
+    SoftmaxState current[kFloatRows];    // over this span
     Range visible[kBlockQueries];
     const T *keys[kSpanTiles], *values[kSpanTiles];  // the current span, tile by tile
     alignas(64) T gathered[2][kSpan * kMaxHeadDim];
   };
-  static_assert(sizeof(Workspace) <= Pool::kLocalBytes);
+  static_assert(sizeof(Workspace) <= ThreadPool::kLocalBytes);
 
  public:
-  AttentionJob(const Attention& op, Pool& pool)
+  AttentionJob(const Attention& op, ThreadPool& pool)
       : op_(op),
         pool_(pool),
         dim_(op.head_dim),
-        padded_(round_up(dim_, kKeyTile)),
+        padded_dim_(round_up(dim_, kKeyTile)),
         kv_heads_(op.k.width / dim_),
-        sharing_(op.q.width / op.k.width) {}
+        gqa_ratio_(op.q.width / op.k.width) {}
 
   void run() const {
-    store_rows();
+    store_kv();
     int blocks = 0, spans = 0, queries = 0;
-    for (const Run* run = op_.runs; run < op_.runs + op_.num_runs; ++run) {
-      Range keys = {op_.begins[run->first_row], 0};
-      for (int row = run->first_row; row < run->first_row + run->rows; ++row) {
-        keys = {least(keys.begin, op_.begins[row]), most(keys.end, op_.ends[row])};
+    for (const Segment* segment = op_.segments; segment < op_.segments + op_.num_segments;
+         ++segment) {
+      Range keys = {op_.begins[segment->first_row], 0};
+      for (int row = segment->first_row; row < segment->first_row + segment->rows; ++row) {
+        keys = {imin(keys.begin, op_.begins[row]), imax(keys.end, op_.ends[row])};
       }
-      blocks += blocks_in(*run);
-      spans = most(spans, ceil_div(keys.end, kSpan) - keys.begin / kSpan);
-      queries = most(queries, run->rows * sharing_);
+      blocks += blocks_in(*segment);
+      spans = imax(spans, ceil_div(keys.end, kSpan) - keys.begin / kSpan);
+      queries = imax(queries, segment->rows * gqa_ratio_);
     }
     if (queries <= kBlockQueries && spans > 1 && blocks < 4 * pool_.threads()) {
-      return run_split(blocks, spans, queries);
+      return run_split_kv(blocks, spans, queries);
     }
     // Later rows see more keys, so they go first and the short tasks fill in at the end.
     pool_.run(blocks, [&](int task, void* local) {
       Workspace& work = *static_cast<Workspace*>(local);
-      const Block block = block_at(blocks - 1 - task);
+      const QueryBlock block = block_at(blocks - 1 - task);
       attend(block, load_queries(block, work), work);
       for (int i = 0; i < block.count; ++i) write(block, i, work.merged[i]);
     });
   }
 
  private:
-  // Too few queries to go round: each span is a task, and the partials are merged afterwards.
-  void run_split(int blocks, int spans, size_t each) const {
-    auto* partials =
-        static_cast<Partial*>(pool_.partials.reserve(sizeof(Partial) * blocks * spans * each));
+  // Flash-decoding, for too few queries to occupy the threads: each span is a task of its own.
+  void run_split_kv(int blocks, int spans, size_t max_queries) const {
+    auto* partials = static_cast<SoftmaxState*>(
+        pool_.partials.reserve(sizeof(SoftmaxState) * blocks * spans * max_queries));
     pool_.run(blocks * spans, [&](int task, void* local) {
       Workspace& work = *static_cast<Workspace*>(local);
-      const Block block = block_at(task / spans);
+      const QueryBlock block = block_at(task / spans);
       const Range keys = load_queries(block, work);
       const int start = (keys.begin / kSpan + task % spans) * kSpan;
-      attend(block, keys.within({start, start + kSpan}), work);
+      attend(block, keys.intersect({start, start + kSpan}), work);
       for (int i = 0; i < block.count; ++i) {
-        partials[task * each + i].total = 0;
-        partials[task * each + i].merge(work.merged[i], padded_);
+        partials[task * max_queries + i].sum_exp = 0;
+        partials[task * max_queries + i].merge(work.merged[i], padded_dim_);
       }
     });
     for (int index = 0; index < blocks; ++index) {
-      const Block block = block_at(index);
+      const QueryBlock block = block_at(index);
       for (int i = 0; i < block.count; ++i) {
-        Partial* first = partials + index * spans * each + i;
-        for (int span = 1; span < spans; ++span) first->merge(first[span * each], padded_);
+        SoftmaxState* first = partials + index * spans * max_queries + i;
+        for (int span = 1; span < spans; ++span)
+          first->merge(first[span * max_queries], padded_dim_);
         write(block, i, *first);
       }
     }
   }
 
-  int blocks_in(const Run& run) const {
-    return kv_heads_ * ceil_div(run.rows * sharing_, kBlockQueries);
+  int blocks_in(const Segment& segment) const {
+    return kv_heads_ * ceil_div(segment.rows * gqa_ratio_, kBlockQueries);
   }
 
-  Block block_at(int index) const {
-    const Run* run = op_.runs;
-    while (index >= blocks_in(*run)) index -= blocks_in(*run++);
-    const int per_head = blocks_in(*run) / kv_heads_, first = index % per_head * kBlockQueries;
-    return {run, index / per_head, first, least(kBlockQueries, run->rows * sharing_ - first)};
+  QueryBlock block_at(int index) const {
+    const Segment* segment = op_.segments;
+    while (index >= blocks_in(*segment)) index -= blocks_in(*segment++);
+    const int per_head = blocks_in(*segment) / kv_heads_;
+    const int first = index % per_head * kBlockQueries;
+    return {segment, index / per_head, first,
+            imin(kBlockQueries, segment->rows * gqa_ratio_ - first)};
   }
 
-  int row_of(const Block& block, int i) const {
-    return block.run->first_row + (block.first + i) / sharing_;
+  int row_of(const QueryBlock& block, int i) const {
+    return block.segment->first_row + (block.first + i) / gqa_ratio_;
   }
-  int column_of(const Block& block, int i) const {
-    return (block.kv_head * sharing_ + (block.first + i) % sharing_) * dim_;
+  int column_of(const QueryBlock& block, int i) const {
+    return (block.kv_head * gqa_ratio_ + (block.first + i) % gqa_ratio_) * dim_;
   }
 
-  size_t slot_of(const Run& run, int kv_head, int position) const {
-    return kv_head * op_.slots + size_t(run.blocks[position / op_.block_size]) * op_.block_size +
+  size_t slot_of(const Segment& segment, int kv_head, int position) const {
+    return kv_head * op_.slots +
+           size_t(segment.block_table[position / op_.block_size]) * op_.block_size +
            position % op_.block_size;
   }
   T* key_at(size_t slot) const {
     return static_cast<T*>(op_.keys) + slot / kKeyTile * kKeyTile * dim_ + slot % kKeyTile;
   }
-  T* value_at(size_t slot) const { return static_cast<T*>(op_.values) + slot * padded_; }
+  T* value_at(size_t slot) const { return static_cast<T*>(op_.values) + slot * padded_dim_; }
 
-  void narrow(const float* x, T* out) const {
-    for (int i = 0; i < padded_; i += kLanes) {
+  void to_cache_format(const float* x, T* out) const {
+    for (int i = 0; i < padded_dim_; i += kLanes) {
       V y = load(x + i, dim_ - i);
       if constexpr (std::is_same_v<T, Half>) y = max(splat(-kHalfMax), min(splat(kHalfMax), y));
       store(out + i, y);
     }
   }
 
-  void store_rows() const {
+  void store_kv() const {
     const int grain = 2 * kKeyTile;
     pool_.run(ceil_div(op_.k.count, grain), [&](int task, void*) {
-      const Run* run = op_.key_runs;
-      for (int row = task * grain; row < least(op_.k.count, (task + 1) * grain); ++row) {
-        while (row >= run->first_row + run->rows) ++run;
+      const Segment* segment = op_.key_segments;
+      for (int row = task * grain; row < imin(op_.k.count, (task + 1) * grain); ++row) {
+        while (row >= segment->first_row + segment->rows) ++segment;
         for (int head = 0; head < kv_heads_; ++head) {
-          const size_t slot = slot_of(*run, head, op_.positions[row]);
+          const size_t slot = slot_of(*segment, head, op_.positions[row]);
           T key[kMaxHeadDim], *stored = key_at(slot);
-          narrow(op_.k[row] + head * dim_, key);
+          to_cache_format(op_.k[row] + head * dim_, key);
           for (int i = 0; i < dim_; ++i) stored[i * kKeyTile] = key[i];
-          narrow(op_.v[row] + head * dim_, value_at(slot));
+          to_cache_format(op_.v[row] + head * dim_, value_at(slot));
         }
       }
     });
   }
 
-  static Range cover(const Range* ranges, int count) {
+  static Range union_of(const Range* ranges, int count) {
     Range all = ranges[0];
     for (int i = 1; i < count; ++i)
-      all = {least(all.begin, ranges[i].begin), most(all.end, ranges[i].end)};
+      all = {imin(all.begin, ranges[i].begin), imax(all.end, ranges[i].end)};
     return all;
   }
 
-  // Returns the keys that any of the block's queries sees.
-  Range load_queries(const Block& block, Workspace& work) const {
+  // Scales the block's queries into the workspace. Returns the keys that any of them attends to.
+  Range load_queries(const QueryBlock& block, Workspace& work) const {
     for (int i = 0; i < block.count; ++i) {
       const int row = row_of(block, i);
       const float* q = op_.q[row] + column_of(block, i);
       for (int k = 0; k < dim_; k += kLanes)
         store(work.queries[i] + k, load(q + k, dim_ - k) * op_.scale);
       work.visible[i] = {op_.begins[row], op_.ends[row]};
-      work.merged[i].total = 0;
+      work.merged[i].sum_exp = 0;
     }
-    return cover(work.visible, block.count);
+    return union_of(work.visible, block.count);
   }
 
-  void write(const Block& block, int i, const Partial& result) const {
+  void write(const QueryBlock& block, int i, const SoftmaxState& result) const {
     result.write(op_.out[row_of(block, i)] + column_of(block, i), dim_);
   }
 
-  void attend(const Block& block, Range keys, Workspace& work) const {
+  void attend(const QueryBlock& block, Range keys, Workspace& work) const {
     for (int start = keys.begin / kSpan * kSpan; start < keys.end && !keys.empty();
          start += kSpan) {
-      const Range span = keys.within({start, start + kSpan});
-      locate(block, span, work);
+      const Range span = keys.intersect({start, start + kSpan});
+      find_tiles(block, span, work);
       for (int first = 0; first < block.count; first += kFloatRows) {
-        const int count = least(kFloatRows, block.count - first);
-        const Range seen = cover(work.visible + first, count).within(span);
-        if (seen.empty()) continue;
-        const Range local = {seen.begin - start, seen.end - start};
-        with_rows<kFloatRows>(count, [&]<int R>() { score<R>(work.queries[first], local, work); });
+        const int count = imin(kFloatRows, block.count - first);
+        const Range range = union_of(work.visible + first, count).intersect(span);
+        if (range.empty()) continue;
+        const Range in_span = {range.begin - start, range.end - start};
+        dispatch_count<kFloatRows>(
+            count, [&]<int R>() { qk_scores<R>(work.queries[first], in_span, work); });
         for (int r = 0; r < count; ++r) {
-          const Range own = work.visible[first + r].within(span);
-          if (op_.softcap) cap(work.scores[r], local);
-          soften(work.scores[r], local, {own.begin - start, own.end - start}, work.fresh[r]);
+          const Range visible = work.visible[first + r].intersect(span);
+          if (op_.softcap) apply_softcap(work.scores[r], in_span);
+          softmax(work.scores[r], in_span, {visible.begin - start, visible.end - start},
+                  work.current[r]);
         }
-        with_rows<kFloatRows>(count, [&]<int R>() {
+        dispatch_count<kFloatRows>(count, [&]<int R>() {
           int column = 0;
-          for (; column + kPanel <= padded_; column += kPanel)
-            weigh<R, kPanel>(local, column, work);
-          if (column < padded_) weigh<R, kKeyTile>(local, column, work);
+          for (; column + kPanel <= padded_dim_; column += kPanel)
+            weighted_values<R, kPanel>(in_span, column, work);
+          if (column < padded_dim_) weighted_values<R, kKeyTile>(in_span, column, work);
         });
-        for (int r = 0; r < count; ++r) work.merged[first + r].merge(work.fresh[r], padded_);
+        for (int r = 0; r < count; ++r) work.merged[first + r].merge(work.current[r], padded_dim_);
       }
     }
   }
 
-  // Points the workspace at the span's tiles: in place, or copied where blocks cut across tiles.
-  void locate(const Block& block, Range span, Workspace& work) const {
+  // Points the workspace at the span's tiles, which are copied if cache blocks cut across them.
+  void find_tiles(const QueryBlock& block, Range span, Workspace& work) const {
     for (int start = span.begin / kKeyTile * kKeyTile; start < span.end; start += kKeyTile) {
       const int tile = start % kSpan / kKeyTile;
       if (op_.block_size % kKeyTile == 0) {
-        const size_t slot = slot_of(*block.run, block.kv_head, start);
+        const size_t slot = slot_of(*block.segment, block.kv_head, start);
         work.keys[tile] = key_at(slot);
         work.values[tile] = value_at(slot);
         continue;
       }
       T* keys = work.gathered[0] + tile * kKeyTile * dim_;
-      T* values = work.gathered[1] + tile * kKeyTile * padded_;
-      for (int p = most(start, span.begin); p < least(start + kKeyTile, span.end); ++p) {
-        const size_t slot = slot_of(*block.run, block.kv_head, p);
+      T* values = work.gathered[1] + tile * kKeyTile * padded_dim_;
+      for (int p = imax(start, span.begin); p < imin(start + kKeyTile, span.end); ++p) {
+        const size_t slot = slot_of(*block.segment, block.kv_head, p);
         for (int i = 0; i < dim_; ++i) keys[i * kKeyTile + p - start] = key_at(slot)[i * kKeyTile];
-        std::memcpy(values + (p - start) * padded_, value_at(slot), padded_ * sizeof(T));
+        std::memcpy(values + (p - start) * padded_dim_, value_at(slot), padded_dim_ * sizeof(T));
       }
       work.keys[tile] = keys;
       work.values[tile] = values;
     }
   }
 
-  // Scores for whole tiles around `seen`. Those outside it are garbage, which soften() drops.
+  // q K^T for the whole tiles that cover `range`. Softmax masks the garbage outside the range.
   template <int R>
-  [[gnu::noinline]] void score(const float* queries, Range seen, Workspace& work) const {
+  [[gnu::noinline]] void qk_scores(const float* queries, Range range, Workspace& work) const {
     constexpr int C = tile_vectors(R, kFloatSums, kPanel);
-    const int last = (seen.end - 1) / kKeyTile;
-    for (int key = seen.begin / kKeyTile * kKeyTile; key < seen.end; key += C * kLanes) {
+    const int last = (range.end - 1) / kKeyTile;
+    for (int key = range.begin / kKeyTile * kKeyTile; key < range.end; key += C * kLanes) {
       const T* keys[C];
       for (int c = 0; c < C; ++c) {
-        keys[c] =
-            work.keys[least(last, (key + c * kLanes) / kKeyTile)] + (key + c * kLanes) % kKeyTile;
+        const int at = key + c * kLanes;
+        keys[c] = work.keys[imin(last, at / kKeyTile)] + at % kKeyTile;
       }
       Prefetcher values{reinterpret_cast<uintptr_t>(work.values[key / kKeyTile]),
                         C * kLanes * sizeof(T)};
@@ -276,60 +289,59 @@ class AttentionJob {
     }
   }
 
-  void cap(float* scores, Range seen) const {
-    for (int i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
+  void apply_softcap(float* scores, Range range) const {
+    for (int i = range.begin / kLanes * kLanes; i < range.end; i += kLanes) {
       store(scores + i, op_.softcap * tanh(load(scores + i) / op_.softcap));
     }
   }
 
-  // Turns the scores in `own` into weights, and the rest of `seen` into zeros.
-  static void soften(float* scores, Range seen, Range own, Partial& result) {
-    const int begin = seen.begin / kLanes * kLanes, end = round_up(seen.end, kLanes);
-    V peak = splat(-kInfinity), total = {};
+  // Replaces the scores in `visible` with exp(score - maximum), and the rest of `range` with zeros.
+  static void softmax(float* scores, Range range, Range visible, SoftmaxState& result) {
+    const int begin = range.begin / kLanes * kLanes, end = round_up(range.end, kLanes);
+    V maxima = splat(-kInfinity), sums = {};
     for (int i = begin; i < end; i += kLanes) {
-      if (i < own.begin || i + kLanes > own.end) {
+      if (i < visible.begin || i + kLanes > visible.end) {
         const I position = kLaneIndex + i;
-        store(scores + i, (position >= own.begin) & (position < own.end) ? load(scores + i)
-                                                                         : splat(-kInfinity));
+        const I unmasked = (position >= visible.begin) & (position < visible.end);
+        store(scores + i, unmasked ? load(scores + i) : splat(-kInfinity));
       }
-      peak = max(peak, load(scores + i));
+      maxima = max(maxima, load(scores + i));
     }
-    result.peak = own.empty() ? 0 : max_of(peak);
+    result.max_score = visible.empty() ? 0 : reduce_max(maxima);
     for (int i = begin; i < end; i += kLanes) {
-      const V weight = exp(load(scores + i) - result.peak);
+      const V weight = exp(load(scores + i) - result.max_score);
       store(scores + i, weight);
-      total += weight;
+      sums += weight;
     }
-    result.total = sum_of(total);
+    result.sum_exp = reduce_sum(sums);
   }
 
-  // Reads no value outside `seen`: an unwritten slot may hold a NaN, and zero times that is not
-  // zero.
+  // P V. Reads no slot outside `range`: an unwritten one may hold NaN, and 0 * NaN is not 0.
   template <int R, int Width>
-  [[gnu::noinline]] void weigh(Range seen, int first_column, Workspace& work) const {
+  [[gnu::noinline]] void weighted_values(Range range, int first_column, Workspace& work) const {
     constexpr int C = tile_vectors(R, kFloatSums, Width);
-    const size_t stride = padded_;
+    const size_t stride = padded_dim_;
     for (int column = first_column; column < first_column + Width; column += C * kLanes) {
       Tile<R, C> tile;
-      Prefetcher none{};
-      for (int key = seen.begin, count; key < seen.end; key += count) {
-        count = least(seen.end - key, kKeyTile - key % kKeyTile);
+      Prefetcher no_prefetch{};
+      for (int key = range.begin, count; key < range.end; key += count) {
+        count = imin(range.end - key, kKeyTile - key % kKeyTile);
         const T* values = work.values[key / kKeyTile] + key % kKeyTile * stride + column;
-        tile.template accumulate<kStride, 0>(work.scores[0] + key, count, none, [&](int k, int c) {
-          return load(values + k * stride + c * kLanes);
-        });
+        tile.template accumulate<kStride, 0>(
+            work.scores[0] + key, count, no_prefetch,
+            [&](int k, int c) { return load(values + k * stride + c * kLanes); });
       }
-      tile.write(work.fresh[0].values + column, sizeof(Partial) / sizeof(float));
+      tile.write(work.current[0].values + column, sizeof(SoftmaxState) / sizeof(float));
     }
   }
 
   const Attention& op_;
-  Pool& pool_;
-  const int dim_, padded_, kv_heads_;
-  const int sharing_;  // query heads for each KV head
+  ThreadPool& pool_;
+  const int dim_, padded_dim_, kv_heads_;
+  const int gqa_ratio_;  // query heads for each KV head
 };
 
-void attention(const Attention& op, Pool& pool) {
+void attention(const Attention& op, ThreadPool& pool) {
   switch (op.format) {
     case Format::float16:
       return AttentionJob<Half>(op, pool).run();

@@ -1,4 +1,4 @@
-// Reads memory as fast as the threads can, to find the limit that decoding is bound by.
+// Reads memory as fast as the threads can, to measure the bandwidth that bounds decoding.
 #pragma once
 
 #include "tile.h"
@@ -9,17 +9,17 @@ namespace {
 // A core keeps more requests in flight over several streams than over one.
 constexpr int kProbeStreams = 4;
 
-void read_through(const uint8_t* memory, size_t bytes, Pool& pool) {
+void read_through(const uint8_t* memory, size_t bytes, ThreadPool& pool) {
   const size_t length = bytes / (pool.threads() * kProbeStreams) / 64 * 64;
   pool.run(pool.threads(), [&](int task, void* local) {
     const uint8_t* start = memory + task * kProbeStreams * length;
-    I seen = {};
+    I checksum = {};
     for (size_t line = 0; line < length; line += 64) {
       RBLN_UNROLL for (int stream = 0; stream < kProbeStreams; ++stream) {
-        seen ^= read<I>(start + stream * length + line);
+        checksum ^= read<I>(start + stream * length + line);
       }
     }
-    std::memcpy(local, &seen, sizeof seen);
+    std::memcpy(local, &checksum, sizeof checksum);
   });
 }
 

@@ -1,7 +1,8 @@
-// Products with float32, float16 or bfloat16 panels. Sums are float32. So are inputs,
-// except that a processor with a bfloat16 dot product rounds them for bfloat16 panels.
+// out = x W^T for one panel of float32, float16 or bfloat16 weights. A panel is [depth][column], or
+// [depth / 2][column][2] for bfloat16. Sums are float32. So are the inputs, except that a processor
+// with a bfloat16 dot product rounds them to bfloat16 for bfloat16 panels.
 //
-// One row is bound by memory bandwidth; from a few rows on, by the FMA units.
+// One row is bound by memory bandwidth, and more than a few rows by the FMA units.
 #pragma once
 
 #include "tile.h"
@@ -12,13 +13,13 @@ namespace {
 template <class T>
 struct FloatPanels {
   static constexpr int kRows = kFloatRows;
-  static constexpr bool kPaired = std::is_same_v<T, Bf16>;
-  static constexpr int kStepsPerGroup = kPaired ? kGroup / 2 : kGroup;
+  static constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
+  static constexpr int kStepsPerGroup = kIsBf16 ? kGroup / 2 : kGroup;
 
   using AdapterPanels = FloatPanels;
   using Up = float;
   static constexpr Format kStored = sizeof(T) == 4 ? Format::float32
-                                    : kPaired      ? Format::bfloat16
+                                    : kIsBf16      ? Format::bfloat16
                                                    : Format::float16;
 
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
@@ -28,10 +29,10 @@ struct FloatPanels {
     void set(int row, const float* values, const float* /*factors*/, int left) {
       for (int i = 0; i < kGroup; i += kLanes) store(x[row] + i, load(values + i, left - i));
 #ifdef RBLN_BF16_DOT
-      if constexpr (kPaired) {  // the row's first half becomes all its inputs, rounded to bfloat16
+      if constexpr (kIsBf16) {  // rounds the inputs to bfloat16, packed into the row's first half
         for (int i = 0; i < kGroup; i += kLanes) {
           const I bits = I(load(x[row] + i));
-          store_pairs(reinterpret_cast<int32_t*>(x[row] + i / 2),
+          store_int16(reinterpret_cast<int32_t*>(x[row] + i / 2),
                       (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
         }
       }
@@ -43,27 +44,27 @@ struct FloatPanels {
     return width / kLanes / tile_vectors(rows, kFloatSums, width);
   }
 
-  // out[r][0..Streams * Width) for rows [first, first + R) of the tile, from panels `gap` apart.
+  // Writes out[r][0..Streams * Width) for R rows of the tile, from panels `gap` bytes apart.
   template <int R, int Width, int Streams = 1>
   [[gnu::noinline]] static void multiply(const Inputs* inputs, int first, int groups,
-                                         const uint8_t* panel, size_t gap, Prefetcher& shared,
-                                         float* out, int stride) {
-    using P = Pass<R, kFloatSums, Width, Streams>;
+                                         const uint8_t* panel, size_t gap,
+                                         Prefetcher& caller_prefetcher, float* out, int stride) {
+    using P = PanelPass<R, kFloatSums, Width, Streams>;
     constexpr int C = P::kCount, kUnit = sizeof(T) * kGroup / kStepsPerGroup;
     constexpr int kStepBytes = kUnit * P::kPrefetched;
-    Prefetcher ahead = shared;
+    Prefetcher prefetcher = caller_prefetcher;
     for (int column = 0; column < Width; column += P::kVectors * kLanes) {
       Tile<R, C> tile;
       const uint8_t* w = panel + column * kUnit;
       for (int g = 0; g < groups; ++g, w += sizeof(T) * kGroup * Width) {
         const float* x = inputs[g].x[first];
-        const auto place = [&](int k, int c) {
+        const auto address = [&](int k, int c) {
           return P::at(w + sizeof(T) * k * Width, gap, c, kUnit);
         };
-        if constexpr (kPaired) {
+        if constexpr (kIsBf16) {
           for (int k = 0; k < kGroup; k += 2) {
-            const auto pair = [&](int c) { return read<I>(place(k, c)); };
-            ahead.advance<kStepBytes>();
+            const auto pair = [&](int c) { return read<I>(address(k, c)); };
+            prefetcher.advance<kStepBytes>();
 #ifdef RBLN_BF16_DOT
             RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
               V& sum = tile.sums[i / C][i % C];
@@ -78,21 +79,21 @@ struct FloatPanels {
 #endif
           }
         } else {
-          tile.template accumulate<kGroup, kStepBytes>(x, kGroup, ahead, [&](int k, int c) {
-            return load(reinterpret_cast<const T*>(place(k, c)));
+          tile.template accumulate<kGroup, kStepBytes>(x, kGroup, prefetcher, [&](int k, int c) {
+            return load(reinterpret_cast<const T*>(address(k, c)));
           });
         }
       }
       tile.write(out + column, stride);
     }
-    shared = ahead;
+    caller_prefetcher = prefetcher;
   }
 
   static void unpack(const uint8_t* panel, int /*groups*/, int group, int column, float* out) {
     const T* w = reinterpret_cast<const T*>(panel) + size_t{kGroup} * kPanel * group;
     for (int k = 0; k < kGroup; ++k) {
-      out[k] =
-          to_float(kPaired ? w[(k & ~1) * kPanel + 2 * column + (k & 1)] : w[k * kPanel + column]);
+      const int at = kIsBf16 ? (k & ~1) * kPanel + 2 * column + (k & 1) : k * kPanel + column;
+      out[k] = to_float(w[at]);
     }
   }
 };

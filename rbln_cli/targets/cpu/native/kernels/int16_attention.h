@@ -1,9 +1,10 @@
-// Attention in which every row sees every row, in 16-bit integers: for a quantized vision tower,
-// where float attention would take longer than all the linears together.
+// out = softmax(scale * q K^T) V with no mask and no cache, in int16. It is for a quantized vision
+// tower, where float attention would take longer than all the linears together.
 //
-// Each query and key is scaled to a length of 32767, so their product cannot overflow and keeps
-// about 12 bits. Keys are taken a span at a time. A span's weights are rounded to 11 bits under
-// its own maximum, and its values to 13 bits by column; spans are merged in float32.
+// Each query and key is scaled to an L2 norm of kNorm, so their int32 dot product cannot overflow
+// and keeps about 12 bits. Keys are taken a span at a time, as in attention.h. A span's softmax
+// weights are rounded to 11 bits relative to its own maximum, and its values to 13 bits by column.
+// Spans are merged in float32. The speed is bound by the vector units.
 #pragma once
 
 #include "attention.h"
@@ -11,18 +12,18 @@
 namespace rbln {
 namespace {
 
-constexpr float kLength = 32700, kTopWeight = 2047, kTopValue = 4095;
-static_assert(kSpan * kTopWeight * kTopValue < 0x1p31);
+constexpr float kNorm = 32700, kMaxWeight = 2047, kMaxValue = 4095;
+static_assert(kSpan * kMaxWeight * kMaxValue < 0x1p31);
 
 class Int16Attention {
-  static constexpr int R = kPairRows, C = kPairVectors;
+  static constexpr int R = kInt16Rows, C = kInt16Vectors;
   static constexpr int kColumns = C * kLanes;
-  static constexpr int kQueries = 16 * R;  // that take turns over one span while it is in cache
+  static constexpr int kQueries = 16 * R;  // that reuse one span while it is in cache
 
-  // A span of one head. Two neighbours along the summed axis share each int32.
+  // One head's quantized K and V for a span. Each int32 packs two neighbours along the summed axis.
   struct Span {
     int32_t* keys;    // [kSpan / kColumns][pairs_][kColumns]
-    int32_t* values;  // [kSpan / 2][padded_]
+    int32_t* values;  // [kSpan / 2][padded_dim_]
     float *key_scales, *value_scales;
   };
 
@@ -30,25 +31,25 @@ class Int16Attention {
     int32_t queries[kQueries][kStride / 2], weights[R][kStride / 2];
     alignas(64) float scores[R][kStride];
     float query_scales[kQueries];
-    Partial merged[kQueries], fresh[R];
+    SoftmaxState merged[kQueries], current[R];
   };
-  static_assert(sizeof(Workspace) <= Pool::kLocalBytes);
+  static_assert(sizeof(Workspace) <= ThreadPool::kLocalBytes);
 
  public:
-  Int16Attention(const Attention& op, Pool& pool)
+  Int16Attention(const Attention& op, ThreadPool& pool)
       : op_(op),
         pool_(pool),
         dim_(op.head_dim),
         pairs_(ceil_div(dim_, 2)),
-        padded_(round_up(dim_, kLanes)),
+        padded_dim_(round_up(dim_, kLanes)),
         spans_(ceil_div(op.q.count, kSpan)),
-        span_words_(round_up(kSpan * (pairs_ + padded_ / 2 + 1) + padded_, 16)),
+        span_words_(round_up(kSpan * (pairs_ + padded_dim_ / 2 + 1) + padded_dim_, 16)),
         memory_(static_cast<int32_t*>(
-            pool.operands.reserve(4 * span_words_ * spans_ * (op.k.width / dim_)))) {}
+            pool.inputs.reserve(4 * span_words_ * spans_ * (op.k.width / dim_)))) {}
 
   void run() const {
     pool_.run(op_.k.width / dim_ * spans_,
-              [&](int task, void*) { pack(task / spans_, task % spans_); });
+              [&](int task, void*) { quantize_kv(task / spans_, task % spans_); });
     const int blocks = ceil_div(op_.q.count, kQueries);
     pool_.run(op_.q.width / dim_ * blocks, [&](int task, void* local) {
       attend(task / blocks, task % blocks * kQueries, *static_cast<Workspace*>(local));
@@ -59,69 +60,70 @@ class Int16Attention {
   Span span_at(int kv_head, int index) const {
     int32_t* keys = memory_ + (size_t(kv_head) * spans_ + index) * span_words_;
     int32_t* values = keys + kSpan * pairs_;
-    float* scales = reinterpret_cast<float*>(values + kSpan / 2 * padded_);
+    float* scales = reinterpret_cast<float*>(values + kSpan / 2 * padded_dim_);
     return {keys, values, scales, scales + kSpan};
   }
 
-  RBLN_INLINE static I rounded(V x, V factor) {
-    return I(fma(x, factor, splat(kRounder))) - kRounderBits;
+  RBLN_INLINE static I round_scaled(V x, V factor) {
+    return I(fma(x, factor, splat(kRoundMagic))) - kRoundMagicBits;
   }
 
-  // Writes a query or key as pairs, `stride` apart, and returns its scale.
-  float narrow(const float* x, int32_t* out, int stride) const {
+  // Quantizes a query or key to pairs of int16, `stride` apart, and returns its scale.
+  float quantize(const float* x, int32_t* out, int stride) const {
     V squares = {};
     for (int i = 0; i < dim_; i += kLanes)
       squares = fma(load(x + i, dim_ - i), load(x + i, dim_ - i), squares);
-    const float scale = __builtin_sqrtf(sum_of(squares) + 1e-30f) / kLength;
+    const float scale = __builtin_sqrtf(reduce_sum(squares) + 1e-30f) / kNorm;
     int32_t pairs[kMaxHeadDim / 2];
     for (int i = 0; i < dim_; i += kLanes)
-      store_pairs(pairs + i / 2, rounded(load(x + i, dim_ - i), splat(1 / scale)));
+      store_int16(pairs + i / 2, round_scaled(load(x + i, dim_ - i), splat(1 / scale)));
     for (int i = 0; i < pairs_; ++i) out[i * stride] = pairs[i];
     return scale;
   }
 
-  void pack(int kv_head, int index) const {
+  void quantize_kv(int kv_head, int index) const {
     const Span span = span_at(kv_head, index);
-    const int first = index * kSpan, count = least(kSpan, op_.q.count - first), at = kv_head * dim_;
+    const int first = index * kSpan, count = imin(kSpan, op_.q.count - first);
+    const int at = kv_head * dim_;
     if (count < kSpan) std::memset(span.keys, 0, 4 * span_words_);
     for (int key = 0; key < count; ++key) {
       int32_t* out = span.keys + key / kColumns * kColumns * pairs_ + key % kColumns;
-      span.key_scales[key] = narrow(op_.k[first + key] + at, out, kColumns);
+      span.key_scales[key] = quantize(op_.k[first + key] + at, out, kColumns);
     }
-    for (int i = 0; i < padded_; i += kLanes) {
+    for (int i = 0; i < padded_dim_; i += kLanes) {
       const auto value = [&](int key) {
         return key < count ? load(op_.v[first + key] + at + i, dim_ - i) : V{};
       };
-      V peak = splat(1e-30f);
-      for (int key = 0; key < count; ++key) peak = max(peak, abs(value(key)));
-      store(span.value_scales + i, peak / kTopValue);
-      const V factor = kTopValue / peak;
+      V amax = splat(1e-30f);
+      for (int key = 0; key < count; ++key) amax = max(amax, abs(value(key)));
+      store(span.value_scales + i, amax / kMaxValue);
+      const V factor = kMaxValue / amax;
       for (int key = 0; key < count; key += 2) {
-        const I pair = (rounded(value(key), factor) & 0xffff) | rounded(value(key + 1), factor)
-                                                                    << 16;
-        std::memcpy(span.values + key / 2 * padded_ + i, &pair, sizeof pair);
+        const I pair = (round_scaled(value(key), factor) & 0xffff) |
+                       (round_scaled(value(key + 1), factor) << 16);
+        std::memcpy(span.values + key / 2 * padded_dim_ + i, &pair, sizeof pair);
       }
     }
   }
 
   void attend(int head, int first, Workspace& work) const {
-    const int count = least(kQueries, op_.q.count - first);
-    for (int i = 0; i < round_up(count, R); ++i) {  // a ragged tile repeats its last row
-      const float* q = op_.q[first + least(i, count - 1)] + head * dim_;
-      work.query_scales[i] = narrow(q, work.queries[i], 1) * op_.scale;
-      work.merged[i].total = 0;
+    const int count = imin(kQueries, op_.q.count - first);
+    for (int i = 0; i < round_up(count, R); ++i) {  // a partial tile repeats its last row
+      const float* q = op_.q[first + imin(i, count - 1)] + head * dim_;
+      work.query_scales[i] = quantize(q, work.queries[i], 1) * op_.scale;
+      work.merged[i].sum_exp = 0;
     }
     for (int index = 0; index < spans_; ++index) {
       const Span span = span_at(head / (op_.q.width / op_.k.width), index);
-      const int keys = least(kSpan, op_.q.count - index * kSpan);
+      const int keys = imin(kSpan, op_.q.count - index * kSpan);
       for (int tile = 0; tile < count; tile += R) {
         for (int key = 0; key < keys; key += kColumns) {
           multiply<C>(work.queries[tile], span.keys + key * pairs_, kColumns, pairs_,
                       span.key_scales + key, work.scores[0] + key, kStride);
         }
-        for (int r = 0; r < R; ++r) soften(work, r, work.query_scales[tile + r], keys);
-        weigh(span, keys, work);
-        for (int r = 0; r < R; ++r) work.merged[tile + r].merge(work.fresh[r], padded_);
+        for (int r = 0; r < R; ++r) softmax(work, r, work.query_scales[tile + r], keys);
+        weighted_values(span, keys, work);
+        for (int r = 0; r < R; ++r) work.merged[tile + r].merge(work.current[r], padded_dim_);
       }
     }
     for (int i = 0; i < count; ++i) work.merged[i].write(op_.out[first + i] + head * dim_, dim_);
@@ -148,54 +150,57 @@ class Int16Attention {
     }
   }
 
-  RBLN_INLINE static void soften(Workspace& work, int r, float scale, int keys) {
+  RBLN_INLINE static void softmax(Workspace& work, int r, float scale, int keys) {
     float* scores = work.scores[r];
     const int end = round_up(keys, 2 * kLanes);
     for (int i = keys; i < end; ++i) scores[i] = -kInfinity;
-    V peaks[2] = {splat(-kInfinity), splat(-kInfinity)};
+    V maxima[2] = {splat(-kInfinity), splat(-kInfinity)};
     for (int i = 0; i < end; i += 2 * kLanes) {
-      peaks[0] = max(peaks[0], load(scores + i)),
-      peaks[1] = max(peaks[1], load(scores + i + kLanes));
+      maxima[0] = max(maxima[0], load(scores + i));
+      maxima[1] = max(maxima[1], load(scores + i + kLanes));
     }
-    const float peak = max_of(max(peaks[0], peaks[1])), slope = scale * 1.44269504f;
-    I total = {};
+    const float max_score = reduce_max(max(maxima[0], maxima[1]));
+    const float scale_log2e = scale * 1.44269504f;
+    I sums = {};
     for (int i = 0; i < end; i += kLanes) {
-      const I weight = rounded(coarse_exp2((load(scores + i) - peak) * slope), splat(kTopWeight));
-      store_pairs(work.weights[r] + i / 2, weight);
-      total += weight;
+      const I weight =
+          round_scaled(fast_exp2((load(scores + i) - max_score) * scale_log2e), splat(kMaxWeight));
+      store_int16(work.weights[r] + i / 2, weight);
+      sums += weight;
     }
-    work.fresh[r].peak = peak * scale;
-    work.fresh[r].total = sum_of(__builtin_convertvector(total, V));
+    work.current[r].max_score = max_score * scale;
+    work.current[r].sum_exp = reduce_sum(__builtin_convertvector(sums, V));
   }
 
   // 2^x for x <= 0, to 13 bits.
-  RBLN_INLINE static V coarse_exp2(V x) {
+  RBLN_INLINE static V fast_exp2(V x) {
     x = max(splat(-20.f), x);
-    const V shifted = x + kRounder, r = x - (shifted - kRounder);
+    const V shifted = x + kRoundMagic, r = x - (shifted - kRoundMagic);
     const V series = fma(fma(fma(splat(0.05500893f), r, splat(0.24221097f)), r, splat(0.69328293f)),
                          r, splat(1.f));
     return V(I(series) + (I(shifted) << 23));
   }
 
-  void weigh(const Span& span, int keys, Workspace& work) const {
+  void weighted_values(const Span& span, int keys, Workspace& work) const {
     const auto columns = [&]<int Vectors>(int at) {
-      multiply<Vectors>(work.weights[0], span.values + at, padded_, ceil_div(keys, 2),
-                        span.value_scales + at, work.fresh[0].values + at, sizeof(Partial) / 4);
+      multiply<Vectors>(work.weights[0], span.values + at, padded_dim_, ceil_div(keys, 2),
+                        span.value_scales + at, work.current[0].values + at,
+                        sizeof(SoftmaxState) / 4);
     };
-    for (int at = 0; at < padded_; at += kColumns) {
-      with_rows<C>(least(C, (padded_ - at) / kLanes),
-                   [&]<int Vectors>() { columns.template operator()<Vectors>(at); });
+    for (int at = 0; at < padded_dim_; at += kColumns) {
+      dispatch_count<C>(imin(C, (padded_dim_ - at) / kLanes),
+                        [&]<int Vectors>() { columns.template operator()<Vectors>(at); });
     }
   }
 
   const Attention& op_;
-  Pool& pool_;
-  const int dim_, pairs_, padded_, spans_;
+  ThreadPool& pool_;
+  const int dim_, pairs_, padded_dim_, spans_;
   const size_t span_words_;
   int32_t* const memory_;
 };
 
-void int16_attention(const Attention& op, Pool& pool) { Int16Attention(op, pool).run(); }
+void int16_attention(const Attention& op, ThreadPool& pool) { Int16Attention(op, pool).run(); }
 
 }  // namespace
 }  // namespace rbln

@@ -1,8 +1,9 @@
-// Rounds a linear's inputs to int8, a group of 64 at a time.
+// Quantizes a linear's inputs to int8, with a float32 scale for each group of 64:
+// x_int8 = round(H x / scale).
 //
-// Each group is first turned by a Hadamard matrix, as the weights were when they were packed. The
-// product is unchanged, but an outlier is spread over its group and no longer sets a coarse step
-// for its neighbours.
+// H is a Hadamard rotation, which the weights also had when they were packed (as in QuaRot). The
+// product is unchanged, but an outlier is spread over its group and no longer forces a coarse scale
+// on its neighbours.
 #pragma once
 
 #include "../simd/vector.h"
@@ -12,21 +13,21 @@ namespace {
 
 constexpr int kGroupVectors = kGroup / kLanes;
 
-// A run is the inputs that an int8 sum takes before it is settled into 32 bits.
+// A part is the inputs that dot4 accumulates before widen_sum makes the sum 32 bits wide.
 //
-// Narrow sums keep two 16-bit halves in a lane, each with eight of a run's products. They may wrap
-// on the way, as long as the true total fits; and by Cauchy-Schwarz it does, since packing.py keeps
-// the length of those eight weights within 216 and this file keeps their inputs' within 151. After
-// the turn, that is about where the limit of 127 on each would leave them anyway.
-constexpr int kRun = kNarrowSums ? 16 : kGroup;
-constexpr int kRuns = kGroup / kRun;
-constexpr float kLongestInputs = 149.5f;  // rounding eight numbers adds less than 1.5
+// With 16-bit sums a lane has two halves, and each takes eight of a part's products. A half may
+// wrap on the way, as long as its true total fits. By Cauchy-Schwarz it does: packing.py keeps the
+// L2 norm of those eight weights within 216, and this file keeps that of their inputs within 151.
+// After the rotation, the limit of 127 on each number would leave the norms about there anyway.
+constexpr int kPart = kSumsAre16Bit ? 16 : kGroup;
+constexpr int kParts = kGroup / kPart;
+constexpr float kMaxInputNorm = 149.5f;  // rounding eight numbers adds less than 1.5
 
-// Multiplies by the 64 x 64 Sylvester matrix of +1 and -1, whose square is 64 times the identity.
+// The fast Walsh-Hadamard transform, not normalised: applied twice, it multiplies by 64.
 RBLN_INLINE void hadamard(V (&x)[kGroupVectors]) {
   RBLN_UNROLL for (V& vector : x) {
-    vector = butterfly(vector, [](V own, V other, int distance) {
-      return fma(own, (kLaneIndex & distance) != 0 ? splat(-1.f) : splat(1.f), other);
+    vector = butterfly(vector, [](V self, V other, int distance) {
+      return fma(self, (kLaneIndex & distance) != 0 ? splat(-1.f) : splat(1.f), other);
     });
   }
   RBLN_UNROLL for (int distance = 1; distance < kGroupVectors; distance *= 2) {
@@ -39,63 +40,67 @@ RBLN_INLINE void hadamard(V (&x)[kGroupVectors]) {
   }
 }
 
-// Of 8 lanes: the sums for a narrow sum's low half in lane 0, and for its high half in lane 2.
-RBLN_INLINE V by_half(V x) {
-  x += exchange<1>(x, kEachLane);
-  return x + exchange<kLanes / 2>(x, kEachLane);
+// For 8 lanes: adds up the inputs that feed a 16-bit sum's low half into lane 0, and those that
+// feed its high half into lane 2.
+RBLN_INLINE V sum_by_half(V x) {
+  x += shuffle_xor<1>(x, kLaneSequence);
+  return x + shuffle_xor<kLanes / 2>(x, kLaneSequence);
 }
 
 // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
 struct alignas(64) QuantizedInputs {
-  int8_t x[kIntRows][kGroup];
-  float scale[kIntRows];
-  // What sums start from, to cancel the offset that weights are stored with.
-  int32_t start[kIntRows][kRuns], nibble_start[kIntRows];
+  int8_t x[kInt8Rows][kGroup];
+  float scale[kInt8Rows];
+  // The sums' initial values, which cancel the zero point that the weights are stored with.
+  int32_t correction[kInt8Rows][kParts], int4_correction[kInt8Rows];
 
-  // `factors` multiply the inputs first, if there are any.
+  // Quantizes one row's group. If there are `factors`, they multiply the inputs first.
   void set(int row, const float* values, const float* factors, int left) {
-    V turned[kGroupVectors], whole = {};
+    V rotated[kGroupVectors], group_total = {};
     RBLN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      turned[i] = load(values + i * kLanes, left - i * kLanes);
-      if (factors) turned[i] *= load(factors + i * kLanes);
+      rotated[i] = load(values + i * kLanes, left - i * kLanes);
+      if (factors) rotated[i] *= load(factors + i * kLanes);
     }
-    hadamard(turned);
-    const float largest = reach(turned);
-    const V inverse = splat(largest > 1e-30f ? 127.f / largest : 0.f);
-    scale[row] = largest * (1.f / 127);
-    RBLN_UNROLL for (int run = 0; run < kRuns; ++run) {
+    hadamard(rotated);
+    const float range = quantization_range(rotated);
+    const V inverse = splat(range > 1e-30f ? 127.f / range : 0.f);
+    scale[row] = range * (1.f / 127);
+    RBLN_UNROLL for (int part = 0; part < kParts; ++part) {
       V total = {};
-      RBLN_UNROLL for (int i = run * kRun / kLanes; i < (run + 1) * kRun / kLanes; ++i) {
-        const V shifted = fma(turned[i], inverse, splat(kRounder));
-        store(x[row] + i * kLanes, I(shifted) - kRounderBits);
-        total += shifted - kRounder;
+      RBLN_UNROLL for (int i = part * kPart / kLanes; i < (part + 1) * kPart / kLanes; ++i) {
+        const V shifted = fma(rotated[i], inverse, splat(kRoundMagic));
+        store(x[row] + i * kLanes, I(shifted) - kRoundMagicBits);
+        total += shifted - kRoundMagic;
       }
-      start[row][run] = cancel(total, kDotOffset);
-      whole += total;
+      correction[row][part] = zero_point_correction(total, kDotOffset);
+      group_total += total;
     }
-    nibble_start[row] = cancel(whole, kNibbleOffset);
+    int4_correction[row] = zero_point_correction(group_total, kNibbleOffset);
   }
 
  private:
-  // The size that becomes 127.
-  RBLN_INLINE static float reach(const V (&turned)[kGroupVectors]) {
-    V peak = {}, longest = {};
-    RBLN_UNROLL for (V vector : turned) peak = max(peak, abs(vector));
-    if constexpr (!kNarrowSums) return max_of(peak);
+  // The magnitude that is quantized to 127: the largest, or more if 16-bit sums could overflow.
+  RBLN_INLINE static float quantization_range(const V (&rotated)[kGroupVectors]) {
+    V amax = {}, max_norm2 = {};
+    RBLN_UNROLL for (V vector : rotated) amax = max(amax, abs(vector));
+    if constexpr (!kSumsAre16Bit) return reduce_max(amax);
     RBLN_UNROLL for (int i = 0; i < kGroupVectors; i += 2) {
-      const V a = turned[i], b = turned[i + 1];
+      const V a = rotated[i], b = rotated[i + 1];
       // A pair of products with weights of up to 255 must not saturate either.
-      peak = max(peak, max(abs(a + exchange<1>(a, kEachLane)), abs(b + exchange<1>(b, kEachLane))));
-      longest = max(longest, by_half(fma(a, a, b * b)));
+      amax = max(amax, max(abs(a + shuffle_xor<1>(a, kLaneSequence)),
+                           abs(b + shuffle_xor<1>(b, kLaneSequence))));
+      max_norm2 = max(max_norm2, sum_by_half(fma(a, a, b * b)));
     }
-    return max_of(max(peak, splat(__builtin_sqrtf(max_of(longest)) * (127 / kLongestInputs))));
+    return reduce_max(
+        max(amax, splat(__builtin_sqrtf(reduce_max(max_norm2)) * (127 / kMaxInputNorm))));
   }
 
-  // A wide sum also starts with kRounder's bits, so that at its end, read as a float, it is
-  // kRounder + the sum: no conversion is needed.
-  RBLN_INLINE static int32_t cancel(V total, int offset) {
-    if constexpr (!kNarrowSums) return bits_as<int32_t>(kRounder - offset * sum_of(total));
-    const I halves = I(fma(by_half(total), splat(-float(offset)), splat(kRounder)));
+  // -offset * the sum of the inputs. A 32-bit sum also starts with kRoundMagic's bits, so that its
+  // final bits, read as a float, are kRoundMagic + the sum and need no conversion.
+  RBLN_INLINE static int32_t zero_point_correction(V total, int offset) {
+    if constexpr (!kSumsAre16Bit)
+      return bit_cast<int32_t>(kRoundMagic - offset * reduce_sum(total));
+    const I halves = I(fma(sum_by_half(total), splat(-float(offset)), splat(kRoundMagic)));
     return (halves[0] & 0xffff) | uint32_t(halves[2]) << 16;
   }
 };

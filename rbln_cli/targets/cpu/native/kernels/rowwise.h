@@ -1,5 +1,5 @@
-// The ops that take each row by itself: norms, rotary embedding and activations. All are float32
-// and bound by the caches; a sum runs lane by lane along the row, then across the lanes.
+// The rowwise ops: norms, rotary embedding (RoPE) and activations. All are float32, and bound by
+// cache bandwidth. A sum runs along the row in each lane, and then across the lanes.
 #pragma once
 
 #include "../simd/vector.h"
@@ -8,16 +8,17 @@ namespace rbln {
 namespace {
 
 template <class Body>
-void each_row(Rows x, Pool& pool, const Body& body) {
+void for_each_row(Rows x, ThreadPool& pool, const Body& body) {
   const int grain = ceil_div(kRowGrain, x.width);
   pool.run(ceil_div(x.count, grain), [&](int task, void*) {
-    for (int row = task * grain; row < least(x.count, (task + 1) * grain); ++row) body(row);
+    for (int row = task * grain; row < imin(x.count, (task + 1) * grain); ++row) body(row);
   });
 }
 
 // out = (x - mean) / sqrt(variance + eps) * (offset + weight) + bias + residual
-void norm(const Norm& op, Pool& pool) {
-  each_row(op.x, pool, [&](int row) {
+// An RMS norm has no bias, and takes the mean to be 0.
+void norm(const Norm& op, ThreadPool& pool) {
+  for_each_row(op.x, pool, [&](int row) {
     const int size = op.size;
     for (int start = 0; start < op.x.width; start += size) {
       const float* x = op.x[row] + start;
@@ -25,15 +26,15 @@ void norm(const Norm& op, Pool& pool) {
       if (op.bias) {
         for (int i = 0; i < size; i += kLanes) total += load(x + i, size - i);
       }
-      const float mean = sum_of(total) / size;
+      const float mean = reduce_sum(total) / size;
       for (int i = 0; i < size; i += kLanes) {
         const V centred = kLaneIndex < size - i ? load(x + i, size - i) - mean : V{};
         squares = fma(centred, centred, squares);
       }
-      const float inverse = 1.f / __builtin_sqrtf(sum_of(squares) / size + op.eps);
+      const float inverse_std = 1.f / __builtin_sqrtf(reduce_sum(squares) / size + op.eps);
       for (int i = 0; i < size; i += kLanes) {
         const int left = size - i;
-        V y = (load(x + i, left) - mean) * inverse * (load(op.weight + i, left) + op.offset);
+        V y = (load(x + i, left) - mean) * inverse_std * (load(op.weight + i, left) + op.offset);
         if (op.bias) y += load(op.bias + i, left);
         if (op.residual.data) y += load(op.residual[row] + start + i, left);
         store(op.out[row] + start + i, y, left);
@@ -42,10 +43,10 @@ void norm(const Norm& op, Pool& pool) {
   });
 }
 
-// Turns each head's pairs (i, i + half). A row of `angles` is the cosines, then the sines.
-void rotary(Rows x, Rows angles, Rows out, Pool& pool) {
+// Rotates each head's pairs (i, i + half). A row of `angles` holds the cosines, then the sines.
+void rotary(Rows x, Rows angles, Rows out, ThreadPool& pool) {
   const int half = angles.width / 2;
-  each_row(x, pool, [&](int row) {
+  for_each_row(x, pool, [&](int row) {
     for (int head = 0; head < x.width; head += angles.width) {
       for (int i = 0; i < half; i += kLanes) {
         const int left = half - i;
@@ -59,8 +60,8 @@ void rotary(Rows x, Rows angles, Rows out, Pool& pool) {
 }
 
 // out = scale * activation(x / scale); with tanh, that is a soft cap.
-void activate_rows(Rows x, Activation kind, float scale, Rows out, Pool& pool) {
-  each_row(x, pool, [&](int row) {
+void activate_rows(Rows x, Activation kind, float scale, Rows out, ThreadPool& pool) {
+  for_each_row(x, pool, [&](int row) {
     for (int i = 0; i < x.width; i += kLanes) {
       const int left = x.width - i;
       store(out[row] + i, scale * activate(load(x[row] + i, left) / scale, kind), left);

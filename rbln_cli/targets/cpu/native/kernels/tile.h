@@ -1,8 +1,8 @@
-// The register tile that every float product is made of: sums[r][c] += a[r][k] * b[k][c].
+// The register tile (GEMM microkernel) of every float product: sums[r][c] += a[r][k] * b[k][c].
 //
-// `a` is broadcast one number at a time and the lanes run along b's columns, so nothing is summed
-// across lanes and each sum takes its terms in order of k, whatever the tile's shape. That is what
-// makes a row's result independent of the rows beside it.
+// `a` is broadcast one number at a time and the lanes run along b's columns. So nothing is summed
+// across lanes, and each float32 sum takes its terms in order of k, whatever the tile's shape. That
+// makes a row's result independent of the other rows in the batch.
 #pragma once
 
 #include "../simd/vector.h"
@@ -10,9 +10,9 @@
 namespace rbln {
 namespace {
 
-// Walks through memory that will be needed soon, a step for each step of a tile's loop.
+// Prefetches memory that will be needed soon, `step` bytes for each iteration of a tile's loop.
 struct Prefetcher {
-  uintptr_t next;  // not a pointer: it may run past the end of its tensor
+  uintptr_t next;  // an integer, because a pointer may not run past the end of its tensor
   size_t step;
 
   template <int Bytes>
@@ -31,32 +31,34 @@ constexpr int tile_vectors(int rows, int sums, int columns) {
   return vectors;
 }
 
-// The weights that one pass reads: `Vectors` of each of `Streams` panels of `Width` columns.
+// The weights that one pass over the depth reads: kVectors from each of `Streams` panels, which are
+// `Width` columns wide.
 //
-// A tile of several rows takes one panel, and prefetches the next. A lone row takes a few panels
-// at once and prefetches nothing: over several streams, the processor's own prefetchers read a
-// third faster than they do over one, and software prefetches only hold them up.
+// A tile of several rows reads one panel, and prefetches the next. A single row reads a few panels
+// at once and prefetches nothing: the hardware prefetchers are a third faster over several streams
+// than over one, and software prefetches only slow them down.
 template <int Rows, int Sums, int Width, int Streams>
-struct Pass {
+struct PanelPass {
   static constexpr int kVectors = Streams > 1 ? Width / kLanes : tile_vectors(Rows, Sums, Width);
   static constexpr int kCount = Streams * kVectors;
   static constexpr int kPrefetched = Streams > 1 ? 0 : kVectors * kLanes;  // columns
 
-  // Where vector c of the tile lies: `gap` bytes on for each panel, `unit` for each column.
+  // The address of the tile's vector c. Panels are `gap` bytes apart, and columns `unit` bytes.
   RBLN_INLINE static const uint8_t* at(const uint8_t* first, size_t gap, int c, int unit) {
     return first + c / kVectors * gap + c % kVectors * kLanes * unit;
   }
 };
 
-// Calls body.operator()<rows>(), for 1 <= rows <= Most.
-template <int Most, class Body>
-RBLN_INLINE void with_rows(int rows, const Body& body) {
-  if constexpr (Most > 1) {
-    if (rows < Most) return with_rows<Most - 1>(rows, body);
+// Calls body.operator()<count>(), for 1 <= count <= Max.
+template <int Max, class Body>
+RBLN_INLINE void dispatch_count(int count, const Body& body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return dispatch_count<Max - 1>(count, body);
   }
-  body.template operator()<Most>();
+  body.template operator()<Max>();
 }
 
+// R rows by C vectors of sums.
 template <int R, int C>
 struct Tile {
   V sums[R][C] = {};
@@ -69,12 +71,12 @@ struct Tile {
     }
   }
 
-  // `b(k, c)` loads vector c of b's row k; `Ahead` bytes are prefetched for each k.
-  template <int AStride, int Ahead, class Load>
-  RBLN_INLINE void accumulate(const float* a, int depth, Prefetcher& ahead, const Load& b) {
+  // `b(k, c)` loads vector c of b's row k; PrefetchBytes are prefetched for each k.
+  template <int AStride, int PrefetchBytes, class Load>
+  RBLN_INLINE void accumulate(const float* a, int depth, Prefetcher& prefetcher, const Load& b) {
     for (int k = 0; k < depth; ++k) {
-      ahead.advance<Ahead>();
-      if constexpr (R < C) {  // whichever side is shorter waits in registers
+      prefetcher.advance<PrefetchBytes>();
+      if constexpr (R < C) {  // the shorter side is held in registers
         V x[R];
         RBLN_UNROLL for (int r = 0; r < R; ++r) x[r] = splat(a[r * AStride + k]);
         RBLN_UNROLL for (int c = 0; c < C; ++c) {

@@ -13,8 +13,8 @@ using V = float __attribute__((vector_size(32)));
 using I = int32_t __attribute__((vector_size(32)));
 
 constexpr int kFloatRows = 6, kFloatSums = 12;
-constexpr int kIntRows = 4, kIntSums = 8;
-constexpr int kPairRows = 5, kPairVectors = 2;
+constexpr int kInt8Rows = 4, kInt8Sums = 8;
+constexpr int kInt16Rows = 5, kInt16Vectors = 2;
 
 constexpr bool kFusedMultiplyAdd = true;
 RBLN_INLINE V fma(V a, V b, V c) { return _mm256_fmadd_ps(a, b, c); }
@@ -26,8 +26,8 @@ RBLN_INLINE I widen(const int8_t* p) { return I(_mm256_cvtepi8_epi32(load8(p)));
 RBLN_INLINE I widen(const Bf16* p) { return I(_mm256_cvtepu16_epi32(read<__m128i>(p))); }
 RBLN_INLINE V load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 RBLN_INLINE V load(const Fp8* p) {
-  const __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(load8(p)), 7);
-  return _mm256_cvtph_ps(moved & _mm_set1_epi16(int16_t(0xbf80))) * kFp8OverHalf;
+  const __m128i as_half = _mm_slli_epi16(_mm_cvtepi8_epi16(load8(p)), 7);
+  return _mm256_cvtph_ps(as_half & _mm_set1_epi16(int16_t(0xbf80))) * kFp8OverHalf;
 }
 
 RBLN_INLINE void store(int8_t* p, I x) {
@@ -40,13 +40,13 @@ RBLN_INLINE void store(Half* p, V x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-RBLN_INLINE void store_pairs(int32_t* p, I x) {
+RBLN_INLINE void store_int16(int32_t* p, I x) {
   write(p, _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)),
                            _mm256_extracti128_si256(__m256i(x), 1)));
 }
 
-// Widening each product to 32 bits would take a second multiply, and the multipliers are the limit.
-constexpr bool kNarrowSums = true;
+// Widening each product to 32 bits would take a second multiply, and multiplies bound the speed.
+constexpr bool kSumsAre16Bit = true;
 constexpr int kDotOffset = 128;
 using Quads = __m256i;
 RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m256i>(p); }
@@ -58,7 +58,7 @@ RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   asm("" : "+x"(sum));  // or GCC regroups the additions and spills their terms
   return sum;
 }
-RBLN_INLINE I settle(I sum) { return I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+RBLN_INLINE I widen_sum(I sum) { return I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 RBLN_INLINE I dot2(I sum, I a, I b) {
   I product;  // with intrinsics, GCC spills the sums

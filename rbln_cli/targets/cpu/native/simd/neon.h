@@ -13,8 +13,8 @@ using V = float __attribute__((vector_size(16)));
 using I = int32_t __attribute__((vector_size(16)));
 
 constexpr int kFloatRows = 6, kFloatSums = 24;
-constexpr int kIntRows = 4, kIntSums = 16;
-constexpr int kPairRows = 4, kPairVectors = 4;
+constexpr int kInt8Rows = 4, kInt8Sums = 16;
+constexpr int kInt16Rows = 4, kInt16Vectors = 4;
 
 constexpr bool kFusedMultiplyAdd = true;
 RBLN_INLINE V fma(V a, V b, V c) { return vfmaq_f32(c, a, b); }
@@ -28,8 +28,8 @@ RBLN_INLINE I widen(const int8_t* p) { return vmovl_s16(widen_bytes(p)); }
 RBLN_INLINE I widen(const Bf16* p) { return I(vmovl_u16(read<uint16x4_t>(p))); }
 RBLN_INLINE V load(const Half* p) { return vcvt_f32_f16(read<float16x4_t>(p)); }
 RBLN_INLINE V load(const Fp8* p) {
-  const int16x4_t moved = vand_s16(vshl_n_s16(widen_bytes(p), 7), vdup_n_s16(int16_t(0xbf80)));
-  return V(vcvt_f32_f16(float16x4_t(moved))) * kFp8OverHalf;
+  const int16x4_t as_half = vand_s16(vshl_n_s16(widen_bytes(p), 7), vdup_n_s16(int16_t(0xbf80)));
+  return V(vcvt_f32_f16(float16x4_t(as_half))) * kFp8OverHalf;
 }
 
 RBLN_INLINE void store(int8_t* p, I x) {
@@ -37,10 +37,10 @@ RBLN_INLINE void store(int8_t* p, I x) {
   std::memcpy(p, &bytes, 4);
 }
 RBLN_INLINE void store(Half* p, V x) { write(p, vcvt_f16_f32(x)); }
-RBLN_INLINE void store_pairs(int32_t* p, I x) { write(p, vmovn_s32(x)); }
+RBLN_INLINE void store_int16(int32_t* p, I x) { write(p, vmovn_s32(x)); }
 
-constexpr bool kNarrowSums = false;
-constexpr int kDotOffset = 0;  // sdot is signed on both sides, so the offset comes off on loading
+constexpr bool kSumsAre16Bit = false;
+constexpr int kDotOffset = 0;  // sdot takes signed weights, so load_quads removes the offset
 using Quads = int8x16_t;
 RBLN_INLINE Quads load_quads(const uint8_t* p) {
   return Quads(veorq_u8(vld1q_u8(p), vdupq_n_u8(128)));
@@ -51,7 +51,7 @@ RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   return vdotq_s32(sum, weights, int8x16_t(inputs));
 }
-RBLN_INLINE I settle(I sum) { return sum; }
+RBLN_INLINE I widen_sum(I sum) { return sum; }
 
 RBLN_INLINE I dot2(I sum, I a, I b) {
   const int16x8_t x = int16x8_t(a), y = int16x8_t(b);

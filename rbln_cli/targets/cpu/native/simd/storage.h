@@ -1,4 +1,4 @@
-// The narrow number formats as they lie in memory, with scalar conversions.
+// float16, bfloat16 and fp8 as they are stored, with scalar conversions.
 #pragma once
 
 #include <cstdint>
@@ -16,15 +16,15 @@ struct Half {
 struct Bf16 {
   uint16_t bits;
 };
-struct Fp8 {
+struct Fp8 {  // e4m3
   uint8_t bits;
-};  // e4m3
+};
 
 constexpr float kHalfMax = 65504.f;
 constexpr float kFp8Max = 448.f;
 
 template <class To, class From>
-RBLN_INLINE To bits_as(From from) {
+RBLN_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
@@ -41,30 +41,30 @@ RBLN_INLINE void write(void* to, T value) {
 }
 
 // Rounds to the nearest float with M mantissa bits, E exponent bits and the usual bias, ties to
-// even, and saturates at `largest`.
+// even, and saturates at `max_value`.
 template <int M, int E>
-RBLN_INLINE uint32_t narrow_float(float x, float largest) {
+RBLN_INLINE uint32_t to_minifloat(float x, float max_value) {
   constexpr int kBias = (1 << (E - 1)) - 1, kDropped = 23 - M;
-  const uint32_t sign = bits_as<uint32_t>(x) >> 31 << (M + E);
-  const float size = __builtin_fabsf(x) < largest ? __builtin_fabsf(x) : largest;
-  const uint32_t bits = bits_as<uint32_t>(size);
+  const uint32_t sign = bit_cast<uint32_t>(x) >> 31 << (M + E);
+  const float magnitude = __builtin_fabsf(x) < max_value ? __builtin_fabsf(x) : max_value;
+  const uint32_t bits = bit_cast<uint32_t>(magnitude);
   if (bits < uint32_t{128 - kBias} << 23) {
-    // Subnormal: adding a number whose last place is one step makes the hardware round.
-    constexpr uint32_t kAnchor = uint32_t{128 - kBias + kDropped} << 23;
-    return sign | (bits_as<uint32_t>(size + bits_as<float>(kAnchor)) - kAnchor);
+    // Subnormal: adding a number whose last bit is worth one step makes the hardware round.
+    constexpr uint32_t kMagic = uint32_t{128 - kBias + kDropped} << 23;
+    return sign | (bit_cast<uint32_t>(magnitude + bit_cast<float>(kMagic)) - kMagic);
   }
   const uint32_t rounded = bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
   return sign | ((rounded >> kDropped) - ((127 - kBias) << M));
 }
 
 RBLN_INLINE float to_float(float x) { return x; }
-RBLN_INLINE float to_float(Bf16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
+RBLN_INLINE float to_float(Bf16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 RBLN_INLINE float to_float(Half x) {
-  const float size = bits_as<float>(uint32_t{x.bits & 0x7fffu} << 13) * 0x1p112f;
-  return x.bits & 0x8000 ? -size : size;
+  const float magnitude = bit_cast<float>(uint32_t{x.bits & 0x7fffu} << 13) * 0x1p112f;
+  return x.bits & 0x8000 ? -magnitude : magnitude;
 }
 
-// An e4m3 number's bits, moved into a half's fields, give its value divided by this.
+// An e4m3 number's bits, shifted into the fields of a float16, give its value divided by this.
 constexpr float kFp8OverHalf = 256.f;
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "thread_pool.h"
 
 #include <unistd.h>
 
@@ -11,11 +11,11 @@ namespace {
 
 // Longer than Python takes between two decode steps, so that workers stay awake through a reply.
 constexpr int kWorkerSpinUs = 2000;
-// A caller that waits this long is probably waiting for a worker that lost its core. Sleeping
-// frees the caller's core for it.
+// A caller that waits this long is probably waiting for a descheduled worker. Sleeping frees the
+// caller's core for that worker.
 constexpr int kCallerSpinUs = 300;
 
-void relax() {
+void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -45,25 +45,25 @@ void* Scratch::reserve(size_t bytes) {
   return data_;
 }
 
-Pool::Pool(int threads) : cache_bytes(level2_cache_bytes()), locals_(threads) {
+ThreadPool::ThreadPool(int threads) : l2_bytes(level2_cache_bytes()), locals_(threads) {
   for (Scratch& local : locals_) local.reserve(kLocalBytes);
   try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { serve(i); });
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { worker_loop(i); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   stopping_ = true;
   wake();
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::dispatch(int count, const void* closure, Call call) {
+void ThreadPool::dispatch(int count, const void* closure, Call call) {
   if (count <= 1 || workers_.empty()) {
     for (int task = 0; task < count; ++task) call(closure, task, locals_[0].reserve(0));
     return;
@@ -74,11 +74,11 @@ void Pool::dispatch(int count, const void* closure, Call call) {
   unfinished_.store(count, std::memory_order_relaxed);
   unclaimed_ = count;
   wake();
-  drain(0);
+  run_tasks(0);
   wait([this] { return unfinished_ == 0; }, kCallerSpinUs);
 }
 
-void Pool::drain(int thread) {
+void ThreadPool::run_tasks(int thread) {
   void* local = locals_[thread].reserve(0);
   int done = 0;
   for (int left = unclaimed_; left > 0;) {
@@ -90,20 +90,20 @@ void Pool::drain(int thread) {
   if (done && unfinished_.fetch_sub(done) == done && thread != 0) wake();
 }
 
-void Pool::serve(int thread) {
+void ThreadPool::worker_loop(int thread) {
   while (!stopping_) {
-    drain(thread);
+    run_tasks(thread);
     wait([this] { return unclaimed_ > 0 || stopping_; }, kWorkerSpinUs);
   }
 }
 
 template <class Ready>
-void Pool::wait(const Ready& ready, int spin_us) {
+void ThreadPool::wait(const Ready& ready, int spin_us) {
   using Clock = std::chrono::steady_clock;
   const auto spin = [&] {
     for (int i = 0; i < 128; ++i) {
       if (ready()) return true;
-      relax();
+      cpu_relax();
     }
     return false;
   };
@@ -118,7 +118,7 @@ void Pool::wait(const Ready& ready, int spin_us) {
   --sleepers_;
 }
 
-void Pool::wake() {
+void ThreadPool::wake() {
   if (sleepers_ == 0) return;
   std::lock_guard lock(mutex_);
   changed_.notify_all();

@@ -1,8 +1,8 @@
 // The threads that run kernels, and their scratch memory.
 //
-// A job is a count of tasks, which threads claim one at a time. The caller works too, and waits
-// only for tasks that were claimed: a worker that has lost its core delays no job that it has not
-// joined. Workers spin between jobs and sleep once none has come for a while.
+// A job is a parallel for over tasks, which threads claim one at a time. The caller works too, and
+// waits only for tasks that were claimed, so a descheduled worker delays no job that it has not
+// joined. Workers spin between jobs, and sleep once none has come for a while.
 #pragma once
 
 #include <atomic>
@@ -28,12 +28,12 @@ class Scratch {
   size_t size_ = 0;
 };
 
-class Pool {
+class ThreadPool {
  public:
   static constexpr size_t kLocalBytes = 1 << 20;
 
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   int threads() const { return static_cast<int>(locals_.size()); }
 
@@ -46,22 +46,23 @@ class Pool {
     });
   }
 
-  Scratch operands;    // an op's input, rearranged for its kernel
-  Scratch partials;    // results that one phase of an op hands to the next
-  size_t cache_bytes;  // the size of one core's L2 cache
+  Scratch inputs;    // an op's input, rearranged for its kernel
+  Scratch partials;  // results that one phase of an op hands to the next
+  size_t l2_bytes;   // the size of one core's L2 cache
 
  private:
   using Call = void (*)(const void*, int, void*);
 
   void dispatch(int count, const void* closure, Call call);
-  void drain(int thread);
-  void serve(int thread);
+  void run_tasks(int thread);
+  void worker_loop(int thread);
   void stop();
   template <class Ready>
   void wait(const Ready& ready, int spin_us);
   void wake();
 
-  // Only read after a claim, and a job cannot end while one of its tasks is claimed.
+  // The job's fields need no lock: a thread reads them only after it has claimed a task, and the
+  // job cannot end until that task is done.
   alignas(64) std::atomic<int> unclaimed_{0};
   const void* closure_ = nullptr;
   Call call_ = nullptr;
