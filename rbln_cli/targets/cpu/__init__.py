@@ -1,1 +1,1 @@
-"""Our graphs on our own kernels. The C++ is under native/."""
+"""The cpu target: runs compiled graphs on the C++ kernels in native/."""

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-def exit_after_interrupt(signals: int, seconds: float, farewell: str, /) -> None: ...
+def exit_after_interrupt(signals: int, seconds: float, message: str, /) -> None: ...
 def supported_isas() -> list[str]: ...
 
 class Value:
@@ -26,7 +26,7 @@ class Adapter:
         down: NDArray[Any],
         up: NDArray[Any],
         scales: NDArray[np.float32],
-        bands: NDArray[np.int32],
+        rank_ranges: NDArray[np.int32],
         /,
     ) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,13 +27,14 @@ from rbln_cli.engine.protocols import Device
 from rbln_cli.engine.runners import runner_over
 from rbln_cli.errors import RblnError
 from rbln_cli.graph import EXTENTS
+from rbln_cli.platform import reserve
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.cpu import _native
 from rbln_cli.targets.cpu.adapters import pack_adapter
-from rbln_cli.targets.cpu.program import Caches, Program, reserve
+from rbln_cli.targets.cpu.program import Caches, Program
 from rbln_cli.units import round_up
 
-SLICE_SECONDS = 0.05  # between chances for Ctrl-C, a progress bar or another request
+SLICE_SECONDS = 0.05  # in the extension, before Ctrl-C, a progress bar or a request is served
 MAX_THREADS = 1024
 PROBE_BYTES = 1 << 30
 
@@ -58,7 +59,9 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
 
 class CpuExecutor:
     def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int) -> None:
-        self.isa, self.threads, self._artifact = chosen_isa(), threads, artifact
+        self.isa = chosen_isa()
+        self.threads = threads
+        self._artifact = artifact
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
         self.programs, self.caches = bind_graphs(artifact, pools)
         self.events: list[OpEvent] | None = None
@@ -71,17 +74,63 @@ class CpuExecutor:
         return {"isa": self.isa, "threads": self.threads}
 
     def measure_bandwidth(self) -> float:
-        """The median of a few reads through more memory than any cache holds."""
-        probe, seconds = np.ones(min(PROBE_BYTES, platform.memory_bytes() // 16), np.uint8), []
+        """Bytes per second: the median of a few reads of more memory than any cache holds."""
+        probe = np.ones(min(PROBE_BYTES, platform.memory_bytes() // 16), np.uint8)
+        seconds = []
         for _ in range(7):
             started = time.perf_counter()
             self._machine.read_through(probe)
             seconds.append(time.perf_counter() - started)
         return probe.nbytes / float(np.median(seconds))
 
-    def _packed(self, lora: Lora | None) -> _native.Adapter | None:
+    def run(self, step: Step) -> Outputs:
+        program = self.programs["decoder"][step.graph]
+        inputs = program.inputs
+        rows, wanted = len(step.token_ids), len(step.wanted)
+        source_rows = len(step.source.get("encoder_hidden_states", ()))
+        inputs["input_ids"][:rows, 0] = step.token_ids
+        inputs["cache_position"][:rows, 0] = step.positions
+        inputs["attention_end"][:rows, 0] = step.ends
+        inputs["query_position"][:wanted, 0] = step.wanted
+        for first, embeddings in step.embeddings:
+            inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
+        for name, values in step.source.items():
+            inputs[name][: len(values)] = values
+        adapters = []  # for each of EXTENTS, each row's adapter
+        if any(step.loras):
+            by_sequence = [self._adapter(lora) for lora in step.loras]
+            by_row = [by_sequence[sequence] for sequence in step.sequences]
+            adapters = [by_row, [by_row[row] for row in step.wanted], by_row[:1] * source_rows]
+        by_pool = zip(*step.block_tables, strict=True)
+        tables = [[np.array(table) for table in pool] for pool in by_pool]
+        native_step = _native.Step((rows, wanted, source_rows), step.sequences, tables, adapters)
+        for _ in self._run_ops("decoder", program, native_step):
+            pass
+        return {name: output[:wanted] for name, output in program.outputs.items()}
+
+    def execute(
+        self, role: str, inputs: Mapping[str, Array], lora: Lora | None
+    ) -> Generator[float, None, Outputs]:
+        (program,) = self.programs[role].values()
+        graph = program.graph
+        counts = dict.fromkeys(EXTENTS, 0)
+        for name, values in inputs.items():
+            program.inputs[name][: len(values)] = values
+            if extent := graph.values[graph.inputs[name]].extent:
+                counts[extent] = len(values)
+        adapters = [[self._adapter(lora)] * max(1, n) for n in counts.values()] if lora else []
+        yield from self._run_ops(role, program, _native.Step([*counts.values()], (), (), adapters))
+        outputs = {}
+        for name, index in graph.outputs.items():
+            value = graph.values[index]
+            rows = counts[value.extent] if value.extent else value.rows
+            outputs[name] = program.outputs[name][:rows].copy()
+        return outputs
+
+    def _adapter(self, lora: Lora | None) -> _native.Adapter | None:
+        """Packs an adapter at its first use. A module's graphs all have the same linears."""
         if lora and lora not in self._adapters:
-            programs = (next(iter(programs.values())) for programs in self.programs.values())
+            programs = (next(iter(by_name.values())) for by_name in self.programs.values())
             linears = [
                 (op, program.tensors.get(op.tensors.get("input_factors", "")))
                 for program in programs
@@ -91,78 +140,39 @@ class CpuExecutor:
             self._adapters[lora] = pack_adapter(lora, linears)
         return self._adapters[lora] if lora else None
 
-    def run(self, step: Step) -> Outputs:
-        program = self.programs["decoder"][step.graph]
-        inputs, rows, wanted = program.inputs, len(step.token_ids), len(step.wanted)
-        inputs["input_ids"][:rows, 0] = step.token_ids
-        inputs["cache_position"][:rows, 0] = step.positions
-        inputs["attention_end"][:rows, 0] = step.ends
-        inputs["query_position"][:wanted, 0] = step.wanted
-        for first, embeddings in step.embeddings:
-            inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
-        for name, values in step.source.items():
-            inputs[name][: len(values)] = values
-        adapters, source = [], len(step.source.get("encoder_hidden_states", ()))
-        if any(step.loras):
-            packed = [self._packed(lora) for lora in step.loras]
-            by_row = [packed[sequence] for sequence in step.sequences]
-            adapters = [by_row, [by_row[row] for row in step.wanted], by_row[:1] * source]
-        tables = [
-            [np.array(table) for table in pool] for pool in zip(*step.block_tables, strict=True)
-        ]
-        native = _native.Step((rows, wanted, source), step.sequences, tables, adapters)
-        for _ in self._execute("decoder", program, native):
-            pass
-        return {name: output[:wanted] for name, output in program.outputs.items()}
-
-    def execute(
-        self, role: str, inputs: Mapping[str, Array], lora: Lora | None
-    ) -> Generator[float, None, Outputs]:
-        (program,) = self.programs[role].values()
-        graph, counts = program.graph, dict.fromkeys(EXTENTS, 0)
-        for name, values in inputs.items():
-            program.inputs[name][: len(values)] = values
-            if extent := graph.values[graph.inputs[name]].extent:
-                counts[extent] = len(values)
-        adapters = [[self._packed(lora)] * max(1, n) for n in counts.values()] if lora else []
-        yield from self._execute(role, program, _native.Step([*counts.values()], (), (), adapters))
-        extents = {name: graph.values[index].extent for name, index in graph.outputs.items()}
-        return {n: program.outputs[n][: e and counts[e]].copy() for n, e in extents.items()}
-
-    def _execute(
-        self, role: str, program: Program, step: _native.Step
-    ) -> Generator[float, None, None]:
-        done, total = 0, len(program.native)
+    def _run_ops(self, role: str, program: Program, step: _native.Step) -> Iterator[float]:
+        """Yields the share of the ops that are done, about every SLICE_SECONDS."""
+        graph = program.graph
         try:
             if self.events is not None:
-                for number, op in enumerate(program.graph.ops):
+                for index, op in enumerate(graph.ops):
                     started = time.perf_counter()
-                    self._machine.run(program.native, step, number, 0)
-                    self.events.append(
-                        OpEvent(program.graph.name, op, started, time.perf_counter())
-                    )
+                    self._machine.run(program.native, step, index, 0)
+                    self.events.append(OpEvent(graph.name, op, started, time.perf_counter()))
                 return
+            done, total = 0, len(program.native)
             while (done := self._machine.run(program.native, step, done, SLICE_SECONDS)) < total:
                 yield done / total
         except ValueError as error:
-            name = self._artifact.manifest.modules[role].path(f"{program.graph.name}.json")
-            raise self._artifact.damaged(name, error) from None
+            path = self._artifact.manifest.modules[role].path(f"{graph.name}.json")
+            raise self._artifact.damaged(path, error) from None
 
 
 def bind_graphs(
     artifact: Artifact, pools: list[PoolShape]
 ) -> tuple[dict[str, dict[str, Program]], Caches]:
-    """By role and name. Binding checks every operand."""
+    """The programs by role and graph name, and their KV caches. Binding checks every operand."""
     caches = _reserve_caches(artifact.manifest, pools)
     programs: dict[str, dict[str, Program]] = {}
     for role, module in artifact.manifest.modules.items():
-        graphs, tensors = checked_graphs(artifact, role), artifact.weights(module)
-        arena, programs[role] = reserve(max(graph.arena_bytes for graph in graphs.values())), {}
+        graphs = checked_graphs(artifact, role)
+        tensors = artifact.weights(module)
+        arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
+        module_caches = caches if role == "decoder" else {}
+        programs[role] = {}
         for name, graph in graphs.items():
             try:
-                programs[role][name] = Program(
-                    graph, tensors, arena, caches if role == "decoder" else {}
-                )
+                programs[role][name] = Program(graph, tensors, arena, module_caches)
             except ValueError as error:
                 raise artifact.damaged(module.path(f"{name}.json"), error) from None
     return programs, caches
@@ -179,13 +189,15 @@ def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
         return {
             "num_blocks": num_blocks,
             "block_size": block_size,
-            # The kernels have no bfloat16 cache. Only cuda asks for one, and binds just to check.
+            # Only cuda has a bfloat16 cache, and it binds here just to check, so float16 will do.
             "cache_format": decoder.cache_format.removeprefix("b"),
             "keys": reserve(column_bytes * decoder.head_dim),
             "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
         }
 
-    numbers = map([pool.window for pool in pools].index, decoder.windows)
-    paged = [cache(pools[n].num_blocks, decoder.kvcache_block_size) | {"pool": n} for n in numbers]
-    crossing = [cache(text.batch_size, source_block_size(text)) for _ in paged] if text else []
-    return {"paged_attention": paged, "cross_attention": crossing}
+    pool_windows = [pool.window for pool in pools]
+    layer_pools = [pool_windows.index(window) for window in decoder.windows]
+    block_size = decoder.kvcache_block_size
+    paged = [cache(pools[pool].num_blocks, block_size) | {"pool": pool} for pool in layer_pools]
+    cross = [cache(text.batch_size, source_block_size(text)) for _ in paged] if text else []
+    return {"paged_attention": paged, "cross_attention": cross}

@@ -56,7 +56,9 @@ def paged(isa, qkv, head_dim, cuts, block=16, window=None, format="float32", end
         (300, 2, 1, 256, 32, 33),
     ],
 )
-def test_paged_matches_its_twin(isa, format, rows, count, kv_heads, head_dim, block, window):
+def test_paged_attention_matches_its_twin(
+    isa, format, rows, count, kv_heads, head_dim, block, window
+):
     cuts = [cut for cut in (3, 20, 21, 255, 256, 257, 289) if cut < rows]
     ours, theirs = paged(
         isa, heads(rows, count, kv_heads, head_dim), head_dim, cuts, block, window, format
@@ -86,7 +88,7 @@ def test_bits_do_not_depend_on_steps_blocks_or_threads(isa, window, format):
 @pytest.mark.parametrize(
     ("rows", "count", "head_dim"), [(1, 1, 4), (36, 2, 12), (257, 3, 72), (600, 2, 64)]
 )
-def test_plain_matches_its_twin(isa, rows, count, head_dim):
+def test_unmasked_attention_matches_its_twin(isa, rows, count, head_dim):
     q, k, v = heads(rows, count, count, head_dim)
     ours = run_op(isa, "attention", q.shape, {"q": q, "k": k, "v": v}, head_dim=head_dim, scale=0.3)
     np.testing.assert_allclose(ours, twin(ops.attention, q, k, v, head_dim, 0.3), atol=2e-5, rtol=0)
@@ -135,7 +137,7 @@ def test_scores_far_apart_do_not_overflow(isa):
     ("rows", "count", "head_dim"), [(1, 1, 3), (37, 2, 12), (257, 3, 72), (600, 2, 64)]
 )
 @pytest.mark.parametrize("sharpness", [0, 1, 5])
-def test_int16_is_close_to_its_twin(isa, rows, count, head_dim, sharpness):
+def test_int16_attention_is_close_to_its_twin(isa, rows, count, head_dim, sharpness):
     """Weights keep 11 bits, and a sharp query's many small ones are rounded away."""
     q, k, v = heads(rows, count, count, head_dim)
     q, v[:, 0] = q * sharpness, 3  # flat weights over a constant make the largest sum

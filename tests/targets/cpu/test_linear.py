@@ -51,7 +51,7 @@ def linear(isa, x, parts, format, residual=None, gated=False, **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_it_matches_its_twin_on_ragged_sizes(isa, format):
+def test_linear_matches_its_twin_on_ragged_sizes(isa, format):
     for rows, depth, outputs in SHAPES:
         x, w, bias = exact(noise(0, rows, depth)), weight(1, outputs, depth), noise(2, outputs)
         residual = noise(3, rows, outputs)
@@ -61,7 +61,7 @@ def test_it_matches_its_twin_on_ragged_sizes(isa, format):
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
-def test_a_gate_matches_its_twins(isa, activation):
+def test_a_gated_linear_matches_its_twins(isa, activation):
     x, gate, up = noise(0, 9, 70), weight(1, 41, 70), weight(2, 41, 70)
     ours = linear(isa, x, [gate, up], "float32", gated=True, activation=activation)
     theirs = twin(ops.activate, twin(ops.linear, x, gate), activation) * twin(ops.linear, x, up)
@@ -109,7 +109,7 @@ def test_int4_rounds_better_than_to_the_nearest_step(isa):
     assert (linear(isa, x, [w], "int4") - x @ w.T).std() < 0.9 * (x @ (nearest - w).T).std()
 
 
-def test_a_split_head_gives_its_largest_outputs_to_eight_bits(isa):
+def test_an_int4_head_with_a_remainder_gives_its_top_logits_to_eight_bits(isa):
     x, w = noise(0, 7, 100), weight(1, 20011, 100)
     rows = np.pad(w, ((0, -len(w) % packing.PANEL), (0, 0)))
     halves = {
@@ -130,15 +130,15 @@ def test_a_split_head_gives_its_largest_outputs_to_eight_bits(isa):
     np.testing.assert_allclose(read, 10 * w[[0, -1]], atol=ERRORS["int8"], rtol=0)
 
 
-def test_an_outlier_does_not_drown_its_group(isa):
+def test_the_hadamard_rotation_keeps_an_outlier_from_coarsening_its_group(isa):
     x, w = noise(0, 8, 256), weight(1, 64, 256)
     x[:, 5], w[:, 5] = 100, 0
-    plain_step = 100 / 127  # without the turn, rounding the group's other inputs would cost this
+    plain_step = 100 / 127  # the step that the group's other inputs would have with no rotation
     assert (linear(isa, x, [w], "int8") - x @ w.T).std() < plain_step / 12**0.5 / 2 * 0.75
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_row_has_the_same_bits_in_any_company(isa, format):
+def test_a_row_has_the_same_bits_in_any_batch(isa, format):
     x, w = noise(0, 29, 200), weight(1, 75, 200)
     whole = linear(isa, x, [w], format, threads=1, activation="silu")
     for count in (*range(1, 14), 28):
