@@ -1,1 +1,1 @@
-"""The cuda target: our graphs, run by torch on any of its devices."""
+"""The cuda target: runs compiled graphs through torch, on any one of its devices."""

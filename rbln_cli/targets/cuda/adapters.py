@@ -1,7 +1,9 @@
-"""Per-row adapters. Those in use are stacked by rank, so that a linear takes two small products
-for all of them, and a row keeps only its own adapter's ranks in between."""
+"""LoRA adapters that differ from row to row.
 
-from collections.abc import Collection, Iterable
+The adapters in use are stacked along the rank, so a linear takes two small products for all of
+them. Between the two, each row is masked to the ranks of its own adapter.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -13,53 +15,60 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.tensors import to_float32
 from rbln_cli.graph import Op
 
-KEPT_ADAPTERS = 8  # unless one step needs more
+MAX_KEPT_ADAPTERS = 8  # unless one step needs more
 NO_ADAPTER = -1
 
 
-class Stack(NamedTuple):
+class StackedLora(NamedTuple):
+    """All the adapters' weights for one linear."""
+
     down: Tensor  # [ranks, inputs]
-    up: Tensor  # [outputs, ranks], scaled
-    owners: Tensor  # [ranks]: each one's adapter
+    up: Tensor  # [outputs, ranks], times each adapter's scale
+    adapter_ids: Tensor  # [ranks]
 
-    def update(self, x: Tensor, numbers: Tensor) -> Tensor:
-        """`numbers` is [rows, 1]: each row's adapter."""
-        return torch.where(numbers == self.owners, x @ self.down.T, 0) @ self.up.T
+    def apply(self, x: Tensor, row_adapter_ids: Tensor) -> Tensor:
+        return torch.where(row_adapter_ids == self.adapter_ids, x @ self.down.T, 0) @ self.up.T
 
 
-class Bank:
-    def __init__(self, loras: Iterable[Lora], device: torch.device) -> None:
-        self.loras, self._device = list(loras), device
-        self._stacks: dict[tuple[str, ...], Stack | None] = {}
+class AdapterSet:
+    """The adapters on the device. A set never changes, because CUDA graphs point into it."""
 
-    def holding(self, needed: Collection[Lora]) -> "Bank":
-        """This bank if it has them all, or else a new one."""
-        if all(lora in self.loras for lora in needed):
+    def __init__(self, loras: list[Lora], device: torch.device) -> None:
+        self._loras = loras
+        self._device = device
+        self._stacked: dict[tuple[str, ...], StackedLora | None] = {}
+
+    def including(self, needed: list[Lora]) -> "AdapterSet":
+        """This set if it has all that are needed, or else a new one."""
+        if all(lora in self._loras for lora in needed):
             return self
-        loras = list(dict.fromkeys([*needed, *self.loras]))
-        return Bank(loras[: max(len(needed), KEPT_ADAPTERS)], self._device)
+        loras = list(dict.fromkeys([*needed, *self._loras]))
+        return AdapterSet(loras[: max(len(needed), MAX_KEPT_ADAPTERS)], self._device)
 
-    def number(self, lora: Lora | None) -> int:
-        return self.loras.index(lora) if lora else NO_ADAPTER
+    def id_of(self, lora: Lora | None) -> int:
+        return self._loras.index(lora) if lora else NO_ADAPTER
 
-    def stack(self, op: Op, outputs: int) -> Stack | None:
-        if (key := tuple(op.parts)) not in self._stacks:
-            self._stacks[key] = self._stacked(op, outputs)
-        return self._stacks[key]
+    def stacked(self, op: Op, outputs: int) -> StackedLora | None:
+        """None if no adapter updates this linear."""
+        key = tuple(op.parts)
+        if key not in self._stacked:
+            self._stacked[key] = self._stack(op, outputs)
+        return self._stacked[key]
 
-    def _stacked(self, op: Op, outputs: int) -> Stack | None:
-        downs, ups, owners = [], [], []
+    def _stack(self, op: Op, outputs: int) -> StackedLora | None:
+        downs, ups, adapter_ids = [], [], []
         starts = packing.part_starts(list(op.parts.values()))
-        for number, lora in enumerate(self.loras):
-            for index, name in enumerate(op.parts):
+        for adapter_id, lora in enumerate(self._loras):
+            for part, name in enumerate(op.parts):
                 if update := lora.updates.get(name):
-                    up = np.zeros((outputs, len(update.down)), np.float32)
-                    own = up[index::2] if op.attributes.get("gated") else up[starts[index] :]
-                    own[: len(update.up)] = to_float32(update.up) * update.scale
+                    rank = len(update.down)
+                    up = np.zeros((outputs, rank), np.float32)
+                    part_rows = up[part::2] if op.attributes.get("gated") else up[starts[part] :]
+                    part_rows[: len(update.up)] = to_float32(update.up) * update.scale
                     downs.append(to_float32(update.down))
                     ups.append(up)
-                    owners += [number] * len(update.down)
-        if not owners:
+                    adapter_ids += [adapter_id] * rank
+        if not adapter_ids:
             return None
-        arrays = (np.concatenate(downs), np.concatenate(ups, 1), np.array(owners, np.int32))
-        return Stack(*(torch.from_numpy(array).to(self._device) for array in arrays))
+        arrays = (np.concatenate(downs), np.concatenate(ups, 1), np.array(adapter_ids, np.int32))
+        return StackedLora(*(torch.from_numpy(array).to(self._device) for array in arrays))

@@ -1,4 +1,4 @@
-"""Runs one decoder graph's steps. On a GPU, those of one shape are replayed as a CUDA graph."""
+"""Runs one decoder graph's steps. On a GPU, decode steps are replayed as a CUDA graph."""
 
 from collections.abc import Callable
 
@@ -7,21 +7,22 @@ import torch
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import PoolShape, source_block_size
 from rbln_cli.engine.executor import Step
-from rbln_cli.graph import Extent
-from rbln_cli.targets.cuda.adapters import Bank
-from rbln_cli.targets.cuda.caches import SOURCES, Controls
+from rbln_cli.graph import Extent, Op
+from rbln_cli.targets.cuda.adapters import AdapterSet
+from rbln_cli.targets.cuda.caches import CROSS_POOL
+from rbln_cli.targets.cuda.input_buffers import InputBuffers
 from rbln_cli.targets.cuda.program import Context, Program
 
-STATES = "encoder_hidden_states"
+ENCODER_STATES = "encoder_hidden_states"
 
 
-def is_steady(step: Step) -> bool:
-    """Padded to its graph's capacity, such a step always has the same shape."""
-    return step.graph.startswith("decoder") and not len(step.source.get(STATES, ()))
+def is_decode(step: Step) -> bool:
+    """A decode step always has the same shape, once it is padded to its graph's batch size."""
+    return step.graph.startswith("decoder") and not len(step.source.get(ENCODER_STATES, ()))
 
 
 def capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
-    """A graph that outlives any other.
+    """Captures a CUDA graph that stays valid when any other graph is dropped.
 
     torch keeps one cuBLAS workspace for each stream, and frees it with any graph that was captured
     there. Its streams come from a small pool, so a new one may be shared all the same. With the
@@ -30,7 +31,7 @@ def capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
     """
     clear_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
     graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)  # the default belongs to the first GPU that captured
+    stream = torch.cuda.Stream(device)  # torch's default is on the first GPU that captured
     clear_workspaces()
     try:
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -40,65 +41,66 @@ def capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGra
     return graph
 
 
-class Stepper:
+class DecoderRunner:
     def __init__(self, program: Program, manifest: Manifest, pools: list[PoolShape]) -> None:
         decoder, graph = manifest.decoder, program.graph
         assert decoder
-        self.program, self._max_seq_len = program, decoder.max_seq_len
-        self._source_size = source_block_size(manifest.text) if manifest.text else None
-        rows = graph.values[graph.inputs["input_ids"]].rows
-        self._controls = Controls(rows, decoder, pools, program.weights.device)
-        for name in graph.inputs.keys() & self._controls.views.keys():
-            program.views[graph.inputs[name]] = self._controls.views[name]
-        heads = next(graph.values[op.out] for op in graph.ops if op.kind == "paged_attention")
-        sharing = heads.width // (decoder.kv_heads * decoder.head_dim)
-        self._max_tile_rows = program.backend.max_tile_rows(sharing, decoder.head_dim)
-        self.captured: dict[Bank | None, torch.cuda.CUDAGraph] = {}  # with adapters, and without
+        self.program = program
+        # At most two: one without adapters, and one for the latest set of them.
+        self.cuda_graphs: dict[AdapterSet | None, torch.cuda.CUDAGraph] = {}
+        self._device = program.weights.device
+        self._num_pools = len(pools)
+        self._max_seq_len = decoder.max_seq_len
+        self._source_block_size = source_block_size(manifest.text) if manifest.text else None
+        capacity = graph.values[graph.inputs["input_ids"]].rows
+        self._buffers = InputBuffers(capacity, decoder, pools, self._device)
+        for name in graph.inputs.keys() & self._buffers.views.keys():
+            program.views[graph.inputs[name]] = self._buffers.views[name]
+        attention = next(op for op in graph.ops if op.kind == "paged_attention")
+        gqa_ratio = graph.values[attention.out].width // (decoder.kv_heads * decoder.head_dim)
+        self._max_tile_rows = program.backend.max_tile_rows(gqa_ratio, decoder.head_dim)
 
-    def run(self, step: Step, bank: Bank | None, after_each_op: Callable[..., None] | None) -> None:
-        """Queues the step, without waiting for it."""
-        steady, count = is_steady(step), len(step.token_ids)
-        tile_rows = 1 if count == len(step.block_tables) else min(self._max_tile_rows, count)
-        tiles = self._controls.fill(step, steady, tile_rows, bank)
-        for first, rows in step.embeddings:
-            self.program.upload("inputs_embeds", rows, first)
-        if len(states := step.source.get(STATES, ())):
-            self.program.upload(STATES, step.source[STATES])
-        replayable = steady and after_each_op is None and self.program.weights.device.type == "cuda"
-        if replayable and bank in self.captured:
-            self.captured[bank].replay()
+    def run(
+        self, step: Step, adapters: AdapterSet | None, after_each_op: Callable[[Op], None] | None
+    ) -> None:
+        """Queues the step, without waiting for the device."""
+        buffers = self._buffers
+        decode = is_decode(step)
+        rows = len(step.token_ids)
+        tile_rows = 1 if rows == len(step.block_tables) else min(self._max_tile_rows, rows)
+        num_tiles = buffers.fill(step, decode, tile_rows, adapters)
+        for first, embeddings in step.embeddings:
+            self.program.upload("inputs_embeds", embeddings, first)
+        source_rows = len(step.source.get(ENCODER_STATES, ()))
+        if source_rows:
+            self.program.upload(ENCODER_STATES, step.source[ENCODER_STATES])
+        use_cuda_graph = decode and after_each_op is None and self._device.type == "cuda"
+        if use_cuda_graph and adapters in self.cuda_graphs:
+            self.cuda_graphs[adapters].replay()
             return
 
-        counts: dict[Extent, int] = {
-            "rows": count,
-            "wanted": len(step.wanted),
-            "source": len(states),
+        wanted = len(step.wanted)
+        if decode:
+            rows = wanted = buffers.capacity
+        counts: dict[Extent, int] = {"rows": rows, "wanted": wanted, "source": source_rows}
+        adapter_ids: dict[Extent | None, torch.Tensor] = {
+            "rows": buffers.views["adapter_ids"][:rows],
+            "wanted": buffers.views["wanted_adapter_ids"][:wanted],
+            "source": buffers.views["adapter_ids"][:1],
         }
-        if steady:
-            counts["rows"] = counts["wanted"] = self._controls.capacity
-        self.program.run(
-            self._context(counts, tiles, tile_rows, max(step.ends), bank), after_each_op
-        )
-        if replayable:  # now that every kernel has been compiled
-            graph = capture(
-                lambda: self.program.run(
-                    self._context(counts, tiles, tile_rows, self._max_seq_len, bank)
-                ),
-                self.program.weights.device,
-            )
-            kept = {old: own for old, own in self.captured.items() if old is None or bank is None}
-            self.captured = kept | {bank: graph}
 
-    def _context(
-        self, counts: dict[Extent, int], tiles: int, tile_rows: int, reach: int, bank: Bank | None
-    ) -> Context:
-        controls, own = self._controls, self._controls.views["adapters"]
-        pools = controls.pools(tiles, tile_rows, reach)
-        if self._source_size:
-            pools[SOURCES] = controls.sources(tiles, self._source_size, counts["source"])
-        numbers: dict[Extent | None, torch.Tensor] = {
-            "rows": own[: counts["rows"]],
-            "source": own[:1],
-        }
-        numbers["wanted"] = controls.views["wanted_adapters"][: counts["wanted"]]
-        return Context(counts, bank, numbers, pools)
+        def context(max_seq_len: int) -> Context:
+            pools = {
+                pool: buffers.paged_attention(pool, num_tiles, tile_rows, max_seq_len)
+                for pool in range(self._num_pools)
+            }
+            if block_size := self._source_block_size:
+                pools[CROSS_POOL] = buffers.cross_attention(num_tiles, block_size, source_rows)
+            return Context(counts, adapters, adapter_ids, pools)
+
+        self.program.run(context(max(step.ends)), after_each_op)
+        if use_cuda_graph:  # the eager run above has compiled every kernel
+            graph = capture(lambda: self.program.run(context(self._max_seq_len)), self._device)
+            if adapters is not None:
+                self.cuda_graphs = {key: g for key, g in self.cuda_graphs.items() if key is None}
+            self.cuda_graphs[adapters] = graph

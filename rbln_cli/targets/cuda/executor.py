@@ -21,35 +21,40 @@ from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.graph import EXTENTS, Graph, Op
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.cpu.executor import bind_graphs
-from rbln_cli.targets.cuda import caches, devices
-from rbln_cli.targets.cuda.adapters import Bank
-from rbln_cli.targets.cuda.decoding import Stepper, is_steady
-from rbln_cli.targets.cuda.plain import product_dtype
+from rbln_cli.targets.cuda import devices
+from rbln_cli.targets.cuda.adapters import AdapterSet
+from rbln_cli.targets.cuda.caches import allocate_caches
+from rbln_cli.targets.cuda.decoding import DecoderRunner, is_decode
 from rbln_cli.targets.cuda.program import Context, Program
+from rbln_cli.targets.cuda.torch_backend import product_dtype
 from rbln_cli.targets.cuda.weights import Weights
 
 PROBE_BYTES = 1 << 30
-_TOO_FULL = "free some of it, lower max_seq_len, batch_size or prefill_chunk_size, or quantize"
+_OOM_ADVICE = "free some of it, lower max_seq_len, batch_size or prefill_chunk_size, or quantize"
 
 
 def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
-    device, manifest = devices.find_device(options.device), artifact.manifest
+    manifest = artifact.manifest
+    device = devices.find_device(options.device)
     # The CPU's executor checks every operand as it binds, and touches no memory until it runs.
-    checked = bind_graphs(artifact, plan_memory(manifest, 1).pools)[0]
-    graphs = {role: {name: p.graph for name, p in own.items()} for role, own in checked.items()}
-    arenas = sum(max(graph.arena_bytes for graph in own.values()) for own in graphs.values())
-    untouched = arenas - sum(module.activation_bytes for module in manifest.modules.values())
-    memory = plan_memory(
-        manifest, max(1, devices.free_bytes(device) - untouched), f"what is free on {device}"
-    )
+    checked, _ = bind_graphs(artifact, plan_memory(manifest, 1).pools)
+    graphs = {role: {n: p.graph for n, p in by_name.items()} for role, by_name in checked.items()}
+    # The memory plan counts only the activations that are touched, but a device holds whole arenas.
+    planned_bytes = sum(module.activation_bytes for module in manifest.modules.values())
+    unplanned_bytes = sum(map(_arena_bytes, graphs.values())) - planned_bytes
+    free_bytes = max(1, devices.free_bytes(device) - unplanned_bytes)
+    memory = plan_memory(manifest, free_bytes, f"what is free on {device}")
     if shortfall := memory.shortfall():
         raise RblnError(shortfall)
     try:
-        return runner_over(
-            TorchExecutor(artifact, graphs, memory.pools, device), artifact, memory.pools
-        )
+        executor = TorchExecutor(artifact, graphs, memory.pools, device)
+        return runner_over(executor, artifact, memory.pools)
     except torch.OutOfMemoryError:
-        raise RblnError(f"{device} ran out of memory while loading; {_TOO_FULL}") from None
+        raise RblnError(f"{device} ran out of memory while loading; {_OOM_ADVICE}") from None
+
+
+def _arena_bytes(graphs: Mapping[str, Graph]) -> int:
+    return max(graph.arena_bytes for graph in graphs.values())
 
 
 class TorchExecutor:
@@ -60,41 +65,37 @@ class TorchExecutor:
         pools: list[PoolShape],
         device: torch.device,
     ) -> None:
-        manifest, decoder = artifact.manifest, artifact.manifest.decoder
+        manifest = artifact.manifest
+        fp8_cache = manifest.decoder is not None and manifest.decoder.cache_format == "fp8"
         self.device = device
-        self.backend = devices.backend_for(device, bool(decoder and decoder.cache_format == "fp8"))
-        self.caches = caches.allocate(manifest, pools, device)
+        self.backend = devices.choose_backend(device, fp8_cache)
+        self.caches = allocate_caches(manifest, pools, device)
         self.events: list[OpEvent] | None = None
         self.programs: dict[str, dict[str, Program]] = {}
-        for role, own in graphs.items():
+        for role, by_name in graphs.items():
             module = manifest.modules[role]
             weights = Weights(artifact.weights(module), device)
-            size = max(graph.arena_bytes for graph in own.values())
-            arena = torch.empty(size // 4, device=device)
+            arena = torch.empty(_arena_bytes(by_name) // 4, device=device)
             dtype = torch.float32 if module.format == "float32" else torch.bfloat16
             dtype = product_dtype(dtype, device)
             self.programs[role] = {
                 name: Program(graph, weights, arena, self.backend, dtype, self.caches)
-                for name, graph in own.items()
+                for name, graph in by_name.items()
             }
-        self._bank = Bank([], device)
-        decoders = self.programs.get("decoder", {}).items()
-        self.steppers = {name: Stepper(program, manifest, pools) for name, program in decoders}
-        self._results: dict[str, Tensor] = {}
+        programs = self.programs.get("decoder", {})
+        self.decoders = {name: DecoderRunner(p, manifest, pools) for name, p in programs.items()}
+        self._adapters = AdapterSet([], device)
+        self._host_outputs: dict[str, Tensor] = {}
 
     def describe(self) -> dict[str, Any]:
-        name = (
-            torch.cuda.get_device_name(self.device)
-            if self.device.type == "cuda"
-            else str(self.device)
-        )
+        is_gpu = self.device.type == "cuda"
+        name = torch.cuda.get_device_name(self.device) if is_gpu else str(self.device)
         return {"device": name, "kernels": self.backend.name}
 
     def measure_bandwidth(self) -> float:
-        """The median of a few sums over more memory than any cache holds."""
-        probe = torch.ones(
-            min(PROBE_BYTES, devices.free_bytes(self.device) // 16) // 4, device=self.device
-        )
+        """Bytes per second: the median of a few sums over more memory than any cache holds."""
+        size_bytes = min(PROBE_BYTES, devices.free_bytes(self.device) // 16)
+        probe = torch.ones(size_bytes // 4, device=self.device)
         seconds = []
         for _ in range(7):
             started = time.perf_counter()
@@ -103,70 +104,75 @@ class TorchExecutor:
         return probe.nbytes / float(np.median(seconds))
 
     def run(self, step: Step) -> Outputs:
-        stepper = self.steppers[step.graph]
-        with self._working("decode" if is_steady(step) else "prefill"):
-            stepper.run(step, self._bank_for(step.loras), self._timer(step.graph))
-            return self._download(stepper.program, len(step.wanted))
+        decoder = self.decoders[step.graph]
+        with self._on_device("decode" if is_decode(step) else "prefill"):
+            decoder.run(step, self._adapters_for(step.loras), self._op_timer(step.graph))
+            return self._download(decoder.program, len(step.wanted))
 
     def execute(
         self, role: str, inputs: Mapping[str, Array], lora: Lora | None
     ) -> Generator[float, None, Outputs]:
         (program,) = self.programs[role].values()
-        graph, counts = program.graph, dict.fromkeys(EXTENTS, 0)
-        with self._working(role):
+        graph = program.graph
+        counts = dict.fromkeys(EXTENTS, 0)
+        with self._on_device(role):
             for name, values in inputs.items():
                 program.upload(name, values)
                 if extent := graph.values[graph.inputs[name]].extent:
                     counts[extent] = len(values)
-            bank = self._bank_for([lora])
-            number = torch.tensor([[self._bank.number(lora)]], device=self.device)
-            context = Context(counts, bank, dict.fromkeys((*EXTENTS, None), number))
-            program.run(context, self._timer(graph.name))
-            found = {
-                n: program.rows(i, counts).to("cpu", copy=True).numpy()
-                for n, i in graph.outputs.items()
+            adapters = self._adapters_for([lora])
+            adapter_id = torch.tensor([[self._adapters.id_of(lora)]], device=self.device)
+            context = Context(counts, adapters, dict.fromkeys((*EXTENTS, None), adapter_id))
+            program.run(context, self._op_timer(graph.name))
+            outputs = {
+                name: program.rows(index, counts).to("cpu", copy=True).numpy()
+                for name, index in graph.outputs.items()
             }
         yield 1.0
-        return found
+        return outputs
 
     @contextmanager
-    def _working(self, phase: str) -> Iterator[None]:
+    def _on_device(self, nvtx_range: str) -> Iterator[None]:
         with ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
-                stack.enter_context(torch.cuda.nvtx.range(phase))
+                stack.enter_context(torch.cuda.nvtx.range(nvtx_range))
             try:
                 yield
             except torch.OutOfMemoryError:
-                raise RequestError(f"{self.device} ran out of memory; {_TOO_FULL}") from None
+                raise RequestError(f"{self.device} ran out of memory; {_OOM_ADVICE}") from None
 
-    def _bank_for(self, loras: list[Lora | None]) -> Bank | None:
+    def _adapters_for(self, loras: list[Lora | None]) -> AdapterSet | None:
         needed = list(dict.fromkeys(filter(None, loras)))
-        self._bank = self._bank.holding(needed)
-        return self._bank if needed else None
+        self._adapters = self._adapters.including(needed)
+        return self._adapters if needed else None
 
-    def _timer(self, graph: str) -> Callable[[Op], None] | None:
+    def _op_timer(self, graph: str) -> Callable[[Op], None] | None:
+        """While profiling: a function to call after each op, which records the op's time."""
         if (events := self.events) is None:
             return None
         started = time.perf_counter()
 
-        def note(op: Op) -> None:
+        def record(op: Op) -> None:
             nonlocal started
-            self._wait()
-            events.append(OpEvent(graph, op, started, started := time.perf_counter()))
+            self._synchronize()
+            ended = time.perf_counter()
+            events.append(OpEvent(graph, op, started, ended))
+            started = ended
 
-        return note
+        return record
 
     def _download(self, program: Program, wanted: int) -> Outputs:
-        """Into pinned memory that is used again. This is a step's one wait for the device."""
+        """Copies the outputs to reused pinned memory. This is a step's only wait for the device."""
+        host = self._host_outputs
         for name, index in program.graph.outputs.items():
             rows = program.views[index][:wanted]
-            if name not in self._results or len(self._results[name]) < wanted:
-                self._results[name] = torch.empty(rows.shape, pin_memory=self.device.type == "cuda")
-            self._results[name][:wanted].copy_(rows, non_blocking=True)
-        self._wait()
-        return {name: rows[:wanted].numpy() for name, rows in self._results.items()}
+            if name not in host or len(host[name]) < wanted:
+                host[name] = torch.empty(rows.shape, pin_memory=self.device.type == "cuda")
+            host[name][:wanted].copy_(rows, non_blocking=True)
+        self._synchronize()
+        return {name: rows[:wanted].numpy() for name, rows in host.items()}
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.accelerator.current_stream(self.device).synchronize()

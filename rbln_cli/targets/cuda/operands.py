@@ -1,7 +1,6 @@
-"""What the heavy ops work on, and what a way of computing them must provide."""
+"""The arguments of the heavy ops, which the torch and Triton backends share."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,25 +10,26 @@ from rbln_cli.artifact.packing import GROUP
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight, a row for each output. A gate's row and its up's are neighbours.
+    """A weight on the device, with a row for each output. Gate and up rows are interleaved.
 
-    Quantized rows stay bytes, a group of inputs at a time, to be multiplied by turned inputs. With
-    four bits, a group's first half is in the low nibbles and its second in the high.
+    A quantized matrix stays bytes, with a scale for each group of inputs. It was quantized after a
+    Hadamard rotation, so its inputs must be rotated too. With four bits, the first half of a group
+    is in the low nibbles and the second half in the high ones.
     """
 
-    values: Tensor  # [outputs, inputs padded to whole groups], or half as wide
+    values: Tensor  # [outputs, inputs padded to whole groups], or half as wide for int4
     scales: Tensor | None = None  # [outputs, groups]
-    zero: int = 0  # the code of a weight of 0
-    turn: Tensor | None = None  # [GROUP, GROUP]
-    input_factors: Tensor | None = None
+    zero_point: int = 0
+    hadamard: Tensor | None = None  # [GROUP, GROUP]
+    input_factors: Tensor | None = None  # multiply the inputs before the rotation
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return (self.values if self.scales is None else self.scales).dtype
 
     @property
-    def planes(self) -> int:
-        """How many weights share an element."""
+    def pack_factor(self) -> int:
+        """The number of weights in one element of `values`."""
         return 1 if self.scales is None else self.scales.shape[1] * GROUP // self.values.shape[1]
 
 
@@ -42,55 +42,32 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Sight:
-    """Which keys each row sees, and where they lie. It is all on the device."""
-
-    begins: Tensor  # [rows]
-    ends: Tensor
-    tiles: Tensor  # [tiles, 3]: the first row, the count and the sequence of rows read together
-    tile_rows: int  # the largest count
-    reach: int  # no end is past this
-    tables: Tensor | None = None  # [sequences, blocks]; without them, a key's position is its row
-    block_size: int = 1
+class Norm:
+    weight: Tensor
+    bias: Tensor | None  # a layer norm has one, and an RMS norm has none
+    eps: float
+    offset: float  # added to the weight
 
 
 @dataclass(frozen=True)
-class Heads:
+class Attention:
     head_dim: int
     scale: float
     softcap: float | None
     dtype: torch.dtype  # of the products
 
 
-class Backend(Protocol):
-    """Each function writes to `out`, and none waits for the device. Rows are float32."""
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """The keys that each row of a step attends to, and where they are. Tensors are on the device.
 
-    name: str
+    A tile is consecutive rows that are computed together. They share a block table.
+    """
 
-    def linear(
-        self, x: Tensor, op: Linear, update: Tensor | None, residual: Tensor | None, out: Tensor
-    ) -> None:
-        """`update` is the adapters', and is added before the activation."""
-
-    def norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        eps: float,
-        offset: float,
-        residual: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        """With a bias it is a layer norm."""
-
-    def rotary(self, x: Tensor, angles: Tensor, out: Tensor) -> None: ...
-
-    def store(self, k: Tensor, v: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None: ...
-
-    def attend(
-        self, q: Tensor, keys: Tensor, values: Tensor, sight: Sight, heads: Heads, out: Tensor
-    ) -> None: ...
-
-    def max_tile_rows(self, sharing: int, head_dim: int) -> int:
-        """`sharing` is the query heads for each KV head."""
+    begins: Tensor  # [rows]: the first key position
+    ends: Tensor  # [rows]: one past the last
+    tiles: Tensor  # [tiles, 3]: the first row, the number of rows, and the sequence
+    tile_rows: int  # the rows in the largest tile
+    max_seq_len: int  # no end is past this
+    block_tables: Tensor | None = None  # [sequences, blocks]; if None, a key's position is its row
+    block_size: int = 1

@@ -1,4 +1,4 @@
-"""Brings packed panels to a device, and lays them out there as `Matrix` describes."""
+"""Uploads an artifact's weights, and rearranges their panels into the rows of a `Matrix`."""
 
 import warnings
 from collections.abc import Mapping
@@ -13,87 +13,106 @@ from rbln_cli.graph import Op
 from rbln_cli.targets.cuda.operands import Matrix
 from rbln_cli.units import ceil_div, round_up
 
-PIECE_BYTES = 1 << 26  # rearranged at once, so that loading takes little more than the weights
+PIECE_BYTES = 1 << 26  # rearranged at a time, so that loading needs little extra memory
 
 
 class Weights:
-    """A module's tensors. Each is brought over once, whichever graphs and ops use it."""
+    """A module's tensors on a device. Each is uploaded once, whichever graphs and ops use it."""
 
-    def __init__(self, tensors: Mapping[str, Array], device: torch.device) -> None:
-        self._tensors, self.device = tensors, device
-        self._plain: dict[str, Tensor] = {}
+    def __init__(self, arrays: Mapping[str, Array], device: torch.device) -> None:
+        self.device = device
         self.matrices: dict[tuple[str, int, int, bool], Matrix] = {}
-        self._turn = self._upload(packing.hadamard())
+        self._arrays = arrays
+        self._tensors: dict[str, Tensor] = {}
+        self._hadamard = self._upload(packing.hadamard())
 
-    def plain(self, name: str | None) -> Tensor | None:
-        if name and name not in self._plain:
-            self._plain[name] = self._upload(self._tensors[name])
-        return self._plain[name] if name else None
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._upload(self._arrays[name])
+        return self._tensors[name]
+
+    def optional(self, op: Op, operand: str) -> Tensor | None:
+        name = op.tensors.get(operand)
+        return self.tensor(name) if name else None
 
     def bias(self, op: Op, outputs: int) -> Tensor | None:
-        packed = self.plain(op.tensors.get("bias"))
-        return None if packed is None else _in_order(packed.flatten(), op)[:outputs]
+        packed = self.optional(op, "bias")
+        return None if packed is None else _interleave_gate_up(packed.flatten(), op)[:outputs]
 
     def matrix(self, op: Op, outputs: int, depth: int) -> Matrix:
         key = (op.tensors["weight"], outputs, depth, bool(op.attributes.get("gated")))
         if key not in self.matrices:
-            self.matrices[key] = self._unpack(op, outputs, ceil_div(depth, GROUP))
+            self.matrices[key] = self._load_matrix(op, outputs, ceil_div(depth, GROUP))
         return self.matrices[key]
 
     def _upload(self, array: Array) -> Tensor:
-        with warnings.catch_warnings(action="ignore"):  # that the file's pages are read-only
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only
             return torch.from_numpy(array).to(self.device, copy=True)
 
-    def _unpack(self, op: Op, outputs: int, groups: int) -> Matrix:
-        format, count = str(op.attributes["format"]), ceil_div(outputs, PANEL)
-        names = [op.tensors[name] for name in ("weight", "remainder") if name in op.tensors]
-        files = [self._tensors[name].view("uint8").reshape(count, -1) for name in names]
-        step, wholes = max(1, PIECE_BYTES // files[0].shape[1]), list[Tensor]()
-        for first in range(0, count, step):
-            parts = [_rows(self._upload(f[first : first + step]), format, groups) for f in files]
-            found = [_in_order(part, op) for part in (_joined(*parts) if parts[1:] else parts[0])]
-            wholes = wholes or [part.new_empty(count * PANEL, part.shape[1]) for part in found]
-            for whole, part in zip(wholes, found, strict=True):
-                whole[first * PANEL : first * PANEL + len(part)] = part
+    def _load_matrix(self, op: Op, outputs: int, groups: int) -> Matrix:
+        format = str(op.attributes["format"])
+        num_panels = ceil_div(outputs, PANEL)
+        has_remainder = "remainder" in op.tensors
+
+        def read_rows(operand: str, panels: slice) -> list[Tensor]:
+            packed = self._arrays[op.tensors[operand]].view("uint8").reshape(num_panels, -1)
+            return _panels_to_rows(self._upload(packed[panels]), format, groups)
+
+        step = max(1, PIECE_BYTES // (self._arrays[op.tensors["weight"]].nbytes // num_panels))
+        tensors: list[Tensor] = []  # the values, and the scales if there are any
+        for first in range(0, num_panels, step):
+            pieces = read_rows("weight", slice(first, first + step))
+            if has_remainder:
+                pieces = _join_nibbles(pieces, read_rows("remainder", slice(first, first + step)))
+            if not tensors:
+                tensors = [piece.new_empty(num_panels * PANEL, piece.shape[1]) for piece in pieces]
+            for tensor, piece in zip(tensors, pieces, strict=True):
+                tensor[first * PANEL : first * PANEL + len(piece)] = _interleave_gate_up(piece, op)
         if format not in packing.QUANTIZED:
-            return Matrix(wholes[0][:outputs])
-        zero = 16 * 8 + 8 if names[1:] else 128 if format == "int8" else 8
-        factors = self.plain(op.tensors.get("input_factors"))
-        return Matrix(wholes[0][:outputs], wholes[1][:outputs], zero, self._turn, factors)
+            return Matrix(tensors[0][:outputs])
+        zero_point = 128 if format == "int8" else 8
+        if has_remainder:
+            zero_point = 16 * 8 + 8  # each nibble is stored plus 8
+        values, scales = (tensor[:outputs] for tensor in tensors)
+        factors = self.optional(op, "input_factors")
+        return Matrix(values, scales, zero_point, self._hadamard, factors)
 
 
-def _rows(panels: Tensor, format: str, groups: int) -> list[Tensor]:
-    """The values, and the scales if there are any."""
+def _panels_to_rows(panels: Tensor, format: str, groups: int) -> list[Tensor]:
+    """The values, and the scales if there are any, with a row for each output."""
 
-    def by_column(part: Tensor, unit: torch.dtype) -> Tensor:
+    def transpose(part: Tensor, unit: torch.dtype) -> Tensor:
         units = part.contiguous().view(unit).unflatten(1, (-1, PANEL))
         return units.transpose(1, 2).contiguous().flatten(0, 1)
 
     if format == "float16":
-        return [by_column(panels, torch.float16).bfloat16()]
+        return [transpose(panels, torch.float16).bfloat16()]
     if format not in packing.QUANTIZED:
-        return [by_column(panels, torch.int32).view(getattr(torch, format))]
-    scales = by_column(panels[:, : 2 * groups * PANEL], torch.bfloat16)
-    codes = by_column(panels[:, round_up(2 * groups * PANEL, 64) :], torch.int32).view(torch.uint8)
-    if format == "int4":
+        return [transpose(panels, torch.int32).view(getattr(torch, format))]
+    scale_bytes = 2 * groups * PANEL
+    scales = transpose(panels[:, :scale_bytes], torch.bfloat16)
+    codes = transpose(panels[:, round_up(scale_bytes, 64) :], torch.int32).view(torch.uint8)
+    if format == "int4":  # a byte held inputs i and i + 4, and is to hold i and i + GROUP / 2
         quads = codes.unflatten(1, (-1, 1, 4))
         halves = torch.cat([quads & 15, quads >> 4], 2).view(len(codes), groups, 2, -1)
         codes = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
     return [codes, scales]
 
 
-def _joined(high: list[Tensor], low: list[Tensor]) -> list[Tensor]:
-    """A head's two halves, as the bytes that they were cut from."""
-    return [(spread(high[0]) << 4 | spread(low[0])).flatten(1), low[1]]
+def _join_nibbles(high: list[Tensor], low: list[Tensor]) -> list[Tensor]:
+    """Makes an LM head's int4 weight and its int4 remainder into one 8-bit matrix again."""
+    (high_codes, _), (low_codes, scales) = high, low
+    return [(unpack_int4(high_codes) << 4 | unpack_int4(low_codes)).flatten(1), scales]
 
 
-def spread(nibbles: Tensor) -> Tensor:
-    """[rows, groups, GROUP]"""
-    groups = nibbles.unflatten(1, (-1, GROUP // 2))
+def unpack_int4(packed: Tensor) -> Tensor:
+    """[rows, groups, GROUP], with a byte for each code."""
+    groups = packed.unflatten(1, (-1, GROUP // 2))
     return torch.cat([groups & 15, groups >> 4], 2)
 
 
-def _in_order(rows: Tensor, op: Op) -> Tensor:
+def _interleave_gate_up(rows: Tensor, op: Op) -> Tensor:
+    """A gated panel has its gate rows and then its up rows; a `Matrix` alternates them."""
     if not op.attributes.get("gated"):
         return rows
     return rows.unflatten(0, (-1, 2, HALF_PANEL)).transpose(1, 2).flatten(0, 2)

@@ -74,7 +74,7 @@ def test_rows_with_their_own_adapters_join_and_leave_a_padded_batch(
 
 
 @pytest.mark.parametrize(
-    ("keys", "most"),
+    ("keys", "max_error"),
     [
         ({"dtype": "bfloat16"}, 0.03),
         ({"dtype": "float16"}, 0.03),
@@ -90,11 +90,11 @@ def test_rows_with_their_own_adapters_join_and_leave_a_padded_batch(
     ],
     ids=["bfloat16", "float16", "int8", "int4", "fp8 cache"],
 )
-def test_narrow_formats_stay_close(keys, most, on_device, reference, checkpoint):
+def test_narrow_formats_stay_close(keys, max_error, on_device, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(on_device("gemma3", **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference("gemma3"), ids, inputs)
-    assert 1e-5 < (ours - theirs).std() / theirs.std() < most
+    assert 1e-5 < (ours - theirs).std() / theirs.std() < max_error
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
@@ -150,7 +150,8 @@ def test_each_batch_size_is_captured_once_and_waits_once(gpu, artifact):
     )
     requests = [{"prompt_token_ids": tiny.token_ids(n), "max_new_tokens": n} for n in (5, 9, 30)]
     list(model.generate_batch(requests, ignore_eos=True))
-    captured = {name: len(own.captured) for name, own in model.runner.executor.steppers.items()}
+    decoders = model.runner.executor.decoders
+    captured = {name: len(decoder.cuda_graphs) for name, decoder in decoders.items()}
     assert captured == {
         "prefill": 0,
         "image_prefill": 0,
@@ -168,7 +169,7 @@ def test_graphs_still_replay_after_another_is_dropped(gpu, artifact, monkeypatch
     asked = {"prompt_token_ids": tiny.token_ids(9), "max_new_tokens": 8, "ignore_eos": True}
     models = [rbln_cli.load(artifact("llama", target="cuda")) for _ in range(2)]
     replies = [model.generate(**asked).token_ids for model in models]
-    for stepper in models[0].runner.executor.steppers.values():
-        stepper.captured.clear()
+    for decoder in models[0].runner.executor.decoders.values():
+        decoder.cuda_graphs.clear()
     torch.cuda.empty_cache()
     assert models[1].generate(**asked).token_ids == replies[1]

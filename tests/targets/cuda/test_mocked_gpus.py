@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rbln_cli
-from rbln_cli.targets.cuda import decoding, executor, plain, program
+from rbln_cli.targets.cuda import decoding, executor, program, torch_backend
 from rbln_cli.verify.check import verify
 from tests import tiny
 
@@ -15,7 +15,7 @@ from tests import tiny
 class WithoutBfloat16Products(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         if any(word in str(op) for word in ("mm", "convolution", "attention")):
-            assert all(getattr(given, "dtype", None) != torch.bfloat16 for given in arguments), op
+            assert all(getattr(arg, "dtype", None) != torch.bfloat16 for arg in arguments), op
         return op(*arguments, **options or {})
 
 
@@ -25,7 +25,7 @@ class WithoutBfloat16Products(TorchDispatchMode):
 )
 def test_products_are_bfloat16_from_ampere_on(capability, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert plain.product_dtype(torch.bfloat16, torch.device("cuda")) == dtype
+    assert torch_backend.product_dtype(torch.bfloat16, torch.device("cuda")) == dtype
 
 
 @pytest.mark.parametrize(
@@ -37,10 +37,10 @@ def test_products_are_bfloat16_from_ampere_on(capability, dtype, monkeypatch):
     ],
 )
 def test_a_gpu_before_ampere_is_given_no_bfloat16_product(family, keys, artifact, monkeypatch):
-    real = plain.product_dtype
+    real = torch_backend.product_dtype
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    monkeypatch.setattr(plain, "WIDENED_WEIGHTS", 1 << 12)
-    for module in (plain, program, executor):
+    monkeypatch.setattr(torch_backend, "MAX_DEQUANTIZED_WEIGHTS", 1 << 12)
+    for module in (torch_backend, program, executor):
         monkeypatch.setattr(module, "product_dtype", lambda d, _: real(d, torch.device("cuda")))
     model = rbln_cli.load(artifact(family, target="cuda", **keys), device="cpu")
     with WithoutBfloat16Products():

@@ -1,6 +1,7 @@
-"""out = activation(x W^T + update + bias) + residual, with float32 sums. `Matrix` has the layout.
+"""out = activation(x W^T + update + bias) + residual, with float32 sums.
 
-Quantized weights are widened in registers, so they are never larger in memory than in the file.
+`operands.Matrix` gives the layout of W. Quantized weights are dequantized in registers, so they are
+no larger in memory than in the file. `gemv` is bound by reading them, and `gemm` uses tensor cores.
 """
 
 import triton
@@ -13,182 +14,133 @@ GROUP = tl.constexpr(packing.GROUP)
 
 
 @triton.jit
-def turn(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    factors: tl.tensor,
-    hadamard: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
+def rotate(
+    x: tl.tensor, x_stride: tl.tensor,
+    factors: tl.tensor, hadamard: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
     DEPTH: tl.constexpr,
-) -> None:
-    """A program for each row and group."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)
-    columns = tl.program_id(1) * GROUP + lanes
-    own = tl.load(x + row * x_stride + columns, columns < DEPTH, 0.0)
+) -> None:  # fmt: skip
+    """The Hadamard rotation of a quantized matrix's inputs. One program for each row and group."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, GROUP)
+    columns = tl.program_id(1) * GROUP + offsets
+    inputs = tl.load(x + row * x_stride + columns, columns < DEPTH, 0.0)
     if factors is not None:
-        own *= tl.load(factors + columns)
-    signs = tl.load(hadamard + lanes[:, None] * GROUP + lanes)
-    tl.store(out + row * out_stride + columns, tl.sum(signs * own, 1))
+        inputs *= tl.load(factors + columns)
+    signs = tl.load(hadamard + offsets[:, None] * GROUP + offsets)
+    tl.store(out + row * out_stride + columns, tl.sum(signs * inputs, 1))
 
 
 @triton.jit
-def _decode(
-    codes: tl.tensor, plane: tl.constexpr, PLANES: tl.constexpr, ZERO: tl.constexpr
+def _to_float(
+    codes: tl.tensor, nibble: tl.constexpr, PACK_FACTOR: tl.constexpr, ZERO_POINT: tl.constexpr
 ) -> tl.tensor:
-    """A code goes into the low bits of 2^23: converting an integer is several times slower."""
+    """Puts each code in the low bits of the float 2^23. A conversion is several times slower."""
     bits = codes.to(tl.int32)
-    if PLANES == 2:
-        bits = bits >> 4 * plane & 15
-    return (bits | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
+    if PACK_FACTOR == 2:
+        bits = (bits >> 4 * nibble) & 15
+    return (bits | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO_POINT)
 
 
 @triton.jit
-def _finish(
-    y: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    first: tl.tensor,
-    bias: tl.tensor,
-    update: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-) -> None:
-    """`y` is [rows, columns from `first` on]."""
-    columns, live = first + tl.arange(0, y.shape[1]), rows[:, None] < count
+def _epilogue(
+    y: tl.tensor, rows: tl.tensor, num_rows: tl.tensor, first_column: tl.tensor,
+    bias: tl.tensor, update: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
+    OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """`y` is the tile of x W^T at `rows` and from `first_column` on."""
+    columns = first_column + tl.arange(0, y.shape[1])
+    row_mask = rows[:, None] < num_rows
     if update is not None:
-        y += tl.load(update + rows[:, None] * OUTPUTS + columns, live & (columns < OUTPUTS), 0.0)
+        update += rows[:, None] * OUTPUTS
+        y += tl.load(update + columns, row_mask & (columns < OUTPUTS), 0.0)
     if bias is not None:
         y += tl.load(bias + columns, columns < OUTPUTS, 0.0)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [y.shape[0], y.shape[1] // 2, 2]))
-        result, places = activate(gate, ACTIVATION) * up, first // 2 + tl.arange(0, y.shape[1] // 2)
-        inside = live & (places < OUTPUTS // 2)
+        result = activate(gate, ACTIVATION) * up
+        out_columns = first_column // 2 + tl.arange(0, y.shape[1] // 2)
+        mask = row_mask & (out_columns < OUTPUTS // 2)
     else:
-        result, places, inside = activate(y, ACTIVATION), columns, live & (columns < OUTPUTS)
+        result = activate(y, ACTIVATION)
+        out_columns = columns
+        mask = row_mask & (columns < OUTPUTS)
     if residual is not None:
-        result += tl.load(residual + rows[:, None] * residual_stride + places, inside, 0.0)
-    tl.store(out + rows[:, None] * out_stride + places, result, inside)
+        result += tl.load(residual + rows[:, None] * residual_stride + out_columns, mask, 0.0)
+    tl.store(out + rows[:, None] * out_stride + out_columns, result, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
-def each_row(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    count: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    update: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    DEPTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PLANES: tl.constexpr,
-    ZERO: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    """For a row or two: a program streams a few outputs' weights, `STEP` groups at a time."""
-    WIDTH: tl.constexpr = GROUP // PLANES
-    row, first = (tl.program_id(0) % count).to(tl.int64), tl.program_id(0) // count * COLUMNS
-    columns = tl.minimum(first + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)[:, None, None]
-    lanes = tl.arange(0, WIDTH)[None, None, :]
-    sums = tl.zeros([COLUMNS, STEP, WIDTH], tl.float32)
-    for start in range(0, GROUPS, STEP):
-        groups = start + tl.arange(0, STEP)[None, :, None]
-        place, live, inputs = columns * GROUPS + groups, groups < GROUPS, groups * GROUP + lanes
-        stored = tl.load(weights + place * WIDTH + lanes, live, 0, eviction_policy="evict_first")
-        own = tl.load(x + row * x_stride + inputs, inputs < DEPTH, 0.0)
+@triton.jit(do_not_specialize=["num_rows"])
+def gemv(
+    x: tl.tensor, x_stride: tl.tensor, num_rows: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, bias: tl.tensor, update: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
+    DEPTH: tl.constexpr, GROUPS: tl.constexpr, OUTPUTS: tl.constexpr,
+    PACK_FACTOR: tl.constexpr, ZERO_POINT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """For a row or two. A program computes BLOCK_N outputs of one row, BLOCK_GROUPS at a time."""
+    WIDTH: tl.constexpr = GROUP // PACK_FACTOR  # the stored elements in a group
+    row = (tl.program_id(0) % num_rows).to(tl.int64)
+    first = tl.program_id(0) // num_rows * BLOCK_N
+    columns = tl.minimum(first + tl.arange(0, BLOCK_N), OUTPUTS - 1).to(tl.int64)[:, None, None]
+    offsets = tl.arange(0, WIDTH)[None, None, :]
+    acc = tl.zeros([BLOCK_N, BLOCK_GROUPS, WIDTH], tl.float32)
+    for start in range(0, GROUPS, BLOCK_GROUPS):
+        groups = start + tl.arange(0, BLOCK_GROUPS)[None, :, None]
+        index = columns * GROUPS + groups
+        mask = groups < GROUPS
+        k = groups * GROUP + offsets
+        w = tl.load(weights + index * WIDTH + offsets, mask, 0, eviction_policy="evict_first")
+        inputs = tl.load(x + row * x_stride + k, k < DEPTH, 0.0)
         if scales is None:
-            sums += stored.to(tl.float32) * own
+            acc += w.to(tl.float32) * inputs
         else:
-            terms = _decode(stored, 0, PLANES, ZERO) * own
-            if PLANES == 2:
-                terms += _decode(stored, 1, PLANES, ZERO) * tl.load(
-                    x + row * x_stride + inputs + WIDTH, live, 0.0
-                )
-            sums += terms * tl.load(scales + place, live, 0.0).to(tl.float32)
-    y, rows = tl.sum(tl.sum(sums, 2), 1)[None, :], row + tl.arange(0, 1)
-    _finish(
-        y,
-        rows,
-        count,
-        first,
-        bias,
-        update,
-        residual,
-        residual_stride,
-        out,
-        out_stride,
-        OUTPUTS,
-        ACTIVATION,
-        GATED,
-    )
+            terms = _to_float(w, 0, PACK_FACTOR, ZERO_POINT) * inputs
+            if PACK_FACTOR == 2:
+                high_nibbles = _to_float(w, 1, PACK_FACTOR, ZERO_POINT)
+                terms += high_nibbles * tl.load(x + row * x_stride + k + WIDTH, mask, 0.0)
+            acc += terms * tl.load(scales + index, mask, 0.0).to(tl.float32)
+    y = tl.sum(tl.sum(acc, 2), 1)[None, :]
+    _epilogue(
+        y, row + tl.arange(0, 1), num_rows, first, bias, update,
+        residual, residual_stride, out, out_stride, OUTPUTS, ACTIVATION, GATED,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["count"])
-def tiled(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    count: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    update: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    DEPTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    PLANES: tl.constexpr,
-    ZERO: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """For more rows of a quantized matrix, on the tensor cores. `x` is turned and narrow."""
-    WIDTH: tl.constexpr = GROUP // PLANES
-    tiles = tl.cdiv(count, ROWS)
-    rows = (tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    first, lanes = tl.program_id(0) // tiles * COLUMNS, tl.arange(0, WIDTH)
-    columns = tl.minimum(first + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)[:, None]
-    inputs = x + tl.minimum(rows, count - 1)[None, :] * x_stride + lanes[:, None]
-    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
+@triton.jit(do_not_specialize=["num_rows"])
+def gemm(
+    x: tl.tensor, x_stride: tl.tensor, num_rows: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, bias: tl.tensor, update: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
+    DEPTH: tl.constexpr, GROUPS: tl.constexpr, OUTPUTS: tl.constexpr,
+    PACK_FACTOR: tl.constexpr, ZERO_POINT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
+) -> None:  # fmt: skip
+    """For more rows and a quantized matrix. `x` comes from `rotate`, in 16 bits."""
+    WIDTH: tl.constexpr = GROUP // PACK_FACTOR
+    row_tiles = tl.cdiv(num_rows, BLOCK_M)
+    rows = (tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
+    first = tl.program_id(0) // row_tiles * BLOCK_N
+    offsets = tl.arange(0, WIDTH)
+    columns = tl.minimum(first + tl.arange(0, BLOCK_N), OUTPUTS - 1).to(tl.int64)[:, None]
+    x_tile = x + tl.minimum(rows, num_rows - 1)[None, :] * x_stride + offsets[:, None]
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     for group in range(GROUPS):
-        place = columns * GROUPS + group
-        stored, scale = (
-            tl.load(weights + place * WIDTH + lanes),
-            tl.load(scales + place).to(tl.float32),
-        )
-        for plane in tl.static_range(PLANES):
-            own = tl.load(inputs + group * GROUP + plane * WIDTH)
-            sums = tl.dot((_decode(stored, plane, PLANES, ZERO) * scale).to(own.dtype), own, sums)
-    _finish(
-        tl.trans(sums),
-        rows,
-        count,
-        first,
-        bias,
-        update,
-        residual,
-        residual_stride,
-        out,
-        out_stride,
-        OUTPUTS,
-        ACTIVATION,
-        GATED,
-    )
+        index = columns * GROUPS + group
+        codes = tl.load(weights + index * WIDTH + offsets)
+        scale = tl.load(scales + index).to(tl.float32)
+        for nibble in tl.static_range(PACK_FACTOR):
+            inputs = tl.load(x_tile + group * GROUP + nibble * WIDTH)
+            w = _to_float(codes, nibble, PACK_FACTOR, ZERO_POINT) * scale
+            acc = tl.dot(w.to(inputs.dtype), inputs, acc)
+    _epilogue(
+        tl.trans(acc), rows, num_rows, first, bias, update,
+        residual, residual_stride, out, out_stride, OUTPUTS, ACTIVATION, GATED,
+    )  # fmt: skip

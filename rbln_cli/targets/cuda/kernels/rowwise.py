@@ -1,4 +1,7 @@
-"""The ops that take each row by itself, in float32."""
+"""The rowwise ops: activations, norms, rotary embedding (RoPE), and the store into the KV cache.
+
+All compute in float32. In a decode step their time is mostly that of the launch.
+"""
 
 import triton
 import triton.language as tl
@@ -6,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # The quotient loses its leading digits near zero, where the series has them all.
+    # Near zero, 2 * sigmoid(2x) - 1 loses digits to cancellation, so a Taylor series is used.
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 0.03, series, 2 * tl.sigmoid(2 * x) - 1)
@@ -33,77 +36,64 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def norm(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    eps: tl.tensor,
-    offset: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program for each row and each piece of it that is normalised."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    columns, inside = tl.program_id(1) * SIZE + lanes, lanes < SIZE
-    y = tl.load(x + row * x_stride + columns, inside, 0.0)
-    gain = tl.load(weight + lanes, inside, 0.0) + offset
+    x: tl.tensor, x_stride: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor,
+    residual: tl.tensor, residual_stride: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
+    eps: tl.tensor, weight_offset: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A layer norm, or with no bias an RMS norm. One program for each SIZE elements of a row."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * SIZE + offsets
+    mask = offsets < SIZE
+    y = tl.load(x + row * x_stride + columns, mask, 0.0)
+    gain = tl.load(weight + offsets, mask, 0.0) + weight_offset
     shift = tl.zeros([BLOCK], tl.float32)
     if residual is not None:
-        shift += tl.load(residual + row * residual_stride + columns, inside, 0.0)
+        shift += tl.load(residual + row * residual_stride + columns, mask, 0.0)
     if bias is not None:
-        shift += tl.load(bias + lanes, inside, 0.0)
-        y = tl.where(inside, y - tl.sum(y) / SIZE, 0.0)
+        shift += tl.load(bias + offsets, mask, 0.0)
+        y = tl.where(mask, y - tl.sum(y) / SIZE, 0.0)
     y *= tl.rsqrt(tl.sum(y * y) / SIZE + eps)
-    tl.store(out + row * out_stride + columns, y * gain + shift, inside)
+    tl.store(out + row * out_stride + columns, y * gain + shift, mask)
 
 
 @triton.jit
 def rotary(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    angles: tl.tensor,
-    angles_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    HALF: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """A program for each row and head."""
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    columns, inside = tl.program_id(1) * 2 * HALF + lanes, lanes < HALF
-    x, angles, out = (
-        x + row * x_stride + columns,
-        angles + row * angles_stride + lanes,
-        out + row * out_stride + columns,
-    )
-    first, second = tl.load(x, inside), tl.load(x + HALF, inside)
-    cos, sin = tl.load(angles, inside), tl.load(angles + HALF, inside)
-    tl.store(out, first * cos - second * sin, inside)
-    tl.store(out + HALF, second * cos + first * sin, inside)
+    x: tl.tensor, x_stride: tl.tensor,
+    angles: tl.tensor, angles_stride: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor,
+    HALF: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rotates the pairs (i, i + HALF). One program for each row and head."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * 2 * HALF + offsets
+    mask = offsets < HALF
+    x = x + row * x_stride + columns
+    angles = angles + row * angles_stride + offsets
+    out = out + row * out_stride + columns
+    first, second = tl.load(x, mask), tl.load(x + HALF, mask)
+    cos, sin = tl.load(angles, mask), tl.load(angles + HALF, mask)
+    tl.store(out, first * cos - second * sin, mask)
+    tl.store(out + HALF, second * cos + first * sin, mask)
 
 
 @triton.jit
-def store(
-    k: tl.tensor,
-    k_stride: tl.tensor,
-    v: tl.tensor,
-    v_stride: tl.tensor,
-    slots: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    most: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, place = columns < WIDTH, tl.load(slots + row).to(tl.int64) * WIDTH + columns
-    key, value = (
-        tl.load(k + row * k_stride + columns, inside),
-        tl.load(v + row * v_stride + columns, inside),
-    )
-    tl.store(keys + place, tl.clamp(key, -most, most).to(keys.dtype.element_ty), inside)
-    tl.store(values + place, tl.clamp(value, -most, most).to(values.dtype.element_ty), inside)
+def store_kv(
+    k: tl.tensor, k_stride: tl.tensor,
+    v: tl.tensor, v_stride: tl.tensor,
+    slots: tl.tensor, keys: tl.tensor, values: tl.tensor, limit: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes each row of k and v to its slot, clamped to `limit` and in the cache's dtype."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    offsets = tl.load(slots + row).to(tl.int64) * WIDTH + columns
+    key = tl.load(k + row * k_stride + columns, mask)
+    value = tl.load(v + row * v_stride + columns, mask)
+    tl.store(keys + offsets, tl.clamp(key, -limit, limit).to(keys.dtype.element_ty), mask)
+    tl.store(values + offsets, tl.clamp(value, -limit, limit).to(values.dtype.element_ty), mask)

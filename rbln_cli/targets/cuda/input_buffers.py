@@ -1,0 +1,130 @@
+"""A decoder step's integer inputs on the device: token ids, positions, slots and block tables."""
+
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rbln_cli.artifact.manifest import Decoder
+from rbln_cli.artifact.memory import PoolShape, blocks_per_sequence
+from rbln_cli.artifact.tensors import Array
+from rbln_cli.engine.executor import Step
+from rbln_cli.targets.cuda.adapters import NO_ADAPTER, AdapterSet
+from rbln_cli.targets.cuda.operands import AttentionMetadata
+from rbln_cli.units import round_up
+
+
+class InputBuffers:
+    """Named views of one buffer, which is copied to the device at once and never moves, so that a
+    CUDA graph can read it."""
+
+    def __init__(
+        self, capacity: int, decoder: Decoder, pools: list[PoolShape], device: torch.device
+    ) -> None:
+        self.capacity = capacity
+        self._block_size = decoder.kvcache_block_size
+        self._pools = pools
+        columns = ["input_ids", "cache_position", "attention_end", "query_position", "source_slot"]
+        columns += ["source_end", "adapter_ids", "wanted_adapter_ids", "zeros"]
+        shapes = dict.fromkeys(columns, (capacity, 1)) | {"tiles": (capacity, 3)}
+        tables_shape = (min(capacity, decoder.batch_size), blocks_per_sequence(decoder))
+        for pool in range(len(pools)):
+            shapes[f"slots{pool}"] = shapes[f"begins{pool}"] = (capacity, 1)
+            shapes[f"block_tables{pool}"] = tables_shape
+        sizes = [round_up(rows * width, 4) for rows, width in shapes.values()]  # 16-byte aligned
+        self._on_host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._on_device = torch.zeros_like(self._on_host, device=device)
+
+        def split(buffer: Tensor) -> dict[str, Tensor]:
+            parts = zip(shapes.items(), buffer.split(sizes), strict=True)
+            return {name: part[: n * width].view(n, width) for (name, (n, width)), part in parts}
+
+        self.views = split(self._on_device)
+        self._arrays = {name: view.numpy() for name, view in split(self._on_host).items()}
+
+    def fill(self, step: Step, pad: bool, tile_rows: int, adapters: AdapterSet | None) -> int:
+        """Returns the number of tiles. With `pad`, unused rows become sequences of one token."""
+        self._fill_rows(step, adapters)
+        rows = len(step.token_ids)
+        padding = range(rows, self.capacity if pad else rows)
+        sequences = [*step.sequences, *padding]
+        tiles = _cut_into_tiles(sequences, tile_rows)
+        self._arrays["tiles"][: len(tiles)] = tiles
+        self._fill_pools(step, np.array(sequences), padding)
+        self._on_device.copy_(self._on_host, non_blocking=True)
+        return len(tiles)
+
+    def _fill_rows(self, step: Step, adapters: AdapterSet | None) -> None:
+        ids = [adapters.id_of(step.loras[s]) if adapters else NO_ADAPTER for s in step.sequences]
+        columns = {
+            "input_ids": (step.token_ids, 0),
+            "cache_position": (step.positions, 0),
+            "attention_end": (step.ends, 1),
+            "query_position": (step.wanted, 0),
+            "adapter_ids": (ids, NO_ADAPTER),
+            "wanted_adapter_ids": ([ids[row] for row in step.wanted], NO_ADAPTER),
+        }
+        if step.source:
+            columns["source_slot"] = (step.source["source_slot"][:, 0].tolist(), 0)
+            columns["source_end"] = (step.source["source_end"][:, 0].tolist(), 1)
+        for name, (values, pad_value) in columns.items():
+            self._arrays[name][:, 0] = pad_value
+            self._arrays[name][: len(values), 0] = values
+
+    def _fill_pools(self, step: Step, sequences: Array, padding: range) -> None:
+        arrays, size = self._arrays, self._block_size
+        rows = len(sequences)
+        positions = arrays["cache_position"][:rows, 0]
+        for index, pool in enumerate(self._pools):
+            tables = arrays[f"block_tables{index}"]
+            for table, by_pool in zip(tables, step.block_tables, strict=False):
+                table[: len(by_pool[index])] = by_pool[index]
+            tables[padding.start : padding.stop, 0] = pool.num_blocks  # the spare block
+            blocks = tables[sequences, positions // size]
+            arrays[f"slots{index}"][:rows, 0] = blocks * size + positions % size
+            if pool.window:
+                arrays[f"begins{index}"][:rows, 0] = np.maximum(0, positions - pool.window + 1)
+
+    def paged_attention(
+        self, pool: int, num_tiles: int, tile_rows: int, max_seq_len: int
+    ) -> tuple[Tensor, AttentionMetadata]:
+        """The slots that the step's keys go to, and the keys that its rows attend to."""
+        views = self.views
+        return views[f"slots{pool}"][:, 0], AttentionMetadata(
+            begins=views[f"begins{pool}"][:, 0],
+            ends=views["attention_end"][:, 0],
+            tiles=views["tiles"][:num_tiles],
+            tile_rows=tile_rows,
+            max_seq_len=max_seq_len,
+            block_tables=views[f"block_tables{pool}"],
+            block_size=self._block_size,
+        )
+
+    def cross_attention(
+        self, num_tiles: int, block_size: int, source_rows: int
+    ) -> tuple[Tensor, AttentionMetadata]:
+        """The same for cross-attention. Each row is a sequence, whose one block is its source."""
+        views = self.views
+        offsets = torch.arange(source_rows, device=self._on_device.device)
+        return views["source_slot"][0] * block_size + offsets, AttentionMetadata(
+            begins=views["zeros"][:, 0],
+            ends=views["source_end"][:, 0],
+            tiles=views["tiles"][:num_tiles],
+            tile_rows=1,
+            max_seq_len=block_size,
+            block_tables=views["source_slot"],
+            block_size=block_size,
+        )
+
+
+def _cut_into_tiles(sequences: list[int], tile_rows: int) -> list[tuple[int, int, int]]:
+    """Takes each row's sequence, and gives each tile's first row, number of rows and sequence."""
+    tiles = []
+    first = 0
+    for sequence, rows in groupby(sequences):
+        end = first + len(list(rows))
+        for row in range(first, end, tile_rows):
+            tiles.append((row, min(tile_rows, end - row), sequence))
+        first = end
+    return tiles
