@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 import rbln_cli
+from rbln_cli.api import load_artifact
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.progress import SILENT
+from rbln_cli.targets import RuntimeOptions
 from tests import tiny
 
 FORK = """
@@ -47,5 +50,6 @@ def test_closed_models_hold_no_descriptors(artifact, checkpoint, tmp_path):
 
 def test_closing_a_model_leaves_its_artifact_to_other_owners(artifact):
     shared = Artifact(artifact("llama"))
-    rbln_cli.Model(shared).close()
-    assert rbln_cli.Model(shared).generate("Hi", max_new_tokens=1).usage.completion_tokens == 1
+    load_artifact(shared, RuntimeOptions(), SILENT).close()
+    model = load_artifact(shared, RuntimeOptions(), SILENT)
+    assert model.generate("Hi", max_new_tokens=1).usage.completion_tokens == 1
