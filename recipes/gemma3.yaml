@@ -8,7 +8,7 @@ model: google/gemma-3-4b-it
 # The model can reach 131072. Each 8192 tokens cost 160 MB of cache when they are used.
 max_seq_len: 8192
 
-# An image is 256 tokens, which must be read in one step.
+# An image is 256 tokens, which must be prefilled in one step.
 prefill_chunk_size: 256
 image_prefill_chunk_size: 256
 

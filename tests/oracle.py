@@ -35,17 +35,17 @@ def their_inputs(checkpoint, content, **image_options):
 @torch.no_grad()
 def their_logits(reference, ids, inputs=None):
     """`inputs` are a processor's, for the images in `ids`."""
-    given = {
+    image_inputs = {
         name: value
         for name, value in (inputs or {}).items()
         if name.startswith(("pixel", "image", "interpolate"))
     }
     ids = torch.tensor([ids])
-    if given and reference.config.model_type == "gemma3":
-        given["token_type_ids"] = (ids == reference.config.image_token_id).long()
-    if not given and reference.config.model_type == "blip-2":
+    if image_inputs and reference.config.model_type == "gemma3":
+        image_inputs["token_type_ids"] = (ids == reference.config.image_token_id).long()
+    if not image_inputs and reference.config.model_type == "blip-2":
         reference = reference.language_model
-    return reference(input_ids=ids, **given).logits[0].numpy()
+    return reference(input_ids=ids, **image_inputs).logits[0].numpy()
 
 
 def our_logits(model, forced, **request):
@@ -61,7 +61,7 @@ def our_logits(model, forced, **request):
 def assert_matches(model, reference, inputs=None, forced=(11, 12, 13), **request):
     ids, ours = our_logits(model, list(forced), **request)
     theirs = their_logits(reference, ids, inputs)
-    assert theirs.std() > 0.3, "these logits are too flat to show a fault"
+    assert theirs.std() > 0.3, "these logits are too flat to show an error"
     np.testing.assert_allclose(ours, theirs, atol=TOLERANCE, rtol=0)
     return ours
 

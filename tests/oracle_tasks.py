@@ -13,11 +13,11 @@ IMAGES = [tiny.image(0), tiny.image(1, 31, 53)]
 
 
 def example(manifest, source):
-    """Flags for `rbln run`, whose images it saves in this directory, and the right record."""
+    """Flags for `rbln run`, whose images it saves in this directory, and the expected record."""
     for number, image in enumerate(IMAGES):
         image.save(f"{number}.png")
-    texts = [word for text in TEXTS for word in ("--text", text)] * bool(manifest.text)
-    images = ["--image", "0.png", "--image", "1.png"] * bool(manifest.vision)
+    texts = ["--text", TEXTS[0], "--text", TEXTS[1]] if manifest.text else []
+    images = ["--image", "0.png", "--image", "1.png"] if manifest.vision else []
     model = tiny.load_reference(source)
     with torch.no_grad():
         match manifest.task:
@@ -25,10 +25,9 @@ def example(manifest, source):
                 pooling = (
                     "mean" if model.config.model_type in ("bert", "bart") or images else "last"
                 )
-                found = [
-                    embedding(model, source, own, pooling) for own in (TEXTS if texts else IMAGES)
-                ]
-                return texts + images, {"embeddings": found}
+                items = TEXTS if texts else IMAGES
+                vectors = [embedding(model, source, item, pooling) for item in items]
+                return texts + images, {"embeddings": vectors}
             case "classify":
                 return texts + images, {"scores": classes(model, source, IMAGES, TEXTS)}
             case "retrieve":
@@ -51,10 +50,10 @@ def assert_record(ours, theirs, tolerance=TOLERANCE):
     for key, expected in theirs.items():
         found = np.load(ours["output"]) if key == "file" else ours[key]
         if key == "predictions":
-            for own, right in zip(found, expected, strict=True):
-                assert_record(own, right, tolerance)
+            for our_item, their_item in zip(found, expected, strict=True):
+                assert_record(our_item, their_item, tolerance)
         elif np.asarray(expected).dtype.kind == "f":
-            assert np.size(expected) == 1 or np.std(expected) > 0.03, "too flat to show a fault"
+            assert np.size(expected) == 1 or np.std(expected) > 0.03, "too flat to show an error"
             np.testing.assert_allclose(found, expected, atol=tolerance, rtol=0)
         else:
             assert found == expected

@@ -1,7 +1,7 @@
 """Finds a recipe and resolves it for one target.
 
 Later layers win: the top of the file, its `language_model:`, its section for the target, then each
-`--set`. A null takes back what an earlier layer said.
+`--set`. A null removes what an earlier layer set.
 """
 
 import os
@@ -20,8 +20,7 @@ from rbln_cli.textfile import read_text, user_path
 from rbln_cli.units import parse_budget
 
 MAX_RECIPE_CHARACTERS = 256_000
-_OTHER_NAMES = {"tensor_parallel_size": "num_devices", "vision_model": "vision_tower"}
-_TOP_LOGPROBS = {"memory_budget": "kvcache_num_blocks", "kvcache_num_blocks": "memory_budget"}
+_ALIASES = {"tensor_parallel_size": "num_devices", "vision_model": "vision_tower"}
 
 Layer = dict[str, Any]
 
@@ -55,21 +54,23 @@ def load_recipe(
     sources = [(read_yaml(text, str(path), RecipeFile), path.absolute().parent)]
     sources += [(read_assignment(item, RecipeFile), Path.cwd()) for item in assignments]
 
-    named = [source["target"] for source, _ in sources if "target" in source]
-    target = named[-1] if named and named[-1] in get_args(TargetName) else auto()
+    targets = [source["target"] for source, _ in sources if "target" in source]
+    target = targets[-1] if targets and targets[-1] in get_args(TargetName) else auto()
     merged: Layer = {}
     try:
         for source, folder in sources:
             for layer in (source, (source.get("targets") or {}).get(target) or {}):
-                layer = _anchor_paths(_fold_names(layer), folder)
-                for key, rival in _TOP_LOGPROBS.items():
-                    if layer.get(key) and layer.get(rival):
-                        raise ValueError("give kvcache_num_blocks or memory_budget, not both")
-                    if layer.get(key):
-                        merged.pop(rival, None)
+                layer = _resolve_paths(_resolve_aliases(layer), folder)
+                # Both keys size the KV cache, so a layer that sets one unsets the other.
+                if layer.get("memory_budget") and layer.get("kvcache_num_blocks"):
+                    raise ValueError("give kvcache_num_blocks or memory_budget, not both")
+                if layer.get("memory_budget"):
+                    merged.pop("kvcache_num_blocks", None)
+                if layer.get("kvcache_num_blocks"):
+                    merged.pop("memory_budget", None)
                 merged = _merge(merged, layer)
         _check(merged)
-        _settle_sizes(merged)
+        _normalize_sizes(merged)
         merged.setdefault("output", str(Path.cwd() / "artifacts" / path.stem))
         return msgspec.convert(merged | {"target": target}, Recipe)
     except ValueError as error:  # msgspec's errors too
@@ -89,19 +90,19 @@ def _merge(below: Layer, above: Layer) -> Layer:
     return merged
 
 
-def _fold_names(given: Layer) -> Layer:
-    """Rewrites the vendor's spellings as ours."""
-    layer = {key: value for key, value in given.items() if key not in ("target", "targets")}
+def _resolve_aliases(source: Layer) -> Layer:
+    """Rewrites optimum-rbln's keys and sections as ours."""
+    layer = {key: value for key, value in source.items() if key not in ("target", "targets")}
     layer |= layer.pop("vlm", None) or {}
     for section in ("language_model", "text_model"):
         for key, value in (layer.pop(section, None) or {}).items():
-            both = isinstance(value, dict) and isinstance(layer.get(key), dict)
-            layer[key] = layer[key] | value if both else value
-    for other, ours in _OTHER_NAMES.items():
-        if other in layer:
-            value = layer.pop(other)
-            if layer.setdefault(ours, value) != value:
-                raise ValueError(f"{other} is another name for {ours}, and they differ; keep one")
+            both_mappings = isinstance(value, dict) and isinstance(layer.get(key), dict)
+            layer[key] = layer[key] | value if both_mappings else value
+    for alias, key in _ALIASES.items():
+        if alias in layer:
+            value = layer.pop(alias)
+            if layer.setdefault(key, value) != value:
+                raise ValueError(f"{alias} is another name for {key}, and they differ; keep one")
     for key in ("image_size", "interpolate_pos_encoding"):
         if key in (layer.get("vision_tower") or {}):
             layer[key] = layer["vision_tower"].pop(key)
@@ -112,7 +113,8 @@ def _fold_names(given: Layer) -> Layer:
         }
     entries = (layer.get("lora_config") or {}).pop("adapters", None) or []
     for entry in sorted(filter(None, entries), key=lambda entry: entry.get("lora_int_id") or 0):
-        name, adapters = entry.get("lora_name"), layer.get("adapters") or {}
+        name = entry.get("lora_name")
+        adapters = layer.get("adapters") or {}
         if not name or not entry.get("lora_path"):
             raise ValueError("each of lora_config.adapters needs lora_name and lora_path")
         if name in adapters:
@@ -122,7 +124,7 @@ def _fold_names(given: Layer) -> Layer:
     return layer
 
 
-def _anchor_paths(layer: Layer, folder: Path) -> Layer:
+def _resolve_paths(layer: Layer, folder: Path) -> Layer:
     for key in ("output", "cache_dir"):
         if layer.get(key):
             layer[key] = os.path.normpath(folder / user_path(layer[key], RecipeError))
@@ -134,7 +136,7 @@ def _anchor_paths(layer: Layer, folder: Path) -> Layer:
     return layer
 
 
-def _settle_sizes(recipe: Layer) -> None:
+def _normalize_sizes(recipe: Layer) -> None:
     if isinstance(lengths := recipe.get("max_seq_len"), list):
         if not lengths or None in lengths:
             raise ValueError("max_seq_len takes a length, or a list of them")

@@ -1,4 +1,4 @@
-"""The recipe's keys, for editors and for the manual."""
+"""The recipe's keys as a JSON Schema for editors, and as a table for the manual."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +17,8 @@ def json_schema() -> dict[str, Any]:
             members = key.get("anyOf", [])
             lists = [member for member in members if member.get("type") == "array"]
             members += [member["items"] for member in lists if member["items"] not in members]
-            members += [{"type": "number"}] if name == "memory_budget" else []
+            if name == "memory_budget":
+                members.append({"type": "number"})
     draft = "https://json-schema.org/draft/2020-12/schema"
     return {"$schema": draft, **root, "$defs": definitions}
 

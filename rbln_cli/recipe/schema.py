@@ -14,7 +14,7 @@ TaskName = Literal[
     "chat", "embed", "fill-mask", "answer", "classify", "retrieve", "summarize", "depth"
 ]
 Side = Annotated[int, Meta(ge=1, le=4096)]
-BASE_NAMES = ("base", "none")  # where an adapter is chosen, these choose none
+BASE_NAMES = ("base", "none")  # adapter names that select the base model
 
 
 def _doc(text: str) -> Meta:
@@ -28,15 +28,17 @@ class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 class Quantization(Section, frozen=True, kw_only=True):
     weights: Annotated[
         Literal["int8", "int4", "fp8", "fp16"] | None,
-        _doc("The format of matrices. Default: `dtype`."),
+        _doc("The format of weight matrices. Default: `dtype`."),
     ] = None
     kv_caches: Annotated[
         Literal["fp8", "fp16"] | None,
         _doc("The KV cache's format. Default: 16 bits, or float32 when `dtype` is."),
     ] = None
-    activations: Annotated[Literal["int8", "fp8", "fp16"] | None, _doc("npu only.")] = None
-    format: Annotated[Literal["rbln"] | None, _doc("npu only.")] = None
-    dynamic: Annotated[bool | None, _doc("npu only.")] = None
+    activations: Annotated[
+        Literal["int8", "fp8", "fp16"] | None, _doc("npu only: the format of activations.")
+    ] = None
+    format: Annotated[Literal["rbln"] | None, _doc("npu only: passed to optimum-rbln.")] = None
+    dynamic: Annotated[bool | None, _doc("npu only: passed to optimum-rbln.")] = None
 
 
 class Adapter(Section, frozen=True, kw_only=True):
@@ -49,13 +51,13 @@ class Adapter(Section, frozen=True, kw_only=True):
 class VendorAdapter(Section, frozen=True, kw_only=True):
     lora_name: Annotated[Name, _doc("The adapter's name.")]
     lora_path: Annotated[Name, _doc("A PEFT folder or hub id.")]
-    lora_int_id: Annotated[Count | None, _doc("Orders the adapters.")] = None
+    lora_int_id: Annotated[Count | None, _doc("Sets the order of the adapters.")] = None
     scaling_factor: Annotated[float, _doc("Multiplies the adapter's own scale.")] = 1.0
 
 
 class LoraConfig(Section, frozen=True, kw_only=True):
     adapters: Annotated[tuple[VendorAdapter, ...], _doc("One entry for each adapter.")] = ()
-    max_lora_rank: Annotated[Count | None, _doc("Adapters of a higher rank are refused.")] = None
+    max_lora_rank: Annotated[Count | None, _doc("The highest rank to accept.")] = None
 
 
 class Generation(Search, frozen=True, kw_only=True):
@@ -67,90 +69,95 @@ class Bench(Section, frozen=True, kw_only=True):
     new_tokens: Annotated[tuple[Count, ...] | None, _doc("Reply lengths to sweep.")] = None
     batch_sizes: Annotated[tuple[Count, ...] | None, _doc("Batch sizes to sweep.")] = None
     depth: Annotated[
-        tuple[Natural, ...] | None, _doc("Tokens already in the context, to sweep.")
+        tuple[Natural, ...] | None,
+        _doc("Context lengths to sweep: tokens already cached before the prompt."),
     ] = None
     repeats: Annotated[Count | None, _doc("Timed runs of each case.")] = None
 
 
 class VisionTower(Section, frozen=True, kw_only=True):
     quantization: Annotated[
-        Quantization | None, _doc("The tower is not quantized unless this asks.")
+        Quantization | None, _doc("Default: a tower that feeds a decoder is not quantized.")
     ] = None
-    image_size: Annotated[Side | tuple[Side, ...] | None, _doc("As at the top.")] = None
-    interpolate_pos_encoding: Annotated[bool | None, _doc("As at the top.")] = None
-    batch_size: Annotated[Count | None, _doc("npu only.")] = None
-    num_devices: Annotated[Count | None, _doc("npu only.")] = None
+    image_size: Annotated[Side | tuple[Side, ...] | None, _doc("Same as at the top level.")] = None
+    interpolate_pos_encoding: Annotated[bool | None, _doc("Same as at the top level.")] = None
+    batch_size: Annotated[Count | None, _doc("npu only: the tower's batch size.")] = None
+    num_devices: Annotated[Count | None, _doc("npu only: the tower's tensor-parallel size.")] = None
 
 
 class DecoderKeys(Section, frozen=True, kw_only=True):
-    """Keys that may stand at the top of a recipe, or under `language_model:`."""
+    """Keys that may appear at the top level of a recipe, or under `language_model:`."""
 
     max_seq_len: Annotated[
         Count | tuple[Count, ...] | None,
         _doc(
-            "Most tokens in a prompt and its reply, or in a text. Default: the model's limit. "
+            "Maximum tokens in a prompt and its reply, or in a text. Default: the model's limit. "
             "An encoder takes a list of lengths, which an NPU pads to."
         ),
     ] = None
-    batch_size: Annotated[Count | None, _doc("Most requests that run at once. Default: 1.")] = None
+    batch_size: Annotated[Count | None, _doc("Maximum concurrent requests. Default: 1.")] = None
     decoder_batch_sizes: Annotated[
         tuple[Count, ...] | None,
-        _doc("A decode graph is compiled for each, and always for `batch_size`."),
+        _doc("Batch sizes to compile a decode graph for, besides `batch_size`."),
     ] = None
     prefill_chunk_size: Annotated[
-        Count | None, _doc("Tokens read in one step. Default: 256; for an encoder on cpu, 512.")
+        Count | None, _doc("Tokens in a prefill step. Default: 256; for an encoder on cpu, 512.")
     ] = None
     image_prefill_chunk_size: Annotated[
         Count | None,
-        _doc("The same for steps with a Gemma 3 image. Default: one image's tokens."),
+        _doc("Tokens in a prefill step with a Gemma 3 image. Default: one image's tokens."),
     ] = None
     kvcache_block_size: Annotated[
         Count | None, _doc("Tokens in a block of the KV cache. Default: 16.")
     ] = None
     kvcache_num_blocks: Annotated[
         Natural | None,
-        _doc("Blocks for global layers. Default, or 0: as many as fit, up to a full batch."),
+        _doc("Blocks for full-attention layers. Default, or 0: all that fit, up to a full batch."),
     ] = None
     memory_budget: Annotated[
         Name | None,
-        _doc("What the whole model may use, such as 12GB or 80%; it sets the block count."),
+        _doc("Memory for the whole model, such as 12GB or 80%. It sets the block count."),
     ] = None
-    quantization: Annotated[Quantization | None, _doc("Narrower weights and cache.")] = None
+    quantization: Annotated[Quantization | None, _doc("Weight and KV cache formats.")] = None
     output_hidden_states: Annotated[
-        bool | None, _doc("Lets the Python API return every layer's states, not just the last.")
+        bool | None, _doc("Lets the Python API return every layer's hidden states.")
     ] = None
-    lora_config: Annotated[LoraConfig | None, _doc("The vendor's spelling of `adapters`.")] = None
-    attn_impl: Annotated[Literal["eager", "flash_attn"] | None, _doc("npu only.")] = None
+    lora_config: Annotated[LoraConfig | None, _doc("optimum-rbln's form of `adapters`.")] = None
+    attn_impl: Annotated[
+        Literal["eager", "flash_attn"] | None, _doc("npu only: the attention implementation.")
+    ] = None
     kvcache_partition_len: Annotated[
         Count | None, _doc("npu only: tokens in a flash attention partition.")
     ] = None
-    num_devices: Annotated[Count | None, _doc("npu only: the tensor-parallel width.")] = None
-    tensor_parallel_size: Annotated[Count | None, _doc("Another name for `num_devices`.")] = None
-    use_inputs_embeds: Annotated[bool | None, _doc("Derived when left out.")] = None
-    use_attention_mask: Annotated[bool | None, _doc("Derived when left out.")] = None
-    use_position_ids: Annotated[bool | None, _doc("Derived when left out.")] = None
-    logits_to_keep: Annotated[Natural | None, _doc("Derived when left out.")] = None
+    num_devices: Annotated[Count | None, _doc("npu only: the tensor-parallel size.")] = None
+    tensor_parallel_size: Annotated[Count | None, _doc("Alias of `num_devices`.")] = None
+    use_inputs_embeds: Annotated[bool | None, _doc("Default: inferred.")] = None
+    use_attention_mask: Annotated[bool | None, _doc("Default: inferred.")] = None
+    use_position_ids: Annotated[bool | None, _doc("Default: inferred.")] = None
+    logits_to_keep: Annotated[Natural | None, _doc("Default: inferred.")] = None
     phases: Annotated[
         tuple[Literal["prefill", "image_prefill", "decode"], ...] | None,
-        _doc("Derived when left out."),
+        _doc("Default: inferred."),
     ] = None
 
 
 class Vlm(Section, frozen=True, kw_only=True):
-    language_model: Annotated[DecoderKeys | None, _doc("As at the top.")] = None
-    vision_tower: Annotated[VisionTower | None, _doc("As at the top.")] = None
+    language_model: Annotated[
+        DecoderKeys | None, _doc("optimum-rbln's section for the decoder's keys.")
+    ] = None
+    vision_tower: Annotated[VisionTower | None, _doc("Same as at the top level.")] = None
 
 
 class Keys(DecoderKeys, frozen=True, kw_only=True):
-    """Keys that may stand at the top of a recipe, or under one of its `targets:`."""
+    """Keys that may appear at the top level of a recipe, or under one of its `targets:`."""
 
     model: Annotated[Name | None, _doc("A hub id or a folder. The only required key.")] = None
     revision: Annotated[Name | None, _doc("A hub branch, tag or commit.")] = None
-    subfolder: Annotated[str | None, _doc("Where the checkpoint lies inside `model`.")] = None
+    subfolder: Annotated[str | None, _doc("The checkpoint's folder inside `model`.")] = None
     cache_dir: Annotated[Name | None, _doc("Where downloads are kept.")] = None
-    force_download: Annotated[bool | None, _doc("Download again what is cached.")] = None
-    local_files_only: Annotated[bool | None, _doc("Never reach for the network.")] = None
-    task: Annotated[TaskName | None, _doc("Default: from the architecture.")] = None
+    force_download: Annotated[bool | None, _doc("Download files even if they are cached.")] = None
+    local_files_only: Annotated[bool | None, _doc("Never use the network.")] = None
+    task: Annotated[TaskName | None, _doc("Default: the architecture's own task.")] = None
     output: Annotated[
         Name | None, _doc("The artifact's folder. Default: `artifacts/<recipe name>`.")
     ] = None
@@ -177,27 +184,27 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     ] = None
     pooling: Annotated[
         Literal["mean", "max", "cls", "last"] | None,
-        _doc("How `embed` makes one vector of a text. Default: the checkpoint's; see Models."),
+        _doc("How `embed` pools a text's tokens. Default: the checkpoint's; see Models."),
     ] = None
     normalize: Annotated[
         bool | None, _doc("Whether embeddings have length 1. Default: the checkpoint's, or no.")
     ] = None
     enc_max_seq_len: Annotated[
-        Count | None, _doc("Most tokens in a text to summarize. Default: `max_seq_len`.")
+        Count | None, _doc("Maximum tokens in a text to summarize. Default: `max_seq_len`.")
     ] = None
     dec_max_seq_len: Annotated[
-        Count | None, _doc("Most tokens in a summary. Default: the model's limit.")
+        Count | None, _doc("Maximum tokens in a summary. Default: the model's limit.")
     ] = None
     generation: Annotated[Generation | None, _doc("Defaults for `run`.")] = None
     bench: Annotated[Bench | None, _doc("Defaults for `bench`.")] = None
     vision_tower: Annotated[VisionTower | None, _doc("Keys for the vision tower.")] = None
-    vision_model: Annotated[VisionTower | None, _doc("Another name for `vision_tower`.")] = None
+    vision_model: Annotated[VisionTower | None, _doc("Alias of `vision_tower`.")] = None
     language_model: Annotated[
         DecoderKeys | None, _doc("The vendor's place for the decoder's keys.")
     ] = None
-    text_model: Annotated[DecoderKeys | None, _doc("Another name for `language_model`.")] = None
-    vlm: Annotated[Vlm | None, _doc("The vendor's place for ColPali's keys.")] = None
-    model_input_names: Annotated[tuple[str, ...] | None, _doc("Derived when left out.")] = None
+    text_model: Annotated[DecoderKeys | None, _doc("Alias of `language_model`.")] = None
+    vlm: Annotated[Vlm | None, _doc("optimum-rbln's section for ColPali's keys.")] = None
+    model_input_names: Annotated[tuple[str, ...] | None, _doc("Default: inferred.")] = None
     npu: Annotated[Name | None, _doc("npu only: the device to compile for, such as RBLN-CA22.")] = (
         None
     )
@@ -208,10 +215,10 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
         dict[str, tuple[Natural, ...]] | None,
         _doc("npu only: other devices for some graphs or submodules, by name."),
     ] = None
-    activate_profiler: Annotated[bool | None, _doc("npu only: the vendor's profiler.")] = None
+    activate_profiler: Annotated[bool | None, _doc("npu only: turns on the SDK's profiler.")] = None
     timeout: Annotated[Count | None, _doc("npu only: seconds to wait for a device.")] = None
     rbln_config: Annotated[
-        dict[str, Any] | None, _doc("npu only: passed to optimum-rbln as it is.")
+        dict[str, Any] | None, _doc("npu only: passed to optimum-rbln unchanged.")
     ] = None
 
 
@@ -220,15 +227,15 @@ class RecipeFile(Keys, frozen=True, kw_only=True):
 
     target: Annotated[
         Literal["auto", "cpu", "cuda", "npu"] | None,
-        _doc("Default: auto, which is npu where there is one and cpu otherwise."),
+        _doc("Default: auto, which is npu if there is an NPU, and otherwise cpu."),
     ] = None
     targets: Annotated[
-        dict[TargetName, Keys | None] | None, _doc("Keys that hold for one target alone.")
+        dict[TargetName, Keys | None] | None, _doc("Keys that apply to one target only.")
     ] = None
 
 
 class Recipe(Keys, frozen=True, kw_only=True):
-    """A recipe as it stands for one target: other names folded in, and paths made absolute."""
+    """A recipe resolved for one target, with no aliases and with absolute paths."""
 
     model: str
     target: TargetName
@@ -238,8 +245,8 @@ class Recipe(Keys, frozen=True, kw_only=True):
     image_size: tuple[Side, Side] | None = None
 
     def batch_sizes(self) -> tuple[int, list[int]]:
-        """The batch size, and each decode graph's from the largest down. It is always among them:
-        an NPU compiles a list without it, and then fails."""
+        """The batch size, and the decode graphs' sizes in descending order. Those always include
+        the batch size, because an NPU compiles a list without it and then fails."""
         sizes = self.decoder_batch_sizes or ()
         batch_size = self.batch_size or max(sizes, default=1)
         return batch_size, sorted({batch_size, *sizes}, reverse=True)

@@ -1,4 +1,4 @@
-"""The test that every family takes. A new family is a row in tiny.FAMILIES or tiny.OTHERS."""
+"""The tests that every family runs. A new family is a row in tiny.FAMILIES or tiny.OTHERS."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ from tests import oracle, oracle_tasks, tiny
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_compiled_moved_and_reloaded_it_matches(
+def test_a_moved_chat_artifact_matches_transformers(
     family, own_checkpoint, reference, recipe, rbln, here
 ):
     source, request, inputs = own_checkpoint(family), ["-p", "What is it?"], None
@@ -48,7 +48,7 @@ def test_compiled_moved_and_reloaded_it_matches(
 
 
 @pytest.mark.parametrize("family", tiny.OTHERS)
-def test_another_task_compiled_moved_and_reloaded_matches(
+def test_a_moved_artifact_of_another_task_matches_transformers(
     family, own_checkpoint, recipe, rbln, here
 ):
     source = own_checkpoint(family)
@@ -66,7 +66,7 @@ def test_verify_passes(family, load):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_run_eagerly_it_matches(family, recipe, reference):
+def test_the_eager_model_matches_transformers(family, recipe, reference):
     source = find_source(load_recipe(recipe(family)), weights=True)
     model = source.family.build(source.config())
     checkpoint = CheckpointTensors(source, model.prefixes)
@@ -100,7 +100,7 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
 
 
 @pytest.mark.parametrize(
-    ("keys", "most"),
+    ("keys", "max_error"),
     [
         ({"dtype": "float16"}, 0.003),
         ({"dtype": "bfloat16"}, 0.02),
@@ -117,11 +117,11 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
     ids=["float16", "bfloat16", "int8", "int4", "fp8 cache"],
 )
 @pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2"])
-def test_narrow_formats_stay_close(family, keys, most, load, reference, checkpoint):
+def test_narrow_formats_stay_close(family, keys, max_error, load, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference(family), ids, inputs)
-    assert 1e-5 < (ours - theirs).std() / theirs.std() < most
+    assert 1e-5 < (ours - theirs).std() / theirs.std() < max_error
 
 
 def test_choosing_a_family_imports_neither_torch_nor_transformers():

@@ -49,7 +49,7 @@ def read(here):
     ],
     ids=lambda text: text[:30],
 )
-def test_a_fault_is_named_with_its_line(text, message, read):
+def test_an_error_is_named_with_its_line(text, message, read):
     with pytest.raises(RecipeError, match=message):
         read(text)
 
@@ -117,7 +117,7 @@ def test_paths_are_relative_to_where_they_were_written(read, here, monkeypatch):
     assert read("model: a").output == str(here / "artifacts/r")
 
 
-def test_the_vendor_s_lora_config_and_yaml_merges_work(read):
+def test_the_vendors_lora_config_and_yaml_merges_work(read):
     entries = "[{lora_int_id: 2, lora_name: b, lora_path: o/b}, "
     entries += "{lora_int_id: 1, lora_name: a, lora_path: o/a}]"
     recipe = read(f"model: m\nlanguage_model: {{lora_config: {{adapters: {entries}}}}}")
@@ -126,7 +126,7 @@ def test_the_vendor_s_lora_config_and_yaml_merges_work(read):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_any_way_of_saving_it_reads_the_same(encoding, read):
+def test_every_encoding_and_line_ending_reads_the_same(encoding, read):
     text = "model: a\ngeneration:\n  system: |\n    Réponds\n    짧게\n"
     assert read(text.replace("\n", "\r\n"), encoding=encoding) == read(text)
 
