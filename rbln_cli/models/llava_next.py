@@ -36,10 +36,8 @@ class Encoder(ImageEncoder):
     """Gives a row for each patch, and then `image_newline`, which ends each line of patches."""
 
     def __init__(self, config: Any) -> None:
-        tower_type, strategy = (
-            config.vision_config.model_type,
-            config.vision_feature_select_strategy,
-        )
+        tower_type = config.vision_config.model_type
+        strategy = config.vision_feature_select_strategy
         if (tower_type, strategy) not in _TOWERS:
             raise RecipeError(
                 f"a {tower_type} with vision_feature_select_strategy '{strategy}' is not "

@@ -38,7 +38,7 @@ def convolution(
 
 
 def embed(ids: Tensor, given: Tensor | None, weight: Tensor, scale: float) -> Tensor:
-    """A row whose id is negative is taken from `given`, unscaled. It holds image features."""
+    """A row whose id is negative is taken, unscaled, from the image features in `given`."""
     rows = F.embedding(ids[:, 0].clamp(min=0), weight) * scale
     return rows if given is None else torch.where(ids < 0, given, rows)
 
