@@ -1,79 +1,71 @@
-"""Fills in what a recipe leaves out for our own targets, and refuses what cannot be honoured."""
+"""Fills in what a recipe leaves out for cpu and cuda, and refuses what they cannot honour."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 
-from rbln_cli.artifact import manifest
+from rbln_cli.artifact.manifest import Decoder, Text
 from rbln_cli.artifact.memory import blocks_per_sequence
 from rbln_cli.checkpoint.source import Source
+from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe, VisionTower
-from rbln_cli.targets import RUNTIME_KEYS
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
 MAX_HEAD_DIM = 256
 MAX_STEP_ROWS = 1 << 16
-NPU_KEYS = (
-    "npu",
-    "num_devices",
-    "attn_impl",
-    "kvcache_partition_len",
-    "rbln_config",
-    *RUNTIME_KEYS,
-)
+_NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
+_NPU_KEYS = (*_NPU_COMPILE_KEYS, "device", "device_map", "activate_profiler", "timeout")
 
 
 def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> str:
-    """A tower that feeds a language model is not quantized along with it."""
     quantization = recipe.quantization
     if model.vision and role == "vision":
-        own = recipe.vision_tower.quantization if recipe.vision_tower else None
-        quantization = own or (quantization if model.vision.spec.image_token_id is None else None)
-    asked = quantization.weights if quantization else None
-    if asked == "fp8":
+        if recipe.vision_tower and recipe.vision_tower.quantization:
+            quantization = recipe.vision_tower.quantization
+        elif model.vision.spec.image_token_id is not None:
+            quantization = None  # a tower that feeds a language model is not quantized with it
+    format = quantization.weights if quantization else None
+    if format == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
-    if asked == "int4" and (role != "decoder" or model.text):
+    if format == "int4" and (role != "decoder" or model.text):
         part = "a vision tower" if role == "vision" else "an encoder"
         raise RecipeError(f"{part} is bound by arithmetic, so int4 gains nothing; use int8")
-    return "float16" if asked == "fp16" else asked or dtype
+    return "float16" if format == "fp16" else format or dtype
+
+
+def _cache_format(recipe: Recipe, dtype: str) -> Literal["float32", "float16", "bfloat16", "fp8"]:
+    if recipe.quantization and recipe.quantization.kv_caches:
+        return "fp8" if recipe.quantization.kv_caches == "fp8" else "float16"
+    if dtype == "float32":
+        return "float32"
+    return "bfloat16" if recipe.target == "cuda" else "float16"
 
 
 def decoder_settings(
-    recipe: Recipe, source: Source, model: TorchModel, text: manifest.Text | None, dtype: str
-) -> manifest.Decoder | None:
+    recipe: Recipe, source: Source, model: TorchModel, text: Text | None, dtype: str
+) -> Decoder | None:
     if model.decoder is None:
         return None
-    config, (batch_size, sizes) = model.decoder.config, recipe.batch_sizes()
-    tile = (
-        model.vision.spec.tokens_per_tile
-        if model.vision and model.vision.spec.bidirectional
-        else None
-    )
-    cache = recipe.quantization.kv_caches if recipe.quantization else None
-    narrow = "bfloat16" if recipe.target == "cuda" and not cache else "float16"
-    exact = "float32" if dtype == "float32" and not cache else narrow
-    settings = manifest.Decoder(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        kv_heads=config.layer.kv_heads,
-        head_dim=config.layer.head_dim,
-        windows=list(config.windows),
-        max_seq_len=recipe.max_seq_len or config.max_positions,
-        batch_size=batch_size,
-        decoder_batch_sizes=sizes,
+    config = model.decoder.config
+    image_tokens = decoder_rules.bidirectional_tokens(model.vision.spec if model.vision else None)
+    settings = Decoder(
+        **decoder_rules.dimensions(config),
+        **decoder_rules.batch_and_length(recipe, config),
         prefill_chunk_size=recipe.prefill_chunk_size or CHUNK_SIZE,
-        image_prefill_chunk_size=tile and (recipe.image_prefill_chunk_size or tile),
+        image_prefill_chunk_size=image_tokens and (recipe.image_prefill_chunk_size or image_tokens),
         kvcache_block_size=recipe.kvcache_block_size or BLOCK_SIZE,
         kvcache_num_blocks=recipe.kvcache_num_blocks or None,
         memory_budget=recipe.memory_budget,
-        cache_format="fp8" if cache == "fp8" else exact,  # type: ignore[arg-type]
+        cache_format=_cache_format(recipe, dtype),
     )
     if text:  # beams share their past, so each token is a block of its own
-        rows, length = text.batch_size * num_beams(recipe, source), summary_length(recipe, model)
+        rows = text.batch_size * num_beams(recipe, source)
+        length = summary_length(recipe, model)
         return msgspec.structs.replace(
             settings,
             max_seq_len=length,
@@ -82,67 +74,45 @@ def decoder_settings(
             kvcache_block_size=1,
             kvcache_num_blocks=rows * length,
         )
-    faults = [*_size_faults(settings, model, config.max_positions)]
-    faults += _derived_key_faults(recipe, settings, model)
-    if faults:
-        raise RecipeError("\n".join(faults))
+    errors = list(decoder_rules.errors(recipe, config, decoder_rules.phases(bool(image_tokens))))
+    errors += _size_errors(settings, image_tokens)
+    # Our graphs always take ids, embeddings and positions, and mask by position. That honours the
+    # keys that choose inputs, unless they ask for something else.
+    if recipe.use_inputs_embeds is False and model.vision:
+        errors.append("use_inputs_embeds cannot be false: images enter as embeddings; leave it out")
+    if set(recipe.model_input_names or ()) - {"input_ids", "attention_mask", "position_ids"}:
+        errors.append(
+            "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
+        )
+    if errors:
+        raise RecipeError("\n".join(errors))
     return settings
 
 
-def phases(settings: manifest.Decoder) -> list[str]:
-    return ["prefill", *["image_prefill"] * bool(settings.image_prefill_chunk_size), "decode"]
-
-
-def _size_faults(settings: manifest.Decoder, model: TorchModel, limit: int) -> Iterator[str]:
-    blocks = settings.kvcache_num_blocks
-    if settings.max_seq_len > limit:
-        yield f"max_seq_len {settings.max_seq_len} is past the model's {limit} positions; lower it"
+def _size_errors(settings: Decoder, image_tokens: int | None) -> Iterator[str]:
     if settings.head_dim > MAX_HEAD_DIM or settings.head_dim % 2:
         yield f"head_dim {settings.head_dim} is not supported; even sizes to {MAX_HEAD_DIM} are"
-    if (largest := settings.decoder_batch_sizes[0]) > settings.batch_size:
-        yield (
-            f"decoder_batch_sizes has {largest}, which is above batch_size {settings.batch_size}; "
-            "remove it, or raise batch_size"
-        )
     for key in ("batch_size", "prefill_chunk_size", "image_prefill_chunk_size"):
         if (rows := getattr(settings, key) or 0) > MAX_STEP_ROWS:
             yield f"{key} {rows} is past the limit of {MAX_STEP_ROWS}; lower it"
+    blocks, size = settings.kvcache_num_blocks, settings.kvcache_block_size
     if blocks and None in settings.windows and blocks < (needed := blocks_per_sequence(settings)):
-        size = settings.kvcache_block_size
         yield (
             f"kvcache_num_blocks {blocks} holds {blocks * size} tokens in blocks of {size}, and "
             f"one sequence of max_seq_len {settings.max_seq_len} needs {needed} blocks; raise the "
             "count, or lower max_seq_len"
         )
-    chunk, tile = (
-        settings.image_prefill_chunk_size,
-        model.vision and model.vision.spec.tokens_per_tile,
-    )
-    if chunk and tile and chunk < tile:
+    chunk = settings.image_prefill_chunk_size
+    if chunk and image_tokens and chunk < image_tokens:
         yield (
-            f"image_prefill_chunk_size {chunk} cannot hold one image of {tile} tokens; set it to "
-            f"{tile} or more"
+            f"image_prefill_chunk_size {chunk} cannot hold one image of {image_tokens} tokens; "
+            f"set it to {image_tokens} or more"
         )
 
 
-def _derived_key_faults(
-    recipe: Recipe, settings: manifest.Decoder, model: TorchModel
-) -> Iterator[str]:
-    """Our graphs always take ids, embeddings and positions, mask by position, and return the
-    logits of any rows. That honours these keys, unless they ask for something else."""
-    if recipe.use_inputs_embeds is False and model.vision:
-        yield "use_inputs_embeds cannot be false: images enter as embeddings; leave it out"
-    if (recipe.logits_to_keep or 0) > 1:
-        yield "logits_to_keep must be 1, or 0 for every position"
-    if recipe.phases is not None and set(recipe.phases) != set(phases(settings)):
-        yield f"phases must be [{', '.join(phases(settings))}] for this model; leave it out"
-    if set(recipe.model_input_names or ()) - {"input_ids", "attention_mask", "position_ids"}:
-        yield "model_input_names is for encoders, and a decoder's inputs are fixed; leave it out"
-
-
-def unused_keys(recipe: Recipe, model: TorchModel, settings: manifest.Decoder | None) -> list[str]:
+def unused_keys(recipe: Recipe, model: TorchModel, settings: Decoder | None) -> list[str]:
     """Keys that the recipe gives and that change nothing for this model on this target."""
-    idle = [key for key in NPU_KEYS if getattr(recipe, key) is not None]
+    unused = [key for key in _NPU_KEYS if getattr(recipe, key) is not None]
     tower = recipe.vision_tower or VisionTower()
     sections = {
         "quantization": (recipe.quantization, ("activations", "format", "dynamic")),
@@ -150,14 +120,14 @@ def unused_keys(recipe: Recipe, model: TorchModel, settings: manifest.Decoder | 
         "vision_tower.quantization": (tower.quantization, ("activations", "kv_caches")),
     }
     for name, (section, keys) in sections.items():
-        idle += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
-    idle += keys_for_other_models(recipe, model)
-    if model.text or not settings:
-        cached = ["kvcache_block_size", "kvcache_num_blocks", "decoder_batch_sizes"]
-        cached += [] if settings else ["memory_budget"]
-        return idle + [key for key in cached if getattr(recipe, key)]
-    if recipe.kvcache_num_blocks and None not in settings.windows:
-        idle.append("kvcache_num_blocks")
-    return idle + ["image_prefill_chunk_size"] * bool(
-        recipe.image_prefill_chunk_size and not settings.image_prefill_chunk_size
-    )
+        unused += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
+    unused += keys_for_other_models(recipe, model)
+    if model.text or not (model.decoder and settings):
+        cache_keys = ["kvcache_block_size", "kvcache_num_blocks", "decoder_batch_sizes"]
+        if not settings:
+            cache_keys.append("memory_budget")
+        return unused + [key for key in cache_keys if getattr(recipe, key)]
+    unused += decoder_rules.unused_keys(recipe, model.decoder.config)
+    if recipe.image_prefill_chunk_size and not settings.image_prefill_chunk_size:
+        unused.append("image_prefill_chunk_size")
+    return unused

@@ -20,8 +20,12 @@ def diagnose() -> dict[str, State]:
 
 
 def _cpu() -> State:
-    state: State = {"processor": platform.processor_name(), "threads": platform.default_threads()}
-    state |= {"memory": format_bytes(platform.memory_bytes()), "missing": []}
+    state: State = {
+        "processor": platform.processor_name(),
+        "threads": platform.default_threads(),
+        "memory": format_bytes(platform.memory_bytes()),
+        "missing": [],
+    }
     try:
         from rbln_cli.targets.cpu import _native, executor
 
@@ -53,7 +57,5 @@ def _npu() -> State:
     missing = [f"It needs {' and '.join(absent)}. Install with:\n{sdk.INSTALL}"] if absent else []
     if not devices:
         missing.append("No device is visible. To compile without one, name it: --set npu=RBLN-CA22")
-    versions = {
-        name.replace("-", "_"): sdk.installed(name) for name in ("optimum-rbln", "rebel-compiler")
-    }
+    versions = {name: sdk.installed(name) for name in ("optimum_rbln", "rebel_compiler")}
     return versions | {"devices": devices, "missing": missing}

@@ -1,1 +1,1 @@
-"""Rebellions NPUs, through optimum-rbln. Its rules and summaries work without the SDK."""
+"""Rebellions NPUs, through optimum-rbln. Only writing and running an artifact need the SDK."""

@@ -1,25 +1,32 @@
 """What each line of NPUs allows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
-    prefill_chunk_size: int  # the vendor's default, as is the next
-    partition_len: int
+    default_chunk_size: int
+    default_partition_len: int
     max_eager_tokens: int
-    longest_partition: int
+    max_partition_len: int
     max_window_and_chunk: int
     usable_bytes: int  # a device's memory, less what the runtime reserves on one chiplet
 
 
 ATOM = Chip("ATOM", 128, 16384, 32768, 32768, 32768, (16 << 30) - (288 << 20))
 REBEL = Chip("REBEL", 512, 8192, 16384, 16384, 32767, (144 << 30) - (1 << 30))
-SHORTEST_PARTITION = 1024
+CHIPS = {"RBLN-CA": ATOM, "RBLN-CR": REBEL}  # by the start of a device's name
+MIN_PARTITION_LEN = 1024
 CHUNK_MULTIPLE = 64
 
 
-def chip_named(npu: str | None) -> Chip | None:
+def chip_named(npu: str | None) -> Chip:
     """With no name, the vendor applies ATOM's limits."""
-    return {"RBLN-CA": ATOM, "RBLN-CR": REBEL}.get((npu or "RBLN-CA")[:7])
+    return CHIPS.get((npu or "")[:7], ATOM)
+
+
+def name_errors(npu: str | None) -> Iterator[str]:
+    if npu and npu[:7] not in CHIPS:
+        yield f"npu '{npu}' is unknown; use a name like RBLN-CA22 (ATOM) or RBLN-CR03 (REBEL)"

@@ -3,43 +3,32 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rbln_cli.targets.npu.families import npu_family
+
 Config = dict[str, Any]
-PAIRED = "CLIPModel"  # no class of the vendor's: a root of ours over two folders of theirs
 TOWER_SWITCHES = ("interpolate_pos_encoding", "output_hidden_states", "output_attentions")
 
 
-def header(architecture: str, dtype: str) -> Config:
-    return {"cls_name": f"RBLN{architecture}Config", "dtype": dtype, "_compile_cfgs": []}
-
-
-def nest(by_folder: dict[str, Config]) -> Config:
-    """Puts each folder's entries under its name in its parent's."""
-    root: Config = {}
-    for folder, own in by_folder.items():
-        place = root
-        for name in filter(None, folder.split("/")):
-            place = place.setdefault(name, {})
-        place |= own
-    return root
+def submodules(config: Config) -> dict[str, Config]:
+    sections = {name: value for name, value in config.items() if isinstance(value, dict)}
+    return {name: section for name, section in sections.items() if "cls_name" in section}
 
 
 def modules(config: Config, folder: str = "") -> Iterator[tuple[str, Config]]:
-    """The config and those nested in it, each with its folder."""
+    """The config and all that are nested in it, each with its folder."""
     yield folder, config
-    for name, value in config.items():
-        if isinstance(value, dict) and "cls_name" in value:
-            yield from modules(value, f"{folder}/{name}".lstrip("/"))
+    for name, submodule in submodules(config).items():
+        yield from modules(submodule, f"{folder}/{name}".lstrip("/"))
 
 
 def loadable(config: Config) -> dict[str, Config]:
     """The folders that the vendor loads, each with its submodules."""
-    found = dict(modules(config))
-    del found[""]
-    return found if architecture(config) == PAIRED else {"": config}
+    return submodules(config) if npu_family(architecture(config)).halves else {"": config}
 
 
-def decoder_of(config: Config) -> tuple[str, Config] | None:
-    return next((found for found in modules(config) if "cache_impl" in found[1]), None)
+def language_model(config: Config) -> Config:
+    """The module with a prefill graph and a KV cache. It is empty if there is none."""
+    return next((module for _, module in modules(config) if "cache_impl" in module), {})
 
 
 def architecture(config: Config) -> str:
@@ -50,11 +39,12 @@ def graph_names(module: Config) -> list[str]:
     return [graph["compiled_model_name"] for graph in module["_compile_cfgs"]]
 
 
-def inputs(graph: Config) -> dict[str, list[int]]:
-    """Each input's shape; of a graph with buckets, in the longest."""
-    info = graph["input_info"]
-    bucketed = info and isinstance(info[0][0], list)
-    return {name: shape for name, shape, _ in (info[-1] if bucketed else info)}
+def input_shapes(graph: Config) -> dict[str, list[int]]:
+    """A graph with buckets gives those of its longest."""
+    inputs = graph["input_info"]
+    if inputs and isinstance(inputs[0][0], list):
+        inputs = inputs[-1]
+    return {name: shape for name, shape, _ in inputs}
 
 
 def num_devices(module: Config) -> int:
@@ -66,5 +56,21 @@ def npu_name(config: Config) -> str | None:
     return next((graph["npu"] for graph in graphs if graph.get("npu")), None)
 
 
-def adapters(decoder: Config) -> list[Config]:
-    return (decoder.get("lora_config") or {}).get("adapters", [])
+def adapters(module: Config) -> list[Config]:
+    return (module.get("lora_config") or {}).get("adapters", [])
+
+
+def weight_format(module: Config) -> Any:
+    return (module.get("quantization") or {}).get("weights") or module.get("dtype")
+
+
+def max_blocks(module: Config) -> int:
+    """The blocks that a full batch of the longest sequences uses."""
+    return module["batch_size"] * (module["max_seq_len"] // module["kvcache_block_size"])
+
+
+def min_blocks(module: Config) -> int:
+    if module["attn_impl"] == "eager":
+        return module["batch_size"]
+    partitions = module["max_seq_len"] // module["kvcache_block_size"]
+    return min(max_blocks(module), max(partitions, module["batch_size"]) + 1)

@@ -1,27 +1,21 @@
 """The models and options that optimum-rbln lacks, or computes otherwise than transformers does,
-and that we cannot correct. A language model's sizes are left to `targets.npu.rules`."""
+and that we cannot correct. A language model's sizes are checked in `compile.rules`."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Any, NamedTuple
 
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES
 from rbln_cli.models.family import TorchModel
 from rbln_cli.models.text import TextConfig
 from rbln_cli.recipe.schema import Recipe
-
-ELSEWHERE = "use --target cpu"
-LanguageRole = Literal["decoder", "text"]
+from rbln_cli.targets.npu.families import USE_CPU, npu_family
 
 
-def class_of(model: TorchModel, role: str, architecture: str) -> str:
-    return model.classes.get(role, architecture)
-
-
-def language_role(model: TorchModel, architecture: str) -> LanguageRole | None:
+def language_role(model: TorchModel, architecture: str) -> str | None:
     """The part that the vendor compiles with a prefill graph and a KV cache."""
     if not model.text:
         return "decoder" if model.decoder else None
-    return None if architecture.startswith(("Bart", "Bert", "CLIP")) else "text"
+    return "text" if npu_family(architecture).text_encoder == "prefill" else None
 
 
 def language_config(model: TorchModel, architecture: str) -> TextConfig | None:
@@ -29,26 +23,44 @@ def language_config(model: TorchModel, architecture: str) -> TextConfig | None:
     return getattr(model, role).config if role else None
 
 
-def takes_input_names(architecture: str) -> bool:
-    return architecture.startswith("Bert") or architecture == "BartModel"
+class ProjectorInput(NamedTuple):
+    folder: str
+    name: str
+    shape: list[int]
 
 
-def model_faults(model: TorchModel, architecture: str) -> Iterator[str]:
-    if architecture == "Dinov2Model":
-        yield f"optimum-rbln has no class for Dinov2Model; {ELSEWHERE}, or embed with siglip.yaml"
+def projector_input(model: TorchModel, architecture: str) -> ProjectorInput | None:
+    """The right shape of a projector's input, where the vendor only guesses it."""
+    vision: Any = model.vision
+    match npu_family(architecture).tower:
+        case "layer_concat":
+            width = vision.tower.config.hidden_size * len(vision.chosen)
+            return ProjectorInput("", "image_features", [1, vision.tower.patches, width])
+        case "qformer":
+            shape = [1, vision.tower.lead + vision.tower.patches, vision.tower.config.hidden_size]
+            return ProjectorInput("qformer", "encoder_hidden_states", shape)
+    return None
+
+
+def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
+    family = npu_family(architecture)
+    if family.alternative:
+        yield f"optimum-rbln has no class for {architecture}; {family.alternative}"
+    if family.square_images and model.vision and len(set(model.vision.tower.size)) > 1:
+        yield f"optimum-rbln takes only square images for {family.name}; set one side, or {USE_CPU}"
     config = language_config(model, architecture)
-    if config and ("norm" not in config.names or "project_in" in config.names):
+    if config is None:
+        return
+    if "norm" not in config.names or "project_in" in config.names:
         yield (
             "optimum-rbln takes every OPT to have a norm before each block and after the last, "
             "and embeddings as wide as its layers; this one differs, as OPT-350m does, so choose "
-            f"another size or {ELSEWHERE}"
+            f"another size or {USE_CPU}"
         )
-    if config and not config.causal and not model.vision:
-        yield f"optimum-rbln's {architecture} cannot read both ways (is_causal); {ELSEWHERE}"
-    if config and architecture.startswith("Mistral") and len(set(config.windows)) > 1:
-        yield f"optimum-rbln gives every layer of Mistral one window (layer_types); {ELSEWHERE}"
-    if architecture.startswith("Blip2") and model.vision and len(set(model.vision.tower.size)) > 1:
-        yield f"optimum-rbln takes only square images for BLIP-2; set one side, or {ELSEWHERE}"
+    if not config.causal and not model.vision:
+        yield f"optimum-rbln's {architecture} cannot read both ways (is_causal); {USE_CPU}"
+    if family.one_window and len(set(config.windows)) > 1:
+        yield f"optimum-rbln gives every layer of {family.name} one window (layer_types); {USE_CPU}"
 
 
 def caveats(model: TorchModel, architecture: str) -> list[str]:
@@ -62,40 +74,40 @@ def caveats(model: TorchModel, architecture: str) -> list[str]:
     ]
 
 
-def input_name_faults(names: Sequence[str], architecture: str) -> Iterator[str]:
+def input_name_errors(names: Sequence[str], architecture: str) -> Iterator[str]:
     """Inputs reach the model by position, so after a gap each would be taken for another."""
-    known = INPUT_NAMES[: 4 if architecture.startswith("Bert") else 2]
-    if extra := [name for name in names if name not in known]:
+    family = npu_family(architecture)
+    if extra := [name for name in names if name not in INPUT_NAMES[: family.max_inputs]]:
         yield f"{architecture} takes no {extra[0]} on the NPU; remove it from model_input_names"
         return
     reasons = {
         "input_ids": "they are the text",
         "attention_mask": "without it a text would read its padding",
     }
-    if "position_ids" in names:
-        reasons["token_type_ids"] = "without them optimum-rbln takes positions for token types"
-    if architecture.endswith("ForQuestionAnswering"):
+    if family.needs_token_types:
         reasons["token_type_ids"] = "they tell the question from its context"
+    elif "position_ids" in names:
+        reasons["token_type_ids"] = "without them optimum-rbln takes positions for token types"
     for name, reason in reasons.items():
         if name not in names:
             yield f"model_input_names needs {name}, since {reason}; add it"
 
 
-def key_faults(recipe: Recipe, model: TorchModel, architecture: str) -> Iterator[str]:
-    language = language_role(model, architecture)
-    tower = architecture.startswith(("CLIP", "Siglip")) and model.vision is not None
-    if recipe.output_hidden_states and not (language or tower or architecture.startswith("CLIP")):
-        yield f"optimum-rbln has no output_hidden_states for {architecture}; {ELSEWHERE}"
-    if recipe.output_attentions and not tower:
-        yield f"optimum-rbln has no output_attentions for {architecture}; {ELSEWHERE}"
-    if (recipe.num_devices or 1) > 1 and not language:
+def key_errors(recipe: Recipe, model: TorchModel, architecture: str) -> Iterator[str]:
+    family = npu_family(architecture)
+    is_language_model = language_role(model, architecture) is not None
+    if recipe.output_hidden_states and not (is_language_model or family.layer_outputs):
+        yield f"optimum-rbln has no output_hidden_states for {architecture}; {USE_CPU}"
+    if recipe.output_attentions and not (family.layer_outputs and model.vision):
+        yield f"optimum-rbln has no output_attentions for {architecture}; {USE_CPU}"
+    if (recipe.num_devices or 1) > 1 and not is_language_model:
         yield f"optimum-rbln runs {architecture} on one device; leave num_devices out"
-    own = recipe.vision_tower
-    if model.vision and own and own.batch_size not in (None, 1):
-        yield f"vision_tower.batch_size {own.batch_size} must be 1"
-    if model.vision and own and own.quantization and own.quantization.weights:
-        yield "the NPU cannot quantize a vision tower; move that key under targets.cpu"
-    if recipe.model_input_names and takes_input_names(architecture):
-        yield from input_name_faults(recipe.model_input_names, architecture)
+    if model.vision and (tower := recipe.vision_tower):
+        if tower.batch_size not in (None, 1):
+            yield f"vision_tower.batch_size {tower.batch_size} must be 1"
+        if tower.quantization and tower.quantization.weights:
+            yield "the NPU cannot quantize a vision tower; move that key under targets.cpu"
+    if recipe.model_input_names and family.max_inputs:
+        yield from input_name_errors(recipe.model_input_names, architecture)
     elif recipe.model_input_names:
         yield f"model_input_names is for BERT, and {architecture}'s inputs are fixed; leave it out"

@@ -16,14 +16,16 @@ PyTorch's own CPU index, so it cannot share an environment with target cuda."""
 
 
 def missing() -> list[str]:
-    """Versions are compared as the vendor compares them: 0.12.0.post1 is 0.12.0."""
+    """The packages to install. As for the vendor, version 0.12.0.post1 counts as 0.12.0."""
     from packaging.version import Version
 
-    absent = [] if util.find_spec("rebel") else ["rebel-compiler"]
-    found = installed("optimum-rbln")
-    if not found or Version(found).base_version != VERSION:
-        absent.insert(0, f"optimum-rbln {VERSION}" + (f" (not {found})" if found else ""))
-    return absent
+    packages = []
+    version = installed("optimum-rbln")
+    if not version or Version(version).base_version != VERSION:
+        packages.append(f"optimum-rbln {VERSION}" + (f" (not {version})" if version else ""))
+    if not util.find_spec("rebel"):
+        packages.append("rebel-compiler")
+    return packages
 
 
 def installed(package: str) -> str | None:
@@ -48,7 +50,7 @@ def devices() -> list[str]:
 
 
 def vendor_class(architecture: str) -> Any:
-    """Never one of the RBLNAuto classes: they run a checkpoint's remote code."""
+    """The concrete class, since the RBLNAuto classes run a checkpoint's remote code."""
     if absent := missing():
         raise RblnError(
             f"target npu needs {' and '.join(absent)}. Install with:\n{INSTALL}\n"

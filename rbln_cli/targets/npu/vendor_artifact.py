@@ -6,60 +6,58 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import VENDOR_CONFIG, Adapter, File
+from rbln_cli.artifact.manifest import VENDOR_CONFIG, Adapter, File, Manifest
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import assets
 from rbln_cli.checkpoint.source import Source
-from rbln_cli.compiler.encoder_settings import (
-    embedding_settings,
-    num_beams,
-    text_settings,
-    tower_size,
-)
+from rbln_cli.compiler import encoder_settings
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.hub import client as hub
 from rbln_cli.models import FAMILIES
 from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu import config as vendor
-from rbln_cli.targets.npu import limits, patches
-from rbln_cli.targets.npu.manifest import describe, folders
+from rbln_cli.targets.npu import limits
+from rbln_cli.targets.npu.families import npu_family
+from rbln_cli.targets.npu.manifest import folders, manifest_fields
 from rbln_cli.targets.npu.summary import summarize
+
+_RECOMPILE = "compile it with `rbln compile`"
 
 
 class VendorArtifact(Artifact):
-    """Its manifest, and its settings in our one place for each, are worked out as it is opened."""
+    """The manifest and our own settings files are made in memory as the folder is opened."""
 
     def __init__(self, path: Path, config: vendor.Config) -> None:
         self.path = path
-        summary = summarize(path, None, config)
-        if absent := set(summary["missing"]) - {"tokenizer.json"}:
+        if missing := set(summarize(path, None, config)["missing"]) - {"tokenizer.json"}:
             raise ArtifactError(
-                f"{path} lacks {listing(absent)}; copy it whole, or compile it again"
+                f"{path} lacks {listing(missing)}; copy it whole, or compile it again"
             )
         source = _source(path, vendor.architecture(config))
-        settings = source.config()
-        model = source.family.build(settings)
-        if fault := next(_faults(model, config), None):
-            raise ArtifactError(f"{path} cannot give right answers as it was compiled: {fault}")
+        model_config = source.config()
+        model = source.family.build(model_config)
+        if error := next(_errors(model, config), None):
+            raise ArtifactError(f"{path} cannot give right answers as it was compiled: {error}")
         keys = _recipe_keys(source, model, config)
         recipe = Recipe(model=str(path), target="npu", **keys)
-        if (size := tower_size(recipe, source, model)) is not None:
-            model = source.family.build(settings, size)
-        entries = vendor.adapters((vendor.decoder_of(config) or ("", {}))[1])
-        self.manifest = describe(
-            model,
-            config,
+        if (size := encoder_settings.tower_size(recipe, source, model)) is not None:
+            model = source.family.build(model_config, size)
+        entries = vendor.adapters(vendor.language_model(config))
+        sentence = encoder_settings.sentence_settings(recipe, source, model)
+        self.manifest = Manifest(
+            **manifest_fields(model, config),
             task=source.family.task,
             recipe=msgspec.to_builtins(keys),
-            text=text_settings(recipe, source, model),
-            embedding=embedding_settings(recipe, source, model),
+            text=encoder_settings.plan_text(recipe, model, sentence),
+            embedding=encoder_settings.plan_embedding(recipe, source, model, sentence),
+            caveats=limits.caveats(model, source.architecture),
             adapters={entry["lora_name"]: _adapter(entry) for entry in entries},
         )
-        texts = assets.collect(source, settings, recipe, model)
+        texts = assets.collect(source, model_config, recipe, model)
         self._files = {name: text.encode() for name, text in texts.items()}
         for folder, _ in vendor.modules(config):
-            for file in (file for file in (path / folder).iterdir() if file.is_file()):
+            for file in filter(Path.is_file, (path / folder).iterdir()):
                 name = file.relative_to(path).as_posix()
                 self.manifest.files[name] = File(size_bytes=file.stat().st_size, sha256="")
                 if file.name == VENDOR_CONFIG:
@@ -67,75 +65,84 @@ class VendorArtifact(Artifact):
 
 
 def _source(path: Path, architecture: str) -> Source:
-    """Its config.json still declares the checkpoint's class, which may not be the one compiled."""
+    """config.json still declares the checkpoint's class, which may not be the one compiled."""
     names = [file.relative_to(path).as_posix() for file in (*path.glob("*"), *path.glob("*/*"))]
     source = Source(str(path), hub.Folder(path, sorted(names)))
-    wanted = (source.json("config.json").get("model_type"), architecture)
-    family = next((f for f in FAMILIES if (f.model_type, f.architecture) == wanted), None)
-    if family is None:
-        raise ArtifactError(
-            f"{path} holds {architecture} (model_type {wanted[0]}), which rbln can inspect but "
-            "not run; load it with optimum-rbln"
-        )
-    source.family = family
-    return source
+    model_type = source.json("config.json").get("model_type")
+    for family in FAMILIES:
+        if family.model_type == model_type and family.architecture == architecture:
+            source.family = family
+            return source
+    raise ArtifactError(
+        f"{path} holds {architecture} (model_type {model_type}), which rbln can inspect but not "
+        "run; load it with optimum-rbln"
+    )
 
 
-def _faults(model: TorchModel, config: vendor.Config) -> Iterator[str]:
-    architecture, nested = vendor.architecture(config), dict(vendor.modules(config))
-    yield from limits.model_faults(model, architecture)
-    if limits.takes_input_names(architecture):
-        yield from limits.input_name_faults(config["model_input_names"], architecture)
-    again = "compile it with `rbln compile`"
-    if model.vision and (shapes := patches.image_inputs(model, architecture)):
-        folder, name, shape = shapes
-        if vendor.inputs(nested[folder]["_compile_cfgs"][0])[name] != shape:
-            yield f"its input {name} does not have the tower's shape, {shape}; {again}"
-    language = limits.language_config(model, architecture)
-    if not (language and (found := vendor.decoder_of(config))):
+def _errors(model: TorchModel, config: vendor.Config) -> Iterator[str]:
+    architecture = vendor.architecture(config)
+    yield from limits.model_errors(model, architecture)
+    if npu_family(architecture).max_inputs:
+        yield from limits.input_name_errors(config["model_input_names"], architecture)
+    if needed := limits.projector_input(model, architecture):
+        folder, name, shape = needed
+        graph = dict(vendor.modules(config))[folder]["_compile_cfgs"][0]
+        if vendor.input_shapes(graph)[name] != shape:
+            yield f"its input {name} does not have the tower's shape, {shape}; {_RECOMPILE}"
+    text_config = limits.language_config(model, architecture)
+    module = vendor.language_model(config)
+    if not (text_config and module):
         return
-    own = found[1]
-    bidirectional = own["use_position_ids"] and "image_prefill" not in own["phases"]
-    if bidirectional == language.causal:
-        yield f"its tokens {'see' if bidirectional else 'do not see'} those after them; {again}"
-    if own["max_seq_len"] < own["prefill_chunk_size"]:
-        yield f"one padded chunk overruns its cache; {again}"
-    gives_one = own["logits_to_keep"] == 1
-    slides = own["cache_impl"] != "static" and "image_prefill" not in own["phases"]
-    if gives_one if model.text else slides and not gives_one:
-        yield f"its prefill does not give the rows that logits_to_keep promises; {again}"
+    has_image_phase = "image_prefill" in module["phases"]
+    bidirectional = module["use_position_ids"] and not has_image_phase
+    if bidirectional == text_config.causal:
+        verb = "see" if bidirectional else "do not see"
+        yield f"its tokens {verb} those after them; {_RECOMPILE}"
+    if module["max_seq_len"] < module["prefill_chunk_size"]:
+        yield f"one padded chunk overruns its cache; {_RECOMPILE}"
+    keeps_one_row = module["logits_to_keep"] == 1
+    slides = module["cache_impl"] != "static" and not has_image_phase
+    # An encoder needs every row, and a decoder with a sliding window gives only one.
+    if keeps_one_row if model.text else (slides and not keeps_one_row):
+        yield f"its prefill does not give the rows that logits_to_keep promises; {_RECOMPILE}"
 
 
 def _recipe_keys(source: Source, model: TorchModel, config: vendor.Config) -> dict[str, Any]:
-    nested, keys = dict(vendor.modules(config)), dict[str, Any]()
-    if "image_size" in config:  # a tower on its own
-        size = config["image_size"]
-        size = (size["height"], size["width"]) if isinstance(size, dict) else size
-        keys["image_size"] = (size, size) if isinstance(size, int) else tuple(size)
-        keys |= {key: True for key in vendor.TOWER_SWITCHES if config.get(key)}
+    """The keys of a recipe that would have compiled this config."""
     if not model.text:
-        return keys
-    own = nested[folders(model)["text"]]
-    if model.decoder:  # its rows go to beams first, and then to texts
-        beams = num_beams(Recipe(model=source.name, target="npu"), source)
-        texts = max(1, own["batch_size"] // beams)
-        return {"enc_max_seq_len": own["enc_max_seq_len"], "batch_size": texts}
-    if chunk := own.get("prefill_chunk_size"):
-        most = own["max_seq_len"] // chunk * chunk if model.text.config.causal else chunk
-        return {"max_seq_len": most, "output_hidden_states": own["output_hidden_states"]}
-    batch_size, length = vendor.inputs(own["_compile_cfgs"][0])["input_ids"]
+        return _tower_keys(config) if "image_size" in config else {}
+    module = dict(vendor.modules(config))[folders(model)["text"]]
+    if model.decoder:  # the batch's rows go to beams first, and then to texts
+        beams = encoder_settings.num_beams(Recipe(model=source.name, target="npu"), source)
+        batch_size = max(1, module["batch_size"] // beams)
+        return {"enc_max_seq_len": module["enc_max_seq_len"], "batch_size": batch_size}
+    if chunk := module.get("prefill_chunk_size"):
+        length = module["max_seq_len"] // chunk * chunk if model.text.config.causal else chunk
+        return {"max_seq_len": length, "output_hidden_states": module["output_hidden_states"]}
+    batch_size, length = vendor.input_shapes(module["_compile_cfgs"][0])["input_ids"]
     return {"max_seq_len": length, "batch_size": batch_size}
 
 
+def _tower_keys(config: vendor.Config) -> dict[str, Any]:
+    size = config["image_size"]
+    if isinstance(size, dict):
+        size = size["height"], size["width"]
+    elif isinstance(size, int):
+        size = size, size
+    return {"image_size": tuple(size)} | {k: True for k in vendor.TOWER_SWITCHES if config.get(k)}
+
+
 def _adapter(entry: vendor.Config) -> Adapter:
-    name, targets = entry["lora_name"], entry["target_modules"] or []
-    weak = entry["use_rslora"] and entry["scaling_factor"] == 1 and entry["r"] > 1
-    if weak or isinstance(targets, str) or any("." in target for target in targets):
-        cause = "scales rsLoRA too weakly" if weak else "skips modules named by their path"
-        raise ArtifactError(
-            f"adapter '{name}' was compiled wrongly, since optimum-rbln {cause}; compile the "
-            "model with `rbln compile`, which corrects that"
+    targets = entry["target_modules"] or []
+    if entry["use_rslora"] and entry["scaling_factor"] == 1 and entry["r"] > 1:
+        cause = "scales rsLoRA too weakly"
+    elif isinstance(targets, str) or any("." in target for target in targets):
+        cause = "skips modules named by their path"
+    else:
+        return Adapter(
+            path="", scaling_factor=1.0, rank=entry["r"], target_modules=targets, size_bytes=0
         )
-    return Adapter(
-        path="", scaling_factor=1.0, rank=entry["r"], target_modules=targets, size_bytes=0
+    raise ArtifactError(
+        f"adapter '{entry['lora_name']}' was compiled wrongly, since optimum-rbln {cause}; compile "
+        "the model with `rbln compile`, which corrects that"
     )

@@ -46,7 +46,7 @@ def without_sdk(monkeypatch):
 @pytest.fixture(scope="session")
 def npu_checkpoint(tmp_path_factory):
     """The NPU needs images of 64 tokens, and contexts of 2048 for flash attention. It has no
-    cap on attention scores, which test_faults.py deals with."""
+    cap on attention scores, which test_vendor_bugs.py deals with."""
     known = {}
 
     def saved(family, **changes):
@@ -63,7 +63,7 @@ def npu_checkpoint(tmp_path_factory):
 @pytest.fixture
 def npu_recipe(recipe, npu_checkpoint):
     def write(model, **keys):
-        chunk = None if "colpali" in Path(model).name else 64  # it reads a text as one
+        chunk = None if "colpali" in Path(model).name else 64  # ColPali's text is one chunk
         keys = {"target": "npu", "kvcache_block_size": None, "prefill_chunk_size": chunk} | keys
         return recipe(npu_checkpoint(model) if isinstance(model, str) else model, **keys)
 

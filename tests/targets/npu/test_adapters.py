@@ -103,7 +103,7 @@ def test_each_kind_of_model_takes_an_adapter(family, merged, npu, npu_recipe, np
     adapter = tiny.save_adapter(npu_checkpoint(family), here / "a", target_modules=modules)
     model = rbln_cli.load(npu_recipe(family, adapters={"a": adapter}))
     assert model.manifest.adapters["a"].merged == merged
-    for name in ("a", *["base"] * (not merged)):
+    for name in ["a"] if merged else ["a", "base"]:
         report = verify(model, adapter=name)
         assert report.max_abs_diff < npu and ("PEFT" in report.reference) == (name == "a")
 

@@ -31,7 +31,7 @@ def test_flash_attention_matches_across_a_partition(family, npu, npu_recipe, npu
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma3", "idefics3", "llava_next"])
-def test_plain_optimum_rbln_loads_it(family, npu, npu_recipe, npu_checkpoint):
+def test_plain_optimum_rbln_loads_our_artifact(family, npu, npu_recipe, npu_checkpoint):
     outcome = rbln_cli.compile(npu_recipe(family))
     theirs = sdk.vendor_class(outcome.manifest.architecture).from_pretrained(
         outcome.path, export=False
@@ -105,7 +105,7 @@ def test_a_chat_reuses_whole_chunks(family, npu, npu_recipe):
     np.testing.assert_allclose(*([s.logprob for s in r.logprobs] for r in (second, cold)), atol=npu)
 
 
-def test_the_context_s_end_is_a_length_not_a_crash(npu, npu_recipe):
+def test_a_full_context_finishes_with_reason_length(npu, npu_recipe):
     model = rbln_cli.load(npu_recipe("gemma3", max_seq_len=192))
     reply = model.generate("Hi", images=IMAGES[:1], ignore_eos=True)
     assert (reply.finish_reason, reply.usage.prompt_tokens + len(reply.token_ids)) == (

@@ -12,7 +12,7 @@ from rbln_cli import RequestError
 from rbln_cli.prompt.images.loading import load_image
 from rbln_cli.prompt.record import TextInput
 from rbln_cli.targets.npu import sdk
-from rbln_cli.tasks.base.encoder import unit
+from rbln_cli.tasks.base.encoder import l2_normalize
 from rbln_cli.verify.check import verify
 from tests import oracle_tasks, tiny
 from tests.targets.npu.checks import FLASH, IMAGES
@@ -115,11 +115,11 @@ def test_clip_is_two_folders_that_the_vendor_loads(npu, npu_recipe, npu_checkpoi
     pixels = oracle_tasks.image_processor(source)(IMAGES[0], return_tensors="pt")
     with torch.no_grad():
         theirs = tiny.load_reference(source)(**oracle_tasks.tokens(source, text), **pixels)
-    ours = unit(rbln_cli.load(outcome).embed(text, IMAGES[0]))
+    ours = l2_normalize(rbln_cli.load(outcome).embed(text, IMAGES[0]))
     np.testing.assert_allclose(ours, torch.cat([theirs.text_embeds, theirs.image_embeds]), atol=npu)
 
 
-def test_colpali_s_nested_graphs_go_to_their_devices(stand_in, npu_recipe):
+def test_colpali_nested_graphs_go_to_their_devices(stand_in, npu_recipe):
     path = npu_recipe("colpali", num_devices=2, output_hidden_states=True)
     model = rbln_cli.load(path, device=[2, 3], device_map={"vision_tower": [1]}, timeout=9)
     placed = [(r.options["device"], r.options["timeout"]) for r in stand_in.RUNTIMES]

@@ -12,7 +12,7 @@ from tests.targets.npu.checks import IMAGES, REFUSED, assert_matches, in_process
 
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES | tiny.OTHERS if f not in REFUSED])
-def test_compiled_moved_and_reloaded_it_matches(
+def test_a_compiled_and_moved_artifact_matches_transformers(
     family, npu, npu_recipe, npu_checkpoint, here, capsys
 ):
     source = npu_checkpoint(family)
@@ -36,7 +36,8 @@ def test_compiled_moved_and_reloaded_it_matches(
     shown = in_process(capsys, "inspect", "moved")
     for key in ("task", "input", "modules", "cache", "memory"):
         assert json.dumps(planned[key]) == json.dumps(shown[key]), key
-    short = ["--prompt-tokens", 9] * bool(model.manifest.text or model.manifest.decoder)
-    short += ["--new-tokens", 2] * bool(model.manifest.decoder)
+    short = ["--prompt-tokens", 9] if model.manifest.text or model.manifest.decoder else []
+    if model.manifest.decoder:
+        short += ["--new-tokens", 2]
     (result,) = in_process(capsys, "bench", "moved", "--repeats", 1, *short)["results"]
     assert result["prefill_tokens_per_s"] > 0

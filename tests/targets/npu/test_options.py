@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
-from rbln_cli import RblnError, RecipeError
+from rbln_cli import ArtifactError, RblnError, RecipeError
 from rbln_cli.targets.npu import config as vendor
 from tests import tiny
 from tests.targets.npu.checks import (
@@ -18,7 +18,7 @@ from tests.targets.npu.checks import (
 )
 
 
-def test_it_compiles_with_no_device_and_keeps_what_the_vendor_forgets(
+def test_a_compile_needs_no_device_and_keeps_npu_and_num_devices(
     stand_in, npu_recipe, rbln, here, monkeypatch
 ):
     monkeypatch.delenv("REBEL_STAND_IN_DEVICES")
@@ -51,6 +51,13 @@ def test_it_compiles_with_no_device_and_keeps_what_the_vendor_forgets(
     assert (planned["memory"], planned["cache"]) == (shown["memory"], shown["cache"])
     with pytest.raises(RblnError, match="no NPU is visible"):
         rbln_cli.load(outcome)
+
+
+def test_an_unknown_manifest_key_is_refused_by_name(stand_in, npu_recipe):
+    path = rbln_cli.compile(npu_recipe("llama")).path
+    tiny.amend(path / "manifest.json", rotary_sections=[2, 3])
+    with pytest.raises(ArtifactError, match="rotary_sections"):
+        rbln_cli.load(path)
 
 
 def test_a_budget_sets_the_block_count(stand_in, npu_recipe):
@@ -114,7 +121,7 @@ def test_remote_code_and_absent_tokenizers_stay_out(stand_in, npu_recipe, npu_ch
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma3", "idefics3"])
-def test_the_cpu_s_rbln_config_uses_the_serializer_s_names(
+def test_rbln_config_on_cpu_uses_the_vendor_key_names(
     family, stand_in, npu_recipe, npu_checkpoint, here
 ):
     adapters = (

@@ -8,7 +8,10 @@ import transformers as tf
 
 import rbln_cli
 from rbln_cli import RblnError, RecipeError
+from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import shipped_recipes
+from rbln_cli.targets.npu.families import NPU_FAMILIES
+from rbln_cli.targets.npu.summary import task_of
 from tests import tiny
 from tests.targets.npu import true_shapes
 from tests.targets.npu.checks import REFUSED
@@ -51,7 +54,7 @@ def test_each_rule_names_a_valid_value(keys, message, npu_recipe, long_llama):
         rbln_cli.compile(npu_recipe(long_llama, **keys))
 
 
-def test_all_faults_come_at_once(npu_recipe):
+def test_all_errors_are_reported_at_once(npu_recipe):
     keys = {"prefill_chunk_size": 128, "image_prefill_chunk_size": 128, "kvcache_block_size": 16}
     with pytest.raises(RecipeError) as caught:
         rbln_cli.compile(npu_recipe("gemma3", use_inputs_embeds=False, **keys))
@@ -67,7 +70,7 @@ def test_several_adapters_on_gemma_are_explained(npu_recipe, npu_checkpoint, tmp
         rbln_cli.compile(npu_recipe("gemma3_text", adapters={"a": adapter, "b": adapter}))
 
 
-def test_without_the_sdk_it_says_how_to_install(npu_recipe, long_llama):
+def test_a_compile_without_the_sdk_says_how_to_install_it(npu_recipe, long_llama):
     words = r"(?s)pip install .*optimum-rbln==0\.12\.0.*rebel-compiler==0\.12\.0.*--target cpu runs"
     with pytest.raises(RblnError, match=words):
         rbln_cli.compile(npu_recipe(long_llama))
@@ -79,9 +82,8 @@ def test_a_dry_run_estimates_memory_per_device(npu_recipe, long_llama):
         rbln_cli.compile(npu_recipe(long_llama, num_devices=n, **keys), dry_run=True)
         for n in (1, 4)
     )
-    cache_bytes = (
-        2 * 2 * 2 * 4096 * 10 * 2 * 4
-    )  # K and V, layers, heads, tokens, width, bytes, batch
+    # Keys and values, layers, heads, tokens, head_dim, bytes, batch.
+    cache_bytes = 2 * 2 * 2 * 4096 * 10 * 2 * 4
     assert one.summary()["memory"]["kv_cache_bytes"] == cache_bytes
     assert four.summary()["memory"]["total_bytes"] == one.summary()["memory"]["total_bytes"] // 4
     tight = rbln_cli.compile(npu_recipe(long_llama, memory_budget="2MB", **keys), dry_run=True)
@@ -117,7 +119,51 @@ def test_what_the_vendor_lacks_is_refused_in_the_plan(family, keys, message, npu
         rbln_cli.compile(npu_recipe(family, **keys), dry_run=True)
 
 
-def test_keys_that_reach_nothing_are_named(npu_recipe, notes):
+def test_every_family_has_a_row_that_allows_or_refuses_it():
+    assert {family.architecture for family in FAMILIES} <= NPU_FAMILIES.keys()
+
+
+def test_a_family_with_no_row_is_refused(npu_recipe, monkeypatch):
+    monkeypatch.delitem(NPU_FAMILIES, "LlamaForCausalLM")
+    with pytest.raises(RecipeError, match="no class for LlamaForCausalLM; use --target cpu"):
+        rbln_cli.compile(npu_recipe("llama"), dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "task"),
+    [
+        ("LlamaForCausalLM", "chat"),
+        ("PhiForCausalLM", "chat"),
+        ("Qwen2VLForConditionalGeneration", "chat"),
+        ("BartForConditionalGeneration", "summarize"),
+        ("RobertaForMaskedLM", "fill-mask"),
+        ("BertForQuestionAnswering", "answer"),
+        ("ColQwen2ForRetrieval", "retrieve"),
+        ("DPTForDepthEstimation", "depth"),
+        ("CLIPModel", "embed"),
+        ("T5EncoderModel", "embed"),
+    ],
+)
+def test_a_vendor_class_gets_the_task_of_its_head(architecture, task):
+    assert task_of(architecture) == task
+
+
+@pytest.mark.parametrize("target", ["cpu", "npu"])
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"max_seq_len": 8192}, "8192 is past the model's 4096 positions"),
+        ({"batch_size": 2, "decoder_batch_sizes": [4]}, "above batch_size 2"),
+        ({"phases": ["decode"]}, r"phases must be \[prefill, decode\]"),
+        ({"logits_to_keep": 2}, "logits_to_keep must be 1, or 0"),
+    ],
+)
+def test_the_shared_decoder_rules_hold_on_each_target(target, keys, message, npu_recipe):
+    with pytest.raises(RecipeError, match=message):
+        rbln_cli.compile(npu_recipe("llama", target=target, **keys), dry_run=True)
+
+
+def test_unused_keys_are_named(npu_recipe, notes):
     keys = {"max_seq_len": [16, 32], "attn_impl": "eager", "output_attentions": True}
     rbln_cli.compile(npu_recipe("clip", **keys), dry_run=True, progress=notes)
     assert [note.partition(" has no effect")[0] for note in notes] == [
@@ -129,7 +175,8 @@ def test_keys_that_reach_nothing_are_named(npu_recipe, notes):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.real] * ("smol" in n)) for n in shipped_recipes()]
+    "name",
+    [pytest.param(n, marks=pytest.mark.real if "smol" in n else ()) for n in shipped_recipes()],
 )
 def test_every_shipped_recipe_passes_a_dry_run(name, here):
     overrides = {}
@@ -178,6 +225,6 @@ def test_doctor_shows_every_target(rbln):
     assert all(name in rbln("doctor").stdout for name in ("cpu", "cuda", "npu"))
 
 
-def test_the_cpu_refuses_an_npu_s_flags(artifact):
+def test_cpu_refuses_npu_flags(artifact):
     with pytest.raises(RblnError, match="cpu cannot honour --device-map"):
         rbln_cli.load(artifact("llama"), device_map={"prefill": [0]})

@@ -19,7 +19,7 @@ from tests.targets.npu.checks import (
 )
 
 
-def theirs_of(source, folder, **options):
+def vendor_folder(source, folder, **options):
     name = json.loads((source / "config.json").read_text())["architectures"][0]
     made_by_the_vendor(source, name, folder, **options)
     for file in (*source.glob("*processor_config.json"), *source.glob("*.jinja")):
@@ -32,7 +32,7 @@ def test_a_folder_that_the_vendor_made_runs(stand_in, npu_checkpoint, here, caps
         npu_checkpoint("gemma3"),
         {"max_seq_len": 256, "prefill_chunk_size": 64, "use_inputs_embeds": True},
     )
-    folder = theirs_of(source, here / "theirs", language_model=options)
+    folder = vendor_folder(source, here / "theirs", language_model=options)
     assert in_process(capsys, "inspect", folder)["missing"] == []
     messages, inputs = oracle.their_inputs(source, [IMAGES[0], "What?"])
     assert_matches(
@@ -65,7 +65,7 @@ def test_a_folder_that_the_vendor_made_wrongly_is_refused(stand_in, npu_checkpoi
         rbln_cli.load(folder)
 
 
-def test_a_resized_cache_is_believed_and_checked(stand_in, npu_checkpoint, here):
+def test_the_block_count_of_a_resized_cache_is_enforced(stand_in, npu_checkpoint, here):
     """The count in the file wins over the shapes beside it."""
     folder = made_by_the_vendor(
         npu_checkpoint("llama"), "LlamaForCausalLM", here / "a", batch_size=2, **FLASH
@@ -98,21 +98,21 @@ MADE = {
 
 
 @pytest.mark.parametrize("family", MADE)
-def test_each_kind_verifies_and_is_timed(family, stand_in, npu_checkpoint, here, capsys):
+def test_verify_and_bench_take_each_family(family, stand_in, npu_checkpoint, here, capsys):
     source = npu_checkpoint(family)
-    folder = theirs_of(source, here / "theirs", **MADE[family])
+    folder = vendor_folder(source, here / "theirs", **MADE[family])
     assert in_process(capsys, "inspect", folder)["missing"] == []
     report = in_process(capsys, "verify", folder, "--source", source)
     assert report["ok"] and report["max_abs_diff"] < oracle.TOLERANCE
-    short = ["--new-tokens", 2, "--prompt-tokens", 9] * (family in tiny.FAMILIES)
+    short = ["--new-tokens", 2, "--prompt-tokens", 9] if family in tiny.FAMILIES else []
     assert in_process(capsys, "bench", folder, "--repeats", 1, *short)["results"][0]["ttft_ms"] > 0
 
 
-def test_bart_s_rows_become_beams_and_verify_shows_a_dropped_bias(
+def test_bart_rows_become_beams_and_verify_shows_a_dropped_bias(
     stand_in, npu_checkpoint, here, capsys
 ):
     source = npu_checkpoint("bart")
-    folder = theirs_of(source, here / "theirs", batch_size=7, use_attention_mask=True)
+    folder = vendor_folder(source, here / "theirs", batch_size=7, use_attention_mask=True)
     model = rbln_cli.load(folder)
     assert (model.runner.slots, model.runner.max_beams) == (2, 3)
     assert not verify(model, source=str(source)).ok
@@ -145,6 +145,6 @@ def test_the_class_that_was_compiled_decides_the_task(stand_in, npu_checkpoint, 
 def test_options_that_would_go_wrong_are_refused(
     family, options, message, stand_in, npu_checkpoint, here
 ):
-    folder = theirs_of(npu_checkpoint(family), here / "theirs", **options)
+    folder = vendor_folder(npu_checkpoint(family), here / "theirs", **options)
     with pytest.raises(RblnError, match=message):
         rbln_cli.load(folder).encode(image=IMAGES[0])

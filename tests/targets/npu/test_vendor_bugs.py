@@ -14,7 +14,9 @@ from tests import oracle, oracle_tasks, tiny
 from tests.targets.npu.checks import IMAGES, assert_matches, made_by_the_vendor
 
 
-def test_gemma_2_s_lost_cap_is_announced_and_measured(npu, npu_recipe, npu_checkpoint, notes):
+def test_the_dropped_gemma2_soft_cap_is_announced_and_measured(
+    npu, npu_recipe, npu_checkpoint, notes
+):
     source = npu_checkpoint("gemma2", attn_logit_softcapping=2.0)
     outcome = rbln_cli.compile(npu_recipe(source), progress=notes)
     rbln_cli.load(outcome, progress=notes)
@@ -55,7 +57,7 @@ def test_other_forms_of_llava_next_match(changes, npu, npu_recipe, npu_checkpoin
     assert_matches(model, tiny.load_reference(source), npu, inputs, messages=messages)
 
 
-def test_blip_2_s_positions_are_interpolated(npu, npu_recipe, npu_checkpoint):
+def test_blip2_positions_are_interpolated(npu, npu_recipe, npu_checkpoint):
     source = npu_checkpoint("blip2")
     model = rbln_cli.load(npu_recipe(source, image_size=36, interpolate_pos_encoding=True))
     size = {"height": 36, "width": 36}
@@ -77,12 +79,12 @@ def test_a_key_that_only_the_vendor_needs_may_be_absent(
     assert verify(rbln_cli.load(npu_recipe(source))).max_abs_diff < npu
 
 
-def test_bart_s_halves_may_differ_in_heads(npu, npu_recipe, npu_checkpoint):
+def test_bart_encoder_and_decoder_may_differ_in_heads(npu, npu_recipe, npu_checkpoint):
     source = npu_checkpoint("bart", decoder_attention_heads=2)
     assert verify(rbln_cli.load(npu_recipe(source))).max_abs_diff < npu
 
 
-def test_the_vendor_takes_bert_s_positions_for_token_types(stand_in, npu_checkpoint, here):
+def test_the_vendor_takes_bert_positions_for_token_types(stand_in, npu_checkpoint, here):
     source, names = npu_checkpoint("bert"), ["input_ids", "attention_mask", "position_ids"]
     made_by_the_vendor(source, "BertModel", here, max_seq_len=2, model_input_names=names)
     ids, numbers = torch.tensor([[11, 12]]), torch.tensor([[0, 1]])
@@ -92,7 +94,7 @@ def test_the_vendor_takes_bert_s_positions_for_token_types(stand_in, npu_checkpo
     torch.testing.assert_close(found[0], tiny.load_reference(source)(ids, None, numbers)[0])
 
 
-def test_clip_s_text_outputs_have_their_own_names(npu, npu_recipe, npu_checkpoint):
+def test_clip_text_outputs_have_the_right_names(npu, npu_recipe, npu_checkpoint):
     source, text = npu_checkpoint("clip_text"), oracle_tasks.TEXTS[1]
     ours = rbln_cli.load(npu_recipe(source, output_hidden_states=True)).encode(text)
     with torch.no_grad():
@@ -106,7 +108,7 @@ def test_clip_s_text_outputs_have_their_own_names(npu, npu_recipe, npu_checkpoin
 @pytest.mark.parametrize(
     "family", ["blip2", "llava_next", "colpali", "bart", "bert", "clip", "depth_anything"]
 )
-def test_every_part_takes_the_recipe_s_dtype(family, stand_in, npu_recipe):
+def test_every_module_takes_the_recipe_dtype(family, stand_in, npu_recipe):
     """The stand-in refuses an input of another type than was compiled."""
     model = rbln_cli.load(npu_recipe(family, dtype="float16"))
     assert {module.format for module in model.manifest.modules.values()} == {"float16"}

@@ -1,0 +1,62 @@
+"""Changes a transformers model in memory, so that optimum-rbln compiles what it really computes."""
+
+from typing import Any
+
+import torch
+
+from rbln_cli.models.family import ImageEncoder, TorchModel
+from rbln_cli.targets.npu import limits, sdk
+from rbln_cli.targets.npu.families import npu_family
+
+
+def patch_model(hf_model: Any, model: TorchModel, architecture: str, dtype: torch.dtype) -> None:
+    config = hf_model.config
+    if model.decoder and model.vision:
+        # transformers ignores this in a multimodal model; the vendor would not.
+        config.text_config.final_logit_softcapping = None
+    match npu_family(architecture).patch:
+        case "head_bias":
+            # The vendor's decoder ends at the head, without the bias that transformers adds.
+            hf_model.lm_head.bias = torch.nn.Parameter(hf_model.final_logits_bias[0].to(dtype))
+            # Without this key it sizes the decoder's caches by the encoder's heads.
+            config.d_kv = config.d_model // config.decoder_attention_heads
+        case "tower_size" if model.vision:
+            _resize_tower(hf_model, model.vision)
+            hf_model.to(dtype)  # transformers keeps the Q-Former wider, and the vendor never casts
+        case "image_tokens" if model.vision:
+            # The vendor needs this key, which transformers does not write.
+            hf_model.vlm.config.vision_config.num_image_tokens = model.vision.tower.patches
+
+
+@torch.no_grad()
+def _resize_tower(hf_model: Any, vision: ImageEncoder) -> None:
+    """The vendor accepts `interpolate_pos_encoding` for BLIP-2 and ignores it, so the tower is made
+    into one that was trained at our size."""
+    side = vision.spec.height
+    embeddings = hf_model.vision_model.embeddings
+    rows = torch.empty(1, vision.tower.patches + 1, embeddings.embed_dim, device="meta")
+    table = embeddings.float().interpolate_pos_encoding(rows, side, side)
+    embeddings.position_embedding = torch.nn.Parameter(table)
+    for config in (hf_model.config.vision_config, hf_model.vision_model.config):
+        config.image_size = side
+        config.num_channels = 3
+
+
+def patched_class(model: TorchModel, architecture: str) -> Any:
+    """The vendor's class, with the right input shape for a projector at the root. There is no
+    option for that shape. The vendor looks classes up by name, so a subclass keeps the name."""
+    vendor_class = sdk.vendor_class(architecture)
+    needed = limits.projector_input(model, architecture)
+    if needed is None or needed.folder:
+        return vendor_class
+
+    def update(_: Any, /, **kwargs: Any) -> Any:
+        config = vendor_class._update_rbln_config(**kwargs)
+        (graph,) = config.compile_cfgs
+        ((name, _, dtype),) = graph.input_info
+        graph.input_info = [(name, needed.shape, dtype)]
+        return config
+
+    return type(
+        vendor_class.__name__, (vendor_class,), {"_update_rbln_config": classmethod(update)}
+    )

@@ -1,0 +1,101 @@
+"""The classes that optimum-rbln has, and what is particular to each. To add one, add its row.
+
+A multimodal model has a row of its own, and its tower and language model are looked up by theirs.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+USE_CPU = "use --target cpu"
+HOST_TENSORS = "torch_artifacts.pth"
+
+
+@dataclass(frozen=True)
+class NpuFamily:
+    name: str  # for messages
+    alternative: str | None = None  # what to do instead, if optimum-rbln has no such class
+    halves: bool = False  # the text and vision models are separate vendor folders, under our root
+    host_files: tuple[str, ...] = ()  # tensors that the vendor saves beside the graphs
+    root_switches: tuple[str, ...] = ()  # recipe keys that the root takes as well as its submodule
+    patch: Literal["head_bias", "tower_size", "image_tokens"] | None = None  # compile/patches.py
+
+    # Language models.
+    switches_adapters: bool = True  # otherwise its layers fail when given an adapter's id
+    image_phase: bool = False  # it needs image_prefill, embeddings and a mask, even for text alone
+    one_window: bool = False  # every layer gets the same sliding window
+    scales_embeddings: bool = False  # the graph also scales rows that are not from its table
+
+    # Text encoders. See run/encoder.py.
+    text_encoder: Literal["prefill", "masked", "unmasked"] = "prefill"
+    max_inputs: int = 0  # how many of INPUT_NAMES model_input_names may list; 0 if they are fixed
+    needs_token_types: bool = False
+    projects_rows: bool = False  # the root's embedding_proj_layer gives the output `embeddings`
+    outputs: tuple[str, ...] = ()  # the graph's first outputs
+
+    # Towers. See run/towers.py.
+    tower: Literal["plain", "tile_axis", "layer_concat", "qformer", "depth"] = "plain"
+    square_images: bool = False
+    layer_outputs: bool = False  # it takes output_hidden_states, and a tower all TOWER_SWITCHES
+
+
+_LANGUAGE_MODELS = {
+    "Llama": NpuFamily("Llama"),
+    "Mistral": NpuFamily("Mistral", one_window=True),
+    "Qwen2": NpuFamily("Qwen2"),
+    "Qwen3": NpuFamily("Qwen3", switches_adapters=False),
+    "OPT": NpuFamily("OPT", switches_adapters=False),
+    "Gemma": NpuFamily("Gemma", scales_embeddings=True),
+    "Gemma2": NpuFamily("Gemma 2", scales_embeddings=True),
+    "Gemma3": NpuFamily("Gemma 3", switches_adapters=False, image_phase=True),
+}
+_BERT = NpuFamily("BERT", text_encoder="masked", max_inputs=4)
+_BART = NpuFamily("BART", text_encoder="masked")
+_CLIP = NpuFamily("CLIP", text_encoder="unmasked", layer_outputs=True)
+
+# By the name of transformers' class.
+NPU_FAMILIES = {
+    **{f"{stem}ForCausalLM": family for stem, family in _LANGUAGE_MODELS.items()},
+    **{f"{stem}Model": family for stem, family in _LANGUAGE_MODELS.items()},
+    "Gemma3ForConditionalGeneration": NpuFamily("Gemma 3", image_phase=True),
+    "Idefics3ForConditionalGeneration": NpuFamily("Idefics3", tower="tile_axis"),
+    "Idefics3VisionTransformer": NpuFamily("Idefics3", host_files=(HOST_TENSORS,)),
+    "LlavaNextForConditionalGeneration": NpuFamily(
+        "LLaVA-NeXT", host_files=(HOST_TENSORS,), tower="layer_concat"
+    ),
+    "Blip2ForConditionalGeneration": NpuFamily(
+        "BLIP-2",
+        host_files=("query_tokens.pth",),
+        patch="tower_size",
+        tower="qformer",
+        square_images=True,
+    ),
+    "ColPaliForRetrieval": NpuFamily(
+        "ColPali",
+        host_files=(HOST_TENSORS,),
+        root_switches=("output_hidden_states",),
+        patch="image_tokens",
+        projects_rows=True,
+    ),
+    "PaliGemmaModel": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
+    "PaliGemmaForConditionalGeneration": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
+    "BertModel": replace(_BERT, outputs=("last_hidden_state",)),  # no target gives its pooler's
+    "BertForMaskedLM": replace(_BERT, outputs=("logits",)),
+    "BertForQuestionAnswering": replace(
+        _BERT, needs_token_types=True, outputs=("start_logits", "end_logits")
+    ),
+    "BartModel": replace(_BART, max_inputs=2, outputs=("last_hidden_state",)),
+    "BartForConditionalGeneration": replace(_BART, patch="head_bias"),
+    "CLIPModel": replace(_CLIP, halves=True),
+    "CLIPTextModel": replace(_CLIP, outputs=("last_hidden_state", "pooler_output")),
+    "CLIPTextModelWithProjection": replace(_CLIP, outputs=("text_embeds", "last_hidden_state")),
+    "CLIPVisionModel": _CLIP,
+    "CLIPVisionModelWithProjection": _CLIP,
+    "SiglipVisionModel": NpuFamily("SigLIP", layer_outputs=True),
+    "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", tower="depth"),
+    "Dinov2Model": NpuFamily("DINOv2", alternative=f"{USE_CPU}, or embed with siglip.yaml"),
+}
+
+
+def npu_family(architecture: str) -> NpuFamily:
+    """A class with no row is not compiled. As a submodule, it has nothing particular."""
+    return NPU_FAMILIES.get(architecture) or NpuFamily(architecture, alternative=USE_CPU)

@@ -1,0 +1,1 @@
+"""Runs an NPU artifact. It starts in `loader`."""

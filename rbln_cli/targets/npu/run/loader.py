@@ -1,0 +1,139 @@
+"""Loads an artifact into the vendor's runtime, on the devices asked for."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from rbln_cli.artifact import lora
+from rbln_cli.artifact.manifest import VENDOR_CONFIG
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.errors import RblnError, suggest
+from rbln_cli.targets import RuntimeOptions
+from rbln_cli.targets.npu import config as vendor
+from rbln_cli.targets.npu import sdk
+from rbln_cli.targets.npu.run.decoder import VendorDecoder
+from rbln_cli.targets.npu.run.device import NpuDevice
+from rbln_cli.targets.npu.run.encoder import NpuEncoder
+from rbln_cli.targets.npu.run.runner import NpuRunner
+from rbln_cli.targets.npu.run.seq2seq import NpuSeq2Seq
+
+
+def open_runner(artifact: Artifact, options: RuntimeOptions) -> NpuDevice:
+    manifest = artifact.manifest
+    config = artifact.json(VENDOR_CONFIG)
+    loadable = vendor.loadable(config)
+    classes = {folder: sdk.vendor_class(vendor.architecture(m)) for folder, m in loadable.items()}
+    by_folder = _runtime_options(config, options.over_recipe(manifest.recipe))
+    links = TemporaryDirectory(prefix="rbln-")
+    link_files(artifact, Path(links.name))
+    loaded = {}
+    try:
+        for folder, vendor_class in classes.items():
+            loaded[folder] = vendor_class.from_pretrained(
+                Path(links.name, folder), export=False, rbln_config=by_folder[folder]
+            )
+    except (OSError, RuntimeError, ValueError) as error:
+        raise RblnError(f"optimum-rbln cannot load {artifact.path}: {str(error).strip()}") from None
+    runner: NpuDevice
+    if manifest.decoder is None:
+        runner = NpuEncoder(loaded, manifest)
+    elif manifest.text:
+        runner = NpuSeq2Seq(loaded[""], manifest.text.batch_size)
+    else:
+        decoder = VendorDecoder(loaded[""], manifest.modules["decoder"].folder)
+        runner = NpuRunner(decoder, manifest.decoder)
+    runner.files = links
+    return runner
+
+
+def link_files(artifact: Artifact, links: Path) -> None:
+    """The vendor's loader wants each adapter's folder again, though the weights are in the graphs.
+    So it is given a folder of links to the artifact, whose configs point at an empty adapter."""
+    (links / "adapter").mkdir()
+    (links / "adapter" / lora.CONFIG).write_text("{}")
+    for name in artifact.manifest.files:
+        (links / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".pth"):
+            _check_tensors_only(artifact, name)
+        if Path(name).name != VENDOR_CONFIG:
+            (links / name).symlink_to((artifact.path / name).absolute())
+            continue
+        config = artifact.json(name)
+        for _, module in vendor.modules(config):
+            for entry in vendor.adapters(module):
+                entry["lora_path"] = str(links / "adapter")
+        (links / name).write_text(json.dumps(config))
+
+
+def _check_tensors_only(artifact: Artifact, name: str) -> None:
+    """The vendor unpickles .pth files without restriction."""
+    try:
+        torch.load(artifact.path / name, "cpu", weights_only=True)
+    except Exception:  # torch.load raises whatever its parsers do
+        raise artifact.damaged(name, "it holds more than tensors, and could run code") from None
+
+
+def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str, vendor.Config]:
+    """The vendor's options by folder, each holding its submodules' too. A module takes the first
+    ids of `device` that it needs, unless `device_map` names the module or one of its graphs."""
+    modules = dict(vendor.modules(config))
+    if not (present := sdk.devices()):
+        raise RblnError("no NPU is visible here; check `rbln doctor`, or compile with --target cpu")
+    widest = max(map(vendor.num_devices, modules.values()))
+    default = [int(id) for id in options.device or range(widest)]
+    if len(set(default)) != widest or len(default) != widest:
+        raise RblnError(f"this artifact was compiled for {widest} devices, and device is {default}")
+    device_map = options.device_map or {}
+    graphs = [
+        (folder, graph) for folder in modules for graph in vendor.graph_names(modules[folder])
+    ]
+    known = {name for folder, graph in graphs for name in _graph_aliases(folder, graph)}
+    for name in device_map.keys() - known:
+        raise RblnError(f"device_map names no graph or module '{name}'; {suggest(name, known)}")
+
+    npu = vendor.npu_name(config)
+    shared = {"activate_profiler": options.activate_profiler, "timeout": options.timeout}
+    shared = {key: value for key, value in shared.items() if value is not None}
+    by_folder: dict[str, vendor.Config] = {}
+    for folder, module in modules.items():
+        width = vendor.num_devices(module)
+        placed = {}
+        for graph in vendor.graph_names(module):
+            asked = [device_map[n] for n in _graph_aliases(folder, graph) if n in device_map]
+            ids = list(asked[0]) if asked else default[:width]
+            _check_devices(f"{folder}/{graph}".lstrip("/"), ids, width, present, npu)
+            placed[graph] = ids if width > 1 else ids[0]
+        by_folder[folder] = {}
+        if len(placed) > 1:
+            by_folder[folder] = {"device_map": placed, **shared}
+        elif placed:  # a root's device_map would be shared with its submodules', and overwritten
+            by_folder[folder] = {"device": placed[graph], **shared}
+        if folder:
+            parent, _, name = folder.rpartition("/")
+            by_folder[parent][name] = by_folder[folder]
+    return by_folder
+
+
+def _graph_aliases(folder: str, graph: str) -> list[str]:
+    """What `device_map` may call a graph, the most exact first."""
+    return [f"{folder}/{graph}", graph, folder, folder.rpartition("/")[2]] if folder else [graph]
+
+
+def _check_devices(
+    graph: str, ids: list[int], width: int, present: list[str], npu: str | None
+) -> None:
+    if len(set(ids)) != width or len(ids) != width:
+        raise RblnError(f"{graph} was compiled for {width} devices, and is given {ids}")
+    for id in ids:
+        if not 0 <= id < len(present):
+            raise RblnError(
+                f"{graph} needs device {id}, and the devices here are 0 to {len(present) - 1}; "
+                "choose others with --device, or compile with a lower num_devices"
+            )
+        if npu and present[id][:8] != npu[:8]:  # the last digit is a board's revision
+            raise RblnError(
+                f"this artifact was compiled for {npu}, and device {id} is {present[id]}; compile "
+                f"it again with --set npu={present[id]}"
+            )
