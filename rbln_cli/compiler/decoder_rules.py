@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rbln_cli.artifact.manifest import Vision
-from rbln_cli.models.text import TextConfig
+from rbln_cli.models.config import TextConfig
 from rbln_cli.recipe.schema import Recipe
 
 

@@ -13,6 +13,7 @@ HOST_TENSORS = "torch_artifacts.pth"
 @dataclass(frozen=True)
 class NpuFamily:
     name: str  # for messages
+    task: str | None = None  # of a class with a head, for `inspect` on a folder with no manifest
     alternative: str | None = None  # what to do instead, if optimum-rbln has no such class
     halves: bool = False  # the text and vision models are separate vendor folders, under our root
     host_files: tuple[str, ...] = ()  # tensors that the vendor saves beside the graphs
@@ -54,16 +55,17 @@ _CLIP = NpuFamily("CLIP", text_encoder="unmasked", layer_outputs=True)
 
 # By the name of transformers' class.
 NPU_FAMILIES = {
-    **{f"{stem}ForCausalLM": family for stem, family in _LANGUAGE_MODELS.items()},
-    **{f"{stem}Model": family for stem, family in _LANGUAGE_MODELS.items()},
-    "Gemma3ForConditionalGeneration": NpuFamily("Gemma 3", image_phase=True),
-    "Idefics3ForConditionalGeneration": NpuFamily("Idefics3", tower="tile_axis"),
+    **{f"{stem}ForCausalLM": replace(row, task="chat") for stem, row in _LANGUAGE_MODELS.items()},
+    **{f"{stem}Model": row for stem, row in _LANGUAGE_MODELS.items()},
+    "Gemma3ForConditionalGeneration": NpuFamily("Gemma 3", "chat", image_phase=True),
+    "Idefics3ForConditionalGeneration": NpuFamily("Idefics3", "chat", tower="tile_axis"),
     "Idefics3VisionTransformer": NpuFamily("Idefics3", host_files=(HOST_TENSORS,)),
     "LlavaNextForConditionalGeneration": NpuFamily(
-        "LLaVA-NeXT", host_files=(HOST_TENSORS,), tower="layer_concat"
+        "LLaVA-NeXT", "chat", host_files=(HOST_TENSORS,), tower="layer_concat"
     ),
     "Blip2ForConditionalGeneration": NpuFamily(
         "BLIP-2",
+        "chat",
         host_files=("query_tokens.pth",),
         patch="tower_size",
         tower="qformer",
@@ -71,6 +73,7 @@ NPU_FAMILIES = {
     ),
     "ColPaliForRetrieval": NpuFamily(
         "ColPali",
+        "retrieve",
         host_files=(HOST_TENSORS,),
         root_switches=("output_hidden_states",),
         patch="image_tokens",
@@ -79,19 +82,19 @@ NPU_FAMILIES = {
     "PaliGemmaModel": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
     "PaliGemmaForConditionalGeneration": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
     "BertModel": replace(_BERT, outputs=("last_hidden_state",)),  # no target gives its pooler's
-    "BertForMaskedLM": replace(_BERT, outputs=("logits",)),
+    "BertForMaskedLM": replace(_BERT, task="fill-mask", outputs=("logits",)),
     "BertForQuestionAnswering": replace(
-        _BERT, needs_token_types=True, outputs=("start_logits", "end_logits")
+        _BERT, task="answer", needs_token_types=True, outputs=("start_logits", "end_logits")
     ),
     "BartModel": replace(_BART, max_inputs=2, outputs=("last_hidden_state",)),
-    "BartForConditionalGeneration": replace(_BART, patch="head_bias"),
+    "BartForConditionalGeneration": replace(_BART, task="summarize", patch="head_bias"),
     "CLIPModel": replace(_CLIP, halves=True),
     "CLIPTextModel": replace(_CLIP, outputs=("last_hidden_state", "pooler_output")),
     "CLIPTextModelWithProjection": replace(_CLIP, outputs=("text_embeds", "last_hidden_state")),
     "CLIPVisionModel": _CLIP,
     "CLIPVisionModelWithProjection": _CLIP,
     "SiglipVisionModel": NpuFamily("SigLIP", layer_outputs=True),
-    "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", tower="depth"),
+    "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", "depth", tower="depth"),
     "Dinov2Model": NpuFamily("DINOv2", alternative=f"{USE_CPU}, or embed with siglip.yaml"),
 }
 
@@ -99,3 +102,10 @@ NPU_FAMILIES = {
 def npu_family(architecture: str) -> NpuFamily:
     """A class with no row is not compiled. As a submodule, it has nothing particular."""
     return NPU_FAMILIES.get(architecture) or NpuFamily(architecture, alternative=USE_CPU)
+
+
+def task_of(architecture: str) -> str:
+    """A class with no row gets the task of the first row with its head, such as ForMaskedLM."""
+    endings = [(name, row.task) for name, row in NPU_FAMILIES.items() if row.task]
+    endings += [(name[name.index("For") :], task) for name, task in endings]
+    return next((task for ending, task in endings if architecture.endswith(ending)), "embed")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES
+from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
-from rbln_cli.models.text import TextConfig
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
 
@@ -37,7 +37,8 @@ def projector_input(model: TorchModel, architecture: str) -> ProjectorInput | No
             width = vision.tower.config.hidden_size * len(vision.chosen)
             return ProjectorInput("", "image_features", [1, vision.tower.patches, width])
         case "qformer":
-            shape = [1, vision.tower.lead + vision.tower.patches, vision.tower.config.hidden_size]
+            rows = vision.tower.num_class_tokens + vision.tower.patches
+            shape = [1, rows, vision.tower.config.hidden_size]
             return ProjectorInput("qformer", "encoder_hidden_states", shape)
     return None
 

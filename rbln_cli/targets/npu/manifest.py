@@ -4,8 +4,8 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder, Module
 from rbln_cli.compiler import decoder_rules
+from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
-from rbln_cli.models.text import TextConfig
 from rbln_cli.targets.npu import config as vendor
 
 _BITS = {"float32": 32, "int8": 8, "fp8": 8, "int4": 4}  # and 16 for the rest

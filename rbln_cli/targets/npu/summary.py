@@ -6,10 +6,9 @@ from pathlib import Path
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
 from rbln_cli.artifact.summary import Record, describe_adapters, describe_input, describe_modules
 from rbln_cli.errors import ArtifactError
-from rbln_cli.models import FAMILIES
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu.chips import chip_named
-from rbln_cli.targets.npu.families import HOST_TENSORS, npu_family
+from rbln_cli.targets.npu.families import HOST_TENSORS, npu_family, task_of
 from rbln_cli.units import parse_budget
 
 
@@ -69,14 +68,6 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
         },
         "missing": [] if manifest else _missing_files(path, config),
     }
-
-
-def task_of(architecture: str) -> str:
-    """A class that we cannot run gets the task of our first family with its head."""
-    with_head = [family for family in FAMILIES if "For" in family.architecture]
-    endings = [(family.architecture, family.task) for family in with_head]
-    endings += [(name[name.index("For") :], task) for name, task in endings]
-    return next((task for ending, task in endings if architecture.endswith(ending)), "embed")
 
 
 def _seq2seq_cache(config: vendor.Config) -> Record | None:

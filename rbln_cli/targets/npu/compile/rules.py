@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.plan import ModelPlan
-from rbln_cli.models.text import TextConfig
+from rbln_cli.models.config import TextConfig
 from rbln_cli.targets.npu.chips import CHUNK_MULTIPLE, MIN_PARTITION_LEN, Chip
 from rbln_cli.targets.npu.config import Config, max_blocks, min_blocks
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
