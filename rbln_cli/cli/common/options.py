@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from rbln_cli import refs
     from rbln_cli.artifact.reader import Artifact
     from rbln_cli.targets import RuntimeOptions
+    from rbln_cli.tasks.base.model import LoadedModel
 
 
 class Command(TyperCommand):
-    """Of a flag that takes one value, the last counts, as everywhere. Here the user is told."""
+    """Tells the user when a flag that takes one value is repeated. The last value counts."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
@@ -103,10 +104,8 @@ def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
         elif value_type in (int, float):
             info = option(description, flag, metavar="N" if value_type is int else "X")
         else:
-            hint, info = (
-                list[str] | None,
-                option(f"{description} Repeatable.", flag, metavar="TEXT"),
-            )
+            hint = list[str] | None
+            info = option(f"{description} Repeatable.", flag, metavar="TEXT")
         annotation: Any = Annotated[hint, info]
         kind = inspect.Parameter.KEYWORD_ONLY
         parameters.append(inspect.Parameter(key, kind, default=None, annotation=annotation))
@@ -149,7 +148,7 @@ def open_artifact(ref: str | None) -> "Artifact":
     return refs.open_artifact(ref, _compile_in_subprocess, TerminalProgress())
 
 
-def load_model(ref: str | None, runtime: "RuntimeOptions") -> Any:
+def load_model(ref: str | None, runtime: "RuntimeOptions") -> "LoadedModel[Any]":
     from rbln_cli import api
 
     return api.load_artifact(open_artifact(ref), runtime, TerminalProgress())

@@ -12,7 +12,7 @@ from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.protocols import Device
 from rbln_cli.errors import RblnError, RequestError
-from rbln_cli.progress import Progress
+from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Generation
 from rbln_cli.tasks import TASK_NAMES, find_task
 from rbln_cli.tasks.base.adapters import Adapters
@@ -34,7 +34,10 @@ class LoadedModel(Generic[RunnerT]):
     """Threads may share one."""
 
     def __init__(
-        self, artifact: Artifact, options: targets.RuntimeOptions, progress: Progress
+        self,
+        artifact: Artifact,
+        options: targets.RuntimeOptions = targets.RuntimeOptions(),  # noqa: B008
+        progress: Progress = SILENT,
     ) -> None:
         artifact = artifact.share()
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
