@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 TEMPLATE, TOKENS = "chat_template.jinja", "tokenizer_config.json"
-# All that `read` looks at.
+# Every file that `read` may open.
 FILES = (TEMPLATE, TOKENS, "chat_template.json", "processor_config.json", "special_tokens_map.json")
 
 
@@ -18,18 +18,18 @@ class Files(Protocol):
 
 
 def stored(files: Files, name: str) -> dict[str, Any]:
-    """An absent file is an empty one."""
+    """An absent file reads as an empty object."""
     return files.json(name) if files.has(name) else {}
 
 
 @dataclass(frozen=True)
 class ChatFormat:
     template: str | None = None
-    tokens: Mapping[str, str] = field(default_factory=dict)  # `bos_token` and its kind
+    tokens: Mapping[str, str] = field(default_factory=dict)  # by name, such as bos_token
 
 
 def read(files: Files, has_processor: bool) -> ChatFormat:
-    # A processor and a tokenizer each have their own order, and we fall back on the other's.
+    # Tokenizers and processors look in different orders. We also try the other one's files.
     order = [TEMPLATE, TOKENS, "chat_template.json", "processor_config.json"]
     if has_processor:
         order = ["processor_config.json", "chat_template.json", TEMPLATE, TOKENS]
@@ -41,12 +41,13 @@ def read(files: Files, has_processor: bool) -> ChatFormat:
     named = stored(files, TOKENS)
     if "added_tokens_decoder" not in named:  # only then does transformers read the older file
         named = named | stored(files, "special_tokens_map.json")
-    spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
-    tokens = {k: v for k, v in spelt.items() if k.endswith("_token") and isinstance(v, str)}
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+    tokens = {k: v for k, v in texts.items() if k.endswith("_token") and isinstance(v, str)}
     return ChatFormat(next(filter(None, templates), None), tokens)
 
 
 def _default(template: Any) -> str | None:
+    """A file may hold one template, or several by name."""
     if isinstance(template, list):
         entries = (entry for entry in template if isinstance(entry, dict))
         template = {str(entry.get("name")): entry.get("template") for entry in entries}

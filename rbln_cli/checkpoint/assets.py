@@ -31,8 +31,8 @@ def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, 
 
 
 def collect(source: Source, config: Any, recipe: Recipe, model: TorchModel) -> dict[str, str]:
-    """Each file's text, by its name in the artifact."""
-    vision, reads_text = model.vision.spec if model.vision else None, model.decoder or model.text
+    """Returns each file's text, by its name in the artifact."""
+    vision = model.vision.spec if model.vision else None
     files = {
         "config.json": source.text("config.json"),
         "generation_config.json": _json(stored_generation_config(source, config)),
@@ -40,11 +40,10 @@ def collect(source: Source, config: Any, recipe: Recipe, model: TorchModel) -> d
     if vision:
         files["preprocessor_config.json"] = _json(image_settings(source, recipe, vision))
         processor = source.json("processor_config.json")
-        if processor := {
-            key: value for key, value in processor.items() if key != "image_processor"
-        }:
+        processor.pop("image_processor", None)
+        if processor:
             files["processor_config.json"] = _json(processor)
-    if not reads_text:
+    if not (model.decoder or model.text):
         return files
     if any(source.has(name) for name in TOKENIZER_FILES):
         files |= _tokenizer_files(source, vision)
@@ -62,13 +61,15 @@ def _json(content: Any) -> str:
 
 
 def stored_generation_config(source: Source, config: Any) -> dict[str, Any]:
-    stored, seq2seq = source.json(generation_config.FILE), config.is_encoder_decoder
+    stored = source.json(generation_config.FILE)
     if not source.has(generation_config.FILE):
         stored = generation_config.from_model_config(source.json("config.json"))
-    for key in ("eos_token_id", *["decoder_start_token_id"] * seq2seq):
-        if stored.get(key) is None:
-            ids = (getattr(part, key, None) for part in (config, config.get_text_config()))
-            stored[key] = next((id for id in ids if id is not None), None)
+    keys = ["eos_token_id"]
+    if config.is_encoder_decoder:
+        keys.append("decoder_start_token_id")
+    for key in keys:
+        candidates = [getattr(part, key, None) for part in (config, config.get_text_config())]
+        stored[key] = next((id for id in (stored.get(key), *candidates) if id is not None), None)
     return stored
 
 
@@ -88,7 +89,7 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     backend.no_truncation()
     named = {k: str(v) for k, v in tokenizer.special_tokens_map.items() if not isinstance(v, list)}
     if vision:
-        # Marked special, user text cannot spell them.
+        # Image tokens are marked special, so that a user's text cannot produce them.
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         for text in tiling.control_tokens(vision, named):
             if text not in added:
@@ -97,7 +98,8 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
                 added[text].special = True
                 backend.add_special_tokens([added[text]])
     stored = source.json("tokenizer_config.json")
-    stored = {k: v for k, v in stored.items() if k not in ("chat_template", "added_tokens_decoder")}
+    stored.pop("chat_template", None)
+    stored.pop("added_tokens_decoder", None)
     stored["truncation_side"] = tokenizer.truncation_side  # tokenizer.json may have set it
     return {
         "tokenizer.json": guardable(backend).to_str(),

@@ -32,60 +32,46 @@ def is_chat(model: TorchModel) -> bool:
 def check_supported(
     recipe: Recipe, source: Source, config: PreTrainedConfig, model: TorchModel
 ) -> None:
-    has_text = bool(model.decoder or model.text)
-    model_config.check(source.name, source.json("config.json"), has_text)
+    model_config.check(source.name, source.json("config.json"), source.family.causal)
     if model.vision:
         processor_config.check_images(source, model.vision.spec)
-    if is_chat(model):
-        template = chat_format.read(source, has_processor=bool(model.vision)).template
-        processor_config.check_tokenizer(source, bool(template))
+    if is_chat(model) and chat_format.read(source, has_processor=bool(model.vision)).template:
+        processor_config.check_chat_tokenizer(source)
     _check_adapter_beside(recipe, source)
     if model.decoder:
         _check_generation(recipe, source, stored_generation_config(source, config))
 
 
-def caveats(source: Source, config: PreTrainedConfig, model: TorchModel) -> list[str]:
-    stored = source.json("config.json")
-    found = [*model_config.caveats(stored), *_cache_caveats(source, model)]
-    if model.decoder:
-        generation = stored_generation_config(source, config)
-        found += generation_config.caveats(generation, source.family.task)
-    found += processor_config.caveats(source, bool(model.decoder), _is_bpe(source, model))
-    if has_unsupported_head(stored.get("model_type"), stored.get("architectures")):
-        found.append(
-            f"The checkpoint is a {stored['architectures'][0]}, and its head is left out: this "
-            "artifact does not give what it was trained to give"
-        )
-    return found
-
-
-def notes(
+def findings(
     recipe: Recipe,
     source: Source,
     config: PreTrainedConfig,
     model: TorchModel,
-    sentence: sentence_transformers.Settings,
-) -> list[str]:
-    unknown = {"config.json": list(model_config.unknown_keys(source.json("config.json")))}
+    unknown_sentence_keys: dict[str, list[str]],
+) -> tuple[list[str], list[str]]:
+    """Returns the caveats and the notes."""
+    stored = source.json("config.json")
+    caveats = [*model_config.caveats(stored), *_cache_caveats(source, model)]
+    unknown = {"config.json": list(model_config.unknown_keys(stored))}
     unknown |= processor_config.unknown_keys(source, model.vision.spec if model.vision else None)
-    unknown |= sentence.unknown_keys
+    unknown |= unknown_sentence_keys
     if model.decoder:
         generation = stored_generation_config(source, config)
+        caveats += generation_config.caveats(generation, source.family.task)
         unknown[generation_config.FILE] = list(generation.keys() - generation_config.KNOWN)
-    return list(_file_notes(recipe, source, model)) + [
+    caveats += processor_config.caveats(source, generates_text=bool(model.decoder))
+    if has_unsupported_head(stored.get("model_type"), stored.get("architectures")):
+        caveats.append(
+            f"The checkpoint is a {stored['architectures'][0]}, and its head is left out: this "
+            "artifact does not give what it was trained to give"
+        )
+    key_notes = [
         f"{file} has {listing(keys, 10)}, which rbln does not know and ignores; `rbln verify` "
         "shows whether the answers still match"
         for file, keys in unknown.items()
         if keys
     ]
-
-
-def _is_bpe(source: Source, model: TorchModel) -> bool:
-    """As good as all that write text are, so the large file is read only when it matters."""
-    asks = source.json("tokenizer_config.json").get("clean_up_tokenization_spaces")
-    if not (asks and model.decoder and source.has("tokenizer.json")):
-        return True
-    return source.json("tokenizer.json").get("model", {}).get("type", "BPE") == "BPE"
+    return caveats, [*_file_notes(recipe, source, model), *key_notes]
 
 
 def _check_generation(recipe: Recipe, source: Source, stored: Mapping[str, object]) -> None:
@@ -105,7 +91,8 @@ def _check_adapter_beside(recipe: Recipe, source: Source) -> None:
     """transformers applies an adapter that lies in a model's own folder."""
     is_local = source.folder.commit is None
     place = str(source.path) if is_local or recipe.subfolder else source.name
-    if source.has(lora.CONFIG) and place not in {own.path for own in recipe.adapters.values()}:
+    is_listed = any(adapter.path == place for adapter in recipe.adapters.values())
+    if source.has(lora.CONFIG) and not is_listed:
         raise RecipeError(
             f"{source.name} holds an adapter ({lora.CONFIG}) beside its weights, which "
             f"transformers would apply; add 'adapters: {{tuned: {place}}}' to the recipe. Then run "
@@ -122,10 +109,12 @@ def _cache_caveats(source: Source, model: TorchModel) -> Iterator[str]:
         wanted += [sentence_transformers.GENERAL, "sentence_bert_config.json"]
     if model.decoder or model.text:
         wanted.append(chat_format.TOKENS)
-        wanted += [] if any(map(source.has, TOKENIZER_FILES)) else ["tokenizer.json"]
+        if not any(map(source.has, TOKENIZER_FILES)):
+            wanted.append("tokenizer.json")
     if model.vision:
         wanted += [processor_config.IMAGE_FILE, processor_config.PROCESSOR_FILE]
-        wanted += ["chat_template.json"] if model.decoder else []
+    if model.vision and model.decoder:
+        wanted.append("chat_template.json")
     if absent := list(filter(source.folder.cannot_tell, wanted)):
         yield (
             f"It was compiled offline from a download cache that lacks {listing(absent, 10)}; if "
@@ -136,21 +125,21 @@ def _cache_caveats(source: Source, model: TorchModel) -> Iterator[str]:
 
 def _file_notes(recipe: Recipe, source: Source, model: TorchModel) -> Iterator[str]:
     if source.has(sentence_transformers.MODULES) and not (model.embedding or recipe.task):
-        way = "to embed with it, set the recipe's task to embed"
+        advice = "to embed with it, set the recipe's task to embed"
         try:
-            sentence_transformers.read(source, pools_rows=True, has_own_pooling=False)
+            sentence_transformers.read(source, needs_pooling=True, recipe_has_pooling=False)
         except RecipeError:
-            way = "the steps in them are not supported, so use that library for what they give"
+            advice = "the steps in them are not supported, so use that library for what they give"
         yield (
             f"{source.name} has sentence-transformers' files, and its task here is "
-            f"{source.family.task}; {way}"
+            f"{source.family.task}; {advice}"
         )
     if source.has("custom_generate/generate.py"):
         yield f"{source.name} has a custom_generate/generate.py, which is never run"
     if model.vision and not processor_config.stored_image_settings(source):
         yield f"{source.name} has no {processor_config.IMAGE_FILE}; its family's defaults are used"
-    has_named = source.json(chat_format.TOKENS).get("chat_template") or any(
-        name.startswith("additional_chat_templates/") for name in source.folder.names
+    has_templates = source.json(chat_format.TOKENS).get("chat_template") or any(
+        name.startswith("additional_chat_templates/") for name in source.names
     )
-    if model.decoder and has_named and not chat_format.read(source, False).template:
+    if model.decoder and has_templates and not chat_format.read(source, False).template:
         yield f"None of {source.name}'s chat templates is called 'default', so none is used"

@@ -1,4 +1,4 @@
-"""Classes every key of a checkpoint's config.json: honoured, harmless, refused or noted.
+"""Classifies every key of a checkpoint's config.json as honoured, harmless, refused or noted.
 
 transformers ignores a key that a model's class does not use, and so do the families. The danger is
 in the keys that its base classes and Auto classes act on for every model.
@@ -9,13 +9,14 @@ from typing import Any
 
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.decoders import DECODERS
 
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# A family reads these, or refuses the values that it lacks, wherever transformers reads them.
+# Wherever transformers reads one of these, the family reads it too, or refuses the value.
 HONOURED = words("""
     model_type architectures dtype torch_dtype quantization_config tie_word_embeddings is_causal
     vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
@@ -40,7 +41,7 @@ HONOURED = words("""
     max_depth tokenizer_class transformers_weights
 """)
 HARMLESS = (
-    # Of training.
+    # Settings for training.
     words("""
     initializer_range initializer_factor init_std logit_scale_init_value layerscale_value dropout
     attention_dropout activation_dropout hidden_dropout hidden_dropout_prob classifier_dropout
@@ -48,7 +49,7 @@ HARMLESS = (
     decoder_layerdrop gradient_checkpointing pretraining_tp finetuning_task neftune_noise_alpha
     ignore_index tf_legacy_loss use_mask_token loss_type
     """)
-    # Of how transformers computes, and what it returns.
+    # How transformers computes, and what it returns.
     | words("""
     use_cache return_dict output_attentions output_hidden_states output_past torchscript
     chunk_size_feed_forward attn_implementation _attn_implementation _attn_implementation_autoset
@@ -56,7 +57,7 @@ HARMLESS = (
     _experts_implementation _experts_implementation_internal distributed_config use_bfloat16
     reshape_hidden_states
     """)
-    # Of heads, layers and models that we do not run.
+    # Settings for heads, layers and models that we do not run.
     | words("""
     id2label label2id num_labels _num_labels problem_type token_classification_bias embedding_size
     projection_size image_text_hidden_size use_qformer_text_input unpadded_vocab_size
@@ -90,39 +91,26 @@ NOTED = {
 }
 KNOWN = HONOURED | HARMLESS | UNSUPPORTED.keys() | NOTED.keys() | generation_config.KNOWN
 _PARTS = ("text_config", "vision_config", "qformer_config", "vlm_config", "backbone_config")
-# For each, whether a token sees only those before it. None: its parts differ.
-_CAUSAL = {"bert": False, "bart": None, "clip": None, "clip_text_model": True}
 
 
 def parts(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """A config and those inside it, each with the start of its keys' dotted names."""
+    """Yields a config and those nested in it, each after the dotted prefix of its keys."""
     yield path, config
     for key in _PARTS:
         if isinstance(config.get(key), dict):
             yield from parts(config[key], f"{path}{key}.")
 
 
-def check(name: str, config: Mapping[str, Any], has_text: bool) -> None:
+def check(name: str, config: Mapping[str, Any], family_is_causal: bool | None) -> None:
     for path, part in parts(config):
         for key, neutral in UNSUPPORTED.items():
             if part.get(key) not in (None, neutral, {}, []):
                 raise unsupported(name, "config.json", path + key)
         causal = part.get("is_causal")
-        is_read = causal is False and not path and _is_decoder(part)
-        if not is_read and causal not in (None, _usually_causal(path, part, has_text)):
+        expected = path.endswith("text_config.") if path else family_is_causal
+        family_reads_it = causal is False and not path and part.get("model_type") in DECODERS
+        if causal not in (None, expected) and not family_reads_it:
             raise unsupported(name, "config.json", f"{path}is_causal")
-
-
-def _is_decoder(config: Mapping[str, Any]) -> bool:
-    from rbln_cli.models.decoders import KINDS
-
-    return config.get("model_type") in KINDS
-
-
-def _usually_causal(path: str, part: Mapping[str, Any], has_text: bool) -> bool | None:
-    if path:
-        return path.endswith("text_config.")
-    return _CAUSAL.get(part.get("model_type", ""), has_text)
 
 
 def unsupported(name: str, file: str, what: str) -> RecipeError:
@@ -137,9 +125,11 @@ def caveats(config: Mapping[str, Any]) -> Iterator[str]:
         if config.get(key):
             yield f"The checkpoint's {key} {meaning}"
     for path, part in parts(config):
-        has_no_window = part.get("model_type") in ("llama", "gemma", "opt")
-        window, longest = part.get("sliding_window"), part.get("max_position_embeddings")
-        if has_no_window and isinstance(window, int) and window < (longest or window + 1):
+        decoder = DECODERS.get(str(part.get("model_type")))
+        window, max_positions = part.get("sliding_window"), part.get("max_position_embeddings")
+        if not (decoder and decoder.ignores_sliding_window and isinstance(window, int)):
+            continue
+        if not max_positions or window < max_positions:
             yield (
                 f"The checkpoint's {path}sliding_window is ignored, as its model class ignores it; "
                 f"transformers' generate would still forget all but the last {window} tokens"
@@ -147,7 +137,7 @@ def caveats(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def unknown_keys(config: Mapping[str, Any]) -> Iterator[str]:
-    """One that is null or false asks for nothing."""
+    """A key whose value is null or false asks for nothing, and is left out."""
     for path, part in parts(config):
         for key, value in part.items():
             if key not in KNOWN and value is not None and value is not False:

@@ -1,4 +1,4 @@
-"""Classes every key of a checkpoint's tokenizer, image processor and processor settings."""
+"""Classifies every key of a checkpoint's tokenizer, image processor and processor settings."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,14 +30,14 @@ _CLEAN_UP = "clean_up_tokenization_spaces"
 _CLEAN_UP_BPE = f"{_CLEAN_UP}_for_bpe_even_though_it_will_corrupt_output"
 TOKENIZER_KNOWN = TOKENIZER_HONOURED | TOKENIZER_HARMLESS | {"auto_map", _CLEAN_UP, _CLEAN_UP_BPE}
 
-# Beside the fields of its `ImageProcessor`. The processor's figures repeat config.json's, and
-# transformers fails where they disagree.
+# These are known besides the fields of the family's `ImageProcessor`.
 IMAGE_KNOWN = words("""
     image_processor_type feature_extractor_type processor_class default_to_square data_format
     input_data_format device return_tensors disable_grouping image_seq_length return_row_col_info
     do_reduce_labels ensure_multiple_of aspect_ratio_setting do_pad pad_size size_divisor
     do_center_crop crop_size _valid_processor_keys
 """)
+# The figures among these repeat config.json's, and transformers fails where they disagree.
 PROCESSOR_KNOWN = words("""
     image_processor processor_class chat_template image_seq_length image_seq_len patch_size
     vision_feature_select_strategy image_token num_additional_image_tokens num_query_tokens
@@ -45,26 +45,34 @@ PROCESSOR_KNOWN = words("""
 """)
 # These only resize, crop and normalize, so one may stand in for another.
 PLAIN = ("Bit", "Blip", "CLIP", "Siglip", "ViT")
-OWN_KINDS = {"gemma3": ("Gemma3",), "idefics3": ("Idefics3", "SmolVLM")}
-OWN_KINDS |= {"llava_next": ("LlavaNext",), "dpt": ("DPT",)}
+# The transformers classes that each of our other image processors matches.
+SPECIALIZED = {
+    "gemma3": ("Gemma3",),
+    "idefics3": ("Idefics3", "SmolVLM"),
+    "llava_next": ("LlavaNext",),
+    "dpt": ("DPT",),
+}
 
 
 def stored_image_settings(source: Source) -> dict[str, Any]:
-    """With the defaults of the class that they name, where another family could have named it."""
+    """A PLAIN processor may not be the family's own, so its class's defaults are filled in."""
     import transformers
 
     stored = source.json(PROCESSOR_FILE).get("image_processor") or source.json(IMAGE_FILE)
     if (kind := _kind(stored)) not in PLAIN:
         return stored
-    theirs = getattr(transformers, f"{kind}ImageProcessorPil")
-    crops = bool(getattr(theirs, "do_center_crop", False))
-    found: dict[str, Any] = {"resample": int(theirs.resample), "do_center_crop": crops}
-    found |= {key: list(getattr(theirs, key)) for key in ("image_mean", "image_std")}
-    found |= {key: value for key, value in stored.items() if value is not None}
-    if type(side := found.get("size")) is int:
-        is_square = found.get("default_to_square", theirs.default_to_square)
-        found["size"] = {"height": side, "width": side} if is_square else {"shortest_edge": side}
-    return found
+    defaults = getattr(transformers, f"{kind}ImageProcessorPil")
+    settings = {
+        "resample": int(defaults.resample),
+        "do_center_crop": bool(getattr(defaults, "do_center_crop", False)),
+        "image_mean": list(defaults.image_mean),
+        "image_std": list(defaults.image_std),
+        **{key: value for key, value in stored.items() if value is not None},
+    }
+    if type(side := settings.get("size")) is int:
+        square = settings.get("default_to_square", defaults.default_to_square)
+        settings["size"] = {"height": side, "width": side} if square else {"shortest_edge": side}
+    return settings
 
 
 def _kind(stored: Mapping[str, Any]) -> str | None:
@@ -74,33 +82,37 @@ def _kind(stored: Mapping[str, Any]) -> str | None:
 
 def check_images(source: Source, vision: Vision) -> None:
     stored = stored_image_settings(source)
-    if (kind := _kind(stored)) not in (None, *OWN_KINDS.get(vision.processor, PLAIN)):
+    if (kind := _kind(stored)) not in (None, *SPECIALIZED.get(vision.processor, PLAIN)):
         raise unsupported(source.name, IMAGE_FILE, f"the image processor {kind}")
     if stored.get("do_pad") and (stored.get("pad_size") or stored.get("size_divisor")):
         raise unsupported(source.name, IMAGE_FILE, "do_pad")
 
 
-def check_tokenizer(source: Source, has_template: bool) -> None:
-    if has_template and source.json("tokenizer_config.json").get("split_special_tokens"):
+def check_chat_tokenizer(source: Source) -> None:
+    if source.json("tokenizer_config.json").get("split_special_tokens"):
         raise unsupported(source.name, "tokenizer_config.json", "split_special_tokens")
 
 
-def caveats(source: Source, writes_text: bool, is_bpe: bool) -> Iterator[str]:
+def caveats(source: Source, generates_text: bool) -> Iterator[str]:
     stored = source.json("tokenizer_config.json")
     for file in ("tokenizer_config.json", IMAGE_FILE, PROCESSOR_FILE):
         if source.json(file).get("auto_map"):
             yield f"The auto_map of the checkpoint's {file} names code that is never run"
-    if writes_text and stored.get(_CLEAN_UP) and (stored.get(_CLEAN_UP_BPE) or not is_bpe):
+    asks_clean_up = generates_text and stored.get(_CLEAN_UP)
+    if asks_clean_up and (stored.get(_CLEAN_UP_BPE) or not _is_bpe(source)):
         yield f"The tokenizer's {_CLEAN_UP} is ignored: a reply keeps any space before a comma"
 
 
+def _is_bpe(source: Source) -> bool:
+    return source.json("tokenizer.json").get("model", {}).get("type", "BPE") == "BPE"
+
+
 def unknown_keys(source: Source, vision: Vision | None) -> dict[str, list[str]]:
-    """By file."""
     tokenizer = source.json("tokenizer_config.json").keys() - TOKENIZER_KNOWN
-    found = {"tokenizer_config.json": [key for key in tokenizer if not key.endswith("_token")]}
+    by_file = {"tokenizer_config.json": [key for key in tokenizer if not key.endswith("_token")]}
     if vision:
         known = IMAGE_KNOWN | {"auto_map", *IMAGE_PROCESSORS[vision.processor].__struct_fields__}
         stored = stored_image_settings(source).items()
-        found[IMAGE_FILE] = [key for key, value in stored if key not in known and value is not None]
-        found[PROCESSOR_FILE] = [*source.json(PROCESSOR_FILE).keys() - PROCESSOR_KNOWN]
-    return found
+        by_file[IMAGE_FILE] = [k for k, value in stored if k not in known and value is not None]
+        by_file[PROCESSOR_FILE] = [*source.json(PROCESSOR_FILE).keys() - PROCESSOR_KNOWN]
+    return by_file

@@ -1,4 +1,4 @@
-"""Reads the files that sentence-transformers saves beside a model. Every key is classed here."""
+"""Reads the files that sentence-transformers saves beside a model. It classifies every key."""
 
 import json
 from dataclasses import dataclass, field
@@ -29,65 +29,74 @@ KNOWN = {
     "Normalize": words("module_input_name module_output_name"),
 }
 UNSUPPORTED = ("tokenizer_name_or_path",)
-# Of what a Transformer step passes on to transformers, these change no vector.
+# A Transformer step passes options on to transformers. These ones change no vector.
 _HARMLESS_OPTIONS = words("""
     dtype torch_dtype attn_implementation device_map low_cpu_mem_usage trust_remote_code use_cache
     use_safetensors use_fast padding padding_side pad_to_multiple_of return_tensors
 """)
 _OPTIONS = ("model_kwargs", "model_args", "config_kwargs", "config_args")
-_POOLINGS = {"cls": "cls", "cls_token": "cls", "mean": "mean", "mean_tokens": "mean"}
-_POOLINGS |= {"max": "max", "max_tokens": "max", "mean_sqrt_len_tokens": "mean_sqrt_len"}
-_POOLINGS |= {"lasttoken": "last"}
-_POOLINGS |= dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean")
+_POOLINGS = {
+    **dict.fromkeys(("cls", "cls_token"), "cls"),
+    **dict.fromkeys(("mean", "mean_tokens"), "mean"),
+    **dict.fromkeys(("max", "max_tokens"), "max"),
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "weighted_mean"),
+    "mean_sqrt_len_tokens": "mean_sqrt_len",
+    "lasttoken": "last",
+}
 
 
-@dataclass
-class Settings:
+@dataclass(frozen=True)
+class SentenceSettings:
     embedding: dict[str, Any] = field(default_factory=dict)  # fields of the manifest's `Embedding`
     max_seq_len: int | None = None
     unknown_keys: dict[str, list[str]] = field(default_factory=dict)  # by file
 
 
-def read(source: Source, pools_rows: bool, has_own_pooling: bool) -> Settings:
-    """`pools_rows` is false for a model that gives one vector itself, as CLIP does.
-    `has_own_pooling` says that the recipe has chosen one."""
+def read(source: Source, needs_pooling: bool, recipe_has_pooling: bool) -> SentenceSettings:
+    """`needs_pooling` is false for a model that gives one vector itself, as CLIP does."""
     if not source.has(MODULES):
-        return Settings()
-    steps, general, found = _steps(source), source.json(GENERAL), Settings()
+        return SentenceSettings()
+    files = {step: f"{folder}/config.json" for step, folder in _step_folders(source).items()}
+    general = source.json(GENERAL)
     if (kind := general.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
         raise unsupported(source.name, GENERAL, f"the model_type {kind}")
-    own_file = next(filter(source.json, SENTENCE_CONFIGS), SENTENCE_CONFIGS[0])
-    files = {step: f"{path}/config.json" for step, path in steps.items()}
-    for step, file in (files | {"model": GENERAL, "Transformer": own_file}).items():
-        found.unknown_keys[file] = sorted(source.json(file).keys() - KNOWN[step])
+    files["model"] = GENERAL
+    files["Transformer"] = next(filter(source.json, SENTENCE_CONFIGS), SENTENCE_CONFIGS[0])
+    unknown = {file: sorted(source.json(file).keys() - KNOWN[step]) for step, file in files.items()}
     try:
-        prompts = general.get("prompts") or {}
-        prefix = prompts.get(general.get("default_prompt_name")) or ""
-        found.embedding = {"prefix": prefix, "dimensions": general.get("truncate_dim")}
-        found.embedding["normalize"] = "Normalize" in steps and _normalizes(source, files)
-        _read_transformer(source, own_file, pools_rows, found)
-        if not pools_rows and "Pooling" in steps:
+        prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
+        if "Normalize" in files:
+            _check_normalize(source, files["Normalize"])
+        embedding, max_seq_len = _read_transformer(source, files["Transformer"], needs_pooling)
+        embedding.update(
+            prefix=prefix, dimensions=general.get("truncate_dim"), normalize="Normalize" in files
+        )
+        if not needs_pooling and "Pooling" in files:
             raise unsupported(source.name, MODULES, "a Pooling step")
-        if pools_rows:
-            stored = source.json(files["Pooling"]) if "Pooling" in steps else {}
-            if prefix and not found.embedding.get("messages"):
-                found.embedding["include_prompt"] = stored.get("include_prompt", True)
-            if not has_own_pooling:
-                found.embedding["pooling"] = _pooling(source, files.get("Pooling"))
+        if "Pooling" in files and prefix and not embedding.get("messages"):
+            embedding["include_prompt"] = source.json(files["Pooling"]).get("include_prompt", True)
+        if needs_pooling and not recipe_has_pooling:
+            embedding["pooling"] = _pooling(source, files.get("Pooling"))
     except (AttributeError, TypeError) as error:
-        raise RecipeError(
-            f"a sentence-transformers file of {source.name} is damaged: {error}; save it again"
-        ) from None
-    return found
+        raise damaged(source, error) from None
+    return SentenceSettings(embedding, max_seq_len, unknown)
 
 
-def _steps(source: Source) -> dict[str, str]:
-    """The folder of each, by its class."""
+def damaged(source: Source, cause: Exception) -> RecipeError:
+    return RecipeError(
+        f"a sentence-transformers file of {source.name} is damaged: {cause}; save it again"
+    )
+
+
+def _step_folders(source: Source) -> dict[str, str]:
+    """The folder of each step in modules.json, by the step's class."""
+    names, steps = [], {}
     try:
-        listed = [(s["type"], s.get("path", "")) for s in json.loads(source.text(MODULES))]
-        own = ("sentence_transformers.",)
-        names = [kind.rpartition(".")[2] if kind.startswith(own) else kind for kind, _ in listed]
-        steps = {name: path.strip("/") for name, (_, path) in zip(names, listed, strict=True)}
+        for step in json.loads(source.text(MODULES)):
+            kind = step["type"]
+            name = kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+            names.append(name)
+            steps[name] = step.get("path", "").strip("/")
     except (AttributeError, LookupError, TypeError, ValueError):
         raise RecipeError(f"{source.path}/{MODULES} is damaged; download it again") from None
     order = ["Transformer", "Pooling", "Normalize"]
@@ -103,18 +112,21 @@ def _steps(source: Source) -> dict[str, str]:
             f"{source.name} keeps its model in {steps['Transformer']}; load it with "
             "sentence-transformers and save it again, which moves the model to the top"
         )
-    return steps | {"Pooling": steps["Pooling"] or "1_Pooling"} if "Pooling" in steps else steps
+    if steps.get("Pooling") == "":
+        steps["Pooling"] = "1_Pooling"
+    return steps
 
 
-def _normalizes(source: Source, files: dict[str, str]) -> bool:
-    stored = source.json(files["Normalize"])
-    names = {stored.get(key) or "sentence_embedding" for key in KNOWN["Normalize"]}
-    if names != {"sentence_embedding"}:
-        raise unsupported(source.name, files["Normalize"], "another input or output")
-    return True
+def _check_normalize(source: Source, file: str) -> None:
+    stored = source.json(file)
+    if any(stored.get(key) and stored[key] != "sentence_embedding" for key in KNOWN["Normalize"]):
+        raise unsupported(source.name, file, "another input or output")
 
 
-def _read_transformer(source: Source, file: str, pools_rows: bool, found: Settings) -> None:
+def _read_transformer(
+    source: Source, file: str, needs_pooling: bool
+) -> tuple[dict[str, Any], int | None]:
+    """Returns the Transformer step's fields of `Embedding`, and its limit on a text's length."""
     stored = source.json(file)
     processing = stored.get("processing_kwargs") or {}
     tokenizer = dict(stored.get("tokenizer_args") or stored.get("processor_kwargs") or {})
@@ -126,7 +138,7 @@ def _read_transformer(source: Source, file: str, pools_rows: bool, found: Settin
         stored.get("max_seq_length"),
         source.json("tokenizer_config.json").get("model_max_length"),
     )
-    found.max_seq_len = next((int(n) for n in lengths if isinstance(n, int | float)), None)
+    max_seq_len = next((int(n) for n in lengths if isinstance(n, int | float)), None)
     if text.get("truncation") in (True, "longest_first"):
         del text["truncation"]
     add_generation_prompt = bool(template.pop("add_generation_prompt", False))
@@ -136,10 +148,9 @@ def _read_transformer(source: Source, file: str, pools_rows: bool, found: Settin
     refused += [key for key in UNSUPPORTED if stored.get(key)]
 
     modalities = stored.get("modality_config") or {}
-    ways = [modalities[key] for key in ("text", "message") if key in modalities and pools_rows]
-    if any(
-        (w["method"], w["method_output_name"]) != ("forward", "last_hidden_state") for w in ways
-    ):
+    inputs = [modalities[key] for key in ("text", "message") if key in modalities]
+    outputs = ((entry["method"], entry["method_output_name"]) for entry in inputs)
+    if needs_pooling and any(output != ("forward", "last_hidden_state") for output in outputs):
         refused.append("a modality_config that does not give last_hidden_state")
     if stored.get("transformer_task", "feature-extraction") != "feature-extraction":
         refused.append(f"the transformer_task {stored['transformer_task']}")
@@ -148,7 +159,7 @@ def _read_transformer(source: Source, file: str, pools_rows: bool, found: Settin
     if refused:
         raise unsupported(source.name, file, refused[0])
 
-    found.embedding["lower_case"] = bool(stored.get("do_lower_case"))
+    embedding: dict[str, Any] = {"lower_case": bool(stored.get("do_lower_case"))}
     if "message" in modalities:
         if not chat_format.read(source, has_processor=False).template:
             raise RecipeError(
@@ -160,7 +171,8 @@ def _read_transformer(source: Source, file: str, pools_rows: bool, found: Settin
                 f"{source.path / file} does not give the format of its messages; load the model "
                 "with sentence-transformers and save it again"
             )
-        found.embedding |= {"messages": shape, "add_generation_prompt": add_generation_prompt}
+        embedding.update(messages=shape, add_generation_prompt=add_generation_prompt)
+    return embedding, max_seq_len
 
 
 def _pooling(source: Source, file: str | None) -> str:
@@ -169,7 +181,8 @@ def _pooling(source: Source, file: str | None) -> str:
             f"{source.name} does not say how it pools: it lacks {file or 'a Pooling step'}; "
             "download or save it again, or if you know how it was trained, set the recipe's pooling"
         )
-    stored, old = source.json(file), "pooling_mode_"
+    stored = source.json(file)
+    old = "pooling_mode_"  # older releases save a flag for each mode
     flagged = [key.removeprefix(old) for key, on in stored.items() if key.startswith(old) and on]
     named = stored.get("pooling_mode") or flagged or "mean"
     modes = [named] if isinstance(named, str) else list(named)

@@ -24,24 +24,11 @@ SENTENCE_CONFIGS = tuple(
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
-_SETTINGS_FILES = (
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    *TOKENIZER_FILES,
-    "modules.json",
-    *SENTENCE_CONFIGS,
-    "config_sentence_transformers.json",
-    lora.CONFIG,
-    "custom_generate/generate.py",
-)
+_SETTINGS_FILES = {
+    *("config.json", "generation_config.json", "custom_generate/generate.py", lora.CONFIG),
+    *("merges.txt", *TOKENIZER_FILES, *peft.PROMPT_FILES),
+    *("modules.json", "config_sentence_transformers.json", *SENTENCE_CONFIGS),
+}
 # The settings of sentence-transformers' steps, and templates under other names.
 _OTHER_SETTINGS = (
     r"(\d+_[^/]*|[^/]*(pool|normal)[^/]*)/config\.json|additional_chat_templates/[^/]+"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,98 +26,90 @@ class CheckpointTensors:
     def __init__(self, source: Source, prefixes: dict[str, str]) -> None:
         self.name = source.name
         self.tensors: dict[str, Array] = {}
-        self._their_names: dict[str, str] = {}
+        self._stored_names: dict[str, str] = {}  # the checkpoint's name for each of ours
         for file in _shards(source):
             try:
-                found = open_tensors(source.path / file)
+                shard = open_tensors(source.path / file)
             except (OSError, ValueError) as error:
                 raise RecipeError(
                     f"cannot read {source.path / file}: {error}; download or save it again"
                 ) from None
-            for theirs, tensor in found.items():
-                ours = our_name(theirs, prefixes) or theirs
+            for stored_name, tensor in shard.items():
+                name = our_name(stored_name, prefixes) or stored_name
                 for old, new in _OLD_NORM_NAMES.items():
-                    ours = ours.replace(old, new)
-                if ours in self.tensors:
+                    name = name.replace(old, new)
+                if name in self.tensors:
                     raise RecipeError(
-                        f"{self.name} holds one tensor twice, as {self._their_names[ours]} and "
-                        f"{theirs}; save it again into an empty folder"
+                        f"{self.name} holds one tensor twice, as {self._stored_names[name]} and "
+                        f"{stored_name}; save it again into an empty folder"
                     )
-                self.tensors[ours], self._their_names[ours] = tensor, theirs
+                self.tensors[name] = tensor
+                self._stored_names[name] = stored_name
 
     @property
     def dtype(self) -> str:
         return float_format(max(self.tensors.values(), key=lambda tensor: tensor.size))
 
-    def fit(self, model: TorchModel, untied: Callable[[], TorchModel]) -> TorchModel:
-        """Checks every tensor. Returns the model, or the one with its own head if it needs that."""
-        self._fill_in(model)
-        if model.tie and not self._tie_head(*model.tie):
-            model = untied()
+    def fit(self, model: TorchModel, _: None = None) -> None:  # SHIM: the last parameter
+        """Checks every tensor against the model, and unties the model's head if it must."""
+        for name, parameter in model.named_parameters():
+            if name in model.fallbacks and name not in self.tensors:
+                if not model.fallbacks[name]:
+                    self.tensors[name] = np.zeros(parameter.shape, np.float32)
+                elif stored := [other for other in model.fallbacks[name] if other in self.tensors]:
+                    self.tensors[name] = self.tensors[stored[0]]
+        if model.tie and model.tie[0] in self.tensors:
+            head_name, table_name = model.tie
+            head = self.tensors[head_name]
+            if _equal(head, self.tensors.setdefault(table_name, head)):
+                del self.tensors[head_name]
+            else:  # transformers too keeps a head that differs, whatever the config says
+                model.untie_head()
         self._check(model)
-        return model
-
-    def _fill_in(self, model: TorchModel) -> None:
-        for name, tensor in model.named_parameters():
-            if name in model.copies and name not in self.tensors:
-                if not model.copies[name]:
-                    self.tensors[name] = np.zeros(tensor.shape, np.float32)
-                elif found := [other for other in model.copies[name] if other in self.tensors]:
-                    self.tensors[name] = self.tensors[found[0]]
-
-    def _tie_head(self, head_name: str, table_name: str) -> bool:
-        """Drops a head that repeats the embedding table. Like transformers, keeps one that differs,
-        whatever the config says, and then returns False."""
-        if (head := self.tensors.get(head_name)) is not None:
-            table = self.tensors.setdefault(table_name, head)
-            pieces = (slice(start, start + 4096) for start in range(0, len(head), 4096))
-            if head.shape != table.shape or not all(
-                np.array_equal(head[p], table[p]) for p in pieces
-            ):
-                return False
-            del self.tensors[head_name]
-        return True
 
     def _check(self, model: TorchModel) -> None:
         needed = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
-        unused = [name for name in self.tensors if name not in needed]
-        unused = [
-            self._their_names[name] for name in unused if not re.fullmatch(model.unused, name)
-        ]
-        missing = [self._spell(name, model) for name in needed if name not in self.tensors]
-        faults = [f"lacks {listing(missing)}"] if missing else []
-        faults += (
-            [f"holds tensors that the model does not use: {listing(unused)}"] if unused else []
-        )
-        if faults:
+        extra = [name for name in self.tensors if name not in needed]
+        errors = []
+        if missing := [self._likely_name(n, model) for n in needed if n not in self.tensors]:
+            errors.append(f"lacks {listing(missing)}")
+        if unused := [self._stored_names[n] for n in extra if not re.fullmatch(model.unused, n)]:
+            errors.append(f"holds tensors that the model does not use: {listing(unused)}")
+        if errors:
             raise RecipeError(
-                f"{self.name} {', and '.join(faults)}; check that its config.json and weights "
+                f"{self.name} {', and '.join(errors)}; check that its config.json and weights "
                 "belong together"
             )
         for name, shape in needed.items():
             tensor = self.tensors[name]
             if _squeezed(tensor.shape) != _squeezed(shape) or not is_float(tensor):
                 raise RecipeError(
-                    f"{self.name} has {self._their_names.get(name, name)} as {tensor.dtype} "
+                    f"{self.name} has {self._stored_names.get(name, name)} as {tensor.dtype} "
                     f"{list(tensor.shape)}, and its config.json calls for floats of {list(shape)}"
                 )
             self.tensors[name] = tensor.reshape(shape)
 
-    def _spell(self, name: str, model: TorchModel) -> str:
-        """A missing tensor's name, in the style of this checkpoint's others."""
+    def _likely_name(self, name: str, model: TorchModel) -> str:
+        """What this checkpoint would call a missing tensor, going by the names of its others."""
         if name.endswith(".lm_head.weight"):
             return "lm_head.weight"
-        starts = (ours for ours in model.prefixes.values() if name.startswith(ours))
-        start = max(starts, key=len, default="")
-        for ours, theirs in self._their_names.items():
-            rest = ours.removeprefix(start)
-            if ours.startswith(start) and theirs.endswith(rest) and "lm_head" not in ours:
-                return theirs.removesuffix(rest) + name.removeprefix(start)
+        prefixes = (ours for ours in model.prefixes.values() if name.startswith(ours))
+        prefix = max(prefixes, key=len, default="")
+        for ours, stored in self._stored_names.items():
+            rest = ours.removeprefix(prefix)
+            if ours.startswith(prefix) and stored.endswith(rest) and "lm_head" not in ours:
+                return stored.removesuffix(rest) + name.removeprefix(prefix)
         return name
 
 
+def _equal(a: Array, b: Array) -> bool:
+    """Compares a few rows at a time, to keep the temporary arrays small."""
+    pieces = (slice(start, start + 4096) for start in range(0, len(a), 4096))
+    return a.shape == b.shape and all(np.array_equal(a[rows], b[rows]) for rows in pieces)
+
+
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Some tokens and tables are saved with a batch axis."""
+    """Some class tokens and position tables are saved with a leading batch axis."""
     return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
 
 

@@ -1,7 +1,7 @@
-"""Finds which of a linear's inputs run large, so that int4 can spend its precision on them.
+"""Finds which inputs of each linear are large, so that int4 can spend its precision on them.
 
-The decoder reads a short text, op by op through the PyTorch twins, with one weight in memory at a
-time. Only each input's size is kept, which differs little from one text to another.
+The decoder prefills a short text, op by op in PyTorch, with one weight in memory at a time. Only
+the size of each input is kept, which differs little from one text to another.
 """
 
 from collections import Counter
@@ -49,37 +49,32 @@ def input_power(
     tensors: Mapping[str, Array],
     tokenizer: str | None,
 ) -> dict[str, Array]:
-    """The mean square of each input of each linear but the head, by its weight's name."""
-    config, trace = decoder.config, capture(decoder, "decoder", inputs)
+    """For each linear but the head, by its weight's name, the mean square of each input."""
+    config = decoder.config
+    trace = capture(decoder, "decoder", inputs)
     ids = Tokenizer(tokenizer).encode(TEXT, add_special_tokens=True) if tokenizer else range(TOKENS)
     ids = ids[: min(TOKENS, config.max_positions)]
-    used, places = np.unique(np.array(ids) % config.vocab_size, return_inverse=True)
-    rows = torch.arange(len(places))[:, None]
-    given = (
-        torch.tensor(places)[:, None],
-        torch.zeros(len(rows), config.hidden_size),
-        rows,
-        rows + 1,
-        rows,
-    )
-    values: dict[Node, torch.Tensor] = dict(zip(trace.inputs.values(), given, strict=True))
+    # Only the used rows of the embedding table are loaded, so the ids are renumbered to match.
+    used, renumbered = np.unique(np.array(ids) % config.vocab_size, return_inverse=True)
+    positions = torch.arange(len(ids))[:, None]
+    input_ids, embeds = torch.tensor(renumbered)[:, None], torch.zeros(len(ids), config.hidden_size)
+    feeds = (input_ids, embeds, positions, positions + 1, positions)  # as Decoder.forward has them
+    values: dict[Node, torch.Tensor] = dict(zip(trace.inputs.values(), feeds, strict=True))
     readers = Counter(view.node for node in trace.nodes for view in node.inputs.values())
-    buffers, power = dict(decoder.named_buffers("decoder")), {}
+    buffers = dict(decoder.named_buffers("decoder"))
     head = [node for node in trace.nodes if node.kind == "linear"][-1]
+    power = {}
     for node in trace.nodes[: trace.nodes.index(head)]:
-        arguments: dict[str, object] = dict(node.attributes)
-        arguments |= {name: values[view.node] for name, view in node.inputs.items()}
-        for operand, (weight,) in node.weights.items():
-            found = buffers.get(weight.name)
-            if found is None:
-                stored = tensors[weight.name]
-                found = torch.tensor(to_float32(stored[used] if node.kind == "embed" else stored))
-            arguments[operand] = found
-        if node.kind == "linear":  # the first token's row is huge, and like no other
-            power[node.weights["weight"][0].name] = (
-                values[node.inputs["x"].node][1:].square().mean(0).numpy()
-            )
-        values[node] = getattr(ops, node.kind)(**arguments)
+        operands = {name: values[view.node] for name, view in node.inputs.items()}
+        for name, (weight,) in node.weights.items():
+            if weight.name in buffers:
+                operands[name] = buffers[weight.name]
+            else:
+                stored = tensors[weight.name][used if node.kind == "embed" else ...]
+                operands[name] = torch.tensor(to_float32(stored))
+        if node.kind == "linear":  # the first token's row is a huge outlier, and is left out
+            power[node.weights["weight"][0].name] = operands["x"][1:].square().mean(0).numpy()
+        values[node] = getattr(ops, node.kind)(**operands, **node.attributes)
         for view in node.inputs.values():
             readers[view.node] -= 1
             if not readers[view.node]:

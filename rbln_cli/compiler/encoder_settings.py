@@ -1,6 +1,4 @@
-"""What a recipe and a checkpoint say about the tasks other than chat, on every target."""
-
-from collections.abc import Iterator
+"""Settles the tower, text encoder, embedding and beam settings, which every target shares."""
 
 import msgspec
 
@@ -9,6 +7,7 @@ from rbln_cli.checkpoint import sentence_transformers
 from rbln_cli.checkpoint.assets import stored_generation_config
 from rbln_cli.checkpoint.audit import is_chat
 from rbln_cli.checkpoint.processor_config import stored_image_settings
+from rbln_cli.checkpoint.sentence_transformers import SentenceSettings
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError, suggest
@@ -17,38 +16,34 @@ from rbln_cli.prompt.images.processor import final_size
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.sampling import SEARCH_KEYS
 
-# On a CPU, more would push a step's activations out of the caches. A GPU wants all that it can get.
+# Tokens in an encoder's step. On a CPU, more would push its activations out of the caches.
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
 MAX_STEP_ROWS = 1 << 17
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
-def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, int] | None:
-    """The size to build the tower for, if it is not the one that `model` has."""
+def resize_tower(recipe: Recipe, source: Source, model: TorchModel) -> None:
+    """Gives the tower the recipe's image size or, if it takes any, the image processor's."""
     if model.vision is None:
-        return None
+        return
     size, tower = recipe.image_size, model.vision.tower
     if size is None and model.interpolation == "always":
         size = final_size(stored_image_settings(source) | (recipe.image or {}))
     if size is None or size == tower.size:
-        return None
-    own, patch = "{} by {}".format(*tower.size), tower["patches"].size
+        return
+    trained = "{} by {}".format(*tower.size)
     if model.interpolation == "never":
-        raise RecipeError(f"this model's tower takes {own} pixels; leave image_size out")
+        raise RecipeError(f"this model's tower takes {trained} pixels; leave image_size out")
     if model.interpolation == "when asked" and not recipe.interpolate_pos_encoding:
         raise RecipeError(
-            f"this tower was trained on {own} pixels; for another image_size, set "
+            f"this tower was trained on {trained} pixels; for another image_size, set "
             "interpolate_pos_encoding: true"
         )
+    patch = tower["patches"].size
     if min(size) < patch or (_predicts_pixels(model) and any(side % patch for side in size)):
         valid = [max(patch, round(side / patch) * patch) for side in size]
         raise RecipeError(f"image_size must be whole patches of {patch} pixels, such as {valid}")
-    return size
-
-
-def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
-    if errors := list(_task_key_errors(recipe, model)):
-        raise RecipeError("\n".join(errors))
+    model.resize_tower(size)
 
 
 def _predicts_pixels(model: TorchModel) -> bool:
@@ -56,22 +51,26 @@ def _predicts_pixels(model: TorchModel) -> bool:
     return model.vision is not None and model.vision.spec.processor == "dpt"
 
 
-def _task_key_errors(recipe: Recipe, model: TorchModel) -> Iterator[str]:
-    searched = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
-    if is_chat(model) and searched:
-        yield f"generation.{searched[0]} is for the task summarize; remove it"
+def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
+    errors = []
+    search_keys = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
+    if is_chat(model) and search_keys:
+        errors.append(f"generation.{search_keys[0]} is for the task summarize; remove it")
     if model.decoder and len(recipe.buckets or ()) > 1:
-        yield f"max_seq_len can be a list only for an encoder; set it to {recipe.max_seq_len}"
-    rotary = model.text is not None and bool(model.text.config.frequencies)
-    if recipe.output_attentions and (model.decoder or rotary or _predicts_pixels(model)):
-        yield "output_attentions is for CLIP, SigLIP, DINOv2 and BERT; remove it"
+        length = recipe.max_seq_len
+        errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")
+    has_rope = model.text and model.text.config.frequencies
+    if recipe.output_attentions and (model.decoder or has_rope or _predicts_pixels(model)):
+        errors.append("output_attentions is for CLIP, SigLIP, DINOv2 and BERT; remove it")
     if model.text:
         for name in set(recipe.model_input_names or ()) - set(INPUT_NAMES):
-            yield f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}"
+            errors.append(f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}")
+    if errors:
+        raise RecipeError("\n".join(errors))
 
 
 def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
-    """Keys that the recipe gives, and that concern a part which this model lacks."""
+    """The recipe's keys that concern a part which this model lacks."""
     parts = {
         ("image", "vision_tower", "image_size", "interpolate_pos_encoding"): model.vision,
         ("max_seq_len",): model.text or model.decoder,
@@ -80,21 +79,19 @@ def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
         ("pooling",): model.text and model.embedding,
         ("normalize",): model.embedding,
     }
-    given = (key for keys, part in parts.items() if not part for key in keys)
-    return [key for key in given if getattr(recipe, key) not in (None, {})]
+    unusable = (key for keys, part in parts.items() if not part for key in keys)
+    return [key for key in unusable if getattr(recipe, key) not in (None, {})]
 
 
-def plan_text(
-    recipe: Recipe, model: TorchModel, sentence: sentence_transformers.Settings
-) -> Text | None:
+def plan_text(recipe: Recipe, model: TorchModel, sentence: SentenceSettings) -> Text | None:
     if model.text is None:
         return None
-    config, key = model.text.config, "max_seq_len"
-    if model.decoder and recipe.enc_max_seq_len:
-        key = "enc_max_seq_len"
-    trained = sentence.max_seq_len
-    length = getattr(recipe, key) or min(trained or MAX_STEP_ROWS, config.max_positions)
-    if length > (limit := min(config.max_positions, MAX_STEP_ROWS)):
+    config = model.text.config
+    key = "enc_max_seq_len" if model.decoder and recipe.enc_max_seq_len else "max_seq_len"
+    default = min(sentence.max_seq_len or MAX_STEP_ROWS, config.max_positions)
+    length = getattr(recipe, key) or default
+    limit = min(config.max_positions, MAX_STEP_ROWS)
+    if length > limit:
         raise RecipeError(f"{key} {length} is past the model's {limit} positions; lower it")
     if model.vision and model.text.takes_embeddings and length <= model.vision.spec.tokens_per_tile:
         raise RecipeError(
@@ -102,9 +99,8 @@ def plan_text(
             "tokens and its prompt; raise it"
         )
     batch_size = recipe.batch_size or 1
-    rows = min(
-        batch_size * length, recipe.prefill_chunk_size or STEP_ROWS[recipe.target], MAX_STEP_ROWS
-    )
+    chunk_size = recipe.prefill_chunk_size or STEP_ROWS[recipe.target]
+    rows = min(batch_size * length, chunk_size, MAX_STEP_ROWS)
     return Text(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -131,31 +127,31 @@ def summary_length(recipe: Recipe, model: TorchModel) -> int:
 
 
 def plan_embedding(
-    recipe: Recipe, source: Source, model: TorchModel, sentence: sentence_transformers.Settings
+    recipe: Recipe, source: Source, model: TorchModel, sentence: SentenceSettings
 ) -> Embedding | None:
+    """The recipe overrides sentence-transformers' files, which override the family's defaults."""
     if model.embedding is None:
         return None
-    own = model.embedding.pooling == "end"
-    if own and recipe.pooling:
+    if model.embedding.pooling == "end" and recipe.pooling:
         raise RecipeError("CLIP takes the row of a text's end token; leave pooling out")
+    fields = msgspec.structs.asdict(model.embedding) | sentence.embedding
     asked = {"pooling": recipe.pooling, "normalize": recipe.normalize}
-    given = {key: value for key, value in asked.items() if value is not None}
-    stored = sentence.embedding
+    fields |= {key: value for key, value in asked.items() if value is not None}
     try:
-        return msgspec.convert(msgspec.structs.asdict(model.embedding) | stored | given, Embedding)
+        return msgspec.convert(fields, Embedding)
     except msgspec.ValidationError as error:
-        raise RecipeError(
-            f"a sentence-transformers file of {source.name} is damaged: {error}; save it again"
-        ) from None
+        raise sentence_transformers.damaged(source, error) from None
 
 
-def sentence_settings(
-    recipe: Recipe, source: Source, model: TorchModel
-) -> sentence_transformers.Settings:
+def sentence_settings(recipe: Recipe, source: Source, model: TorchModel) -> SentenceSettings:
     if model.embedding is None:
-        return sentence_transformers.Settings()
-    pools_rows = bool(model.text) and model.embedding.pooling != "end"
-    return sentence_transformers.read(source, pools_rows, bool(recipe.pooling))
+        return SentenceSettings()
+    needs_pooling = bool(model.text) and model.embedding.pooling != "end"
+    return sentence_transformers.read(source, needs_pooling, bool(recipe.pooling))
+
+
+def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> None:  # SHIM
+    resize_tower(recipe, source, model)
 
 
 def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:  # SHIM

@@ -12,32 +12,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import msgspec
+from msgspec import structs
 
 from rbln_cli import targets
-from rbln_cli.artifact import state
+from rbln_cli.artifact import format1, state
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
 from rbln_cli.checkpoint.source import Source, fetch_weights, find_adapters, find_source
 from rbln_cli.compiler import staleness
-from rbln_cli.errors import ArtifactError, RblnError, RecipeError
+from rbln_cli.errors import ArtifactError, RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.units import format_bytes
-from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
     from rbln_cli.compiler.plan import Backend, Plan
+
+Status = Literal["compiled", "up_to_date", "dry_run"]
 
 
 @dataclass(frozen=True)
 class Outcome:
     """The result of a compile. It can be used as a path, as in `load(compile(recipe))`."""
 
-    status: Literal["compiled", "up_to_date", "dry_run"]
+    status: Status
     path: Path
     manifest: Manifest
     vendor_config: dict[str, Any]
@@ -56,14 +57,14 @@ class Outcome:
 def compile_recipe(
     recipe: Recipe, force: bool = False, dry_run: bool = False, progress: Progress = SILENT
 ) -> Outcome:
-    target = targets.find(recipe.target)
+    targets.find(recipe.target)
     output = _output(recipe)
     check_replaceable(output)
-    source = find_source(recipe, progress=progress)
-    source.family  # noqa: B018 - refuses an unsupported model before its adapters are downloaded
+    source = find_source(recipe, progress)
+    source.family  # noqa: B018 - refuses an unsupported model before anything more is downloaded
     adapters = find_adapters(recipe, progress)
     if dry_run:
-        _, plan = _plan(target, recipe, source, adapters, progress)
+        _, plan = _plan(recipe, source, adapters, progress)
         unhashed = Provenance(model=source.name, revision=source.folder.commit)
         manifest = _stamp(plan.manifest, recipe, unhashed)
         return Outcome("dry_run", output, manifest, plan.vendor_config, plan.graphs, recipe)
@@ -71,61 +72,47 @@ def compile_recipe(
     with _explaining_os_errors(output):
         clear_leftovers(output, progress)
         if not force and (current := _up_to_date(recipe, output, source, adapters, progress)):
-            outcome = _outcome("up_to_date", current, recipe)
-        else:
-            outcome = _compile(target, recipe, output, source, adapters, force, progress)
-    state.remember_artifact(output)
-    return outcome
+            return _finish("up_to_date", current, recipe)
 
+        # Each file is hashed before it is read, and again at the end. Otherwise a mix of two saves
+        # of a checkpoint could pass as up to date.
+        settings_read = staleness.provenance(source, adapters, progress)
+        backend, plan = _plan(recipe, source, adapters, progress)
+        backend.check_tools(plan)
 
-def _compile(
-    target: targets.Target,
-    recipe: Recipe,
-    output: Path,
-    source: Source,
-    adapters: dict[str, Path],
-    force: bool,
-    progress: Progress,
-) -> Outcome:
-    # Each file is hashed before it is read, and again at the end. Otherwise a mix of two saves
-    # of a checkpoint could pass as up to date.
-    planned_from = staleness.provenance(source, adapters, progress)
-    backend, plan = _plan(target, recipe, source, adapters, progress)
-    backend.check_tools(plan)
-    source = fetch_weights(source, progress)
-    provenance = staleness.provenance(source, adapters, progress)
-    read = msgspec.structs.replace(planned_from, files=provenance.files | planned_from.files)
+        source = fetch_weights(source, progress)
+        provenance = staleness.provenance(source, adapters, progress)
+        read = structs.replace(settings_read, files=provenance.files | settings_read.files)
+        with locked(output, progress):
+            from rbln_cli.compiler.plan import Weights, open_tensors
 
-    with locked(output, progress):
-        from rbln_cli.compiler.plan import Weights, open_tensors
+            old = None if force else _with_same_weights(recipe, output, provenance, progress)
+            if plan.base.declared_dtype and not old:
+                _check_disk_space(output, plan.manifest)
+            plan, tensors = open_tensors(backend, plan, source)
+            weights = Weights(source, tensors, staleness.weights_to_keep(old, plan.manifest))
+            weights = replace(weights, input_factors=backend.calibrate(plan, weights, progress))
 
-        old = None if force else _with_same_weights(recipe, output, provenance, progress)
-        if plan.base.declared_dtype and not old:
-            _check_disk_space(output, plan.manifest)
-        plan, tensors = open_tensors(backend, plan, source)
-        kept = staleness.packed_weights_to_keep(old, plan.manifest) if old else {}
-        weights = Weights(source, tensors, kept)
-        weights = replace(weights, input_factors=backend.calibrate(plan, weights, progress))
+            staging = Staging(output)
+            manifest = backend.write(plan, weights, staging, progress)
 
-        staging = Staging(output)
-        manifest = backend.write(plan, weights, staging, progress)
-        now = staleness.provenance(source, adapters, progress)
-        if change := staleness.source_change(read, now):
-            raise RecipeError(f"during the compile, {change}; compile again once it is saved")
-        staging.commit(_stamp(manifest, recipe, provenance))
-        return _outcome("compiled", Artifact(output), recipe)
+            now = staleness.provenance(source, adapters, progress)
+            if change := staleness.source_change(read, now):
+                raise RecipeError(f"during the compile, {change}; compile again once it is saved")
+            staging.commit(_stamp(manifest, recipe, provenance))
+            return _finish("compiled", Artifact(output), recipe)
 
 
 def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
     """Returns the recipe's artifact if it matches the files on this machine, or else the reason
     why it does not. It never uses the network."""
     output = _output(recipe)
-    artifact = _open_intact(output, progress, any_release=True)
+    artifact = staleness.open_intact(output, progress, any_release=True)
     if isinstance(artifact, str):
         return artifact
     if change := staleness.recipe_change(artifact.manifest, recipe):
         return change
-    offline = msgspec.structs.replace(recipe, local_files_only=True)
+    offline = structs.replace(recipe, local_files_only=True)
     recorded = artifact.manifest.source
     has_all_sources = True
     try:
@@ -136,16 +123,16 @@ def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
     adapters = dict(recorded.adapters)
     for name, adapter in recipe.adapters.items():
         try:
-            folders = find_adapters(msgspec.structs.replace(offline, adapters={name: adapter}))
+            folders = find_adapters(structs.replace(offline, adapters={name: adapter}))
             adapters |= staleness.adapter_hashes(folders, progress)
         except hub.UnreachableError:
             has_all_sources = False
-    if change := staleness.source_change(recorded, msgspec.structs.replace(now, adapters=adapters)):
+    if change := staleness.source_change(recorded, structs.replace(now, adapters=adapters)):
         return change
     if not has_all_sources:
         progress.note(f"The sources of {output} are not here; using it as it was compiled")
         return artifact
-    return _release_change(artifact) or artifact
+    return staleness.release_change(artifact) or artifact
 
 
 def _output(recipe: Recipe) -> Path:
@@ -161,7 +148,7 @@ def _output(recipe: Recipe) -> Path:
 def _up_to_date(
     recipe: Recipe, output: Path, source: Source, adapters: dict[str, Path], progress: Progress
 ) -> Artifact | None:
-    old = _open_intact(output, progress)
+    old = staleness.open_intact(output, progress)
     if isinstance(old, str) or staleness.recipe_change(old.manifest, recipe):
         return None
     if old.manifest.source.revision != source.folder.commit:  # spares fetching the weights
@@ -171,17 +158,13 @@ def _up_to_date(
 
 
 def _plan(
-    target: targets.Target,
-    recipe: Recipe,
-    source: Source,
-    adapters: dict[str, Path],
-    progress: Progress,
+    recipe: Recipe, source: Source, adapters: dict[str, Path], progress: Progress
 ) -> tuple["Backend[Any]", "Plan"]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # read as transformers is imported
     with progress.task("Planning the graphs"):
         from rbln_cli.compiler.plan import plan_model
 
-        backend = target.backend()
+        backend = targets.find(recipe.target).backend()
         plan = backend.plan(plan_model(recipe, source, adapters))
     for note in plan.notes():
         progress.note(note)
@@ -192,7 +175,7 @@ def _with_same_weights(
     recipe: Recipe, output: Path, provenance: Provenance, progress: Progress
 ) -> Manifest | None:
     """The manifest of the artifact being replaced, if its packed weights may be worth keeping."""
-    old = _open_intact(output, progress)
+    old = staleness.open_intact(output, progress)
     if isinstance(old, str) or not staleness.has_same_weights(old.manifest, recipe, provenance):
         return None
     return old.manifest
@@ -208,42 +191,15 @@ def _check_disk_space(output: Path, planned: Manifest) -> None:
         )
 
 
-def _stamp(manifest: Manifest, recipe: Recipe, provenance: Provenance) -> Manifest:
+def _stamp(manifest: Manifest, recipe: Recipe, source: Provenance) -> Manifest:
     """Records what the artifact was made from, and the oldest format that can hold it."""
-    return msgspec.structs.replace(
-        manifest,
-        format_version=manifest.needed_format,
-        recipe=staleness.recorded_recipe(recipe),
-        source=provenance,
-    )
+    keys, version = staleness.recorded_recipe(recipe), format1.needed_version(manifest)
+    return structs.replace(manifest, format_version=version, recipe=keys, source=source)
 
 
-def _open_intact(output: Path, progress: Progress, any_release: bool = False) -> Artifact | str:
-    """Returns the artifact at `output` if this release wrote it and no file has changed since, or
-    else what is wrong with it."""
-    try:
-        artifact = Artifact(output)
-        if not any_release and (change := _release_change(artifact)):
-            return change
-        files = artifact.manifest.files
-        hashes = state.hash_files([output / name for name in files], progress)
-    except (RblnError, OSError) as error:
-        return str(error).partition("; ")[0]
-    damaged = [name for name, entry in files.items() if hashes[output / name] != entry.sha256]
-    return f"the artifact's {damaged[0]} is damaged" if damaged else artifact
-
-
-def _release_change(artifact: Artifact) -> str | None:
-    version = artifact.manifest.rbln_version
-    if version == __version__:
-        return None
-    return f"rbln {version} made the artifact, and this is {__version__}"
-
-
-def _outcome(
-    status: Literal["compiled", "up_to_date"], artifact: Artifact, recipe: Recipe
-) -> Outcome:
+def _finish(status: Status, artifact: Artifact, recipe: Recipe) -> Outcome:
     config = artifact.json(VENDOR_CONFIG)
+    state.remember_artifact(artifact.path)
     return Outcome(status, artifact.path, artifact.manifest, config, artifact.all_graphs(), recipe)
 
 

@@ -115,11 +115,11 @@ class Backend(Generic[P]):
 def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Path]) -> ModelPlan:
     config = source.config()
     model = source.family.build(config)
-    if size := encoder_settings.tower_size(recipe, source, model):
-        model = source.family.build(config, size)
+    encoder_settings.resize_tower(recipe, source, model)
     vision = model.vision.spec if model.vision else None
     audit.check_supported(recipe, source, config, model)
     sentence = encoder_settings.sentence_settings(recipe, source, model)
+    caveats, notes = audit.findings(recipe, source, config, model, sentence.unknown_keys)
     if vision:
         assets.image_settings(source, recipe, vision)  # refuses bad ones now, not at the writing
     encoder_settings.check_task_keys(recipe, model)
@@ -133,8 +133,8 @@ def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Pat
         vision=vision,
         embedding=encoder_settings.plan_embedding(recipe, source, model, sentence),
         declared_dtype=recipe.dtype or _DTYPES.get(config.dtype),
-        caveats=audit.caveats(source, config, model),
-        notes=audit.notes(recipe, source, config, model, sentence),
+        caveats=caveats,
+        notes=notes,
     )
 
 
@@ -180,25 +180,20 @@ def open_tensors(backend: Backend[P], plan: P, source: Source) -> tuple[P, Mappi
     """Maps the checkpoint's tensors, checks them, and returns them with the plan that fits them.
 
     A plan is made again only if config.json misled it: by declaring no dtype for tensors that are
-    not float32, or by tying a head that differs from the embedding table.
+    not float32, or by tying a head that differs from the embedding table. In the second case
+    the one model is given its own head, in place.
     """
     if not plan.checks_tensors:
         return plan, {}
     base = plan.base
     checkpoint = CheckpointTensors(source, base.model.prefixes)
-
-    def untied() -> TorchModel:
-        for config in (base.config, base.config.get_text_config()):
-            config.tie_word_embeddings = False
-        size = encoder_settings.tower_size(base.recipe, source, source.family.build(base.config))
-        return source.family.build(base.config, size)
-
-    model = checkpoint.fit(base.model, untied)
+    tie = base.model.tie
+    checkpoint.fit(base.model)
     for name, adapter in plan.adapters.items():
         peft_base.check_copies(name, adapter.folder.base_copies, checkpoint.tensors)
     has_other_dtype = not base.declared_dtype and checkpoint.dtype != base.stored_dtype
-    if model is not base.model or has_other_dtype:
-        plan = backend.plan(replace(base, model=model, stored_dtype=checkpoint.dtype))
+    if base.model.tie != tie or has_other_dtype:
+        plan = backend.plan(replace(base, stored_dtype=checkpoint.dtype))
     if base.embedding and "logit_scale" in checkpoint.tensors:
         scale = math.exp(to_float32(checkpoint.tensors["logit_scale"]).item())
         embedding = msgspec.structs.replace(base.embedding, logit_scale=scale)
