@@ -150,8 +150,9 @@ def sentence_settings(recipe: Recipe, source: Source, model: TorchModel) -> Sent
     return sentence_transformers.read(source, needs_pooling, bool(recipe.pooling))
 
 
-def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> None:  # SHIM
+def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, int] | None:  # SHIM
     resize_tower(recipe, source, model)
+    return None
 
 
 def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:  # SHIM

@@ -35,7 +35,7 @@ def rewrite(adapter, change):
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_it_matches_peft_from_the_recipe_and_from_a_path(
+def test_an_adapter_matches_peft_from_the_recipe_and_from_a_path(
     family, options, checkpoint, load, tmp_path
 ):
     adapter = tiny.save_adapter(checkpoint(family), tmp_path / "adapter", **options)
@@ -201,7 +201,7 @@ def test_a_copy_of_the_head_is_dropped_only_if_it_is_the_model_s(
 
 
 @pytest.mark.parametrize("start", ["pissa_niter_4", "OLoRA", "astra", "invented_next_year"])
-def test_a_start_that_may_change_the_base_is_refused(start, checkpoint, load, tmp_path):
+def test_an_initialisation_that_may_change_the_base_is_refused(start, checkpoint, load, tmp_path):
     adapter = tiny.save_adapter(checkpoint("llama"), tmp_path)
     tiny.amend(adapter / "adapter_config.json", init_lora_weights=start)
     with pytest.raises(RequestError, match=f"{start}.*merge_and_unload"):

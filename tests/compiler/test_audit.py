@@ -57,7 +57,9 @@ def test_what_would_change_the_answer_is_refused(
         ("generation_config.json", {"temperature": "hot"}, "temperature of 'hot'", True),
     ],
 )
-def test_the_rest_is_named(file, changes, named, at_every_load, own_checkpoint, recipe, notes):
+def test_other_settings_get_a_caveat_or_a_note(
+    file, changes, named, at_every_load, own_checkpoint, recipe, notes
+):
     tiny.amend((folder := own_checkpoint("llama")) / file, **changes)
     outcome = rbln_cli.compile(recipe(folder), progress=notes)
     assert len(notes) == 1 and named in notes.pop()
@@ -78,7 +80,7 @@ def test_a_mistral_with_layer_types_is_read_as_the_auto_class_reads_it(own_check
     oracle.assert_matches(load(folder), theirs, prompt_token_ids=IDS)
 
 
-def test_an_embedder_that_is_not_causal_reads_both_ways(own_checkpoint, load):
+def test_an_embedder_that_is_not_causal_attends_bidirectionally(own_checkpoint, load):
     tiny.amend((folder := own_checkpoint("llama_bare")) / "config.json", is_causal=False)
     theirs = tf.AutoModel.from_pretrained(folder)(torch.tensor([IDS])).last_hidden_state[0]
     ours = load(folder).encode(token_ids=IDS)["last_hidden_state"]
@@ -121,7 +123,7 @@ def test_of_several_templates_transformers_choice_is_taken(family, kind, own_che
     assert load(folder).build_prompt("Hi").text == theirs
 
 
-def test_an_adapter_in_the_model_s_folder_is_not_passed_over(own_checkpoint, load, tmp_path):
+def test_an_adapter_in_the_model_s_folder_is_not_ignored(own_checkpoint, load, tmp_path):
     folder = own_checkpoint("llama")
     shutil.copytree(tiny.save_adapter(folder, tmp_path / "a"), folder, dirs_exist_ok=True)
     with pytest.raises(RecipeError, match=r"adapters: \{tuned: "):

@@ -86,7 +86,7 @@ def test_an_unsupported_config_is_refused(changes, cause, own_checkpoint, load):
         load(path.parent)
 
 
-def test_a_cut_file_is_named(own_checkpoint, load):
+def test_a_truncated_file_is_named(own_checkpoint, load):
     path = own_checkpoint("llama") / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(RecipeError, match=r"model\.safetensors: it is cut short"):

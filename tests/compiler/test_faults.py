@@ -49,9 +49,15 @@ def before_each_call(act):
 def rebuild(request, recipe, here, monkeypatch):
     """Gives a recipe whose output is `out/a`, and the contents before and after `NEW`."""
     path, plan, plans = recipe("llama", output=here / "out/a"), pipeline._plan, []
+
+    def plan_once(*arguments):
+        if not plans:
+            plans.append(plan(*arguments))
+        return plans[0]
+
     old = contents(rbln_cli.compile(path).path)
     shutil.copytree("out/a", "old")
-    monkeypatch.setattr(pipeline, "_plan", lambda *a: (plans or plans.append(plan(*a)) or plans)[0])
+    monkeypatch.setattr(pipeline, "_plan", plan_once)
     monkeypatch.setattr(os, "fsync", os.fstat)  # as much a call that can fail, and quicker
     if request.param == "two renames":
         monkeypatch.setattr(platform, "swap_folders", lambda *_: False)
@@ -147,7 +153,7 @@ def test_a_broken_download_leaves_the_old_artifact(hub, checkpoint, here):
     assert contents(rbln_cli.compile("a.yaml").path) != old
 
 
-def test_too_little_room_is_reported_before_any_work(recipe, load, here, monkeypatch):
+def test_too_little_disk_space_is_reported_before_any_work(recipe, load, here, monkeypatch):
     model, usage = load("llama"), shutil.disk_usage(here)
     monkeypatch.setattr(pipeline, "Staging", None)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))

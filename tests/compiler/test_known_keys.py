@@ -42,7 +42,7 @@ def optional_keys(source):
     return {*found, *re.findall(r'"(\w+)" in config_dict(?!\[)', source)}
 
 
-def assert_classed(theirs, ours):
+def assert_classified(theirs, ours):
     assert theirs and sorted(set(theirs) - set(ours)) == []
 
 
@@ -53,7 +53,7 @@ def test_a_family_s_config(model_type):
         kind.__module__.partition(".")[2].replace(".", "/").replace("configuration", "modeling")
     )
     declared = {field.name for field in dataclasses.fields(kind)} | kind.attribute_map.keys()
-    assert_classed(declared | optional_keys(code), model_config.KNOWN)
+    assert_classified(declared | optional_keys(code), model_config.KNOWN)
 
 
 def test_the_keys_that_every_model_obeys():
@@ -62,35 +62,37 @@ def test_the_keys_that_every_model_obeys():
     base = inspect.getsource(tf.PreTrainedConfig.__post_init__)
     theirs |= set(re.findall(r'kwargs\.(?:pop|get)\("(\w+)"', base))
     assert {"is_causal", "transformers_weights", "configuration_files"} <= theirs
-    assert_classed(theirs, model_config.KNOWN)
+    assert_classified(theirs, model_config.KNOWN)
 
 
 def test_generation():
-    assert_classed(tf.GenerationConfig().to_dict(), generation_config.KNOWN)
+    assert_classified(tf.GenerationConfig().to_dict(), generation_config.KNOWN)
 
 
 def test_the_tokenizer():
     code = inspect.getsource(tf.PreTrainedTokenizerBase.__init__)
-    assert_classed(re.findall(r'kwargs\.pop\(\s*"(\w+)"', code), processor_config.TOKENIZER_KNOWN)
+    assert_classified(
+        re.findall(r'kwargs\.pop\(\s*"(\w+)"', code), processor_config.TOKENIZER_KNOWN
+    )
 
 
 def test_the_processors():
     plain = dict.fromkeys(processor_config.PLAIN, "clip")
-    own = {kinds[0]: name for name, kinds in processor_config.OWN_KINDS.items()}
+    own = {kinds[0]: name for name, kinds in processor_config.SPECIALIZED.items()}
     for kind, image_processor in (plain | own).items():
         theirs = getattr(tf, f"{kind}ImageProcessorPil").valid_kwargs.__annotations__
-        assert_classed(
+        assert_classified(
             theirs,
             processor_config.IMAGE_KNOWN | set(IMAGE_PROCESSORS[image_processor].__struct_fields__),
         )
     for kind in ("Gemma3", "Idefics3", "LlavaNext", "Blip2", "ColPali", "CLIP"):
         theirs = inspect.signature(getattr(tf, f"{kind}Processor")).parameters
-        assert_classed(theirs, processor_config.PROCESSOR_KNOWN | {"tokenizer", "kwargs"})
+        assert_classified(theirs, processor_config.PROCESSOR_KNOWN | {"tokenizer", "kwargs"})
 
 
 def test_peft():
     fields = {field.name: field.type for field in dataclasses.fields(peft.LoraConfig)}
-    assert_classed(fields, our_peft.KNOWN)
+    assert_classified(fields, our_peft.KNOWN)
     hint = eval(fields["init_lora_weights"], {"Literal": typing.Literal})
     starts = {start.split("_niter")[0] for start in typing.get_args(typing.get_args(hint)[1])}
     assert starts - set(our_peft.SUPPORTED_INITS) == {"olora", "pissa", "corda", "astra", "loftq"}
@@ -103,6 +105,6 @@ def test_sentence_transformers():
         theirs = inspect.signature(getattr(modules, step)).parameters.keys() - {
             "model_name_or_path"
         }
-        assert_classed(
+        assert_classified(
             theirs, {*sentence_transformers.KNOWN[step], *sentence_transformers.UNSUPPORTED}
         )

@@ -29,7 +29,7 @@ def test_the_same_inputs_give_the_same_bytes_and_only_data(recipe, here):
     assert {name.suffix for name in first} == {".json", ".safetensors", ".jinja"}
 
 
-def test_it_is_up_to_date_until_anything_that_it_read_changes(own_checkpoint, recipe):
+def test_an_artifact_is_up_to_date_until_a_source_file_changes(own_checkpoint, recipe):
     source = own_checkpoint("gemma3")
     path = recipe(source)
     assert [rbln_cli.compile(path).status for _ in range(2)] == ["compiled", "up_to_date"]
@@ -91,25 +91,25 @@ def test_packed_weights_are_kept_only_when_they_would_be_the_same(recipe, notes)
     rbln_cli.compile(path, overrides={"normalize": True}, progress=notes)
     assert "Keeping the packed vision weights" in notes
     # The position table has as many rows as before, and other values.
-    turned = {"image_size": [20, 32]}
-    found = contents(rbln_cli.compile(path, overrides=turned).path)
-    assert found == contents(rbln_cli.compile(path, overrides=turned, force=True).path)
+    transposed = {"image_size": [20, 32]}
+    found = contents(rbln_cli.compile(path, overrides=transposed).path)
+    assert found == contents(rbln_cli.compile(path, overrides=transposed, force=True).path)
 
 
 def test_a_checkpoint_saved_over_during_a_compile_is_refused(own_checkpoint, recipe, monkeypatch):
     source, plan = own_checkpoint("llama"), pipeline._plan
 
     def save_over(*arguments):
-        build, config = plan(*arguments), source / "config.json"
+        planned, config = plan(*arguments), source / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
-        return build
+        return planned
 
     monkeypatch.setattr(pipeline, "_plan", save_over)
     with pytest.raises(RecipeError, match=r"during the compile, config\.json changed"):
         rbln_cli.compile(recipe(source))
 
 
-def test_a_new_adapter_is_not_passed_over_when_the_checkpoint_is_gone(own_checkpoint, recipe, here):
+def test_a_new_adapter_is_not_ignored_when_the_checkpoint_is_gone(own_checkpoint, recipe, here):
     source = own_checkpoint("llama")
     path = recipe(source, adapters={"a": tiny.save_adapter(source, here / "a")})
     rbln_cli.compile(path)
@@ -135,7 +135,7 @@ def test_a_recipe_says_which_key_differs_before_it_compiles_again(recipe, notes)
 
 
 @pytest.fixture
-def namesakes(checkpoint, here):
+def same_output(checkpoint, here):
     """Two recipes whose output is artifacts/model, with the architecture of each."""
     for folder, family in (("x", "llama"), ("y", "qwen3")):
         Path(folder).mkdir()
@@ -143,29 +143,29 @@ def namesakes(checkpoint, here):
     return {"x/model.yaml": "LlamaForCausalLM", "y/model.yaml": "Qwen3ForCausalLM"}
 
 
-def test_a_recipe_gets_its_own_model_whenever_its_namesake_compiles(namesakes):
-    ours, other = namesakes
-    rivals = [other]
+def test_a_recipe_gets_its_own_model_when_another_shares_its_output(same_output):
+    ours, other = same_output
+    competitors = [other]
 
     def overtaken(ref):
-        for one in (ref, *rivals):
+        for one in (ref, *competitors):
             rbln_cli.compile(one)
-        rivals.clear()
+        competitors.clear()
 
     found = refs.find_artifact(ours, overtaken)
     outcome = rbln_cli.compile(ours)
     rbln_cli.compile(other)
-    assert rbln_cli.load(found).manifest.architecture == namesakes[ours]
+    assert rbln_cli.load(found).manifest.architecture == same_output[ours]
     with pytest.raises(ArtifactError, match="has not been compiled, and artifacts/model holds"):
         refs.find_artifact(ours)
-    assert rbln_cli.load(outcome).manifest.architecture == namesakes[ours]
+    assert rbln_cli.load(outcome).manifest.architecture == same_output[ours]
 
 
 @pytest.mark.slow
-def test_namesakes_in_a_race_each_get_their_own_model(namesakes):
+def test_racing_recipes_with_one_output_each_get_their_own_model(same_output):
     code = "import rbln_cli, sys\nfor _ in range(25):\n"
     code += "    assert rbln_cli.load(sys.argv[1], threads=1).manifest.architecture == sys.argv[2]"
-    racers = [subprocess.Popen([sys.executable, "-c", code, *pair]) for pair in namesakes.items()]
+    racers = [subprocess.Popen([sys.executable, "-c", code, *pair]) for pair in same_output.items()]
     assert [racer.wait() for racer in racers] == [0, 0]
 
 
