@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from rbln_cli.artifact.chat_format import ChatFormat
 from rbln_cli.artifact.manifest import Module
@@ -67,18 +66,3 @@ def linear_shapes(graphs: Iterable[Graph], modules: Iterable[Module]) -> Shapes:
         for op in graph.ops
         for name, width in op.parts.items()
     }
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name.startswith("__"):
-        raise AttributeError(name)
-    from rbln_cli.checkpoint import peft
-
-    if name == "open_adapter":
-        return lambda folder: (peft.open_adapter(folder, {}).config, folder)
-    if name == "split_copies":
-        return lambda _, folder, prefixes: (
-            (found := peft.open_adapter(folder, prefixes)).tensors,
-            found.base_copies,
-        )
-    return getattr(peft, name)

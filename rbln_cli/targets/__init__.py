@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli.errors import RblnError, suggest
@@ -132,13 +131,6 @@ def automatic() -> str:
     from rbln_cli.targets.npu import sdk
 
     return "npu" if sdk.devices() else "cpu"
-
-
-def resolve(dotted: Any) -> Any:  # SHIM
-    if callable(dotted):
-        return dotted
-    module, _, name = dotted.rpartition(".")
-    return getattr(import_module(f"rbln_cli.{module}"), name)
 
 
 def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Device":

@@ -130,7 +130,7 @@ def test_a_recipe_says_which_key_differs_before_it_compiles_again(recipe, notes)
         assert notes == [f"Compiling {path} again, because {change}"]
         rbln_cli.compile(ref)
 
-    model = rbln_cli.load(refs.find_artifact(path, compile, notes))
+    model = refs.open_artifact(path, compile, notes)
     assert model.manifest.modules["decoder"].format == "int8"
 
 
@@ -152,10 +152,10 @@ def test_a_recipe_gets_its_own_model_when_another_shares_its_output(same_output)
             rbln_cli.compile(one)
         competitors.clear()
 
-    found = refs.find_artifact(ours, overtaken)
+    found = refs.open_artifact(ours, overtaken)
     outcome = rbln_cli.compile(ours)
     rbln_cli.compile(other)
-    assert rbln_cli.load(found).manifest.architecture == same_output[ours]
+    assert found.manifest.architecture == same_output[ours]
     with pytest.raises(ArtifactError, match="has not been compiled, and artifacts/model holds"):
         refs.find_artifact(ours)
     assert rbln_cli.load(outcome).manifest.architecture == same_output[ours]
