@@ -153,13 +153,3 @@ def sentence_settings(recipe: Recipe, source: Source, model: TorchModel) -> Sent
 def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, int] | None:  # SHIM
     resize_tower(recipe, source, model)
     return None
-
-
-def text_settings(recipe: Recipe, source: Source, model: TorchModel) -> Text | None:  # SHIM
-    return plan_text(recipe, model, sentence_settings(recipe, source, model))
-
-
-def embedding_settings(
-    recipe: Recipe, source: Source, model: TorchModel
-) -> Embedding | None:  # SHIM
-    return plan_embedding(recipe, source, model, sentence_settings(recipe, source, model))

@@ -57,10 +57,9 @@ def _graph_backend() -> "Backend[Any]":
 
 
 def _npu_backend() -> "Backend[Any]":
-    from rbln_cli.compiler.build import backend  # SHIM
-    from rbln_cli.targets.npu import build
+    from rbln_cli.targets.npu.compile import BACKEND
 
-    return getattr(build, "BACKEND", None) or backend(vars(build)["NpuBuild"])  # SHIM
+    return BACKEND
 
 
 def _open_cpu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
@@ -76,7 +75,7 @@ def _open_cuda(artifact: "Artifact", options: RuntimeOptions) -> "Device":
 
 
 def _open_npu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
-    from rbln_cli.targets.npu import loader
+    from rbln_cli.targets.npu.run import loader
 
     return loader.open_runner(artifact, options)
 

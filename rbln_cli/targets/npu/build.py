@@ -1,1 +1,0 @@
-from rbln_cli.targets.npu.compile import BACKEND as BACKEND  # SHIM: the whole file
