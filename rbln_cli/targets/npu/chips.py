@@ -1,6 +1,5 @@
 """What each line of NPUs allows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -25,8 +24,3 @@ CHUNK_MULTIPLE = 64
 def chip_named(npu: str | None) -> Chip:
     """With no name, the vendor applies ATOM's limits."""
     return CHIPS.get((npu or "")[:7], ATOM)
-
-
-def name_errors(npu: str | None) -> Iterator[str]:
-    if npu and npu[:7] not in CHIPS:
-        yield f"npu '{npu}' is unknown; use a name like RBLN-CA22 (ATOM) or RBLN-CR03 (REBEL)"

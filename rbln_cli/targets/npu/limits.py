@@ -11,16 +11,11 @@ from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
 
 
-def language_role(model: TorchModel, architecture: str) -> str | None:
-    """The part that the vendor compiles with a prefill graph and a KV cache."""
-    if not model.text:
-        return "decoder" if model.decoder else None
-    return "text" if npu_family(architecture).text_encoder == "prefill" else None
-
-
 def language_config(model: TorchModel, architecture: str) -> TextConfig | None:
-    role = language_role(model, architecture)
-    return getattr(model, role).config if role else None
+    """The config of the part that the vendor compiles with a prefill graph and a KV cache."""
+    if model.text:
+        return model.text.config if npu_family(architecture).text_encoder == "prefill" else None
+    return model.decoder.config if model.decoder else None
 
 
 class ProjectorInput(NamedTuple):
@@ -96,7 +91,7 @@ def input_name_errors(names: Sequence[str], architecture: str) -> Iterator[str]:
 
 def key_errors(recipe: Recipe, model: TorchModel, architecture: str) -> Iterator[str]:
     family = npu_family(architecture)
-    is_language_model = language_role(model, architecture) is not None
+    is_language_model = language_config(model, architecture) is not None
     if recipe.output_hidden_states and not (is_language_model or family.layer_outputs):
         yield f"optimum-rbln has no output_hidden_states for {architecture}; {USE_CPU}"
     if recipe.output_attentions and not (family.layer_outputs and model.vision):

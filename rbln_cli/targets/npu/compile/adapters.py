@@ -1,7 +1,7 @@
 """Gets adapters to the vendor's compiler, to be switched by id, or else merges one beforehand."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +23,14 @@ def merge_reason(
     """Why the vendor cannot switch these adapters, if it cannot."""
     if not adapters:
         return None
-    role = limits.language_role(model, architecture)
-    family = npu_family(model.classes.get(role or "", architecture))
+    family = npu_family(model.classes.get("text" if model.text else "decoder", architecture))
     if not family.switches_adapters:
         return f"optimum-rbln cannot switch adapters on {family.name}"
-    if not role or (model.text and model.vision):
+    if not limits.language_config(model, architecture) or (model.text and model.vision):
         return f"optimum-rbln has no adapters for {architecture}"
     if any(adapter.lora.changes("vision") for adapter in adapters.values()):
         return "optimum-rbln cannot switch an adapter that changes the vision tower"
     return None
-
-
-def errors(count: int, merge_reason: str | None, is_quantized: bool) -> Iterator[str]:
-    if merge_reason and count > 1:
-        yield (
-            f"{merge_reason}, so it can take only one, merged into the weights, and the recipe has "
-            f"{count}; compile one artifact for each, with --set adapters.NAME=null for the "
-            "others, or use --target cpu"
-        )
-    if count and is_quantized:
-        yield "the NPU cannot add adapters to a quantized checkpoint; merge them before quantizing"
 
 
 def write_plain(loras: list[Lora], scratch: Path) -> dict[str, Any]:

@@ -50,14 +50,21 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
     shapes = {name: (len(part.weight), part.weight.shape[1]) for name, part in linears.items()}
     adapters = plan_adapters(base, shapes)
     merge_reason = npu_adapters.merge_reason(adapters, model, architecture)
-    errors = [
-        *chips.name_errors(npu),
-        *(language.errors() if language else ()),
-        *limits.key_errors(recipe, model, architecture),
-        *_quantization_errors(base),
-        *_passthrough_errors(recipe.rbln_config or {}),
-        *npu_adapters.errors(len(adapters), merge_reason, is_quantized),
-    ]
+    if npu and npu[:7] not in chips.CHIPS:
+        errors.append(
+            f"npu '{npu}' is unknown; use a name like RBLN-CA22 (ATOM) or RBLN-CR03 (REBEL)"
+        )
+    if language:
+        errors += language.errors()
+    errors += limits.key_errors(recipe, model, architecture)
+    errors += _quantization_errors(base)
+    errors += _passthrough_errors(recipe.rbln_config or {})
+    if merge_reason and len(adapters) > 1:
+        errors.append(
+            f"{merge_reason}, so it can take only one, merged into the weights, and the recipe has "
+            f"{len(adapters)}; compile one artifact for each, with --set adapters.NAME=null for "
+            "the others, or use --target cpu"
+        )
     if errors:
         raise RecipeError("\n".join(errors))
 
@@ -115,6 +122,8 @@ def _quantization_errors(base: ModelPlan) -> Iterator[str]:
             f"quantization on npu loads a checkpoint that is already quantized, and {source.name} "
             "is not; name one that is, or move the key under targets.cpu"
         )
+    if base.adapter_folders:
+        yield "the NPU cannot add adapters to a quantized checkpoint; merge them before quantizing"
 
 
 def _has_scales(source: Source) -> bool:

@@ -61,9 +61,8 @@ def link_files(artifact: Artifact, links: Path) -> None:
             (links / name).symlink_to((artifact.path / name).absolute())
             continue
         config = artifact.json(name)
-        for _, module in vendor.modules(config):
-            for entry in vendor.adapters(module):
-                entry["lora_path"] = str(links / "adapter")
+        for entry in vendor.adapters(vendor.language_model(config)):
+            entry["lora_path"] = str(links / "adapter")
         (links / name).write_text(json.dumps(config))
 
 
