@@ -1,4 +1,4 @@
-"""Beam search and a summary's constraints. The steps and their order are transformers'."""
+"""Beam search, with the same steps in the same order as transformers'."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Beam
 from rbln_cli.engine.reply import TokenLogprobs
 from rbln_cli.engine.rules import Rules
-from rbln_cli.engine.sampler import Sampler, check_finite, likeliest, log_normaliser, penalised
+from rbln_cli.engine.sampler import Sampler, apply_penalty, check_finite, likeliest, logsumexp
 from rbln_cli.sampling import Search
 
 
@@ -36,65 +36,68 @@ class BeamSearch:
             min_new_tokens=settings.min_new_tokens or 0,
             no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
         )
-        self._width, self._limit = settings.num_beams or 1, settings.max_new_tokens or 1
+        self._num_beams, self._max_length = settings.num_beams or 1, settings.max_new_tokens or 1
         self._sampler = Sampler(settings, [rules.start_id])
         self._ended: list[Hypothesis] = []
-        self.running = [Hypothesis(0.0, (rules.start_id,))]  # none, once it is over
+        self.running = [Hypothesis(0.0, (rules.start_id,))]  # empty once the search is over
 
     @property
     def best(self) -> Hypothesis:
         return self._ended[0]
 
-    def was_cut(self, found: Hypothesis) -> bool:
-        """Whether its end token was forced on it."""
-        return len(found.tokens) > self._limit and bool(self._rules.forced_last)
+    def was_cut(self, hypothesis: Hypothesis) -> bool:
+        """Whether its end token was forced at the length limit."""
+        return len(hypothesis.tokens) > self._max_length and bool(self._rules.forced_eos_token_ids)
 
     def advance(self, logits: Floats) -> None:
         """Takes the logits after each running beam."""
-        count, ends = len(self.running[0].tokens), self._rules.end_ids  # with the token to come
-        candidates = self._candidates(logits) if self._width > 1 else self._sole_candidate(logits)
-        before, self.running = self.running, []
+        length = len(self.running[0].tokens)  # without the start token, and with the next one
+        candidates = self._candidates(logits)
+        parents, self.running = self.running, []
         for rank, (score, row, token) in enumerate(candidates):
-            noted = (self._describe(logits[row], token),) if self._describe else ()
-            found = Hypothesis(score, (*before[row].tokens, token), before[row].logprobs + noted)
-            if token not in ends and count < self._limit:
-                self.running += [found][: self._width - len(self.running)]
-            elif rank < self._width:
-                self._ended.append(found._replace(score=self._per_token(score, count)))
-        self._ended = sorted(self._ended, key=lambda ended: -ended.score)[: self._width]
-        if self.running and len(self._ended) == self._width and not self._may_improve(count):
+            tokens, logprobs = (*parents[row].tokens, token), parents[row].logprobs
+            if self._describe:
+                logprobs += (self._describe(logits[row], token),)
+            if token not in self._rules.end_ids and length < self._max_length:
+                self.running.append(Hypothesis(score, tokens, logprobs))
+            elif rank < self._num_beams:
+                self._ended.append(Hypothesis(self._penalize(score, length), tokens, logprobs))
+        del self.running[self._num_beams :]
+        self._ended = sorted(self._ended, key=lambda ended: -ended.score)[: self._num_beams]
+        if self.running and len(self._ended) == self._num_beams and not self._may_improve(length):
             self.running = []
 
-    def _per_token(self, score: float, count: int) -> float:
-        penalty = self._settings.length_penalty
-        return score / count ** (1.0 if penalty is None else penalty)
+    def _penalize(self, score: float, length: int) -> float:
+        length_penalty = self._settings.length_penalty
+        return score / length ** (1.0 if length_penalty is None else length_penalty)
 
-    def _may_improve(self, count: int) -> bool:
+    def _may_improve(self, length: int) -> bool:
         if self._settings.early_stopping:
             return False
-        hoped = self._per_token(self.running[0].score, count)
-        if self._rules.never_stop_early:
-            hoped = max(hoped, self._per_token(self.running[0].score, self._limit))
-        return hoped > self._ended[-1].score
-
-    def _sole_candidate(self, logits: Floats) -> list[tuple[float, int, int]]:
-        tokens = self.running[0].tokens
-        return [(0.0, 0, self._sampler.choose(self._scores(logits[0], tokens), len(tokens)))]
+        attainable = self._penalize(self.running[0].score, length)
+        if self._rules.early_stopping_never:
+            attainable = max(attainable, self._penalize(self.running[0].score, self._max_length))
+        return attainable > self._ended[-1].score
 
     def _candidates(self, logits: Floats) -> list[tuple[float, int, int]]:
-        """The best continuations' scores, beams and tokens: enough that a full set goes on."""
-        rows = []
-        for own, beam in zip(logits, self.running, strict=True):
-            check_finite(normaliser := log_normaliser(own))
-            scores = self._scores(own - np.float32(normaliser), beam.tokens)
-            if (penalty := self._settings.repetition_penalty or 1) != 1:
-                scores = penalised(scores, set(beam.tokens), penalty)
+        """The best continuations as (score, beam, token): enough for `num_beams` to go on."""
+        if self._num_beams == 1:
+            tokens = self.running[0].tokens
+            return [(0.0, 0, self._sampler.sample(self._process(logits[0], tokens), len(tokens)))]
+        rows, penalty = [], self._settings.repetition_penalty or 1
+        for beam_logits, beam in zip(logits, self.running, strict=True):
+            normalizer = logsumexp(beam_logits)
+            check_finite(normalizer)
+            scores = self._process(beam_logits - np.float32(normalizer), beam.tokens)
+            if penalty != 1:
+                scores = apply_penalty(scores, set(beam.tokens), penalty)
             rows.append(scores + np.float32(beam.score))
-        joined, kept = np.concatenate(rows), max(2, 1 + len(self._rules.end_ids)) * self._width
-        possible = np.flatnonzero(joined > -np.inf)
-        check_finite(joined.max())
-        best = possible[likeliest(joined[possible], kept)].tolist()
-        return [(float(joined[i]), i // logits.shape[1], i % logits.shape[1]) for i in best]
+        scores = np.concatenate(rows)
+        check_finite(scores.max())
+        allowed = np.flatnonzero(scores > -np.inf)
+        count = max(2, 1 + len(self._rules.end_ids)) * self._num_beams
+        best = allowed[likeliest(scores[allowed], count)].tolist()
+        return [(float(scores[i]), i // logits.shape[1], i % logits.shape[1]) for i in best]
 
-    def _scores(self, logits: Floats, tokens: Beam) -> Floats:
-        return self._rules.apply(logits, tokens, len(tokens) - 1, len(tokens) == self._limit)
+    def _process(self, logits: Floats, tokens: Beam) -> Floats:
+        return self._rules.process(logits, tokens, len(tokens) - 1, len(tokens) == self._max_length)

@@ -1,7 +1,7 @@
-"""Runs the tasks other than chat over an executor."""
+"""Runs encoder and encoder-decoder models over an executor. They need no scheduler."""
 
 from array import array
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -28,66 +28,58 @@ class GraphEncoder:
         return self.executor.describe()
 
     def measure_bandwidth(self) -> float | None:
-        return None  # reading a whole text is bound by arithmetic
+        return None  # encoding is bound by arithmetic, not by memory
 
     def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
-        return _finish(encode_image(self.executor, tile, lora))
+        return _run_to_end(encode_image(self.executor, tile, lora))
 
     def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
-        return [found for step in self._steps(text_inputs) for found in self._read(step, lora)]
-
-    def _steps(self, text_inputs: Sequence[TextInput]) -> Iterator[list[TextInput]]:
         assert self._manifest.text
-        step: list[TextInput] = []
-        rows = 0
-        for text_input in text_inputs:
-            if (rows := rows + len(text_input.token_ids)) > self._manifest.text.step_rows and step:
-                yield step
-                step, rows = [], len(text_input.token_ids)
-            step.append(text_input)
-        yield from [step] if step else ()
+        outputs: list[Outputs] = []
+        start = num_rows = 0
+        for index, text in enumerate(text_inputs):
+            if index > start and num_rows + len(text.token_ids) > self._manifest.text.step_rows:
+                outputs += self._encode_batch(text_inputs[start:index], lora)
+                start, num_rows = index, 0
+            num_rows += len(text.token_ids)
+        return outputs + self._encode_batch(text_inputs[start:], lora) if text_inputs else []
 
-    def _read(self, text_inputs: list[TextInput], lora: Lora | None) -> list[Outputs]:
+    def _encode_batch(self, texts: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
         graph = self._graph
-        starts = {
-            "rows": [0, *accumulate(len(p.token_ids) for p in text_inputs)],
-            "wanted": [0, *accumulate(len(p.wanted) for p in text_inputs)],
+        offsets = {  # where each text starts, along each extent of the graph
+            "rows": [0, *accumulate(len(text.token_ids) for text in texts)],
+            "wanted": [0, *accumulate(len(text.wanted) for text in texts)],
         }
-        each = [
-            self._columns(p, number, starts["rows"][number]) for number, p in enumerate(text_inputs)
-        ]
+        per_text = [self._inputs(text, i, offsets["rows"][i]) for i, text in enumerate(texts)]
         inputs: dict[str, Array] = {
-            name: np.array([n for columns in each for n in columns[name]], np.int32)[:, None]
+            name: np.array([n for columns in per_text for n in columns[name]], np.int32)[:, None]
             for name in graph.inputs.keys() - {"inputs_embeds"}
         }
         if "inputs_embeds" in graph.inputs:
             width = graph.values[graph.inputs["inputs_embeds"]].width
-            given = inputs["inputs_embeds"] = np.zeros((starts["rows"][-1], width), np.float32)
-            for text_input, start in zip(text_inputs, starts["rows"], strict=False):
-                if text_input.page:
-                    features = self.encode_image(text_input.page, lora)["image_features"]
-                    given[start : start + len(features)] = features
+            inputs["inputs_embeds"] = np.zeros((offsets["rows"][-1], width), np.float32)
+            for text, start in zip(texts, offsets["rows"], strict=False):
+                if text.page:
+                    features = self.encode_image(text.page, lora)["image_features"]
+                    inputs["inputs_embeds"][start : start + len(features)] = features
                     inputs["input_ids"][start : start + len(features)] = EMBEDDED
-        found = _finish(self.executor.execute("text", inputs, lora))
-        spans = {
-            n: list(pairwise(starts[graph.values[i].extent or "rows"]))
-            for n, i in graph.outputs.items()
-        }
-        return [
-            {name: rows[slice(*spans[name][number])] for name, rows in found.items()}
-            for number in range(len(text_inputs))
-        ]
+        outputs: list[Outputs] = [{} for _ in texts]
+        for name, rows in _run_to_end(self.executor.execute("text", inputs, lora)).items():
+            starts = offsets[graph.values[graph.outputs[name]].extent or "rows"]
+            for text_outputs, (start, end) in zip(outputs, pairwise(starts), strict=True):
+                text_outputs[name] = rows[start:end]
+        return outputs
 
-    def _columns(self, text_input: TextInput, number: int, start: int) -> dict[str, Sequence[int]]:
-        ids, embedding = text_input.token_ids, self._manifest.embedding
-        first = embedding.decoder_start_id if embedding else None
+    def _inputs(self, text: TextInput, index: int, start: int) -> dict[str, Sequence[int]]:
+        ids, embedding = text.token_ids, self._manifest.embedding
+        decoder_start_id = embedding.decoder_start_id if embedding else None
         return {
             "input_ids": ids,
-            "position_ids": text_input.position_ids or range(len(ids)),
-            "token_type_ids": text_input.token_type_ids or [0] * len(ids),
-            "sequence_ids": [number] * len(ids),
-            "decoder_input_ids": [first or 0, *ids[:-1]],
-            "query_position": [start + row for row in text_input.wanted],
+            "position_ids": text.position_ids or range(len(ids)),
+            "token_type_ids": text.token_type_ids or [0] * len(ids),
+            "sequence_ids": [index] * len(ids),
+            "decoder_input_ids": [decoder_start_id or 0, *ids[:-1]],
+            "query_position": [start + row for row in text.wanted],
         }
 
 
@@ -99,7 +91,7 @@ class GraphSeq2Seq(GraphEncoder):
         decoder, text = artifact.manifest.decoder, artifact.manifest.text
         assert decoder and text
         self.slots, self.max_beams = text.batch_size, decoder.batch_size // text.batch_size
-        self._length, self._width = decoder.max_seq_len, text.hidden_size
+        self._max_seq_len, self._hidden_size = decoder.max_seq_len, text.hidden_size
         self._tables: dict[int, dict[Beam, array[int]]] = {}
         self._sources: dict[int, tuple[int, Lora | None]] = {}  # each slot's length and adapter
 
@@ -109,20 +101,21 @@ class GraphSeq2Seq(GraphEncoder):
         return self._step({slot: [(start_id,)]}, states)[slot]
 
     def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
-        return self._step(beams, np.empty((0, self._width), np.float32))
+        return self._step(beams, np.empty((0, self._hidden_size), np.float32))
 
     def _step(self, beams: Mapping[int, Sequence[Beam]], states: Floats) -> dict[int, Floats]:
         step, sources = Step("decoder"), []
-        for slot, own in beams.items():
-            before, self._tables[slot] = self._tables[slot], {}
-            for lane, beam in enumerate(own, slot * self.max_beams):
-                block = array("i", [lane * self._length + len(beam) - 1])
-                table = self._tables[slot][beam] = before[beam[:-1]] + block
+        for slot, slot_beams in beams.items():
+            parent_tables, self._tables[slot] = self._tables[slot], {}
+            source_length, lora = self._sources[slot]
+            for row, beam in enumerate(slot_beams, slot * self.max_beams):
+                new_block = array("i", [row * self._max_seq_len + len(beam) - 1])
+                table = self._tables[slot][beam] = parent_tables[beam[:-1]] + new_block
                 step.token_ids.append(beam[-1])
                 step.ends.append(len(beam))
                 step.block_tables.append([table])
-                step.loras.append(self._sources[slot][1])
-                sources.append((slot, self._sources[slot][0]))
+                step.loras.append(lora)
+                sources.append((slot, source_length))
         step.positions = [end - 1 for end in step.ends]
         step.sequences = step.wanted = list(range(len(sources)))
         slots, ends = np.hsplit(np.array(sources, np.int32), 2)
@@ -131,9 +124,9 @@ class GraphSeq2Seq(GraphEncoder):
         return dict(zip(beams, np.split(self.executor.run(step)["logits"], cuts), strict=True))
 
 
-def _finish(work: Generator[float, None, Outputs]) -> Outputs:
+def _run_to_end(work: Generator[float, None, Outputs]) -> Outputs:
     while True:
         try:
             next(work)
-        except StopIteration as done:
-            return done.value
+        except StopIteration as stop:
+            return stop.value

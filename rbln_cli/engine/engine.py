@@ -1,4 +1,4 @@
-"""The loop: plan a step, execute it, and hand each job its logits."""
+"""The engine loop: schedule a step, execute it, and hand each job its logits."""
 
 import itertools
 import os
@@ -9,126 +9,128 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.artifact.memory import PoolShape, blocks_per_sequence
-from rbln_cli.engine.blocks import BlockPool
-from rbln_cli.engine.drafts import Drafter
+from rbln_cli.engine.block_pool import BlockPool
 from rbln_cli.engine.encoder_cache import EncoderCache
 from rbln_cli.engine.executor import EMBEDDED, Executor, Step
-from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.job import Floats, Job, Outputs
+from rbln_cli.engine.ngram_proposer import NgramProposer
 from rbln_cli.engine.protocols import Occupancy
-from rbln_cli.engine.scheduler import Limits, Scheduler, Slice, StepPlan
-from rbln_cli.engine.sequence import Sequence, Span
+from rbln_cli.engine.scheduler import Chunk, Scheduler, SchedulerConfig, StepPlan
+from rbln_cli.engine.sequence import PlaceholderSpan, Sequence
 from rbln_cli.prompt.record import TiledImage
 
-PATIENCE_SECONDS = 0.05  # in a step, with all the jobs that are slow to decide on a token
-STEP_SECONDS = 0.3  # a group's prompt is read in chunks that keep others waiting about so long
-MIN_ROWS = 32  # below this, reading the weights is most of a step
-SPARE_SEATS = 8  # sequences that may run beyond a batch, taking turns at its rows
+GRAMMAR_WAIT_SECONDS = 0.05  # how long a step waits for the token masks of all its jobs
+TARGET_STEP_SECONDS = 0.3  # prefill chunks are sized to keep other groups waiting about so long
+MIN_PREFILL_TOKENS = 32  # below this, loading the weights is most of a step
+MAX_EXTRA_SEQS = 8  # sequences that may run beyond a batch, and share its rows
 
 
 @dataclass
-class _Entry:
+class _JobState:
     job: Job
-    drafter: Drafter | None
-    rows: dict[Span, Floats] = field(default_factory=dict)
-    encoding: Iterator[bool] | None = None  # of its images, between two tiles
-    encoded_at: float = 0.0  # when its last tile was
+    proposer: NgramProposer | None
+    embeddings: dict[PlaceholderSpan, Floats] = field(default_factory=dict)
+    encoding: Iterator[bool] | None = None  # the work on its images, paused between two tiles
+    last_tile_at: float = 0.0
 
 
 class Engine:
+    """Ctrl-C can land between any two lines. So `_is_updating` is set while the scheduler changes,
+    and an update that finds it still set resets the scheduler: every job is then recomputed."""
+
     def __init__(self, executor: Executor, decoder: Decoder, pools: list[PoolShape]) -> None:
         self.executor, self.batch_size = executor, decoder.batch_size
-        seats = [p.num_blocks // blocks_per_sequence(decoder, p.window) for p in pools if p.window]
-        self._limits = Limits(
+        fitting = [
+            p.num_blocks // blocks_per_sequence(decoder, p.window) for p in pools if p.window
+        ]
+        self._config = SchedulerConfig(
             decoder.kvcache_block_size,
             decoder.decoder_batch_sizes,
             decoder.prefill_chunk_size,
             decoder.image_prefill_chunk_size,
-            min([SPARE_SEATS, *(count - decoder.batch_size for count in seats)]),
+            min([MAX_EXTRA_SEQS, *(count - decoder.batch_size for count in fitting)]),
         )
-        self._shapes, self._vocab_size = pools, decoder.vocab_size
-        self._images, self._max_rows = EncoderCache(executor), MIN_ROWS
-        self._entries: dict[Sequence, _Entry] = {}
-        self._restart()
+        self._pool_shapes, self._vocab_size = pools, decoder.vocab_size
+        self._encoder_cache = EncoderCache(executor)
+        self._max_prefill_tokens = MIN_PREFILL_TOKENS
+        self._states: dict[Sequence, _JobState] = {}
+        self._reset()
 
-    def _restart(self) -> None:
-        """Ctrl-C can land between any two lines. If it lands while the books are being kept, they
-        are started afresh, and every job recomputes what it had."""
-        pools = [BlockPool(shape.num_blocks, shape.window) for shape in self._shapes]
-        self.scheduler = Scheduler(self._limits, pools)
-        for sequence, entry in list(self._entries.items()):
-            tokens = None if entry.job.finished else entry.job.resume()
-            if tokens is None:
-                entry.job.finished = True
-                del self._entries[sequence]
+    def _reset(self) -> None:
+        pools = [BlockPool(shape.num_blocks, shape.window) for shape in self._pool_shapes]
+        self.scheduler = Scheduler(self._config, pools)
+        for seq, state in list(self._states.items()):
+            token_ids = None if state.job.finished else state.job.resume()
+            if token_ids is None:
+                state.job.finished = True
+                del self._states[seq]
                 continue
-            sequence.tokens, sequence.draft, entry.encoding = tokens, [], None
-            sequence.tables, sequence.computed = [], 0
-            self.scheduler.add(sequence)
-        self._encoding: tuple[Sequence, Iterator[bool]] | None = None  # in mid-tile
-        self._books_open = False
+            seq.token_ids, seq.draft_token_ids = token_ids, []
+            seq.block_tables, seq.num_computed_tokens = [], 0
+            state.encoding = None
+            self.scheduler.add(seq)
+        self._mid_tile: tuple[Sequence, Iterator[bool]] | None = None  # the vision tower's work
+        self._is_updating = False
 
-    def _open_books(self) -> None:
-        if self._books_open:
-            self._restart()
-        self._books_open = True
+    def _begin_update(self) -> None:
+        if self._is_updating:
+            self._reset()
+        self._is_updating = True
 
     def submit(self, job: Job) -> None:
         """A job that was cancelled goes on from the tokens that it has."""
-        tokens = job.resume()
-        job.finished = tokens is None
-        if tokens is None:
+        token_ids = job.resume()
+        job.finished = token_ids is None
+        if token_ids is None:
             return
         salt = job.lora.digests["decoder"] if job.lora else bytes(32)
-        sequence = Sequence(
-            tokens=tokens,
-            salt=salt if job.use_caches else os.urandom(32),
-            max_reused=min(job.watched, default=None),
-            group=job.group,
-            max_rows=self._max_rows if job.group else None,  # group 0 has the engine to itself
-        )
-        entry = _Entry(job, Drafter(self._vocab_size) if job.speculate else None)
-        for insert in job.prompt.placeholders:
-            span = Span(insert.start, insert.end, insert.digest, insert.bidirectional)
-            sequence.spans.append(span)
-            if isinstance(insert.content, TiledImage):
-                span.ready = False
+        seq = Sequence(token_ids, salt if job.use_caches else os.urandom(32), group=job.group)
+        seq.max_cached_tokens = min(job.watched, default=None)
+        if job.group:  # group 0 has the engine to itself
+            seq.max_prefill_tokens = self._max_prefill_tokens
+        state = _JobState(job, NgramProposer(self._vocab_size) if job.speculate else None)
+        for item in job.prompt.placeholders:
+            span = PlaceholderSpan(item.start, item.end, item.digest, item.bidirectional)
+            seq.spans.append(span)
+            if isinstance(item.content, TiledImage):
+                span.is_encoded = False
             else:
-                entry.rows[span] = insert.content
-        self._open_books()
-        self._entries[sequence] = entry
-        self.scheduler.add(sequence)
-        self._books_open = False
+                state.embeddings[span] = item.content
+        self._begin_update()
+        self._states[seq] = state
+        self.scheduler.add(seq)
+        self._is_updating = False
 
     def cancel(self, job: Job) -> None:
-        self._open_books()
-        for sequence in [s for s, entry in self._entries.items() if entry.job is job]:
-            self._finish(sequence)
-        self._books_open = False
+        self._begin_update()
+        for seq in [seq for seq, state in self._states.items() if state.job is job]:
+            self._finish(seq)
+        self._is_updating = False
 
     def step(self) -> None:
-        self._open_books()
-        held = [sequence for sequence in self._entries if sequence.held]
-        for sequence in held:
-            sequence.held = not self._entries[sequence].job.wait(0)
-        plan = self.scheduler.plan()
-        self._books_open = False
+        self._begin_update()
+        blocked = [seq for seq in self._states if seq.waits_for_grammar]
+        for seq in blocked:
+            seq.waits_for_grammar = not self._states[seq].job.wait_for_token(0)
+        plan = self.scheduler.schedule()
+        self._is_updating = False
         if plan:
-            step = self._lay_out(plan)
+            step = self._prepare_inputs(plan)
             started = time.monotonic()
             outputs = self.executor.run(step)
-            self._pace(plan, len(step.token_ids), time.monotonic() - started)
-            self._books_open = True
-            self._deliver(plan, outputs)
-            self._books_open = False
-        elif held and not self._encoding:
-            self._entries[held[0]].job.wait(PATIENCE_SECONDS / len(held))
+            self._tune_chunk_size(plan, len(step.token_ids), time.monotonic() - started)
+            self._is_updating = True
+            self._process_outputs(plan, outputs)
+            self._is_updating = False
+        elif blocked and not self._mid_tile:
+            self._states[blocked[0]].job.wait_for_token(GRAMMAR_WAIT_SECONDS / len(blocked))
         self._encode_images()
 
     def occupancy(self) -> Occupancy:
         scheduler = self.scheduler
-        blocks = sum(pool.num_blocks for pool in scheduler.pools)
+        total = sum(pool.num_blocks for pool in scheduler.pools)
         free = sum(pool.num_free_blocks for pool in scheduler.pools)
-        return Occupancy(len(scheduler.running), len(scheduler.waiting), blocks - free, blocks)
+        return Occupancy(len(scheduler.running), len(scheduler.waiting), total - free, total)
 
     def describe(self) -> dict[str, Any]:
         return self.executor.describe()
@@ -136,107 +138,116 @@ class Engine:
     def measure_bandwidth(self) -> float:
         return self.executor.measure_bandwidth()
 
-    def _pace(self, plan: StepPlan, rows: int, seconds: float) -> None:
-        """A chunk takes longer as its context grows. A new sequence starts at the latest pace."""
-        if rows >= MIN_ROWS:
-            self._max_rows = max(MIN_ROWS, int(rows * STEP_SECONDS / seconds))
-            for piece in plan.slices:
-                if piece.sequence.max_rows:
-                    piece.sequence.max_rows = self._max_rows
+    def _tune_chunk_size(self, plan: StepPlan, num_tokens: int, seconds: float) -> None:
+        """A chunk takes longer as its context grows. A new sequence starts at the latest size."""
+        if num_tokens >= MIN_PREFILL_TOKENS:
+            size = max(MIN_PREFILL_TOKENS, int(num_tokens * TARGET_STEP_SECONDS / seconds))
+            self._max_prefill_tokens = size
+            for chunk in plan.chunks:
+                if chunk.seq.max_prefill_tokens:
+                    chunk.seq.max_prefill_tokens = size
 
-    def _lay_out(self, plan: StepPlan) -> Step:
+    def _prepare_inputs(self, plan: StepPlan) -> Step:
         step = Step(plan.graph)
-        for number, piece in enumerate(plan.slices):
-            sequence, start, end = piece.sequence, piece.start, piece.end
-            entry, shift = self._entries[sequence], len(step.token_ids) - start
-            step.token_ids += (
-                sequence.tokens[start:end] + sequence.draft[: max(0, end - len(sequence.tokens))]
-            )
+        for index, chunk in enumerate(plan.chunks):
+            seq, start, end = chunk
+            state = self._states[seq]
+            offset = len(step.token_ids) - start  # from a position to its row of the step
+            step.token_ids += seq.token_ids[start:end]
+            step.token_ids += seq.draft_token_ids[: max(0, end - len(seq.token_ids))]
             step.positions += range(start, end)
             step.ends += range(start + 1, end + 1)
-            step.sequences += [number] * (end - start)
-            step.block_tables.append(sequence.tables)
-            step.loras.append(entry.job.lora)
-            for span in sequence.spans:
-                if (low := max(start, span.start)) < (high := min(end, span.end)):
-                    step.token_ids[shift + low : shift + high] = [EMBEDDED] * (high - low)
-                    rows = entry.rows[span][low - span.start : high - span.start]
-                    step.embeddings.append((shift + low, rows))
+            step.sequences += [index] * (end - start)
+            step.block_tables.append(seq.block_tables)
+            step.loras.append(state.job.lora)
+            for span in seq.spans:
+                low, high = max(start, span.start), min(end, span.end)
+                if low < high:
+                    step.token_ids[offset + low : offset + high] = [EMBEDDED] * (high - low)
+                    rows = state.embeddings[span][low - span.start : high - span.start]
+                    step.embeddings.append((offset + low, rows))
                     if span.bidirectional:
-                        step.ends[shift + low : shift + high] = [span.end] * (high - low)
-            step.wanted += [shift + position for position in _wanted(piece, entry.job)]
+                        step.ends[offset + low : offset + high] = [span.end] * (high - low)
+            step.wanted += [offset + position for position in _output_positions(chunk, state.job)]
         return step
 
-    def _deliver(self, plan: StepPlan, outputs: dict[str, Floats]) -> None:
-        first, places = 0, []
-        for piece in plan.slices:
-            job = self._entries[piece.sequence].job
-            places.append(rows := dict(zip(_wanted(piece, job), itertools.count(first))))
-            first += len(rows)
-            if (row := rows.get(len(piece.sequence.tokens) - 1)) is not None:
-                job.prepare(outputs["logits"][row])  # all of them first, to work side by side
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        for piece, rows in zip(plan.slices, places, strict=True):
-            self._take(piece, rows, outputs, deadline)
+    def _process_outputs(self, plan: StepPlan, outputs: Outputs) -> None:
+        """Every job starts on its token before any is waited for, so grammars work in parallel."""
+        next_row, row_maps = itertools.count(), []
+        for chunk in plan.chunks:
+            job, last = self._states[chunk.seq].job, len(chunk.seq.token_ids) - 1
+            rows = {position: next(next_row) for position in _output_positions(chunk, job)}
+            row_maps.append(rows)
+            if last in rows:
+                job.start_token(outputs["logits"][rows[last]])
+        deadline = time.monotonic() + GRAMMAR_WAIT_SECONDS
+        for chunk, rows in zip(plan.chunks, row_maps, strict=True):
+            self._sample(chunk, rows, outputs, deadline)
 
-    def _take(
-        self, piece: Slice, rows: dict[int, int], outputs: dict[str, Floats], deadline: float
-    ) -> None:
-        """`rows` says where each wanted position's outputs are. A drafted token counts only if it
-        is the one that the job then chooses, so drafts never change a reply. A job that has not
-        decided by the deadline is held, and has that position computed again once it has."""
-        sequence, entry = piece.sequence, self._entries[piece.sequence]
-        job, tokens, draft = entry.job, sequence.tokens, iter(sequence.draft)
-        job.cached_tokens = sequence.reused or 0
-        job.prefill_share = min(1, piece.end / len(tokens))
-        computed, done = piece.end, False
+    def _sample(self, chunk: Chunk, rows: dict[int, int], outputs: Outputs, until: float) -> None:
+        """`rows` maps positions to rows of the outputs. A draft token is accepted only if the job
+        chooses it too, so speculation never changes a reply. A job whose grammar is not ready
+        by `until` is set aside, and its last position is computed again later."""
+        seq, _, num_computed = chunk
+        state, token_ids, drafts = self._states[seq], seq.token_ids, iter(seq.draft_token_ids)
+        job, is_done = state.job, False
+        job.cached_tokens = seq.num_cached_tokens or 0
+        job.prefill_share = min(1, chunk.end / len(token_ids))
         for position, row in rows.items():
             if position in job.watched:
                 job.record(position, {name: values[row] for name, values in outputs.items()})
-            if position == len(tokens) - 1:
-                job.prepare(logits := outputs["logits"][row])
-                if not job.wait(max(0, deadline - time.monotonic())):
-                    sequence.held, computed = True, position
+            if position == len(token_ids) - 1:
+                logits = outputs["logits"][row]
+                job.start_token(logits)
+                if not job.wait_for_token(max(0, until - time.monotonic())):
+                    seq.waits_for_grammar, num_computed = True, position
                     break
-                token, computed = job.next_token(logits), position + 1
-                done = token is None
-                tokens += [] if token is None else [token]
-                if done or token != next(draft, None):
+                token, num_computed = job.next_token(logits), position + 1
+                if token is None:
+                    is_done = True
                     break
-        self.scheduler.advance(sequence, computed)
-        if done:
-            self._finish(sequence)
-        elif sequence.held:
-            sequence.draft = []
-        elif entry.drafter and sequence.pending == 1 and len(tokens) > len(job.prompt.token_ids):
-            sequence.draft = entry.drafter.propose(tokens, job.max_length - len(tokens) - 1)
+                token_ids.append(token)
+                if token != next(drafts, None):
+                    break
+        self.scheduler.kv_cache.mark_computed(seq, num_computed)
+        is_decoding = seq.num_pending_tokens == 1 and len(token_ids) > len(job.prompt.token_ids)
+        if is_done:
+            self._finish(seq)
+        elif seq.waits_for_grammar:
+            seq.draft_token_ids = []
+        elif state.proposer and is_decoding:
+            max_drafts = job.max_length - len(token_ids) - 1
+            seq.draft_token_ids = state.proposer.propose(token_ids, max_drafts)
 
-    def _finish(self, sequence: Sequence) -> None:
-        self._entries[sequence].job.finished = True
-        del self._entries[sequence]
-        self.scheduler.remove(sequence)
+    def _finish(self, seq: Sequence) -> None:
+        self._states[seq].job.finished = True
+        del self._states[seq]
+        self.scheduler.remove(seq)
 
     def _encode_images(self) -> None:
-        """A tower takes seconds, so it runs in slices between the steps of other requests, and
-        groups take turns at it, a tile each."""
-        encoding, self._encoding = self._encoding, None
-        if encoding is None or encoding[0] not in self._entries:
-            oldest = {s.group: s for s in reversed(self.scheduler.running) if not s.ready}
+        """A vision tower takes seconds, so it runs in slices between steps, and groups alternate
+        at it, a tile each. Work is detached while it runs, so that Ctrl-C discards it."""
+        mid_tile, self._mid_tile = self._mid_tile, None
+        if mid_tile and mid_tile[0] in self._states:
+            seq, work = mid_tile
+        else:
+            running = reversed(self.scheduler.running)
+            oldest = {seq.group: seq for seq in running if not seq.images_are_encoded}
             if not oldest:
                 return
-            sequence = min(oldest.values(), key=lambda s: self._entries[s].encoded_at)
-            entry = self._entries[sequence]
-            work, entry.encoding = entry.encoding, None
-            encoding = sequence, work or self._images.encode(entry.job, sequence, entry.rows)
-        entry, is_in_tile = self._entries[encoding[0]], next(encoding[1], None)
-        if is_in_tile:
-            self._encoding = encoding
-        elif is_in_tile is not None:
-            entry.encoding, entry.encoded_at = encoding[1], time.monotonic()
+            seq = min(oldest.values(), key=lambda seq: self._states[seq].last_tile_at)
+            state = self._states[seq]
+            paused, state.encoding = state.encoding, None
+            work = paused or self._encoder_cache.encode(state.job, seq, state.embeddings)
+        is_mid_tile = next(work, None)
+        if is_mid_tile:
+            self._mid_tile = seq, work
+        elif is_mid_tile is not None:
+            self._states[seq].encoding, self._states[seq].last_tile_at = work, time.monotonic()
 
 
-def _wanted(piece: Slice, job: Job) -> list[int]:
-    last = len(piece.sequence.tokens) - 1
+def _output_positions(chunk: Chunk, job: Job) -> list[int]:
+    last = len(chunk.seq.token_ids) - 1
     if not job.watched:
-        return list(range(last, piece.end))
-    return [p for p in range(piece.start, piece.end) if p >= last or p in job.watched]
+        return list(range(last, chunk.end))
+    return [p for p in range(chunk.start, chunk.end) if p >= last or p in job.watched]

@@ -16,19 +16,18 @@ EMBEDDED = -1  # the token id of a row that comes as an embedding
 
 @dataclass
 class Step:
-    """A flat list of rows. Those of one sequence are together, in order."""
+    """The inputs of one forward pass, a row for each token. A sequence's rows are together."""
 
     graph: str
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # one past the last position that a row sees
-    sequences: list[int] = field(default_factory=list)
-    embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # a first row, and rows
+    ends: list[int] = field(default_factory=list)  # a row attends to the positions before its end
+    sequences: list[int] = field(default_factory=list)  # each row's index into `block_tables`
+    embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # each with its first row
     wanted: list[int] = field(default_factory=list)  # the rows whose outputs are returned
     source: dict[str, Array] = field(default_factory=dict)  # cross-attention's inputs, by name
-    # For each sequence.
-    block_tables: list[list["array[int]"]] = field(default_factory=list)
-    loras: list[Lora | None] = field(default_factory=list)
+    block_tables: list[list["array[int]"]] = field(default_factory=list)  # by sequence, then pool
+    loras: list[Lora | None] = field(default_factory=list)  # by sequence
 
 
 class OpEvent(NamedTuple):
@@ -46,13 +45,13 @@ class Executor(Protocol):
     def measure_bandwidth(self) -> float: ...
 
     def run(self, step: Step) -> Outputs:
-        """Each output, with a row for each wanted row. They are good until the next step."""
+        """Each output, with a row for each wanted row. They are valid until the next step."""
 
     def execute(
         self, role: str, inputs: Mapping[str, Array], lora: Lora | None
     ) -> Generator[float, None, Outputs]:
-        """Runs a module that has no cache a little at a time, yielding the share done. Steps may
-        run in between. An input has the rows to use, and the outputs are the caller's."""
+        """Runs a module that has no KV cache in slices, yielding the fraction done. Steps may run
+        in between. The inputs have no padding, and the caller may keep the outputs."""
 
 
 def encode_image(

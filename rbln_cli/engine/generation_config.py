@@ -1,4 +1,4 @@
-"""Reads a checkpoint's generation_config.json. Every key of transformers' is classed here.
+"""Reads a checkpoint's generation_config.json. Each of transformers' keys is in a table here.
 
 An artifact keeps the file as it was, so this runs at each load as well as at the compile.
 """
@@ -19,7 +19,7 @@ _Ids = Annotated[list[_Count], Meta(min_length=1)]
 _SETTINGS = {field.name: field.type for field in msgspec.structs.fields(Search)}
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
-# With the values that each may have.
+# The keys that rbln acts on, with the type of each.
 HONOURED: dict[str, Any] = {
     **{key: _SETTINGS[key] for key in (*_SAMPLING, "num_beams", "length_penalty")},
     **dict.fromkeys(("max_length", "min_length", "min_new_tokens", "no_repeat_ngram_size"), _Count),
@@ -62,27 +62,23 @@ HARMLESS = {
     *("target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("forced_decoder_ids", "chat_format", "trust_remote_code"),
 }
-KNOWN = {*HONOURED, *UNSUPPORTED, *UNSUPPORTED_IN_SAMPLING, *UNSUPPORTED_IN_BEAMS, *NOTED}
-KNOWN |= HARMLESS
+_AFFECT_OUTPUT = {*HONOURED, *UNSUPPORTED, *UNSUPPORTED_IN_SAMPLING, *UNSUPPORTED_IN_BEAMS, *NOTED}
+KNOWN = _AFFECT_OUTPUT | HARMLESS
 
 
 def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """What transformers takes from config.json when there is no generation_config.json."""
-    parts = (config.get("text_config") or {}, config)
-    return {
-        key: value
-        for part in parts
-        for key, value in part.items()
-        if key in KNOWN - HARMLESS and value is not None
-    }
+    items = [*(config.get("text_config") or {}).items(), *config.items()]
+    return {key: value for key, value in items if key in _AFFECT_OUTPUT and value is not None}
 
 
-def load(artifact: Artifact, progress: Progress) -> dict[str, Any]:
+def load(artifact: Artifact, progress: Progress, has_beams: bool | None = None) -> dict[str, Any]:
     """Release 0.1.0 left some settings in config.json, and recorded no caveats for any."""
     stored, manifest = artifact.json(FILE), artifact.manifest
     if manifest.source.files and FILE not in manifest.source.files:
         stored = from_model_config(artifact.json("config.json")) | stored
-    for caveat in caveats(stored, manifest.task):
+    has_beams = manifest.text is not None if has_beams is None else has_beams  # SHIM
+    for caveat in caveats(stored, has_beams):
         if caveat not in manifest.caveats:
             progress.note(caveat)
     return stored
@@ -90,8 +86,8 @@ def load(artifact: Artifact, progress: Progress) -> dict[str, Any]:
 
 def honoured(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that we act on, checked. `caveats` names any value that is left out as invalid."""
-    found = {key: _checked(key, stored.get(key)) for key in HONOURED}
-    return {key: value for key, value in found.items() if value is not None}
+    checked = {key: _checked(key, stored.get(key)) for key in HONOURED}
+    return {key: value for key, value in checked.items() if value is not None}
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -111,24 +107,24 @@ def _checked(key: str, value: Any) -> Any:
 
 def sampling(config: Mapping[str, Any]) -> Sampling:
     """`config` is from `honoured`. What it leaves out has transformers' default."""
-    given = {key: config[key] for key in _SAMPLING if key in config}
     defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 50}
-    return Sampling(**defaults | given)
+    return Sampling(**defaults | {key: config[key] for key in _SAMPLING if key in config})
 
 
 def in_use(stored: Mapping[str, Any], neutral: Mapping[str, Any]) -> list[str]:
     return [key for key, value in neutral.items() if stored.get(key) not in (None, [], value)]
 
 
-def unsupported(task: str) -> dict[str, Any]:
-    if task == "summarize":
-        return UNSUPPORTED | UNSUPPORTED_IN_BEAMS | {"stop_strings": None}
-    return UNSUPPORTED
+def unsupported(has_beams: bool | str) -> dict[str, Any]:
+    """`has_beams` says that the model generates by beam search, as an encoder-decoder does."""
+    has_beams = has_beams in (True, "summarize")  # SHIM
+    return UNSUPPORTED | UNSUPPORTED_IN_BEAMS | {"stop_strings": None} if has_beams else UNSUPPORTED
 
 
-def caveats(stored: Mapping[str, Any], task: str) -> Iterator[str]:
-    """Where replies may differ from transformers'."""
-    config, has_beams = honoured(stored), task == "summarize"
+def caveats(stored: Mapping[str, Any], has_beams: bool | str) -> Iterator[str]:
+    """Says where replies may differ from transformers'."""
+    has_beams = has_beams in (True, "summarize")  # SHIM
+    config = honoured(stored)
     for key in HONOURED:
         if key not in config and stored.get(key) is not None:
             yield f"The checkpoint's {key} of {stored[key]!r:.60} is not valid, and is ignored"
@@ -137,7 +133,7 @@ def caveats(stored: Mapping[str, Any], task: str) -> Iterator[str]:
             f"The checkpoint asks for num_beams {config['num_beams']}, and a chat has no beam "
             "search: its replies are those of num_beams 1"
         )
-    for key in in_use(stored, unsupported(task) | NOTED):
+    for key in in_use(stored, unsupported(has_beams) | NOTED):
         yield f"The checkpoint's {key} is not supported, and is ignored"
     for key in in_use(stored, UNSUPPORTED_IN_SAMPLING):
         yield f"The checkpoint's {key} is not supported, and is ignored when a reply is sampled"

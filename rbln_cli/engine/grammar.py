@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON Schema. The processes of `matcher.py` say which tokens may come next."""
+"""Structured output: holds a reply to a JSON Schema, by token masks from `matcher.py`."""
 
 import json
 import os
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 MAX_SCHEMA_CHARACTERS = 1_000_000
 COMPILE_SECONDS, TOKEN_SECONDS = 5, 2  # of processor time
 MEMORY_BYTES = 2 << 30
-KEPT_SCHEMAS = 32
-QUICK_SECONDS = 0.5  # a schema that takes longer to compile is large too, so only one is kept
+MAX_CACHED_SCHEMAS = 32
+SLOW_COMPILE_SECONDS = 0.5  # a slower schema is large too, so only one such is cached
 _TOO_COSTLY = (
     f"it nests too deeply, or needs more than the limits of {COMPILE_SECONDS} s to compile, "
     f"{TOKEN_SECONDS} s for a token and {MEMORY_BYTES >> 30} GB of memory"
@@ -30,7 +30,7 @@ _TOO_COSTLY = (
 
 
 class _Process:
-    """It lives as long as this object does."""
+    """A matcher process. It ends when this object is dropped, which closes its connection."""
 
     def __init__(self, connection: "Connection") -> None:
         self.connection = connection
@@ -51,7 +51,7 @@ class _Process:
 
     @property
     def has_ended(self) -> bool:
-        """For one that only forks, and so has nothing else to say."""
+        """Only for a process that does nothing but fork, and so never sends anything."""
         return self.connection.poll(0)
 
     def send(self, *message: Any) -> None:
@@ -70,35 +70,36 @@ class _Process:
 
 
 class Constraint:
-    """One reply's place in its schema. It has a process from its first token to its last."""
+    """One reply's grammar state. At the first token it forks a process from the schema's."""
 
     def __init__(self, compiled: _Process, mask: bytes) -> None:
         self._process: _Process | None = compiled
-        self._mask, self._has_forked, self._is_offered = mask, False, False
+        self._mask = mask
+        self._has_forked = self._is_pending = False
 
-    def masked(self, logits: Floats) -> Floats:
+    def apply_mask(self, logits: Floats) -> Floats:
         bits = np.frombuffer(self._mask, np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         return np.where(allowed, logits, np.float32(-np.inf))
 
-    def offer(self, token: int) -> None:
-        """Starts the work of `advance` on this token, and does not wait for it."""
+    def send_token(self, token: int) -> None:
+        """Starts the work of `accept_token` on this token, and does not wait for it."""
         assert self._process
         if not self._has_forked:
             self._process, self._has_forked = self._process.fork(), True
         self._process.send(token, TOKEN_SECONDS)
-        self._is_offered = True
+        self._is_pending = True
 
     def wait(self, seconds: float) -> bool:
-        """False if the work on an offered token is still not done after so long."""
-        return not (self._is_offered and self._process) or self._process.connection.poll(seconds)
+        """False if the mask after the token that was sent is still not ready after so long."""
+        return not (self._is_pending and self._process) or self._process.connection.poll(seconds)
 
-    def advance(self, token: int) -> bool:
-        """True once the value is whole, and nothing can be added to it."""
-        if not self._is_offered:
-            self.offer(token)
+    def accept_token(self, token: int) -> bool:
+        """Returns True once the JSON value is complete, and nothing can be added to it."""
+        if not self._is_pending:
+            self.send_token(token)
         assert self._process
-        self._is_offered = False
+        self._is_pending = False
         try:
             self._mask = self._process.receive()
         except ValueError as error:
@@ -113,37 +114,43 @@ class Constraint:
 
 
 class Grammars:
-    """Compiles schemas for one vocabulary, and keeps the latest."""
+    """Compiles schemas for one vocabulary, and caches the latest."""
 
     def __init__(self, definition: str, vocab_size: int, end_ids: Sequence[int]) -> None:
         """`definition` is a tokenizer.json, and `vocab_size` covers it and the logits."""
         require_extra("schema", "a JSON Schema", "llguidance", "jsonschema")
-        vocabulary = self._vocabulary = _start()
-        vocabulary.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
+        process = self._vocabulary = _start_matcher()
+        process.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
         try:
-            vocabulary.receive("the process that reads it ended; check that memory is not short")
+            process.receive("the process that reads it ended; check that memory is not short")
         except ValueError as error:
             raise RequestError(f"this model's tokenizer cannot follow a schema: {error}") from None
-        self._kept: dict[str, tuple[_Process, bytes]] = {}  # least recently used first
-        self._large, self._lock = "", Lock()
+        self._cache: dict[str, tuple[_Process, bytes]] = {}  # least recently used first
+        self._slow_schema, self._lock = "", Lock()
 
     @property
     def has_ended(self) -> bool:
         return self._vocabulary.has_ended
 
-    def _compiled(self, schema: str) -> tuple[_Process, bytes]:
-        started, found = time.monotonic(), self._kept.get(schema)
-        if found is None or found[0].has_ended:
-            found = _compile(self._vocabulary, schema)
+    def _compile(self, schema: str) -> tuple[_Process, bytes]:
+        """The schema's process, and the mask of the first token."""
+        started, compiled = time.monotonic(), self._cache.get(schema)
+        if compiled is None or compiled[0].has_ended:
+            process = self._vocabulary.fork()
+            process.send(schema, COMPILE_SECONDS)
+            try:
+                compiled = process, process.receive()
+            except ValueError as error:
+                raise _unsupported(str(error)) from None
         with self._lock:
-            if time.monotonic() - started > QUICK_SECONDS:
-                self._kept.pop(self._large, None)
-                self._large = schema
-            self._kept.pop(schema, None)
-            self._kept[schema] = found
-            if len(self._kept) > KEPT_SCHEMAS:
-                del self._kept[next(iter(self._kept))]
-        return found
+            if time.monotonic() - started > SLOW_COMPILE_SECONDS:
+                self._cache.pop(self._slow_schema, None)
+                self._slow_schema = schema
+            self._cache.pop(schema, None)
+            self._cache[schema] = compiled
+            if len(self._cache) > MAX_CACHED_SCHEMAS:
+                del self._cache[next(iter(self._cache))]
+        return compiled
 
     def constraint(self, schema: Mapping[str, Any]) -> Constraint:
         try:
@@ -156,10 +163,10 @@ class Grammars:
             raise RequestError(
                 f"the JSON Schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters"
             )
-        return Constraint(*self._compiled(text))
+        return Constraint(*self._compile(text))
 
 
-def _start() -> _Process:
+def _start_matcher() -> _Process:
     from multiprocessing import Pipe
 
     ours, theirs = Pipe()
@@ -175,16 +182,6 @@ def _start() -> _Process:
         )
     Thread(target=process.wait, name="reap", daemon=True).start()
     return _Process(ours)
-
-
-def _compile(vocabulary: _Process, schema: str) -> tuple[_Process, bytes]:
-    """With the first token's mask."""
-    compiled = vocabulary.fork()
-    compiled.send(schema, COMPILE_SECONDS)
-    try:
-        return compiled, compiled.receive()
-    except ValueError as error:
-        raise _unsupported(str(error)) from None
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

@@ -1,7 +1,7 @@
-"""What llguidance does not keep of a JSON Schema by itself.
+"""Enforces the parts of a JSON Schema that llguidance gets wrong.
 
-It may write the very number that a bound excludes, and it counts a repeated key as two properties.
-Both are prevented here, and a whole reply is validated too, for whatever else it may get wrong.
+llguidance may allow the very number that a bound excludes, and counts a repeated key as two
+properties. Both are prevented here, and the finished reply is validated in case it misses more.
 """
 
 import json
@@ -16,10 +16,7 @@ from typing import Any, NamedTuple
 import jsonschema  # type: ignore[import-untyped, unused-ignore]
 import referencing
 
-_BOUNDS = {
-    end + kind for end in ("min", "max") for kind in ("imum", "Length", "Items", "Properties")
-}
-_BOUNDS |= {"exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_BOUND = re.compile("(min|max)(imum|Length|Items|Properties)|exclusiveM(in|ax)imum|multipleOf")
 _DATA = ("const", "enum", "default", "examples")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")  # their keys are not keywords
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
@@ -27,25 +24,25 @@ _DIGITS = 15  # llguidance may round a number that has more
 _SMALLEST_STEP = 1e-20  # the float after 0 has 324 digits, and a bound is spelled out in a regex
 
 
-def normalised(node: Any, key: str = "") -> Any:
-    """The same schema, with bounds that llguidance keeps. One written "3" can only mean 3."""
-    if key in _BOUNDS and isinstance(node, str) and _NUMBER.fullmatch(node):
+def normalize(node: Any, key: str = "") -> Any:
+    """The same schema, with bounds that llguidance enforces. A bound of "3" can only mean 3."""
+    if _BOUND.fullmatch(key) and isinstance(node, str) and _NUMBER.fullmatch(node):
         return json.loads(node)
     if key in _DATA or not isinstance(node, list | dict):
         return node
     if isinstance(node, list):
-        return list(map(normalised, node))
+        return list(map(normalize, node))
     if key in _NAMED:
-        return {name: normalised(item) for name, item in node.items()}
-    schema = {name: normalised(item, name) for name, item in node.items()}
+        return {name: normalize(item) for name, item in node.items()}
+    schema = {name: normalize(item, name) for name, item in node.items()}
     _tighten(schema, "exclusiveMinimum", "minimum", 1)
     _tighten(schema, "exclusiveMaximum", "maximum", -1)
     return schema
 
 
 def _tighten(schema: dict[str, Any], exclusive: str, inclusive: str, sign: int) -> None:
-    """llguidance may write an exclusive bound that lies between its range and zero. An inclusive
-    one just inside it is kept."""
+    """llguidance may allow an exclusive bound that lies between its range and zero, so this adds
+    an inclusive bound just inside it."""
     if isinstance(schema.get(exclusive), bool):  # as draft 4 spells it
         is_exclusive = schema.pop(exclusive)
         if is_exclusive and inclusive in schema:
@@ -59,7 +56,7 @@ def _tighten(schema: dict[str, Any], exclusive: str, inclusive: str, sign: int) 
 
 
 def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Exception]:
-    """In decimal, since 0.07 is no multiple of 0.01 as floats."""
+    """Checks in decimal, since 0.07 is not a multiple of 0.01 as floats."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
@@ -69,44 +66,46 @@ _Validator = jsonschema.validators.extend(
 )
 
 
-def violation(schema: dict[str, Any], text: bytes) -> str | None:
-    """How a whole reply breaks its schema, if it does."""
-    own = {key: value for key, value in schema.items() if key != "$schema"}
+def find_violation(schema: dict[str, Any], text: bytes) -> str | None:
+    """Says how a finished reply breaks its schema, if it does."""
+    schema = {key: value for key, value in schema.items() if key != "$schema"}
     try:
-        validator = _Validator(own, registry=referencing.Registry())  # which fetches nothing
+        validator = _Validator(schema, registry=referencing.Registry())  # which fetches nothing
         with warnings.catch_warnings(action="error", category=FutureWarning):  # of [[:alpha:]]
             error = next(validator.iter_errors(json.loads(text)), None)
-    except Exception:  # only llguidance reads it: a pattern with \p{L}, or an older draft's form
+    except Exception:  # jsonschema cannot read it: a pattern with \p{L}, or an older draft's form
         return None
     return error and f"at {error.json_path}, {error.message}"
 
 
-class Keys(NamedTuple):
+class KeyTracker(NamedTuple):
     """Follows JSON text, and knows the keys of each object that is still open."""
 
     seen: tuple[frozenset[str], ...] = ()
-    string: bytes | None = None  # what has come of a string that is still open
+    string: bytes | None = None  # the open string, of which only a key's bytes are kept
     is_escaped: bool = False
     is_key: bool = False
     nesting: bytes = b""  # the brackets that are still open
 
-    def rests(self) -> list[bytes]:
-        """Each text that would make a repeat of the key that is being written."""
+    def repeating_suffixes(self) -> list[bytes]:
+        """Each text that would complete the open key as one that its object already has."""
         if not self.is_key or self.string is None:
             return []
         spelled = (json.dumps(key, ensure_ascii=False)[1:-1].encode() for key in self.seen[-1])
         return [key[len(self.string) :] for key in spelled if key.startswith(self.string)]
 
-    def after(self, text: bytes) -> "Keys | None":
+    def after(self, text: bytes) -> "KeyTracker | None":
         """None if the text repeats a key."""
         seen, string, is_escaped, is_key, nesting = self
         for byte in (text[at : at + 1] for at in range(len(text))):
             if string is not None and (is_escaped or byte != b'"'):
-                string += byte if is_key else b""
+                if is_key:
+                    string += byte
                 is_escaped = byte == b"\\" and not is_escaped
             elif string is not None:
                 if is_key:
-                    if (key := json.loads(b'"%b"' % string)) in seen[-1]:
+                    key = json.loads(b'"%b"' % string)
+                    if key in seen[-1]:
                         return None
                     seen = (*seen[:-1], seen[-1] | {key})
                 string, is_key = None, False
@@ -118,4 +117,4 @@ class Keys(NamedTuple):
                 seen, nesting, is_key = seen[:-1], nesting[:-1], False
             elif byte == b",":
                 is_key = nesting.endswith(b"{")
-        return Keys(seen, string, is_escaped, is_key, nesting)
+        return KeyTracker(seen, string, is_escaped, is_key, nesting)

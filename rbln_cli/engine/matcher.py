@@ -8,17 +8,16 @@ and ends when its connection closes.
 
 import json
 import os
-import resource
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from rbln_cli import platform
 from rbln_cli.engine import json_schema
 
 NICENESS = 5  # added at each fork
@@ -35,23 +34,20 @@ class Vocabulary:
     bos_token_id = None
 
     def __init__(self, definition: str, size: int, end_ids: list[int]) -> None:
-        self._theirs = theirs = LLTokenizer(definition, size, end_ids or None, [])
+        self._tokenizer = tokenizer = LLTokenizer(definition, size, end_ids or None, [])
         stored = json.loads(definition)
         # A decoder that reads U+2581 as a space does so in an added token too.
-        space = (
-            " " if "\u2581" in json.dumps(stored.get("decoder"), ensure_ascii=False) else "\u2581"
-        )
+        decoder = json.dumps(stored.get("decoder"), ensure_ascii=False)
+        space = " " if "\u2581" in decoder else "\u2581"
         plain = {
             token["id"]: token["content"].replace("\u2581", space).encode()
             for token in stored.get("added_tokens") or ()
             if not token["special"] and token["id"] not in end_ids
         }
-        self.tokens = [plain.get(id) or theirs.decode_bytes([id]) for id in range(size)]
-        self.special_token_ids = [
-            id for id in range(size) if theirs.is_special_token(id) and id not in plain
-        ]
-        self.eos_token_id, self.end_ids = theirs.eos_token, theirs.eos_tokens
-        self._special = set(self.special_token_ids)
+        self.tokens = [plain.get(id) or tokenizer.decode_bytes([id]) for id in range(size)]
+        self._special = set(filter(tokenizer.is_special_token, range(size))) - plain.keys()
+        self.special_token_ids = sorted(self._special)
+        self.eos_token_id, self.end_ids = tokenizer.eos_token, tokenizer.eos_tokens
         self.with_quotes = [id for id, spelling in enumerate(self.tokens) if b'"' in spelling]
         self.ids: dict[bytes, list[int]] = {}  # a byte may have two tokens
         for id, spelling in enumerate(self.tokens):
@@ -62,19 +58,19 @@ class Vocabulary:
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this text, even one that a normaliser would change or that
         mentions a special token."""
-        ids = self._theirs.tokenize_bytes(text)
+        ids = self._tokenizer.tokenize_bytes(text)
         if self._special.isdisjoint(ids) and b"".join(self.tokens[id] for id in ids) == text:
             return ids
-        return self._theirs.greedy_tokenize(text.decode())
+        return self._tokenizer.greedy_tokenize(text.decode())
 
 
 class Matcher:
-    """One reply's place in its schema. Its methods raise ValueError."""
+    """One reply's grammar state. Its methods raise ValueError."""
 
     def __init__(self, vocabulary: Vocabulary, schema: str) -> None:
         self._vocabulary, self._text = vocabulary, bytearray()
-        self._schema = json_schema.normalised(json.loads(schema))
-        self._keys = json_schema.Keys() if "minProperties" in schema else None
+        self._schema = json_schema.normalize(json.loads(schema))
+        self._keys = json_schema.KeyTracker() if "minProperties" in schema else None
         grammar = LLMatcher.grammar_from_json_schema(json.dumps(self._schema), _LAYOUT, _STRICT)
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
@@ -90,33 +86,35 @@ class Matcher:
             for id in self._vocabulary.end_ids:
                 bits[id // 8] &= ~(1 << id % 8)
         if self._keys and self._keys.nesting:
-            ids = self._vocabulary.ids
-            starts = (rest[:end] for rest in self._keys.rests() for end in range(1, len(rest) + 1))
-            risky = {id for start in starts for id in ids.get(start, ())}
-            for id in risky.union(self._vocabulary.with_quotes):
+            suspects = set(self._vocabulary.with_quotes)
+            for suffix in self._keys.repeating_suffixes():
+                for end in range(1, len(suffix) + 1):
+                    suspects.update(self._vocabulary.ids.get(suffix[:end], ()))
+            for id in suspects:
                 if bits[id // 8] >> id % 8 & 1 and self._repeats_a_key(self._keys, id):
                     bits[id // 8] ^= 1 << id % 8
             if not any(bits):
                 raise ValueError("minProperties asks for more keys than were left to choose from")
         return bytes(bits)
 
-    def advance(self, token: int) -> bytes:
-        """The next mask, or nothing once the value is whole and nothing can be added to it."""
+    def accept_token(self, token: int) -> bytes:
+        """Returns the next mask, which is empty once the JSON value is complete."""
         self._matcher.consume_token(token)
         self._check()
         if token not in self._vocabulary.end_ids:
-            self._text += (spelling := self._vocabulary.tokens[token])
-            self._keys = self._keys and self._keys.after(spelling)
+            self._text += self._vocabulary.tokens[token]
+            if self._keys:
+                self._keys = self._keys.after(self._vocabulary.tokens[token])
         if not self._matcher.is_stopped():
             return self.mask()
-        if cause := json_schema.violation(self._schema, bytes(self._text)):
+        if cause := json_schema.find_violation(self._schema, bytes(self._text)):
             raise ValueError(cause)
         return b""
 
-    def _repeats_a_key(self, keys: json_schema.Keys, token: int) -> bool:
-        """At once, or by what the schema would then force."""
+    def _repeats_a_key(self, keys: json_schema.KeyTracker, token: int) -> bool:
+        """Whether the token repeats a key, by itself or with the text that it forces."""
         after = keys.after(self._vocabulary.tokens[token])
-        if after and after.rests():
+        if after and after.repeating_suffixes():
             ahead = self._matcher.deep_copy()
             ahead.consume_token(token)
             after = after.after(ahead.compute_ff_bytes())
@@ -131,21 +129,12 @@ def _fork_on_request(connection: Connection) -> Connection:
     """Returns only in a child, with the connection that came with the request."""
     while True:
         handle = recv_handle(connection)
-        with suppress(OSError):  # with no process to be had, that connection just closes
+        with suppress(OSError):  # if the fork fails, the new connection just closes
             if os.fork() == 0:
                 connection.close()
-                os.nice(NICENESS)
+                platform.lower_priority(NICENESS)
                 return Connection(handle)
         os.close(handle)
-
-
-@contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Processor time is counted, so a busy machine refuses nothing that an idle one takes."""
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    yield
-    signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _serve(connection: Connection) -> None:
@@ -157,24 +146,23 @@ def _serve(connection: Connection) -> None:
         connection.send(b"")
 
         connection = _fork_on_request(connection)
-        with suppress(ValueError):  # the limit is lower already
-            resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+        platform.limit_memory(memory_bytes)
         schema, seconds = connection.recv()
-        with _within(seconds):
+        with platform.cpu_time_limit(seconds):
             matcher = Matcher(vocabulary, schema)
             connection.send(matcher.mask())
 
         connection = _fork_on_request(connection)
         while True:
             token, seconds = connection.recv()
-            with _within(seconds):
-                connection.send(matcher.advance(token))
+            with platform.cpu_time_limit(seconds):
+                connection.send(matcher.accept_token(token))
     except (ValueError, OverflowError) as error:
         connection.send(str(error)[:300].rstrip(". "))
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    platform.disable_core_dumps()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children then leave no zombies
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that got it too finishes its replies
     with suppress(EOFError, OSError):

@@ -1,4 +1,4 @@
-"""What a target gives the tasks to run on."""
+"""The interfaces through which tasks run a model, whatever the target."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,30 +17,30 @@ class Occupancy(NamedTuple):
 
 class Device(Protocol):
     def describe(self) -> dict[str, Any]:
-        """What it runs on, for a benchmark."""
+        """The hardware and its settings, for a benchmark's report."""
 
     def measure_bandwidth(self) -> float | None:
-        """How many bytes a second it can read from its memory, if it can tell."""
+        """Memory bandwidth in bytes a second, or None where it is not measured."""
 
 
 class Runner(Device, Protocol):
-    """What each target gives the task chat. It is not thread-safe."""
+    """Generates with a decoder-only model. It is not thread-safe."""
 
     batch_size: int
 
     def submit(self, job: Job) -> None: ...
 
     def cancel(self, job: Job) -> None:
-        """Frees what the job holds. One that has finished is left alone."""
+        """Frees the job's blocks. Does nothing to a job that has finished."""
 
     def step(self) -> None:
-        """Does a little of the work in hand, and returns soon."""
+        """Advances the submitted jobs a little, and returns soon."""
 
     def occupancy(self) -> Occupancy: ...
 
 
 class Encoder(Device, Protocol):
-    """What each target gives the other tasks. It is not thread-safe."""
+    """Encodes whole texts and images. It is not thread-safe."""
 
     def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
         """A head's outputs have a row for each wanted row, and the others one for each token."""
@@ -52,13 +52,13 @@ Beam = tuple[int, ...]  # a decoder's tokens so far, from its start token on
 
 
 class Seq2Seq(Device, Protocol):
-    """What each target gives the task summarize. Each text in hand has one of the slots."""
+    """Generates with an encoder-decoder model. Each running text has one of the batch's slots."""
 
     slots: int
     max_beams: int
 
     def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
-        """Reads a text, and gives the logits after the start token, as one row."""
+        """Encodes a text, and returns the decoder's logits after its start token, as one row."""
 
     def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
-        """The logits after each beam, by slot. A beam is one of the last call's, and a token."""
+        """Each beam's next logits, by slot. Every beam extends one of the last call by a token."""

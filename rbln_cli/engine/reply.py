@@ -1,4 +1,4 @@
-"""A reply in the making, and its record once it is made."""
+"""The job that generates a reply, and the `Completion` that it returns."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.rules import Rules
-from rbln_cli.engine.sampler import Sampler, likeliest, log_normaliser
+from rbln_cli.engine.sampler import Sampler, likeliest, logsumexp
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.record import Prompt, TiledImage
@@ -40,7 +40,7 @@ class Candidate(Struct, frozen=True):
 
 
 class TokenLogprobs(Struct, frozen=True):
-    """Of the raw logits, before temperature and penalties."""
+    """Taken from the raw logits, before temperature and penalties."""
 
     token_id: int
     logprob: float
@@ -59,19 +59,17 @@ class Completion(Struct, frozen=True, omit_defaults=True):
 def describe_token(
     tokenizer: Tokenizer | None, logits: Floats, token: int, num_top_logprobs: int
 ) -> TokenLogprobs:
-    normaliser = log_normaliser(logits)
-    top = [
-        Candidate(
-            token_id=id,
-            token=tokenizer.decode([id], skip_special=False) if tokenizer else "",
-            logprob=float(logits[id]) - normaliser,
-        )
-        for id in likeliest(logits, num_top_logprobs)
-    ]
-    return TokenLogprobs(token, float(logits[token]) - normaliser, top)
+    normalizer, top = logsumexp(logits), []
+    for id in likeliest(logits, num_top_logprobs):
+        text = tokenizer.decode([id], skip_special=False) if tokenizer else ""
+        top.append(Candidate(id, text, float(logits[id]) - normalizer))
+    return TokenLogprobs(token, float(logits[token]) - normalizer, top)
 
 
 class Reply(Job):
+    """All its state follows from `token_ids`. `_is_updating` is set while that state changes, so
+    that `resume` knows to replay them after Ctrl-C."""
+
     def __init__(
         self,
         prompt: Prompt,
@@ -85,24 +83,23 @@ class Reply(Job):
     ) -> None:
         """`started` is when the request came, by `time.perf_counter`."""
         rules = rules.endless() if sampling.ignore_eos else rules
-        given = len(prompt.token_ids)
-        room = max(1, max_seq_len - given)
+        prompt_length = len(prompt.token_ids)
+        max_length = max(max_seq_len, prompt_length + 1)
         if sampling.max_new_tokens:
-            room = min(room, sampling.max_new_tokens)
-        elif rules.max_length and rules.max_length > given:
-            room = min(room, rules.max_length - given)
-        super().__init__(prompt, lora, given + room)
+            max_length = min(max_length, prompt_length + sampling.max_new_tokens)
+        elif rules.max_length and rules.max_length > prompt_length:
+            max_length = min(max_length, rules.max_length)
+        super().__init__(prompt, lora, max_length)
         self._sampling, self._tokenizer, self._rules = sampling, tokenizer, rules
         self._make_constraint = make_constraint
         self.speculate, self.end_ids = bool(sampling.speculate), rules.end_ids
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
         self.finish_reason: Literal["stop", "length"] = "length"
         self.started = self.first_token_at = self.last_token_at = started
-        self.pieces: list[str] = []
         self._replay()
 
     def resume(self) -> list[int] | None:
-        if self._is_advancing and not self.error:
+        if self._is_updating and not self.error:
             try:
                 self._replay()
             except RequestError as error:
@@ -110,74 +107,69 @@ class Reply(Job):
         return None if self._is_done else super().resume()
 
     def _replay(self) -> None:
-        """Works out everything that follows from `token_ids`."""
         prompt, tokenizer = self.prompt, self._tokenizer
-        has_ids = all(isinstance(insert.content, TiledImage) for insert in prompt.placeholders)
+        has_ids = all(isinstance(item.content, TiledImage) for item in prompt.placeholders)
         self._history = list(prompt.token_ids) if has_ids else []
         self._sampler = Sampler(self._sampling, [*self._history, *self.token_ids])
         self._constraint = self._make_constraint()
         stops = () if self._constraint else (*(self._sampling.stop or ()), *self._rules.stops)
-        continues = not prompt.is_chat and any(
-            id not in tokenizer.special for id in prompt.token_ids if tokenizer
-        )
+        has_text = tokenizer and any(id not in tokenizer.special for id in prompt.token_ids)
+        continues = bool(has_text) and not prompt.is_chat
         self._stream = TextStream(tokenizer, stops, continues, prompt.is_chat)
-        self._written, self._is_done = 0, False
-        self._offered: int | None = None  # the next token, once the constraint is at work on it
-        pieces: list[str] = []  # another thread may be reading the ones that we have
+        self._num_generated, self._is_done = 0, False
+        self._pending_token: int | None = None  # sampled, and sent to the grammar
+        pieces: list[str] = []  # another thread may be reading `self.pieces`
         for token in self.token_ids:
-            self._take(token, pieces)
+            self._append(token, pieces)
         self.pieces = pieces
         if self.logprobs:
             del self.logprobs[len(self.token_ids) :]
-        self._is_advancing = False
+        self._is_updating = False
 
-    def prepare(self, logits: Floats) -> None:
-        if self._constraint and self._offered is None:
-            self._is_advancing = True
-            with suppress(RequestError):  # `next_token` meets it again
-                self._offered = self._choose(logits)
-                self._constraint.offer(self._offered)
-            self._is_advancing = False
+    def start_token(self, logits: Floats) -> None:
+        if self._constraint and self._pending_token is None:
+            self._is_updating = True
+            with suppress(RequestError):  # `next_token` raises it again
+                self._pending_token = self._sample(logits)
+                self._constraint.send_token(self._pending_token)
+            self._is_updating = False
 
-    def wait(self, seconds: float) -> bool:
+    def wait_for_token(self, seconds: float) -> bool:
         return not self._constraint or self._constraint.wait(seconds)
 
-    def _choose(self, logits: Floats) -> int:
-        position = len(self.prompt.token_ids) + self._written
-        return self._sampler.choose(self._scores(logits, position), position)
+    def _sample(self, logits: Floats) -> int:
+        position = len(self.prompt.token_ids) + self._num_generated
+        is_last = position + 1 >= self.max_length
+        scores = self._rules.process(logits, self._history, self._num_generated, is_last)
+        if self._constraint:
+            masked = self._constraint.apply_mask(scores)
+            if scores is not logits and masked.max() == -np.inf:  # a schema outranks the rules
+                masked = self._constraint.apply_mask(logits)
+            scores = masked
+        return self._sampler.sample(scores, position)
 
-    def _advance(self, logits: Floats) -> int | None:
-        self._is_advancing = True
-        token = self._choose(logits) if self._offered is None else self._offered
-        self._offered = None
+    def _next_token(self, logits: Floats) -> int | None:
+        self._is_updating = True
+        token = self._sample(logits) if self._pending_token is None else self._pending_token
+        self._pending_token = None
         if self.logprobs is not None:
-            num_top_logprobs = self._sampling.logprobs or 0
-            self.logprobs.append(describe_token(self._tokenizer, logits, token, num_top_logprobs))
+            num_top = self._sampling.logprobs or 0
+            self.logprobs.append(describe_token(self._tokenizer, logits, token, num_top))
         self.last_token_at = time.perf_counter()
         if not self.token_ids:
             self.first_token_at = self.last_token_at
         self.token_ids.append(token)
-        self._take(token, self.pieces)
-        self._is_advancing = False
+        self._append(token, self.pieces)
+        self._is_updating = False
         return None if self._is_done else token
 
-    def _scores(self, logits: Floats, position: int) -> Floats:
-        is_last = position + 1 >= self.max_length
-        scores = self._rules.apply(logits, self._history, self._written, is_last)
-        if not self._constraint:
-            return scores
-        allowed = self._constraint.masked(scores)
-        if scores is not logits and allowed.max() == -np.inf:  # a schema outranks the rules
-            return self._constraint.masked(logits)
-        return allowed
-
-    def _take(self, token: int, pieces: list[str]) -> None:
+    def _append(self, token: int, pieces: list[str]) -> None:
         self._history.append(token)
-        self._written += 1
-        is_last = len(self.prompt.token_ids) + self._written >= self.max_length
+        self._num_generated += 1
+        is_last = len(self.prompt.token_ids) + self._num_generated >= self.max_length
         ended = token in self.end_ids
         text = "" if ended else self._stream.push(token)
-        if self._constraint and self._constraint.advance(token):
+        if self._constraint and self._constraint.accept_token(token):
             ended = True
         self._is_done = ended or self._stream.stopped or is_last
         if self._is_done:
@@ -185,7 +177,7 @@ class Reply(Job):
             self.close()
         if text:
             pieces.append(text)
-        was_forced = is_last and token in self._rules.forced_last
+        was_forced = is_last and token in self._rules.forced_eos_token_ids
         has_ended = (ended and not was_forced) or self._stream.stopped
         self.finish_reason = "stop" if has_ended else "length"
 
@@ -197,7 +189,8 @@ class Reply(Job):
     def completion(self) -> Completion:
         if self.error:
             raise self.error
-        decoding = self.last_token_at - self.first_token_at
+        decode_seconds = self.last_token_at - self.first_token_at
+        decode_rate = (len(self.token_ids) - 1) / decode_seconds if decode_seconds else 0.0
         return Completion(
             text="".join(self.pieces),
             token_ids=self.token_ids,
@@ -211,9 +204,7 @@ class Reply(Job):
             timings=Timings(
                 vision_ms=round(1000 * self.vision_seconds, 3),
                 ttft_ms=round(1000 * (self.first_token_at - self.started), 3),
-                decode_tokens_per_s=round((len(self.token_ids) - 1) / decoding, 3)
-                if decoding
-                else 0.0,
+                decode_tokens_per_s=round(decode_rate, 3),
             ),
             logprobs=self.logprobs,
         )

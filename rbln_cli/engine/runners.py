@@ -1,4 +1,4 @@
-"""Puts what an artifact's task needs over a target's executor."""
+"""Chooses the runner that an artifact's modules need, over a target's executor."""
 
 from rbln_cli.artifact.memory import PoolShape
 from rbln_cli.artifact.reader import Artifact

@@ -1,4 +1,4 @@
-"""Chooses a token. The steps and their order are transformers'."""
+"""Samples a token: repetition penalty, temperature, top-k, top-p and min-p, as in transformers."""
 
 import hashlib
 import os
@@ -19,9 +19,9 @@ class Sampler:
         self._seed = os.urandom(16) if settings.seed is None else f"{settings.seed:x}".encode()
         self._seen = set(seen) if settings.repetition_penalty not in (None, 1) else None
 
-    def choose(self, logits: Floats, position: int) -> int:
+    def sample(self, logits: Floats, position: int) -> int:
         if self._seen is not None:
-            logits = penalised(logits, self._seen, self._settings.repetition_penalty or 1)
+            logits = apply_penalty(logits, self._seen, self._settings.repetition_penalty or 1)
         token = int(logits.argmax())  # which finds a NaN, if there is one
         check_finite(logits[token])
         if self._settings.temperature:
@@ -33,7 +33,7 @@ class Sampler:
         return token
 
     def distribution(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens that may be drawn, with weights in proportion to their chances."""
+        """The tokens that may be drawn, with weights in proportion to their probabilities."""
         settings = self._settings
         if settings.top_k and settings.top_k < len(logits):
             ids = np.flatnonzero(logits >= _kth_largest(logits, settings.top_k))
@@ -41,22 +41,22 @@ class Sampler:
         else:
             ids = np.arange(len(logits))
         with np.errstate(over="ignore"):
-            weights = np.exp(
-                (logits - logits.max()).astype(np.float64) / (settings.temperature or 1)
-            )
+            shifted = (logits - logits.max()).astype(np.float64)
+            weights = np.exp(shifted / (settings.temperature or 1))
         if settings.top_p is not None and settings.top_p < 1:
             total = weights.sum()
-            # All the lighter ones together weigh less than what is dropped, so need no sorting.
+            # Tokens below this threshold add up to less than top_p drops, so need no sorting.
             heavy = np.flatnonzero(weights >= (1 - settings.top_p) * total / len(weights))
             order = heavy[np.argsort(-weights[heavy], kind="stable")]
             kept = order[: weights[order].cumsum().searchsorted(settings.top_p * total) + 1]
             ids, weights = ids[kept], weights[kept]
         if settings.min_p:
-            ids, weights = ids[weights >= settings.min_p], weights[weights >= settings.min_p]
+            is_kept = weights >= settings.min_p
+            ids, weights = ids[is_kept], weights[is_kept]
         return ids, weights
 
     def _uniform(self, position: int) -> float:
-        """From the seed and the position alone, so that no other request can change a draw."""
+        """Depends on the seed and the position alone, so no other request can change a draw."""
         digest = hashlib.sha256(b"%d %b" % (position, self._seed)).digest()
         return (int.from_bytes(digest[:8]) >> 12) / 2**52
 
@@ -69,7 +69,7 @@ def check_finite(logit: float) -> None:
         )
 
 
-def penalised(logits: Floats, seen: Collection[int], penalty: float) -> Floats:
+def apply_penalty(logits: Floats, seen: Collection[int], penalty: float) -> Floats:
     ids = np.fromiter(seen, np.intp, len(seen))
     ids, logits = ids[ids < len(logits)], logits.copy()
     logits[ids] = np.where(logits[ids] < 0, logits[ids] * penalty, logits[ids] / penalty)
@@ -87,6 +87,6 @@ def likeliest(logits: Floats, count: int) -> list[int]:
     return ids[np.argsort(-logits[ids], kind="stable")][:count].tolist()
 
 
-def log_normaliser(logits: Floats) -> float:
+def logsumexp(logits: Floats) -> float:
     peak = logits.max()
     return float(peak + np.log(np.exp(logits - peak).sum(dtype=np.float64)))

@@ -1,331 +1,241 @@
-"""Decides which rows each step computes, and which blocks they use. It handles integers only.
+"""Decides which tokens each step computes: continuous batching with chunked prefill, on integers.
 
-Requests are served in order of arrival. One is admitted when its whole prompt fits the global pool.
-If a reply then outgrows the pool, the youngest request gives its blocks up and waits at the head of
-the queue; the oldest always goes on, since a pool holds at least one full sequence. Sliding pools
-are sized for all that may run, so they never run out.
+Requests are served in order of arrival. One is admitted when its whole prompt fits the KV cache.
+If decoding then runs out of blocks, the youngest is preempted and waits at the head of the queue.
+The oldest always goes on, since a pool holds at least one full sequence.
 
-That order holds within a group, such as the choices of one request to a server. Groups share: each
-gets its part of the seats, one with none may take a spare seat beyond the batch, and whoever has
-waited longest has the next step's rows. A sequence keeps its blocks while it sits a step out.
+That order holds within a group, such as the choices of one request to a server. Groups share the
+batch fairly, and one with nothing running may be admitted beyond it. The sequences that have waited
+longest then decode first, and the others keep their blocks meanwhile.
 """
 
-from array import array
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from rbln_cli.engine.blocks import BlockPool
-from rbln_cli.engine.sequence import NO_BLOCK, Sequence
+from rbln_cli.engine.block_pool import BlockPool
+from rbln_cli.engine.kv_cache_manager import KVCacheManager
+from rbln_cli.engine.sequence import Sequence
 from rbln_cli.graph import decoder_graph
-from rbln_cli.units import ceil_div
 
-# A sequence is short beside one that has so many times its tokens. What the long one loses by
-# giving way is then only the end of its cache.
+# A sequence is short beside one with this many times its tokens. When it preempts that one, it
+# evicts only the end of its cached prefix.
 SHORT_RATIO = 8
-LEAST_PROGRESS = 8  # tokens, between two times that a long sequence gives way
-MAX_OVERTAKEN = 32  # then nothing more is admitted until a sequence has its blocks
+MIN_PROGRESS = 8  # tokens that a long sequence gains between two such preemptions
+MAX_TIMES_SKIPPED = 32  # after which nothing is admitted ahead of a sequence that waits for blocks
 
 
-@dataclass(frozen=True)
-class Limits:
+class SchedulerConfig(NamedTuple):
     block_size: int
     decoder_batch_sizes: list[int]
     prefill_chunk_size: int
     image_prefill_chunk_size: int | None = None
-    spare_seats: int = 0  # how many more sequences than a batch may be running
+    max_extra_seqs: int = 0  # how many more sequences than a batch may be running
 
 
-@dataclass(frozen=True)
-class Slice:
-    sequence: Sequence
+class Chunk(NamedTuple):
+    """The positions of one sequence that a step computes. A decode is a chunk of one token."""
+
+    seq: Sequence
     start: int
     end: int
 
 
-@dataclass(frozen=True)
-class StepPlan:
+class StepPlan(NamedTuple):
     graph: str
-    slices: list[Slice]
+    chunks: list[Chunk]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pools: list[BlockPool]) -> None:
-        self.limits, self.pools = limits, pools
-        self.batch_size = max(limits.decoder_batch_sizes)
+    def __init__(self, config: SchedulerConfig, pools: list[BlockPool]) -> None:
+        self.config, self.pools = config, pools
+        self.kv_cache = KVCacheManager(pools, config.block_size)
+        self.batch_size = max(config.decoder_batch_sizes)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = self._steps = 0
-        self._oldest_sat_out = False  # of the prompts, in the last step that read any
-        self._replies_sat_out = False
+        self.num_preemptions = self._num_steps = 0
+        self._skipped_decodes = False  # in the last step
+        self._skipped_oldest_prefill = False  # in the last step that prefilled
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, seq: Sequence) -> None:
+        self.waiting.append(seq)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence not in self.running:
-            self.waiting.remove(sequence)
-            return
-        self.running.remove(sequence)
-        for pool, table in zip(self.pools, sequence.tables, strict=True):
-            for block in reversed(table):  # a prefix is useful without its tail, so it goes last
-                if block != NO_BLOCK:
-                    pool.release(block)
-        sequence.tables, sequence.computed = [], 0
+    def remove(self, seq: Sequence) -> None:
+        if seq in self.running:
+            self.running.remove(seq)
+            self.kv_cache.free(seq)
+        else:
+            self.waiting.remove(seq)
 
-    def plan(self) -> StepPlan | None:
-        """None if there is nothing to do, or nothing until an image or a token is ready."""
-        self._share_seats()
-        replies = [
-            Slice(sequence, sequence.computed, sequence.computed + 1)
-            for sequence in list(self.running)
-            if sequence.tables
-            and sequence.pending == 1
-            and sequence.ready
-            and not sequence.held
-            and self._make_room(sequence)
-        ]
-        if len(replies) > self.batch_size:
-            replies = sorted(replies, key=lambda reply: reply.sequence.last_step)[: self.batch_size]
-        plan = self._plan_prefill(replies)
-        if plan is None and replies:
-            plan = self._plan_decode(replies)
+    def schedule(self) -> StepPlan | None:
+        """None if there is nothing to do, or nothing until an image or a token mask is ready."""
+        self._admit_for_fairness()
+        decodes = []
+        for seq in list(self.running):
+            can_decode = seq.num_pending_tokens == 1 and not seq.waits_for_grammar
+            if can_decode and seq.images_are_encoded and self._allocate_or_preempt(seq):
+                decodes.append(Chunk(seq, seq.num_computed_tokens, len(seq.token_ids)))
+        if len(decodes) > self.batch_size:
+            decodes = sorted(decodes, key=lambda chunk: chunk.seq.last_step)[: self.batch_size]
+        plan = self._schedule_prefill(decodes)
+        if plan is None and decodes:
+            plan = self._schedule_decode(decodes)
         if plan:
-            self._replies_sat_out = bool(replies) and (
-                plan.slices[0].sequence is not replies[0].sequence
-            )
-            self._steps += 1
-            for piece in plan.slices:
-                self._extend(piece.sequence, piece.end)
-                piece.sequence.last_step = self._steps
+            self._skipped_decodes = bool(decodes) and plan.chunks[0].seq is not decodes[0].seq
+            self._num_steps += 1
+            for seq, _, end in plan.chunks:
+                self.kv_cache.allocate(seq, end)
+                seq.last_step = self._num_steps
         return plan
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Records that a step has computed the positions before `computed`."""
-        size = self.limits.block_size
-        before, sequence.computed = sequence.computed, computed
-        for pool, table in zip(self.pools, sequence.tables, strict=True):
-            for index in range(before // size, computed // size):
-                pool.publish(table[index], sequence.block_key(index, size))
-            for index in range(
-                self._first_needed(pool, before), self._first_needed(pool, computed)
-            ):
-                pool.release(table[index])
-                table[index] = NO_BLOCK
+    def _schedule_decode(self, decodes: list[Chunk]) -> StepPlan:
+        """Draft tokens run in the prefill graph. They take only rows and blocks that are free."""
+        budget, chunks = self.config.prefill_chunk_size - len(decodes), []
+        for seq, start, end in decodes:
+            if seq.draft_token_ids and budget > 0:
+                count = min(len(seq.draft_token_ids), budget, self.kv_cache.capacity(seq) - end)
+                budget -= count
+                end += count
+                self.kv_cache.allocate(seq, end)
+            chunks.append(Chunk(seq, start, end))
+        if chunks != decodes:
+            return StepPlan("prefill", chunks)
+        batch_size = min(size for size in self.config.decoder_batch_sizes if size >= len(decodes))
+        return StepPlan(decoder_graph(batch_size), decodes)
 
-    def _plan_decode(self, replies: list[Slice]) -> StepPlan:
-        """Drafts take spare rows of the prefill graph and spare blocks, and displace nothing."""
-        room, slices = self.limits.prefill_chunk_size - len(replies), []
-        for reply in replies:
-            extra = max(0, min(room, len(reply.sequence.draft)))
-            for pool, table in zip(self.pools, reply.sequence.tables, strict=True):
-                extra = min(
-                    extra, (len(table) + pool.num_free_blocks) * self.limits.block_size - reply.end
-                )
-            self._extend(reply.sequence, reply.end + extra)
-            slices.append(Slice(reply.sequence, reply.start, reply.end + extra))
-            room -= extra
-        if slices != replies:
-            return StepPlan("prefill", slices)
-        return StepPlan(
-            decoder_graph(min(n for n in self.limits.decoder_batch_sizes if n >= len(replies))),
-            replies,
-        )
-
-    def _plan_prefill(self, replies: list[Slice]) -> StepPlan | None:
-        """Prompts fill the rows that replies leave. Where too few are left, the two take turns."""
-        plan, room = None, 0
-        for sequence in self._readers():
+    def _schedule_prefill(self, decodes: list[Chunk]) -> StepPlan | None:
+        """Prompts fill the token budget that decodes leave. If too little is left, steps alternate
+        between the two."""
+        plan, budget = None, 0
+        for seq in self._prefill_candidates():
+            start = seq.num_computed_tokens
             if plan is None:
-                image = next(
-                    (s for s in sequence.spans_ahead if s.start <= sequence.computed), None
-                )
-                graph, room, least = "prefill", self.limits.prefill_chunk_size, 1
+                graph, budget, min_tokens = "prefill", self.config.prefill_chunk_size, 1
+                image = next((span for span in seq.pending_spans if span.start <= start), None)
                 if image and image.bidirectional:
-                    graph, least = "image_prefill", image.end - sequence.computed
-                    room = self.limits.image_prefill_chunk_size or 0
-                fits = room - len(replies) >= least and len(replies) < self.batch_size
-                if not fits and self._replies_sat_out and replies:
+                    graph, min_tokens = "image_prefill", image.end - start
+                    budget = self.config.image_prefill_chunk_size or 0
+                decodes_fit = len(decodes) + min_tokens <= budget and len(decodes) < self.batch_size
+                if decodes and not decodes_fit and self._skipped_decodes:
                     return None
-                plan = StepPlan(graph, list(replies) if fits else [])
-                oldest = next((s for s in self.running if s.pending > 1 and s.ready), sequence)
-                self._oldest_sat_out = sequence is not oldest
-                room -= len(plan.slices)
-            elif self._oldest_sat_out and sequence.pending > room:
-                break  # it would only delay the first token of the short one
-            rows = room
-            if sequence.max_rows and plan.graph == "prefill":
-                taken = sum(s.end - s.start for s in plan.slices if s.sequence.pending > 1)
-                rows = min(room, sequence.max_rows - taken)
-            end = min(len(sequence.tokens), sequence.computed + rows)
-            for span in sequence.spans_ahead:
-                if (
-                    span.bidirectional
-                    and span.start < end
-                    and (span.end > end or plan.graph == "prefill")
-                ):
-                    end = max(span.start, sequence.computed)
-            if end > sequence.computed:
-                plan.slices.append(Slice(sequence, sequence.computed, end))
-                room -= end - sequence.computed
-            if room == 0 or end < len(sequence.tokens) or len(plan.slices) == self.batch_size:
+                plan = StepPlan(graph, list(decodes) if decodes_fit else [])
+                budget -= len(plan.chunks)
+                self._skipped_oldest_prefill = seq is not next(iter(self._prefilling()), seq)
+            elif self._skipped_oldest_prefill and seq.num_pending_tokens > budget:
+                break  # a long prompt would only delay the first token of the short one before it
+            end = _chunk_end(seq, plan, budget)
+            if end > start:
+                plan.chunks.append(Chunk(seq, start, end))
+                budget -= end - start
+            if budget == 0 or end < len(seq.token_ids) or len(plan.chunks) == self.batch_size:
                 break
         return plan
 
-    def _readers(self) -> Iterator[Sequence]:
-        """Sequences with a prompt to read. Each is admitted only when the step asks for another,
-        so that it can find in the cache what those before it have read. Where there are several
-        groups, the prompt nearest its end goes first, but the oldest never sits out twice."""
-        readers = [s for s in self.running if s.pending > 1 and s.ready]
-        if not self._oldest_sat_out and len({s.group for s in readers}) > 1:
-            readers.sort(key=lambda sequence: sequence.pending)
-        yield from readers
-        while self.waiting and len(self.running) < self.batch_size:
-            seats = Counter(sequence.group for sequence in self.running)
-            sequence = min(self.waiting, key=lambda s: seats[s.group])
-            if not self._seat(sequence):
-                return
-            if sequence.ready:
-                yield sequence
+    def _prefilling(self) -> list[Sequence]:
+        return [s for s in self.running if s.num_pending_tokens > 1 and s.images_are_encoded]
 
-    def _share_seats(self) -> None:
-        """Admits one sequence of a group that has less than its share, without waiting for another
-        group's prompt or reply to end."""
+    def _prefill_candidates(self) -> Iterator[Sequence]:
+        """Among several groups the prompt nearest its end goes first, but the oldest is never
+        skipped twice in a row. A waiting one is admitted only once the step has room for it, so
+        that it finds in the prefix cache what those before it have computed."""
+        prefilling = self._prefilling()
+        if not self._skipped_oldest_prefill and len({seq.group for seq in prefilling}) > 1:
+            prefilling.sort(key=lambda seq: seq.num_pending_tokens)
+        yield from prefilling
+        while self.waiting and len(self.running) < self.batch_size:
+            num_running = Counter(seq.group for seq in self.running)
+            seq = min(self.waiting, key=lambda seq: num_running[seq.group])
+            if not self._admit(seq):
+                return
+            if seq.images_are_encoded:
+                yield seq
+
+    def _admit_for_fairness(self) -> None:
+        """Admits one sequence of a group that has less than its share of the batch, without waiting
+        for another group's prefill or decode to end."""
         if not (self.waiting and self.running):
             return
-        seats = Counter(sequence.group for sequence in self.running)
-        richest, most = seats.most_common(1)[0]
-        has_seat = len(self.running) < self.batch_size + self.limits.spare_seats
-        firsts = {s.group: s for s in reversed(self.waiting) if seats[s.group] < max(1, most - 1)}
-        if not firsts or not (has_seat or most > 1):
+        num_running = Counter(seq.group for seq in self.running)
+        largest_group, max_running = num_running.most_common(1)[0]
+        if max_running == 1 and len(self.running) >= self.batch_size + self.config.max_extra_seqs:
             return
-        blocked: list[Sequence] = []  # for want of blocks; only a short one overtakes them
-        for sequence in [s for s in self.waiting if firsts.get(s.group) is s]:
-            if self._would_repeat_a_reader(sequence):
-                continue
-            if blocked and len(sequence.tokens) * SHORT_RATIO > len(blocked[0].tokens):
+        heads: dict[int, Sequence] = {}  # the first in the queue, of each group below its share
+        for seq in self.waiting:
+            if num_running[seq.group] < max(1, max_running - 1):
+                heads.setdefault(seq.group, seq)
+        skipped: list[Sequence] = []  # for lack of blocks; only a short one is admitted past them
+        for seq in heads.values():
+            if self._prefix_is_being_computed(seq) or (skipped and not _is_short(seq, skipped[0])):
                 continue
             victim = None
-            if len(self.running) >= self.batch_size and most > seats[sequence.group] + 1:
-                victim = next(s for s in reversed(self.running) if s.group == richest)
-            if self._seat_in_place_of(victim, sequence) or self._displace_a_long_one(sequence):
-                for passed in blocked:
-                    passed.overtaken += 1
+            if len(self.running) >= self.batch_size and max_running > num_running[seq.group] + 1:
+                victim = next(s for s in reversed(self.running) if s.group == largest_group)
+            if self._admit(seq, victim) or self._admit_in_place_of_longest(seq):
+                for other in skipped:
+                    other.times_skipped += 1
                 return
-            if sequence.overtaken >= MAX_OVERTAKEN:
+            if seq.times_skipped >= MAX_TIMES_SKIPPED:
                 return
-            blocked.append(sequence)
+            skipped.append(seq)
 
-    def _would_repeat_a_reader(self, sequence: Sequence) -> bool:
-        """If so, it loses nothing by waiting to find those blocks in the cache."""
-        size = self.limits.block_size
-        for reader in [s for s in self.running if s.ready]:
-            index = reader.computed // size
-            is_full = (index + 1) * size < min(len(reader.tokens), len(sequence.tokens))
-            if is_full and reader.block_key(index, size) == sequence.block_key(index, size):
+    def _prefix_is_being_computed(self, seq: Sequence) -> bool:
+        """If so, the sequence loses nothing by waiting to find those blocks in the prefix cache."""
+        size = self.config.block_size
+        for other in [other for other in self.running if other.images_are_encoded]:
+            index = other.num_computed_tokens // size
+            is_full = (index + 1) * size < min(len(other.token_ids), len(seq.token_ids))
+            if is_full and other.block_hash(index, size) == seq.block_hash(index, size):
                 return True
         return False
 
-    def _seat_in_place_of(self, victim: Sequence | None, sequence: Sequence) -> bool:
-        """The victim is preempted only if that is sure to make room."""
+    def _admit_in_place_of_longest(self, seq: Sequence) -> bool:
+        """The longest is preempted again only after it has made progress, so that it does end."""
+        longest = max(self.running, key=lambda other: len(other.token_ids))
+        reached = longest.num_computed_tokens
+        may_preempt = longest.group != seq.group and reached > longest.protected_until
+        if not (may_preempt and _is_short(seq, longest) and self._admit(seq, longest)):
+            return False
+        longest.protected_until = reached + MIN_PROGRESS
+        return True
+
+    def _admit(self, seq: Sequence, victim: Sequence | None = None) -> bool:
+        """A block is left free for each running sequence, or the new one would be preempted at
+        once. The victim is preempted only if that is sure to make room."""
         if victim:
-            needed = ceil_div(len(sequence.tokens), self.limits.block_size) + len(self.running) - 1
-            for pool, table in zip(self.pools, victim.tables, strict=True):
-                if pool.window is None:
-                    freed = sum(pool.users(block) == 1 for block in table)
-                    if needed > pool.num_free_blocks + freed:
-                        return False
-            self._preempt(victim)
-        return self._seat(sequence)
-
-    def _displace_a_long_one(self, sequence: Sequence) -> bool:
-        """A sequence gives way again only once it has come further than it was, so it ends."""
-        longest = max(self.running, key=lambda s: len(s.tokens))
-        reached = longest.computed
-        if (
-            longest.group == sequence.group
-            or len(sequence.tokens) * SHORT_RATIO > len(longest.tokens)
-            or reached <= longest.protected_until
-            or not self._seat_in_place_of(longest, sequence)
-        ):
-            return False
-        longest.protected_until = reached + LEAST_PROGRESS
-        return True
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Nothing then overtakes it, which would push all that it has computed out of the cache."""
-        sequence.overtaken = MAX_OVERTAKEN
-        self.remove(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
-
-    def _seat(self, sequence: Sequence) -> bool:
-        if not self._admit(sequence):
-            return False
-        self.waiting.remove(sequence)
-        self.running.append(sequence)
-        sequence.overtaken = 0
-        return True
-
-    def _admit(self, sequence: Sequence) -> bool:
-        size = self.limits.block_size
-        found = self._longest_cached(sequence)
-        tables = []
-        for pool in self.pools:
-            first = self._first_needed(pool, found * size)
-            blocks = [pool.find(sequence.block_key(i, size)) or 0 for i in range(first, found)]
-            tables.append(array("i", [NO_BLOCK] * first + blocks))
-            needed = ceil_div(len(sequence.tokens), size) - sum(pool.users(b) > 0 for b in blocks)
-            # A block to spare for each running reply, or this one would be preempted at once.
-            if pool.window is None and needed + len(self.running) > pool.num_free_blocks:
+            if not self.kv_cache.can_replace(victim, seq, reserved_blocks=len(self.running) - 1):
                 return False
-        for pool, table in zip(self.pools, tables, strict=True):
-            for block in table:
-                if block != NO_BLOCK:
-                    pool.share(block)
-        sequence.tables, sequence.computed = tables, found * size
-        if sequence.reused is None:
-            sequence.reused = sequence.computed
-        self._extend(sequence, sequence.computed)
+            self._preempt(victim)
+        if not self.kv_cache.admit(seq, reserved_blocks=len(self.running)):
+            return False
+        self.waiting.remove(seq)
+        self.running.append(seq)
+        seq.times_skipped = 0
         return True
 
-    def _longest_cached(self, sequence: Sequence) -> int:
-        """The most blocks that can be skipped: every pool still has what the next row would see."""
-        size, last = self.limits.block_size, len(sequence.tokens) - 1  # its logits are needed
-        most = last if sequence.max_reused is None else min(last, sequence.max_reused)
-        best, gaps = 0, [0] * len(self.pools)  # one past the last block that each pool lacks
-        for count in range(1, most // size + 1):
-            key = sequence.block_key(count - 1, size)
-            usable = True
-            for index, pool in enumerate(self.pools):
-                if pool.find(key) is None:
-                    if pool.window is None:
-                        return best
-                    gaps[index] = count
-                usable &= gaps[index] <= self._first_needed(pool, count * size)
-            best = count if usable else best
-        return best
+    def _allocate_or_preempt(self, seq: Sequence) -> bool:
+        """Preempts the youngest until its newest token has a block. False if it was preempted."""
+        while seq.block_tables and not self.kv_cache.append_token(seq):
+            self._preempt(self.running[-1])
+        return bool(seq.block_tables)
 
-    def _first_needed(self, pool: BlockPool, position: int) -> int:
-        """The first block that a row at this position sees."""
-        return max(0, position - pool.window + 1) // self.limits.block_size if pool.window else 0
+    def _preempt(self, seq: Sequence) -> None:
+        seq.times_skipped = MAX_TIMES_SKIPPED  # or later requests would evict its cached prefix
+        self.remove(seq)
+        self.waiting.appendleft(seq)
+        self.num_preemptions += 1
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Takes the block that the next token needs. False if this sequence had to give way."""
-        for pool, table in zip(self.pools, sequence.tables, strict=True):
-            while len(table) * self.limits.block_size < len(sequence.tokens):
-                if pool.num_free_blocks:
-                    table.append(pool.allocate())
-                    continue
-                self._preempt(youngest := self.running[-1])
-                if youngest is sequence:
-                    return False
-        return True
 
-    def _extend(self, sequence: Sequence, end: int) -> None:
-        """Sliding pools get blocks up to `end`; the global pool, for all the tokens so far too."""
-        for pool, table in zip(self.pools, sequence.tables, strict=True):
-            while len(table) * self.limits.block_size < (
-                end if pool.window else max(end, len(sequence.tokens))
-            ):
-                table.append(pool.allocate())
+def _is_short(seq: Sequence, beside: Sequence) -> bool:
+    return len(seq.token_ids) * SHORT_RATIO <= len(beside.token_ids)
+
+
+def _chunk_end(seq: Sequence, plan: StepPlan, budget: int) -> int:
+    """A bidirectional image is prefilled whole, and only in the graph for images."""
+    if seq.max_prefill_tokens and plan.graph == "prefill":
+        used = sum(end - start for other, start, end in plan.chunks if other.num_pending_tokens > 1)
+        budget = min(budget, seq.max_prefill_tokens - used)
+    end = min(len(seq.token_ids), seq.num_computed_tokens + budget)
+    for span in seq.pending_spans:
+        if span.bidirectional and span.start < end and (span.end > end or plan.graph == "prefill"):
+            end = max(span.start, seq.num_computed_tokens)
+    return end

@@ -13,10 +13,10 @@ import numpy as np
 from rbln_cli.artifact.chat_format import TEMPLATE, ChatFormat
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.guard import restore
+from rbln_cli.prompt.escaping import unescape
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, whole_numbers
+from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.record import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.rendering import Renderer
 
@@ -26,9 +26,7 @@ class PromptBuilder(Preprocessor):
         super().__init__(artifact)
         assert artifact.manifest.decoder
         self._decoder = artifact.manifest.decoder
-        self._cuts: WeakKeyDictionary[LoadedImage, tuple[list[TiledImage], str]] = (
-            WeakKeyDictionary()
-        )
+        self._image_cache = WeakKeyDictionary[LoadedImage, tuple[list[TiledImage], str]]()
         try:
             self.template = self._renderer(self._format.template)
         except ValueError as error:
@@ -51,15 +49,16 @@ class PromptBuilder(Preprocessor):
         images = [image for message in messages for image in message.images]
         texts = [message.text for message in messages]
         fields = [repr(message.fields) for message in messages if message.fields]
-        guard = self._checked_tokenizer(texts + fields, images).guard
-        unused = {key for message in messages for key in message.unused}
+        escaper = self._tokenizer_for(*texts, *fields).guard
+        self.check_images(images)
+        unused = {key for message in messages for key in message.unused_keys}
         if self.template:
-            text = self.template.render(messages, guard)
+            text = self.template.render(messages, escaper)
         elif [message.role for message in messages] == ["user"]:
             if len(images) > 1:
                 raise RequestError("this model has no chat template, so it takes one image")
-            text = self._placeholder * len(images) + guard.escape(texts[0])
-            unused.update(messages[0].filled)
+            text = self._placeholder * len(images) + escaper.escape(texts[0])
+            unused.update(messages[0].nonempty_fields)
         else:
             raise RequestError(
                 "this model has no chat template, so it takes one prompt and no system prompt or "
@@ -67,33 +66,32 @@ class PromptBuilder(Preprocessor):
             )
         notes = [f"A message's '{key[:40]}' has no effect here" for key in sorted(unused)]
         # A template writes its own BOS. transformers' processors add one if it did not.
-        starts = text.startswith(self._tokens.get("bos_token", "\0"))
-        add_bos = not starts and (not self.template or bool(self._vision))
+        add_bos = not text.startswith(self._bos) and (not self.template or bool(self._vision))
         prompt = self._encode(text, images, add_bos)
         if self.template:
             self.template.check_escaping(messages, text)
-            notes += self.template.omissions(messages, guard)
+            notes += self.template.omissions(messages, escaper)
         return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
 
     def from_raw_text(self, text: str, images: Sequence[LoadedImage]) -> Prompt:
-        self._checked_tokenizer([text], images)
-        bos = self._tokens.get("bos_token", "\0")
+        self._tokenizer_for(text)
+        self.check_images(images)
         if images and self._placeholder not in text:
-            head = bos if text.startswith(bos) else ""
+            head = self._bos if text.startswith(self._bos) else ""
             text = head + self._placeholder * len(images) + text.removeprefix(head)
-        return self._encode(text, images, add_special_tokens=not text.startswith(bos))
+        return self._encode(text, images, add_special_tokens=not text.startswith(self._bos))
 
     def from_ids(self, ids: Any, images: Sequence[LoadedImage]) -> Prompt:
         """With images, the ids hold each tile's run of image tokens."""
-        ids = whole_numbers(ids, "prompt_token_ids")
+        ids = to_int_list(ids, "prompt_token_ids")
         self.check_images(images)
-        return self._assemble(ids, "", [run for image in images for run in self._cut(image)[0]])
+        return self._assemble(ids, "", [run for image in images for run in self._prepare(image)[0]])
 
-    def from_embeddings(self, given: Any) -> Prompt:
+    def from_embeddings(self, embeds: Any) -> Prompt:
         hidden = self._decoder.hidden_size
         try:
-            given = given.detach().float().cpu() if hasattr(given, "detach") else given
-            rows = np.asarray(given).astype(np.float32, order="C")
+            embeds = embeds.detach().float().cpu() if hasattr(embeds, "detach") else embeds
+            rows = np.asarray(embeds).astype(np.float32, order="C")
         except (TypeError, ValueError) as error:
             raise RequestError(f"inputs_embeds is not an array of numbers: {error}") from None
         rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
@@ -104,25 +102,25 @@ class PromptBuilder(Preprocessor):
         self._check_length(len(rows), 0)
         return Prompt([0] * len(rows), "", (Placeholder(0, len(rows), rows),))
 
+    @property
+    def _bos(self) -> str:
+        return self._tokens.get("bos_token", "\0")
+
     @cached_property
     def _placeholder(self) -> str:
         return self._image_processor.control_tokens(self._tokens)[0] if self._vision else ""
 
-    def _cut(self, image: LoadedImage) -> tuple[list[TiledImage], str]:
-        """A chat shows its images again with every turn, so their tiles are kept."""
+    def _prepare(self, image: LoadedImage) -> tuple[list[TiledImage], str]:
+        """An image's runs of tokens, and its text. Cached, since a chat repeats its images."""
         assert self._vision
-        if image not in self._cuts:
-            (tiles, text), order = (
-                self._tiles(image),
-                self._image_processor.order(image.image, self._vision),
-            )
-            runs = (
-                [TiledImage((t,)) for t in tiles]
-                if order is None
-                else [TiledImage(tuple(tiles), order)]
-            )
-            self._cuts[image] = runs, text
-        return self._cuts[image]
+        if image not in self._image_cache:
+            tiles, text = self._tiles(image)
+            order = self._image_processor.feature_order(image.image, self._vision)
+            if order is None:
+                self._image_cache[image] = [TiledImage((tile,)) for tile in tiles], text
+            else:
+                self._image_cache[image] = [TiledImage(tuple(tiles), order)], text
+        return self._image_cache[image]
 
     def _encode(self, text: str, images: Sequence[LoadedImage], add_special_tokens: bool) -> Prompt:
         assert self.tokenizer
@@ -137,37 +135,33 @@ class PromptBuilder(Preprocessor):
             )
         runs = []
         for image, after in zip(images, rest, strict=True):
-            found, stand_in = self._cut(image)
-            runs += found
-            text += stand_in + after
-            add_special_tokens &= self._tokens.get("bos_token", "\0") not in stand_in
+            image_runs, image_text = self._prepare(image)
+            runs += image_runs
+            text += image_text + after
+            if self._bos in image_text:
+                add_special_tokens = False
         ids = self.tokenizer.encode(text, add_special_tokens)
-        return self._assemble(ids, restore(text), runs)
+        return self._assemble(ids, unescape(text), runs)
 
     def _assemble(self, ids: list[int], text: str, runs: list[TiledImage]) -> Prompt:
-        placeholders, plain = [], ids
+        placeholders, text_ids = [], ids
         if runs and (vision := self._vision):
-            sizes = [
-                vision.tokens_per_tile if run.order is None else len(run.order) for run in runs
-            ]
-            places = [i for i, id in enumerate(ids) if id == vision.image_token_id]
-            starts = [places[n] for n in accumulate([0, *sizes[:-1]]) if n < len(places)]
-            placeholders = [
-                Placeholder(start, start + size, run, vision.bidirectional)
-                for start, size, run in zip(starts, sizes, runs, strict=False)
-            ]
-            if len(starts) != len(runs) or places != [
-                p for i in placeholders for p in range(i.start, i.end)
-            ]:
+            sizes = [vision.tokens_per_tile if r.order is None else len(r.order) for r in runs]
+            positions = [i for i, id in enumerate(ids) if id == vision.image_token_id]
+            starts = [positions[n] for n in accumulate([0, *sizes[:-1]]) if n < len(positions)]
+            for start, size, run in zip(starts, sizes, runs, strict=False):
+                placeholders.append(Placeholder(start, start + size, run, vision.bidirectional))
+            covered = [i for item in placeholders for i in range(item.start, item.end)]
+            if len(starts) != len(runs) or covered != positions:
                 lengths = " or ".join(map(str, dict.fromkeys(sizes)))
                 raise RequestError(
                     f"the images need {len(runs)} runs of {lengths} image tokens (id "
-                    f"{vision.image_token_id}), and the prompt has {len(places)} such tokens"
+                    f"{vision.image_token_id}), and the prompt has {len(positions)} such tokens"
                 )
-            plain = [id for id in ids if id != vision.image_token_id]
+            text_ids = [id for id in ids if id != vision.image_token_id]
         prompt = Prompt(ids, text, tuple(placeholders))
         self._check_length(len(ids), prompt.image_tokens)
-        check_vocabulary(plain, self._decoder.vocab_size)
+        check_vocabulary(text_ids, self._decoder.vocab_size)
         return prompt
 
     def _check_length(self, tokens: int, image_tokens: int) -> None:

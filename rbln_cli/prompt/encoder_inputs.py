@@ -1,8 +1,7 @@
-"""Builds the inputs of models that read a whole text or image at once."""
+"""Builds the inputs of text and image encoders."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -12,27 +11,27 @@ from rbln_cli.artifact.chat_format import TEMPLATE, TOKENS
 from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.guard import MARK
+from rbln_cli.prompt.escaping import MARK
 from rbln_cli.prompt.images.loading import LoadedImage
-from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, whole_numbers
+from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.record import TextInput, Tile
 from rbln_cli.prompt.template import ChatTemplate
 
-QUERY_PADDING = 10  # ColPali was trained to think in so many pad tokens after a query
+QUERY_PADDING = 10  # ColPali's query augmentation: so many pad tokens follow a query
 
 
 @dataclass(frozen=True)
 class Question:
     text_input: TextInput
-    words: dict[int, tuple[int, int]]  # for each row of the context: its word's characters
+    words: dict[int, tuple[int, int]]  # the character span of each context token's word
 
 
 class EncoderInputBuilder(Preprocessor):
     def __init__(self, artifact: Artifact) -> None:
         super().__init__(artifact)
         stored = chat_format.stored(artifact, "processor_config.json")
-        self._processor = {key: value for key, value in stored.items() if isinstance(value, str)}
-        self._keeps_end = chat_format.stored(artifact, TOKENS).get("truncation_side") == "left"
+        self._prefixes = {key: value for key, value in stored.items() if isinstance(value, str)}
+        self._truncates_left = chat_format.stored(artifact, TOKENS).get("truncation_side") == "left"
         self._embedding = artifact.manifest.embedding or Embedding()
         if self._embedding.messages:
             try:
@@ -52,9 +51,9 @@ class EncoderInputBuilder(Preprocessor):
         return self._tiles(image)[0][0]
 
     def from_text(self, text: str, truncate: bool) -> TextInput:
-        """With an embedder's prompt and template, if it has them."""
-        limit, tokenizer = self._text.max_seq_len, self._checked_tokenizer([text], [])
-        if not (truncate and self._keeps_end):
+        """Applies an embedding model's prompt and chat template, if it has them."""
+        limit, tokenizer = self._text.max_seq_len, self._tokenizer_for(text)
+        if not (truncate and self._truncates_left):
             head = tokenizer.head(text, limit)
             if len(head) < len(text) and not truncate:
                 raise self._too_long(f"more than {limit}", can_cut=True)
@@ -63,38 +62,44 @@ class EncoderInputBuilder(Preprocessor):
         ids = self._encode(text)
         if self._embedding.messages:  # the template has written what comes after
             if len(ids) <= limit:
-                return self._framed(ids, [], [], truncate)
+                return self._wrap(ids, [], [], truncate)
             ids = ids[: len(ids) - len(after)]
-        if truncate and self._keeps_end:
+        if truncate and self._truncates_left:
             ids = ids[-max(1, limit - len(before) - len(after)) :]
-        return self._framed(ids, before, after, truncate)
+        return self._wrap(ids, before, after, truncate)
 
     def _encode(self, text: str) -> list[int]:
-        embedding, tokenizer = self._embedding, self._checked_tokenizer([], [])
+        embedding, tokenizer = self._embedding, self._tokenizer_for()
         prefix = embedding.prefix  # the checkpoint's own, so it may spell control tokens
         if embedding.lower_case:
             prefix, text = prefix.lower(), text.lower()
         text = tokenizer.guard.escape(text)
         if not embedding.messages:
             return tokenizer.encode(prefix + text, add_special_tokens=False)
-        turns = {"system": prefix, "user": text} if prefix else {"user": text}
-        messages: list[dict[str, Any]] = [{"role": r, "content": t} for r, t in turns.items()]
+        messages: list[dict[str, Any]] = [{"role": "system", "content": prefix}] if prefix else []
+        messages.append({"role": "user", "content": text})
         if embedding.messages == "structured":
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            for message in messages:
+                message["content"] = [{"type": "text", "text": message["content"]}]
         rendered = self._template.render(messages, embedding.add_generation_prompt)
         return tokenizer.encode(rendered, add_special_tokens=False)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that go before and after every text, and stay when it is cut."""
-        if not self.tokenizer or not self._embedding.messages:
-            return self.tokenizer.frame if self.tokenizer else ([], [])
-        ends = zip(*(reversed(self._encode(text)) for text in ("0", "a b c")), strict=False)
-        return [], [id for id, _ in takewhile(lambda pair: pair[0] == pair[1], ends)][::-1]
+        if not self.tokenizer:
+            return [], []
+        if not self._embedding.messages:
+            return self.tokenizer.frame
+        first, second = self._encode("0"), self._encode("a b c")
+        ending: list[int] = []  # the template's, which is what two different texts share
+        while first and second and first[-1] == second.pop():
+            ending.insert(0, first.pop())
+        return [], ending
 
     @cached_property
     def prompt_length(self) -> int:
-        """The rows that an embedder's prompt takes, with the tokens that open the text."""
+        """How many tokens an embedding model's prompt takes, with those that open the text."""
         return len(self.frame[0]) + len(self._encode(""))
 
     def from_ids(
@@ -104,46 +109,40 @@ class EncoderInputBuilder(Preprocessor):
         position_ids: ArrayLike | None = None,
         truncate: bool = False,
     ) -> TextInput:
-        """They are taken as they are."""
-        ids = whole_numbers(token_ids, "prompt_token_ids")
-        text_input = self._framed(ids, [], [], truncate)
-        limits = {
-            "token_type_ids": self._text.token_types or 1,
-            "position_ids": self._text.max_positions,
-        }
-        more: dict[str, Any] = {}
-        for name, given in (("token_type_ids", token_type_ids), ("position_ids", position_ids)):
-            if given is None:
-                continue
-            numbers = whole_numbers(given, name)
-            if len(numbers) != len(ids) or not all(0 <= n < limits[name] for n in numbers):
-                raise RequestError(
-                    f"{name} needs a number from 0 to {limits[name] - 1} for each token"
-                )
-            more[name] = numbers[: len(text_input.token_ids)]
-        return replace(text_input, **more)
+        """No special tokens are added."""
+        ids = to_int_list(token_ids, "prompt_token_ids")
+        kept = self._wrap(ids, [], [], truncate).token_ids
+
+        def checked(values: ArrayLike | None, name: str, limit: int) -> list[int] | None:
+            if values is None:
+                return None
+            numbers = to_int_list(values, name)
+            if len(numbers) != len(ids) or not all(0 <= number < limit for number in numbers):
+                raise RequestError(f"{name} needs a number from 0 to {limit - 1} for each token")
+            return numbers[: len(kept)]
+
+        types = checked(token_type_ids, "token_type_ids", self._text.token_types or 1)
+        positions = checked(position_ids, "position_ids", self._text.max_positions)
+        return TextInput(kept, types, positions)
 
     def with_masks(self, text: str, truncate: bool) -> TextInput:
-        tokenizer, mask = (
-            self._checked_tokenizer([text], []),
-            self._tokens.get("mask_token", "[MASK]"),
-        )
+        tokenizer, mask = self._tokenizer_for(text), self._tokens.get("mask_token", "[MASK]")
         first, *rest = map(tokenizer.encode_plain, text.split(mask))
         if not rest:
             raise RequestError(
                 f'the text has no {mask} to fill; write it like "Paris is a {mask}."'
             )
-        (id,) = tokenizer.encode(mask, add_special_tokens=False)
-        ids = first + [token for piece in rest for token in (id, *piece)]
-        text_input = self._framed(ids, *tokenizer.frame, truncate)
-        wanted = [row for row, token in enumerate(text_input.token_ids) if token == id]
+        (mask_id,) = tokenizer.encode(mask, add_special_tokens=False)
+        ids = first + [token for piece in rest for token in (mask_id, *piece)]
+        text_input = self._wrap(ids, *tokenizer.frame, truncate)
+        wanted = [row for row, token in enumerate(text_input.token_ids) if token == mask_id]
         if len(wanted) < len(rest):
             raise PromptTooLongError(f"cutting the text to fit would drop a {mask}; shorten it")
         return replace(text_input, wanted=wanted)
 
     def question(self, question: str, context: str, truncate: bool) -> Question:
-        """Only the context is ever cut."""
-        tokenizer = self._checked_tokenizer([question, context], [])
+        """Only the context is ever truncated."""
+        tokenizer = self._tokenizer_for(question, context)
         question, context = map(tokenizer.guard.escape, (question, context))
         pair: Any = tokenizer.encode_pair(question, context)
         ids, types, word_ids = pair.ids, pair.type_ids, pair.word_ids
@@ -151,35 +150,33 @@ class EncoderInputBuilder(Preprocessor):
         if not rows:
             raise RequestError("the context is empty")
         start, end = rows[0], rows[-1] + 1
-        kept = self._framed(ids[start:end], ids[:start], ids[end:], truncate).token_ids
+        kept = self._wrap(ids[start:end], ids[:start], ids[end:], truncate).token_ids
         stop = end - (len(ids) - len(kept))
         words = {}
         for row in range(start, stop):
-            places = pair.word_to_chars(word_ids[row], 1)
-            first, last = (at - len(MARK) * context.count(MARK, 0, at) for at in places)
+            offsets = pair.word_to_chars(word_ids[row], 1)  # in the escaped context
+            first, last = (at - len(MARK) * context.count(MARK, 0, at) for at in offsets)
             words[row] = first, last
         return Question(TextInput(kept, types[:stop] + types[end:]), words)
 
     def query(self, text: str, truncate: bool) -> TextInput:
-        tokenizer = self._checked_tokenizer([text], [])
-        ids = tokenizer.encode_plain(self._processor.get("query_prefix", "Question: ") + text)
-        frame = (
-            self._tokens.get("bos_token", ""),
-            self._tokens.get("pad_token", "") * QUERY_PADDING + "\n",
-        )
-        before, after = (tokenizer.encode(part, add_special_tokens=False) for part in frame)
-        return self._framed(ids, before, after, truncate)
+        tokenizer = self._tokenizer_for(text)
+        ids = tokenizer.encode_plain(self._prefixes.get("query_prefix", "Question: ") + text)
+        bos, pad = self._tokens.get("bos_token", ""), self._tokens.get("pad_token", "")
+        before = tokenizer.encode(bos, add_special_tokens=False)
+        after = tokenizer.encode(pad * QUERY_PADDING + "\n", add_special_tokens=False)
+        return self._wrap(ids, before, after, truncate)
 
     def page(self, image: LoadedImage) -> TextInput:
         assert self._vision
-        prompt = self._processor.get("visual_prompt_prefix", "Describe the image.")
+        prompt = self._prefixes.get("visual_prompt_prefix", "Describe the image.")
         text = f"{self._tokens.get('bos_token', '')}{prompt}\n"
-        ids = self._checked_tokenizer([], []).encode(text, add_special_tokens=False)
+        ids = self._tokenizer_for().encode(text, add_special_tokens=False)
         count = self._vision.tokens_per_tile
-        self._framed(ids, [0] * count, [], truncate=False)
+        self._wrap(ids, [0] * count, [], truncate=False)  # only to check its length and its ids
         return TextInput([self._vision.image_token_id or 0] * count + ids, page=self.tile(image))
 
-    def _framed(
+    def _wrap(
         self, ids: list[int], before: list[int], after: list[int], truncate: bool
     ) -> TextInput:
         limit = self._text.max_seq_len
@@ -193,11 +190,9 @@ class EncoderInputBuilder(Preprocessor):
         return TextInput(ids)
 
     def _too_long(self, length: str, can_cut: bool) -> PromptTooLongError:
-        limit, most = self._text.max_seq_len, self._text.max_positions
+        limit, max_positions = self._text.max_seq_len, self._text.max_positions
         key = "enc_max_seq_len" if self._artifact.manifest.decoder else "max_seq_len"
-        ways = ["shorten it"]
-        ways += ["pass --truncate to cut it"] if can_cut else []
-        ways += [f"compile with a larger {key}, up to {most}"] if limit < most else []
-        return PromptTooLongError(
-            f"the text has {length} tokens, and {key} is {limit}; {', or '.join(ways)}"
-        )
+        advice = "shorten it, or pass --truncate to cut it" if can_cut else "shorten it"
+        if limit < max_positions:
+            advice += f", or compile with a larger {key}, up to {max_positions}"
+        return PromptTooLongError(f"the text has {length} tokens, and {key} is {limit}; {advice}")

@@ -11,7 +11,7 @@ from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage
 
 ROLES = ("system", "user", "assistant")
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
-# Where other programs attach things to a message. A template would pass them over.
+# Where other programs attach things to a message. A template would ignore them.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
 
 
@@ -21,15 +21,15 @@ class Message:
     parts: tuple[str | LoadedImage, ...]
     has_parts: bool | None = None  # whether its content was a list; None if we made the message
     fields: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as `name`
-    unused: tuple[str, ...] = ()  # keys of its parts that nothing reads
+    unused_keys: tuple[str, ...] = ()  # of its parts, which nothing reads
 
     @property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
 
     @property
-    def filled(self) -> list[str]:
-        """Its fields, less the empty ones that clients send unasked."""
+    def nonempty_fields(self) -> list[str]:
+        """Clients send empty fields unasked, so those do not count."""
         return [name for name, value in self.fields.items() if value not in ("", [], {})]
 
     @property
@@ -37,21 +37,21 @@ class Message:
         return [part for part in self.parts if isinstance(part, LoadedImage)]
 
 
-def parts_of(given: Any) -> Iterator[Any]:
-    """The parts of messages that have yet to be checked."""
-    for message in given if isinstance(given, list | tuple) else ():
+def parts_of(messages: Any) -> Iterator[Any]:
+    """The content parts of messages that have not been validated."""
+    for message in messages if isinstance(messages, list | tuple) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         if isinstance(content, list | tuple):
             yield from (part for part in content if isinstance(part, Mapping))
 
 
-def read_messages(given: Any, images: Sequence[LoadedImage], loader: ImageLoader) -> list[Message]:
+def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) -> list[Message]:
     """`images` fill the image parts that name none. With no such parts, they open the first
     user message, so that a longer conversation still starts the same way."""
-    if not isinstance(given, list | tuple) or not given:
+    if not isinstance(raw, list | tuple) or not raw:
         raise RequestError('messages must be a list like [{"role": "user", "content": "Hello"}]')
-    loader.check_count(sum(part.get("type") != "text" for part in parts_of(given)))
-    spare = list(images)
+    loader.check_count(sum(part.get("type") != "text" for part in parts_of(raw)))
+    unplaced = list(images)
 
     def read_part(part: Any) -> Sequence[str | LoadedImage]:
         if isinstance(part, str):
@@ -62,23 +62,24 @@ def read_messages(given: Any, images: Sequence[LoadedImage], loader: ImageLoader
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"
             )
-        named = [key for key in _IMAGE_KEYS if part.get(key) is not None]
-        named += ["text"] if part.get("text") else []
-        if len(named) > 1 or (named and is_text != (named == ["text"])):
+        keys = [key for key in _IMAGE_KEYS if part.get(key) is not None]
+        if part.get("text"):
+            keys.append("text")
+        if len(keys) > 1 or (keys and is_text != (keys[0] == "text")):
             raise RequestError(
-                f"a part of type '{kind}' cannot hold {' and '.join(named)}; give each text and "
+                f"a part of type '{kind}' cannot hold {' and '.join(keys)}; give each text and "
                 "each image a part of its own"
             )
         if is_text:
             return [part["text"]]
-        if named:
-            image = part[named[0]]
+        if keys:
+            image = part[keys[0]]
             return loader.read(image.get("url", "") if isinstance(image, Mapping) else image)
-        if not spare:
+        if not unplaced:
             raise RequestError(f"the messages have more image parts than the {len(images)} images")
-        pages = [spare.pop(0)]
-        while spare and spare[0].page > 1:
-            pages.append(spare.pop(0))
+        pages = [unplaced.pop(0)]
+        while unplaced and unplaced[0].page > 1:
+            pages.append(unplaced.pop(0))
         return pages
 
     def read_message(message: Any) -> Message:
@@ -93,35 +94,31 @@ def read_messages(given: Any, images: Sequence[LoadedImage], loader: ImageLoader
             raise RequestError(f"unknown role {role!r}; {suggest(str(role), ROLES)}")
         if isinstance(content, str):
             return Message(role, (content,), False, _fields(message))
-        parts = tuple(found for part in content for found in read_part(part))
-        keys = {
-            str(key)
-            for part in parts_of([message])
-            for key, value in part.items()
-            if value is not None and key not in ("type", "text", *_IMAGE_KEYS)
-        }
-        return Message(role, parts, True, _fields(message), tuple(sorted(keys)))
+        parts = tuple(item for part in content for item in read_part(part))
+        keys = {key for part in parts_of([message]) for key in part if part[key] is not None}
+        unused = {str(key) for key in keys.difference(("type", "text", *_IMAGE_KEYS))}
+        return Message(role, parts, True, _fields(message), tuple(sorted(unused)))
 
-    messages = [read_message(message) for message in given]
-    if spare:
+    messages = [read_message(message) for message in raw]
+    if unplaced:
         first = next((i for i, message in enumerate(messages) if message.role == "user"), None)
-        if len(spare) < len(images) or first is None:
-            raise RequestError(f"the messages have no place for {len(spare)} of the images")
-        parts = (*spare, *messages[first].parts)
+        if len(unplaced) < len(images) or first is None:
+            raise RequestError(f"the messages have no place for {len(unplaced)} of the images")
+        parts = (*unplaced, *messages[first].parts)
         messages[first] = replace(messages[first], parts=parts, has_parts=True)
     return messages
 
 
 def _fields(message: Mapping[str, Any]) -> dict[str, Any]:
     """As in transformers, a null counts as left out."""
-    given = {k: v for k, v in message.items() if v is not None and k not in ("role", "content")}
+    fields = {k: v for k, v in message.items() if v is not None and k not in ("role", "content")}
     for key in _ATTACHMENTS:
-        if key in given and not (isinstance(given[key], list) and not given[key]):
+        if key in fields and not (isinstance(fields[key], list) and not fields[key]):
             raise RequestError(
                 f"a message cannot have '{key}'; images go in its content, as parts like "
                 '{"type": "image", "path": "cat.jpg"}'
             )
     try:
-        return msgspec.json.decode(msgspec.json.encode(given)) if given else {}
+        return msgspec.json.decode(msgspec.json.encode(fields)) if fields else {}
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"a message's fields must be JSON values: {error}") from None

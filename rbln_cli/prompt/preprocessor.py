@@ -1,4 +1,4 @@
-"""An artifact's tokenizer and image settings, and the limits on what they are given."""
+"""An artifact's tokenizer and image processor, and the limits on what they are given."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.images.loading import MAX_IMAGES, LoadedImage
-from rbln_cli.prompt.images.tiling import make_image_processor
 from rbln_cli.prompt.record import Tile
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.textfile import is_valid
@@ -23,21 +22,25 @@ class Preprocessor:
         self._format = chat_format.read(artifact, has_processor=False)
         self._tokens = dict(self._format.tokens)
         self.tokenizer: Tokenizer | None = None
+        name = "tokenizer.json"
         try:
-            if artifact.has(name := "tokenizer.json"):
+            if artifact.has(name):
                 self.tokenizer = Tokenizer(artifact.text(name))
             if self._vision:
-                options = artifact.json(name := "preprocessor_config.json")
-                self._image_processor = make_image_processor(self._vision, options)
+                from rbln_cli.prompt.images.processors import make_image_processor
+
+                name = "preprocessor_config.json"
+                self._image_processor = make_image_processor(self._vision, artifact.json(name))
         except ValueError as error:
             raise artifact.damaged(name, error) from None
 
     @property
     def end_id(self) -> int | None:
-        """That of the tokenizer's own `eos_token`."""
+        """The id of the tokenizer's `eos_token`."""
         return self.tokenizer.id_of(self._tokens.get("eos_token")) if self.tokenizer else None
 
-    def _checked_tokenizer(self, texts: Sequence[str], images: Sequence[LoadedImage]) -> Tokenizer:
+    def _tokenizer_for(self, *texts: str) -> Tokenizer:
+        """Refuses texts that cannot be tokenized."""
         if (length := sum(map(len, texts))) > MAX_PROMPT_CHARACTERS:
             raise PromptTooLongError(
                 f"the prompt has {length:,} characters, and the limit is {MAX_PROMPT_CHARACTERS:,}"
@@ -46,7 +49,6 @@ class Preprocessor:
             raise RequestError("the prompt is not valid Unicode; save or pass it as UTF-8")
         if self.tokenizer is None:
             raise RequestError("this model was compiled without a tokenizer; give prompt_token_ids")
-        self.check_images(images)
         return self.tokenizer
 
     def check_images(self, images: Sequence[LoadedImage]) -> None:
@@ -59,20 +61,21 @@ class Preprocessor:
             raise PromptTooLongError(f"{len(images)} images are past the limit of {MAX_IMAGES}")
 
     def _tiles(self, loaded: LoadedImage) -> tuple[list[Tile], str]:
-        """And the text that stands for them."""
+        """The image's tiles, and the text that replaces its placeholder."""
         assert self._vision
-        images, text = self._image_processor.cut(loaded.image, self._vision, self._tokens)
+        images, text = self._image_processor.preprocess(loaded.image, self._vision, self._tokens)
         levels = self._image_processor.levels()
         return [Tile(np.asarray(image), levels) for image in images], text
 
 
-def whole_numbers(given: Any, name: str) -> list[int]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, list | tuple) or any(type(number) is not int for number in given):
+def to_int_list(values: Any, name: str) -> list[int]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple) or any(type(value) is not int for value in values):
         raise RequestError(f"{name} must be a list of whole numbers")
-    return list(given)
+    return list(values)
 
 
 def check_vocabulary(ids: Sequence[int], vocab_size: int) -> None:
-    if (id := next((id for id in ids if not 0 <= id < vocab_size), None)) is not None:
-        raise RequestError(f"token id {id} is outside the model's vocabulary of {vocab_size}")
+    for id in ids:
+        if not 0 <= id < vocab_size:
+            raise RequestError(f"token id {id} is outside the model's vocabulary of {vocab_size}")

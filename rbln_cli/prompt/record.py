@@ -1,4 +1,4 @@
-"""A prompt, ready for an engine."""
+"""Model inputs, tokenized and preprocessed: what an engine or an encoder is given."""
 
 import hashlib
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ class Tile:
 
 @dataclass(frozen=True, eq=False)
 class TiledImage:
-    """Tiles whose rows make one run of a prompt."""
+    """Tiles whose features fill one run of a prompt's image tokens."""
 
     tiles: tuple[Tile, ...]
-    order: NDArray[np.int64] | None = None  # which of all their rows it takes; by default, each
+    order: NDArray[np.int64] | None = None  # each token's feature row; by default, all in order
 
     @cached_property
     def digest(self) -> bytes:
@@ -44,11 +44,11 @@ class TiledImage:
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
-    """Positions whose rows do not come from the embedding table."""
+    """Positions whose embeddings do not come from the embedding table."""
 
     start: int
     end: int
-    content: TiledImage | NDArray[np.float32]  # tiles to encode, or the rows themselves
+    content: TiledImage | NDArray[np.float32]  # tiles to encode, or the embeddings themselves
     bidirectional: bool = False
 
     @property
@@ -64,24 +64,24 @@ class Prompt:
     text: str = ""
     placeholders: tuple[Placeholder, ...] = ()
     is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
-    notes: tuple[str, ...] = ()  # on what the request gave that it does not hold
+    notes: tuple[str, ...] = ()  # for the user, on what the request gave and the prompt leaves out
 
     @property
     def tiles(self) -> list[Tile]:
-        tiled_images = (i.content for i in self.placeholders if isinstance(i.content, TiledImage))
-        return [tile for tiled_image in tiled_images for tile in tiled_image.tiles]
+        images = (p.content for p in self.placeholders if isinstance(p.content, TiledImage))
+        return [tile for image in images for tile in image.tiles]
 
     @property
     def image_tokens(self) -> int:
-        return sum(i.end - i.start for i in self.placeholders if isinstance(i.content, TiledImage))
+        return sum(p.end - p.start for p in self.placeholders if isinstance(p.content, TiledImage))
 
 
 @dataclass(frozen=True)
 class TextInput:
-    """A whole text, for a model that reads it at once."""
+    """The input of a text encoder."""
 
     token_ids: list[int]
     token_type_ids: list[int] | None = None  # by default, zeros
     position_ids: list[int] | None = None  # by default, from 0
-    wanted: Sequence[int] = ()  # the rows that a head is wanted for
-    page: Tile | None = None  # its rows stand in for the first tokens
+    wanted: Sequence[int] = ()  # the positions at which a head's outputs are computed
+    page: Tile | None = None  # its features replace the first tokens' embeddings

@@ -23,21 +23,19 @@ class _Generation(Extension):
         return jinja2.nodes.Scope(body, lineno=line)
 
 
-def _to_json(value: Any, *ordered: Any, **named: Any) -> str:
-    """Jinja's own escapes HTML, and sorts keys."""
-    options = dict(
-        zip(("ensure_ascii", "indent", "separators", "sort_keys"), ordered, strict=False)
-    )
-    return json.dumps(value, **{"ensure_ascii": False, **options, **named})
+def _to_json(value: Any, *args: Any, **kwargs: Any) -> str:
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
+    positional = zip(("ensure_ascii", "indent", "separators", "sort_keys"), args, strict=False)
+    return json.dumps(value, **{"ensure_ascii": False, **dict(positional), **kwargs})
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokens: dict[str, str]) -> None:
-        """`tokens` are `bos_token` and its kind. Raises ValueError if the source does not parse."""
+        """`tokens` are the named ones, such as `bos_token`. Raises ValueError on a syntax error."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
@@ -46,7 +44,7 @@ class ChatTemplate:
             tokens,
             tools=None,
             documents=None,
-            raise_exception=_refuse,
+            raise_exception=_raise_exception,
             strftime_now=lambda format: datetime.now().strftime(format),
         )
         try:

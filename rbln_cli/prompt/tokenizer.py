@@ -8,7 +8,7 @@ from functools import cached_property
 import tokenizers
 from tokenizers import normalizers
 
-from rbln_cli.prompt.guard import MARK, Guard, restore
+from rbln_cli.prompt.escaping import MARK, Escaper, unescape
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 LONG_CHARACTERS = 20_000
@@ -27,19 +27,19 @@ class Tokenizer:
             raise
         except BaseException as error:  # the library raises Exception itself, or panics
             raise ValueError(error) from None
-        self._added = added = self._tokenizer.get_added_tokens_decoder()
-        self.special = {id: token.content for id, token in added.items() if token.special}
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.special = {id: token.content for id, token in self._added.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Control tokens that the text spells are taken as such, unless `guard` escaped them."""
-        return self._unguarded(self._encode(text, add_special_tokens), text)
+        return self._split_escaped(self._encode(text, add_special_tokens), text)
 
     def encode_plain(self, text: str) -> list[int]:
         """Nothing is added, and nothing is taken for a control token."""
         return self.encode(self.guard.escape(text), add_special_tokens=False)
 
     def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
-        """Two texts in the model's frame, with each token's type and place."""
+        """Two texts between the model's special tokens, with each token's type and offsets."""
         return self._tokenizer.encode_batch([(first, second)])[0]
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
@@ -48,7 +48,7 @@ class Tokenizer:
         # Only a batch lets go of the GIL, which other requests and Ctrl-C need.
         return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
-    def _unguarded(self, encoding: tokenizers.Encoding, text: str) -> list[int]:
+    def _split_escaped(self, encoding: tokenizers.Encoding, text: str) -> list[int]:
         """An escaped text still becomes a control token if the vocabulary has that as a word too.
         It is then spelt letter by letter."""
         if MARK not in text:
@@ -56,28 +56,27 @@ class Tokenizer:
         ids = []
         for index, id in enumerate(encoding.ids):
             spelling = self.special.get(id, "")
-            start, end = (spelling and encoding.token_to_chars(index)) or (0, 0)
+            offsets = encoding.token_to_chars(index) if spelling else None
+            start, end = offsets or (0, 0)
             if len(spelling) == 1:  # its mark comes after it
                 end += len(MARK)
-            if MARK in text[start:end] and spelling in restore(text[start:end]):
-                ids += [letter for c in spelling for letter in self._letter(c)]
+            if MARK in text[start:end] and spelling in unescape(text[start:end]):
+                ids += [letter for c in spelling for letter in self._encode_character(c)]
             else:
                 ids.append(id)
         return ids
 
-    def _letter(self, character: str) -> list[int]:
+    def _encode_character(self, character: str) -> list[int]:
         if self._is_byte_level:
             character = character.encode().decode("latin-1").translate(_VISIBLE_BYTES)
         return [token.id for token in self._tokenizer.model.tokenize(character)]
 
-    def head(self, text: str, tokens: int) -> str:
-        """A start of a very long text that already has more than so many tokens; or all of it.
-
-        Encoding millions of characters takes seconds, which is too long to find that out.
-        """
-        length = max(LONG_CHARACTERS, 8 * tokens)
+    def head(self, text: str, max_tokens: int) -> str:
+        """A prefix of a very long text that already has more than `max_tokens`, or else all of it.
+        Encoding millions of characters would take seconds."""
+        length = max(LONG_CHARACTERS, 8 * max_tokens)
         while length < len(text):
-            if len(self._encode(text[:length], False)) > tokens + _CUT_TOKENS:
+            if len(self._encode(text[:length], False)) > max_tokens + _CUT_TOKENS:
                 return text[:length]
             length *= 4
         return text
@@ -114,24 +113,22 @@ class Tokenizer:
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The ids that go before and after a text."""
+        """The special tokens that go before and after a text, such as [CLS] and [SEP]."""
         framed = self._tokenizer.encode("x")
         inner = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
         return framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
 
     @cached_property
-    def guard(self) -> Guard:
-        return Guard(self.special.values())
+    def guard(self) -> Escaper:
+        return Escaper(self.special.values())
 
 
 def guardable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A guard's mark works on control tokens that are looked for before normalizing. Unless the
-    normalizer changes the ends of a text, that finds the same ones as looking afterwards.
-
-    A compile stores the result, so that a load has nothing to do here.
-    """
-    own, added = tokenizer.normalizer, tokenizer.get_added_tokens_decoder().values()
-    keeps_ends = own is None or own.normalize_str(" a ") == " a "
+    """Escaping works only on special tokens that are matched before normalizing, so this makes
+    them so. Unless the normalizer changes the ends of a text, the same ones are matched. A compile
+    stores the result, so that a load has nothing to do here."""
+    normalizer, added = tokenizer.normalizer, tokenizer.get_added_tokens_decoder().values()
+    keeps_ends = normalizer is None or normalizer.normalize_str(" a ") == " a "
     if not (keeps_ends and any(token.special and token.normalized for token in added)):
         return tokenizer
     stored = json.loads(tokenizer.to_str())
@@ -142,6 +139,6 @@ def guardable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 def _build(definition: str) -> tokenizers.Tokenizer:
     tokenizer = guardable(tokenizers.Tokenizer.from_str(definition))
-    own, unmark = tokenizer.normalizer, normalizers.Replace(MARK, "")
-    tokenizer.normalizer = unmark if own is None else normalizers.Sequence([unmark, own])
+    stored, unmark = tokenizer.normalizer, normalizers.Replace(MARK, "")
+    tokenizer.normalizer = unmark if stored is None else normalizers.Sequence([unmark, stored])
     return tokenizer

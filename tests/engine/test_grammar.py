@@ -65,7 +65,7 @@ def test_speculation_and_the_recipe_s_stop_change_nothing(load):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_could_not_be_kept_is_refused(fields, cause, model):
+def test_a_schema_that_could_not_be_enforced_is_refused(fields, cause, model):
     with pytest.raises(RequestError, match=cause):
         model.generate("Hi", **fields)
 
@@ -116,9 +116,9 @@ def allows(model, schema, text):
     constraint, tokenizer = model.constraint(schema), model.prompts.tokenizer
     ids = [id for character in text for id in tokenizer.encode_plain(character)]
     for id in [*ids, model.rules.end_ids[0]]:
-        if constraint.masked(np.zeros(tokenizer.size, np.float32))[id] < 0:
+        if constraint.apply_mask(np.zeros(tokenizer.size, np.float32))[id] < 0:
             return False
-        if constraint.advance(id):
+        if constraint.accept_token(id):
             return id in (ids[-1], model.rules.end_ids[0])
     return False
 
@@ -134,7 +134,7 @@ def allows(model, schema, text):
         ({"multipleOf": 0.01, "minimum": 0, "maximum": 1}, ["0.07"], ["0.071"]),
     ],
 )
-def test_a_bound_is_kept_exactly(bounds, good, bad, model):
+def test_a_bound_is_enforced_exactly(bounds, good, bad, model):
     schema = {"type": "number"} | bounds
     assert [text for text in good + bad if allows(model, schema, text)] == good
 
@@ -190,12 +190,11 @@ def test_an_added_token_that_is_not_special_is_text(family, own_checkpoint, load
     path.write_text(json.dumps(definition))
     model = load(path.parent)
     reply = model.generate("Hi", json_schema={"const": "<table>"})
-    assert (reply.text, reply.finish_reason) == ('"<table>"', "stop") and tag[
-        "id"
-    ] in reply.token_ids
+    assert (reply.text, reply.finish_reason) == ('"<table>"', "stop")
+    assert tag["id"] in reply.token_ids
     inside = model.constraint({"type": "string"})
-    inside.advance(*model.prompts.tokenizer.encode_plain('"'))
-    scores = inside.masked(np.zeros(model.prompts.tokenizer.size, np.float32))
+    inside.accept_token(*model.prompts.tokenizer.encode_plain('"'))
+    scores = inside.apply_mask(np.zeros(model.prompts.tokenizer.size, np.float32))
     special = model.prompts.tokenizer.special
     assert scores[tag["id"]] == 0 and not any(scores[id] == 0 for id in special if id < len(scores))
     spelled = special[model.rules.end_ids[0]]
@@ -217,7 +216,7 @@ def test_a_schema_that_is_too_costly_is_refused_and_harms_no_other(model, monkey
     assert model.generate("Hi", json_schema={"const": 12}).text == "12"
 
 
-def test_a_slow_mask_holds_only_its_own_reply_and_changes_nothing(model, monkeypatch):
+def test_a_slow_mask_delays_only_its_own_reply_and_changes_nothing(model, monkeypatch):
     asked = {"prompt": "Hi", "json_schema": RECEIPT, "seed": 1, "temperature": 1, "speculate": True}
     expected = model.generate(**asked).token_ids
     wait, draw = grammar.Constraint.wait, random.Random(0)
@@ -237,8 +236,8 @@ def test_added_tokens_count_as_what_they_decode_to_and_an_end_token_only_ends():
     grammars = grammar.Grammars(tokenizer.backend_tokenizer.to_str(), len(tokenizer), [1, end])
     for pattern, allows_spaces in (("^.+$", True), ("^[^ ]+$", False)):
         inside = grammars.constraint({"type": "string", "pattern": pattern})
-        inside.advance(quote)
-        scores = inside.masked(np.zeros(len(tokenizer), np.float32))
+        inside.accept_token(quote)
+        scores = inside.apply_mask(np.zeros(len(tokenizer), np.float32))
         assert (scores[spaces] == 0) == allows_spaces and scores[end] == -np.inf
 
 

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import re
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rbln_cli.engine.drafts import Drafter
+from rbln_cli.engine.ngram_proposer import NgramProposer
 from tests import oracle, tiny
 from tests.oracle import answer
 
@@ -81,7 +82,9 @@ def test_a_tight_batch_equals_solo_runs(keys, load, adapters):
         cache["keys"][:] = cache["values"][:] = 255  # NaN in every format
     requests = list(mixed_requests(40))
     together = list(model.generate_batch(requests))
-    assert model.runner.scheduler.preemptions > 0 and any(r.usage.cached_tokens for r in together)
+    assert model.runner.scheduler.num_preemptions > 0 and any(
+        r.usage.cached_tokens for r in together
+    )
     assert list(map(answer, together)) == [cold(model, request) for request in requests]
 
 
@@ -93,10 +96,8 @@ def test_a_tight_batch_equals_solo_runs(keys, load, adapters):
 )
 def test_speculation_changes_no_bit(keys, sampling, load, monkeypatch):
     """Each draft is the true continuation, spoilt at a random place."""
-    model, draw = (
-        load("gemma3", max_seq_len=320, quantization={"weights": "int4"}, **keys),
-        random.Random(0),
-    )
+    model = load("gemma3", max_seq_len=320, quantization={"weights": "int4"}, **keys)
+    draw = random.Random(0)
     requests = [
         EXACT | sampling | {"prompt_token_ids": tiny.token_ids(n, n), "max_new_tokens": 70}
         for n in (3, 90, 240, 280)
@@ -107,12 +108,12 @@ def test_speculation_changes_no_bit(keys, sampling, load, monkeypatch):
         for r, e in zip(requests, expected, strict=True)
     }
 
-    def propose(self, tokens, most):
-        draft = wholes[tokens[0]][len(tokens) :][: min(most, draw.randint(0, 20))]
+    def propose(self, tokens, max_tokens):
+        draft = wholes[tokens[0]][len(tokens) :][: min(max_tokens, draw.randint(0, 20))]
         return [id if draw.random() < 0.9 else 11 for id in draft]
 
     steps, run = [], model.runner.executor.run
-    monkeypatch.setattr(Drafter, "propose", propose)
+    monkeypatch.setattr(NgramProposer, "propose", propose)
     monkeypatch.setattr(model.runner.executor, "run", lambda step: steps.append(step) or run(step))
     for _ in range(2):  # the second time from blocks that held rejected drafts
         steps.clear()
@@ -121,13 +122,15 @@ def test_speculation_changes_no_bit(keys, sampling, load, monkeypatch):
 
 
 def test_drafts_come_from_the_longest_earlier_match():
-    drafter, tokens = Drafter(100), [9, 1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 6, 50, 51, 52, 100, 9]
-    assert drafter.propose(tokens, 99) == []
-    assert drafter.propose([*tokens, 4, 5, 6], 99) == [50, 51, 52]
-    assert drafter.propose([*tokens, 4, 5, 6, 1, 2, 3], 99) == []  # that one missed
-    assert Drafter(100).propose([*tokens, 1, 2, 3, 4, 5, 6], 5) == [7, 8, 4, 5, 6]
-    assert Drafter(100).propose([*tokens, 50, 51, 52], 99) == []  # an image token cannot be fed
-    assert Drafter(100).propose([7, 8] * 3, 99) == [7, 8, 7]
+    proposer, tokens = NgramProposer(100), [9, 1, 2, 3, 4, 5, 6, 7, 8, 4, 5, 6, 50, 51, 52, 100, 9]
+    assert proposer.propose(tokens, 99) == []
+    assert proposer.propose([*tokens, 4, 5, 6], 99) == [50, 51, 52]
+    assert proposer.propose([*tokens, 4, 5, 6, 1, 2, 3], 99) == []  # that one missed
+    assert NgramProposer(100).propose([*tokens, 1, 2, 3, 4, 5, 6], 5) == [7, 8, 4, 5, 6]
+    assert (
+        NgramProposer(100).propose([*tokens, 50, 51, 52], 99) == []
+    )  # an image token cannot be fed
+    assert NgramProposer(100).propose([7, 8] * 3, 99) == [7, 8, 7]
 
 
 def test_decoding_gives_the_bits_of_prefill(load):
@@ -180,7 +183,7 @@ def test_a_prefix_whose_window_has_passed_equals_the_cold_run(load):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "idefics3", "llava_next"])
-def test_a_second_turn_neither_encodes_nor_reads_the_first_again(family, load):
+def test_a_second_turn_neither_encodes_nor_prefills_the_first_again(family, load):
     chat = load(family, max_seq_len=512).chat(**EXACT)
     first = chat.send("Tell me about the harbour wall.", [tiny.image()])
     second = chat.send("And then?")
@@ -198,31 +201,34 @@ def test_threads_that_share_a_model_get_their_own_answers(load, adapters):
     assert found == [cold(model, request) for request in requests]
 
 
+def is_interrupted(stream, stop, files=""):
+    """Finishes a stream, unless it gets as far as its `stop`th line in the engine's `files`, where
+    Ctrl-C is raised."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == stop:
+            raise KeyboardInterrupt
+        is_traced = re.search(f"rbln_cli/engine/({files})", frame.f_code.co_filename)
+        return trace if is_traced and frame.f_code.co_name[0] != "<" else None
+
+    sys.settrace(trace)
+    try:
+        stream.result()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
 def test_an_interrupt_at_any_line_of_the_engine_leaves_it_sound(load):
     model = load("gemma3", max_seq_len=48)
     request = EXACT | {"prompt": "Hi", "images": [tiny.image()], "max_new_tokens": 3}
     expected = cold(model, request)
     for stop in itertools.count(1, 7):
-        lines = itertools.count()
-
-        def trace(frame, event, _, stop=stop, lines=lines):
-            if event == "line" and next(lines) == stop:
-                raise KeyboardInterrupt
-            return (
-                trace
-                if "engine" in frame.f_code.co_filename and frame.f_code.co_name[0] != "<"
-                else None
-            )
-
-        stream = model.stream(**request | {"images": [tiny.image(stop % 2)]})
-        sys.settrace(trace)
-        try:
-            stream.result()
+        if not is_interrupted(model.stream(**request | {"images": [tiny.image(stop % 2)]}), stop):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
         assert answer(model.generate(**request)) == expected
         assert all(pool.num_free_blocks == pool.num_blocks for pool in model.runner.scheduler.pools)
     assert stop > 300
@@ -240,25 +246,10 @@ def test_an_interrupt_in_one_call_leaves_another_reply_as_it_was(settings, load)
     request = {"prompt": "Hi"} | settings | {"max_new_tokens": 4}
     expected = answer(model.generate(**request))
     for stop in itertools.count(1, 5):
-        lines = itertools.count()
-
-        def trace(frame, event, _, stop=stop, lines=lines):
-            if event == "line" and next(lines) == stop:
-                raise KeyboardInterrupt
-            name = frame.f_code.co_filename.rpartition("rbln_cli/engine/")[2]
-            watched = name in ("engine.py", "reply.py", "text_stream.py", "sampler.py")
-            return trace if watched and frame.f_code.co_name[0] != "<" else None
-
         model.submit(other := model.prepare(model.parse(request)))
         stream = model.stream("Bye", max_new_tokens=5, ignore_eos=True)
-        sys.settrace(trace)
-        try:
-            stream.result()
+        if not is_interrupted(stream, stop, "engine|reply|text_stream|sampler"):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
         model.finish(other)
         assert answer(other.completion()) == expected
     assert stop > 600

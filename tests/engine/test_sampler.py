@@ -32,7 +32,7 @@ def test_draws_follow_the_distribution_and_the_seed():
 
     def draws(seed):
         sampler = Sampler(Sampling(temperature=1.0, seed=seed), ())
-        return [sampler.choose(np.log(chances), position) for position in range(4000)]
+        return [sampler.sample(np.log(chances), position) for position in range(4000)]
 
     np.testing.assert_allclose(np.bincount(draws(0)) / 4000, chances, atol=0.025)
     assert draws(0) == draws(0) != draws(1)
@@ -54,4 +54,4 @@ def test_the_repetition_penalty_gives_transformers_tokens(load, reference):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_finite_are_an_error(bad):
     with pytest.raises(RequestError, match="not finite"):
-        Sampler(Sampling(), ()).choose(np.array([1, bad, 2], np.float32), 0)
+        Sampler(Sampling(), ()).sample(np.array([1, bad, 2], np.float32), 0)

@@ -1,15 +1,13 @@
-"""What an image's file says about how its stored numbers are to be shown."""
+"""Applies what an image file says of its colours, bit depth and pixel shape."""
 
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from PIL import Image
 
 _SRGB_GAMMA = 1 / 2.2
 _SRGB_POINTS = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
@@ -17,23 +15,21 @@ _ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION = 274, 282, 283
 _MAX_STRETCH = 4
 
 
-def in_srgb(image: "Image", info: Mapping[Any, Any]) -> "Image":
-    """The colours alone, in RGB. As in a viewer, a profile that cannot be used is passed over."""
+def to_srgb(image: Image.Image, info: Mapping[Any, Any]) -> Image.Image:
+    """Converts to sRGB, without alpha. As in a viewer, a profile that is unusable is ignored."""
     mode = {"1": "L", "LA": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if image.mode == "P" and image.has_transparency_data:
         image = image.convert("RGBA")
     image = image if image.mode == mode else image.convert(mode)
     if profile := info.get("icc_profile"):
-        image = _through_profile(image, profile)
+        image = _apply_profile(image, profile)
     elif "srgb" not in info and 0 < info.get("gamma", 0) <= 1:
-        image = _through_png_chunks(image.convert("RGB"), info["gamma"], info.get("chromaticity"))
+        image = _apply_gamma(image.convert("RGB"), info["gamma"], info.get("chromaticity"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _through_png_chunks(image: "Image", gamma: float, points: Sequence[float] | None) -> "Image":
-    """A PNG may give its curve and its primaries in place of a profile."""
-    from PIL import Image
-
+def _apply_gamma(image: Image.Image, gamma: float, points: Sequence[float] | None) -> Image.Image:
+    """A PNG may give its gamma and its chromaticity points in place of an ICC profile."""
     mixing: NDArray[Any] = np.eye(3)
     with suppress(ValueError, ZeroDivisionError):  # points that span no colour space
         mixing = np.linalg.solve(_to_xyz(_SRGB_POINTS), _to_xyz(points or _SRGB_POINTS))
@@ -46,22 +42,21 @@ def _through_png_chunks(image: "Image", gamma: float, points: Sequence[float] | 
 
 
 def _to_xyz(points: Sequence[float]) -> NDArray[np.float64]:
-    """From the x and y of white, red, green and blue. White is taken for the screen's own."""
-    white = _SRGB_POINTS[:2]
-    pairs = np.reshape([*white, *points[2:]], (4, 2)).tolist()
+    """From the x and y of white, red, green and blue. The white point is taken to be sRGB's."""
+    pairs = np.reshape([*_SRGB_POINTS[:2], *points[2:]], (4, 2)).tolist()
     white_xyz, *primaries = ([x / y, 1, (1 - x - y) / y] for x, y in pairs)
     columns = np.transpose(primaries)
     return columns * np.linalg.solve(columns, white_xyz)
 
 
-def _through_profile(image: "Image", profile: bytes) -> "Image":
-    from PIL import Image, ImageChops, ImageCms
+def _apply_profile(image: Image.Image, profile: bytes) -> Image.Image:
+    from PIL import ImageChops, ImageCms
 
     with suppress(ImageCms.PyCMSError, OSError, ValueError):
         srgb = ImageCms.createProfile("sRGB")
         transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, image.mode, "RGB")
         if image.mode == "RGB":
-            # Most photos carry some maker's sRGB. They keep the very pixels that transformers sees.
+            # Most photos carry some maker's sRGB. They keep the same pixels as in transformers.
             steps = range(0, 256, 17)
             colours = bytes(x for r in steps for g in steps for b in steps for x in (r, g, b))
             sample = Image.frombytes("RGB", (len(colours) // 3, 1), colours)
@@ -71,7 +66,18 @@ def _through_profile(image: "Image", profile: bytes) -> "Image":
     return image
 
 
-def pixel_aspect(image: "Image") -> float:
+def to_8_bit(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep greyscale at 255, which turns it white."""
+    deep = np.nan_to_num(np.asarray(image))
+    white = next((top for top in (1, 255, 65535) if deep.max() <= top), deep.max())
+    white = 65535 if image.mode.startswith("I;16") else white
+    grey = np.rint(deep.clip(0) * (255 / white)).astype(np.uint8)
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey[deep == clear] = 255
+    return Image.fromarray(grey)
+
+
+def pixel_aspect(image: Image.Image) -> float:
     """A pixel's width over its height, once upright. A fax has half as many lines as columns."""
     if image.format != "TIFF":
         return 1

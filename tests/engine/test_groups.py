@@ -10,8 +10,8 @@ def test_an_image_does_not_wait_for_all_of_another_group_s(batch_size, load):
     model = load("gemma3", batch_size=batch_size)
     images = [tiny.image().rotate(10 * number) for number in range(7)]
     asked = [
-        {"prompt": "Hi", "images": own, "max_new_tokens": 6, "ignore_eos": True}
-        for own in (images[1:], images[:1])
+        {"prompt": "Hi", "images": some, "max_new_tokens": 6, "ignore_eos": True}
+        for some in (images[1:], images[:1])
     ]
     many, one = replies = [model.prepare(model.parse(fields)) for fields in asked]
     for group, reply in enumerate(replies, 1):

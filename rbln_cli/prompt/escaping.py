@@ -1,4 +1,4 @@
-"""Keeps users' text from being read as control tokens.
+"""Keeps users' text from being encoded as special tokens, also called control tokens.
 
 A mark goes into each control token that the text spells. A template then trims and joins the text
 as it would have, and the tokenizer, which looks for control tokens before it normalizes, takes the
@@ -14,19 +14,19 @@ from typing import Any
 MARK = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(4))
 
 
-class Guard:
+class Escaper:
     def __init__(self, spellings: Iterable[str]) -> None:
         self._spellings = sorted({text for text in spellings if text.strip()})
-        self._beginnings = {text[:end] for text in self._spellings for end in range(1, len(text))}
+        self._prefixes = {text[:end] for text in self._spellings for end in range(1, len(text))}
         self._longest = max(map(len, self._spellings), default=0)
         firsts = "".join({re.escape(text[0]) for text in self._spellings})
-        self._first = re.compile(f"[{firsts}]" if firsts else "(?!)")
+        self._first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
     def is_spelt_in(self, text: str) -> bool:
-        return bool(self._first.search(text)) and any(s in text for s in self._spellings)
+        return bool(self._first_character.search(text)) and any(s in text for s in self._spellings)
 
     def escape(self, text: str) -> str:
-        if not self._first.search(text):
+        if not self._first_character.search(text):
             return text
         for spelling in self._spellings:
             marked = spelling[0] + MARK + spelling[1:]
@@ -35,13 +35,13 @@ class Guard:
                 text = text.replace(spelling, marked)
         end = len(text.rstrip())
         for start in range(end - 1, max(-1, end - self._longest), -1):
-            if text[start:end] in self._beginnings:  # whatever comes next could complete it
+            if text[start:end] in self._prefixes:  # whatever comes next could complete it
                 text = text[: start + 1] + MARK + text[start + 1 :]
                 end += len(MARK)
         return text
 
     def escape_all(self, value: Any) -> Any:
-        """Every text within a JSON value."""
+        """Escapes every string within a JSON value."""
         if isinstance(value, dict):
             return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -49,5 +49,5 @@ class Guard:
         return self.escape(value) if isinstance(value, str) else value
 
 
-def restore(text: str) -> str:
+def unescape(text: str) -> str:
     return text.replace(MARK, "")

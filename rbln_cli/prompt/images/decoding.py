@@ -1,0 +1,136 @@
+"""Decodes an image as a viewer shows it: by content, upright, in 8-bit sRGB, on white.
+
+This module imports Pillow, so `loading.py` imports it only once there is an image.
+"""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.images import color, sources
+
+MAX_PIXELS, MAX_PAGES = 170_000_000, 128
+# Pillow knows more, some of which it reads by running another program.
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO")
+_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_SUBFILE_TYPE, _PHOTOMETRIC, _ICC_PROFILE = 254, 262, 34675  # TIFF tags
+_WHITE_IS_ZERO = 0
+_PREVIEW_OR_MASK = 0b101  # the bits of a subfile type that mark a frame that is not a page
+
+
+class TotalPixelsError(RequestError):
+    """The pages together have more pixels than the caller allows."""
+
+
+def decode_pages(content: bytes, name: str, max_pixels: int) -> list[Image.Image]:
+    with _as_request_errors(name):
+        image = _open(content, name)
+        page_pixels = _page_pixels(image, name)
+        _check_pixels(list(page_pixels.values()), name, max_pixels)
+        pages = []
+        for frame in page_pixels:
+            if image.format == "TIFF":
+                image.seek(frame)
+                # Pillow leaves an earlier page's profile in place.
+                image.info["icc_profile"] = image.getexif().get(_ICC_PROFILE)
+            pages.append(_as_displayed(image, name))
+        return pages
+
+
+def from_memory(image: object, max_pixels: int) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        image = Image.fromarray(sources.array_to_pixels(np.asarray(image)))
+    _check_pixels([image.width * image.height], "the image", max_pixels)
+    with _as_request_errors("the image"):
+        return _as_displayed(image, "the image")
+
+
+def count_pages(content: bytes, name: str) -> int:
+    with _as_request_errors(name):
+        return len(_page_pixels(_open(content, name), name))
+
+
+def _page_pixels(image: Image.Image, name: str) -> dict[int, int]:
+    """The pixels of each frame that is a page, by the frame's number."""
+    whole = {0: image.width * image.height}
+    if image.format != "TIFF":
+        return whole
+    pages = {}
+    for number, frame in enumerate(ImageSequence.Iterator(image)):
+        if not frame.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:  # type: ignore[attr-defined]
+            pages[number] = frame.width * frame.height
+        if len(pages) > MAX_PAGES or number > 4 * MAX_PAGES:
+            raise RequestError(f"{name} is past the limit of {MAX_PAGES} pages; split it")
+    return pages or whole
+
+
+def _open(content: bytes, name: str) -> Image.Image:
+    if not content:
+        raise RequestError(f"{name} is empty, not an image")
+    formats: tuple[str, ...] = _FORMATS
+    if content[4:8] == b"ftyp" and content[8:12] in _HEIF_BRANDS and b"avif" not in content[8:40]:
+        try:
+            import pi_heif
+        except ImportError:
+            raise RequestError(
+                f"{name} is a HEIC image, which needs the extra 'heif': pip install pi-heif"
+            ) from None
+        pi_heif.register_heif_opener()
+        formats = ("HEIF",)
+    return Image.open(io.BytesIO(content), formats=formats)
+
+
+@contextmanager
+def _as_request_errors(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except RequestError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_large(name) from None
+    except UnidentifiedImageError:
+        raise RequestError(
+            f"{name} is not an image; use JPEG, PNG, WebP, GIF, TIFF or AVIF"
+        ) from None
+    except Exception as error:  # each decoder raises its own kinds
+        raise RequestError(f"{name} is damaged or cut short: {error}") from None
+
+
+def _as_displayed(image: Image.Image, name: str) -> Image.Image:
+    if not image.width or not image.height:
+        raise RequestError(f"{name} has no pixels")
+    stretch = color.pixel_aspect(image)
+    is_negative = image.format == "TIFF" and image.getexif().get(_PHOTOMETRIC) == _WHITE_IS_ZERO
+    image = ImageOps.exif_transpose(image)  # a copy, so the caller's is never shared
+    info = image.info
+    if image.mode.startswith("I") or image.mode == "F":
+        image = color.to_8_bit(image)
+        image = ImageOps.invert(image) if is_negative else image
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    image = color.to_srgb(image, info)
+    if alpha:
+        image.putalpha(alpha)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if stretch != 1:
+        width, height = image.width * max(stretch, 1), image.height / min(stretch, 1)
+        _check_pixels([round(width * height)], name, MAX_PIXELS)
+        image = image.resize((round(width), round(height)), Image.Resampling.BICUBIC)
+    image.info = {}  # or a copy that is saved would have its profile and orientation applied again
+    return image
+
+
+def _check_pixels(pages: list[int], name: str, max_pixels: int) -> None:
+    if max(pages) > MAX_PIXELS:
+        raise _too_large(name)
+    if sum(pages) > max_pixels:
+        raise TotalPixelsError(f"{name} is past the limit of {max_pixels:,} pixels; split it")
+
+
+def _too_large(name: str) -> RequestError:
+    return RequestError(f"{name} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
