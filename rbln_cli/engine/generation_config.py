@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from rbln_cli.artifact import format1
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.progress import Progress
 from rbln_cli.sampling import Sampling, Search
@@ -73,9 +74,9 @@ def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def load(artifact: Artifact, progress: Progress, has_beams: bool | None = None) -> dict[str, Any]:
-    """Release 0.1.0 left some settings in config.json, and recorded no caveats for any."""
+    """The artifact's settings. Notes any caveat that its compile did not record."""
     stored, manifest = artifact.json(FILE), artifact.manifest
-    if manifest.source.files and FILE not in manifest.source.files:
+    if format1.has_generation_in_model_config(manifest):
         stored = from_model_config(artifact.json("config.json")) | stored
     has_beams = manifest.text is not None if has_beams is None else has_beams  # SHIM
     for caveat in caveats(stored, has_beams):
