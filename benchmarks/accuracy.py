@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rbln_cli
 from benchmarks import llama_cpp
 from benchmarks.common import CACHE, compiled, downloaded, print_table, run
-from rbln_cli.engine.job import Probe
+from rbln_cli.engine.job import ForwardJob
 from rbln_cli.units import format_bytes
 from rbln_cli.verify.measure import Limits, compare
 
@@ -97,10 +97,12 @@ def towers() -> Iterator[tuple[str, str, str]]:
     def logits(model: rbln_cli.Model) -> Any:
         prompts = [model.build_prompt(images=[image]) for image in images]
         probes = (
-            Probe(p, None, range(len(p.token_ids) - 1, len(p.token_ids) + len(r)), ["logits"], r)
+            ForwardJob(
+                p, None, range(len(p.token_ids) - 1, len(p.token_ids) + len(r)), ["logits"], r
+            )
             for p, r in zip(prompts, replies, strict=True)
         )
-        return np.concatenate([model.probe(probe)["logits"] for probe in probes])
+        return np.concatenate([model.run_forward(probe)["logits"] for probe in probes])
 
     theirs = logits(exact)
     for label, weights in (("bfloat16", None), ("int8", "int8")):

@@ -24,7 +24,7 @@ import rbln_cli
 from benchmarks.common import CACHE, alternate, compiled, downloaded, print_sections
 from rbln_cli import platform
 from rbln_cli.engine.executor import encode_image
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.verify.inputs import TEXT
 
 THREADS, TOKENS = platform.default_threads(), 128

@@ -149,5 +149,5 @@ def vendor_made(path: Path) -> dict[str, Any] | None:
 def shown(path: Path) -> str:
     """A path as the user would type it."""
     if isinstance(path, Snapshot):
-        return pull.spell(path.repo, path.name)
+        return pull.format_ref(path.repo, path.name)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers as tf
 
-from rbln_cli.engine.job import Probe
+from rbln_cli.engine.job import ForwardJob
 
 TOLERANCE = 1e-4
 
@@ -52,10 +52,10 @@ def our_logits(model, forced, **request):
     """At every position of a prompt, and then of `forced`, which is decoded token by token."""
     prompt = model.build_prompt(**request)
     positions = range(len(prompt.token_ids) + len(forced))
-    probe = Probe(
+    probe = ForwardJob(
         prompt, model.adapters.find(request.get("adapter")), positions, ["logits"], forced
     )
-    return prompt.token_ids + forced, model.probe(probe)["logits"]
+    return prompt.token_ids + forced, model.run_forward(probe)["logits"]
 
 
 def assert_matches(model, reference, inputs=None, forced=(11, 12, 13), **request):

@@ -18,7 +18,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli.main import app
 from rbln_cli.hub import pull
 from rbln_cli.progress import SILENT
-from rbln_cli.targets.npu.loader import _mirror
+from rbln_cli.targets.npu.run.loader import link_files
 from rbln_cli.verify.check import verify
 from tests.loopback_hub import READ_TOKEN, contents
 from tests.loopback_hub import hub as hub
@@ -198,7 +198,7 @@ def test_links_are_followed_only_for_a_hub_ref(hub, files, here):
     with pytest.raises(ArtifactError, match="symbolic link"):
         rbln_cli.load(str(snapshot))
     (view := here / "view").mkdir()
-    _mirror(Artifact(snapshot), view)  # what the NPU's loader is given
+    link_files(Artifact(snapshot), view)  # what the NPU's loader is given
     assert (view / WEIGHTS).read_bytes() == files[WEIGHTS]
 
 

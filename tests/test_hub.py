@@ -54,7 +54,7 @@ ONLINE, OFFLINE = Location("org/name"), Location("org/name", local_files_only=Tr
 
 
 def unknown(folder):
-    return [name for name in (*FILES, "absent.json") if folder.cannot_tell(name)]
+    return [name for name in (*FILES, "absent.json") if folder.may_be_uncached(name)]
 
 
 def test_a_folder_is_listed_one_level_deep(here):

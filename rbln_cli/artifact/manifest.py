@@ -142,12 +142,6 @@ class Manifest(Strict, frozen=True, kw_only=True):
         if not described or described != self.modules.keys():
             raise ValueError(f"its modules {sorted(self.modules)} are not those that it describes")
 
-    @property
-    def needed_format(self) -> int:  # SHIM
-        from rbln_cli.artifact import format1
-
-        return format1.needed_version(self)
-
 
 def our_name(name: str, prefixes: dict[str, str]) -> str | None:
     """What we call a checkpoint's tensor. The longest prefix decides."""

@@ -10,7 +10,7 @@ import numpy as np
 from rbln_cli.bench.base import NEW_TOKENS, PROMPT_TOKENS, Bench, Case, Sample, Sweep
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.prompt.images.loading import ImageInput, load_pages
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderModel, EncoderOnlyModel
 
 PHOTO_SHAPE = (480, 640, 3)

@@ -14,9 +14,9 @@ from rbln_cli.checkpoint.source import TOKENIZER_FILES, Source
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import TorchModel
-from rbln_cli.prompt.images import tiling
+from rbln_cli.prompt.images import processors
 from rbln_cli.prompt.template import ChatTemplate
-from rbln_cli.prompt.tokenizer import guardable
+from rbln_cli.prompt.tokenizer import make_escapable
 from rbln_cli.recipe.schema import Recipe
 
 
@@ -25,7 +25,7 @@ def image_settings(source: Source, recipe: Recipe, vision: Vision) -> dict[str, 
     if grids := source.json("config.json").get("image_grid_pinpoints"):
         stored = {"image_grid_pinpoints": grids} | stored
     try:
-        return tiling.resolve_options(vision, stored, recipe.image or {})
+        return processors.resolve_options(vision, stored, recipe.image or {})
     except ValueError as error:
         raise RecipeError(f"image: {error}") from None
 
@@ -91,7 +91,7 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     if vision:
         # Image tokens are marked special, so that a user's text cannot produce them.
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-        for text in tiling.control_tokens(vision, named):
+        for text in processors.control_tokens(vision, named):
             if text not in added:
                 backend.add_special_tokens([AddedToken(text, normalized=False)])
             elif not added[text].special:
@@ -102,6 +102,6 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     stored.pop("added_tokens_decoder", None)
     stored["truncation_side"] = tokenizer.truncation_side  # tokenizer.json may have set it
     return {
-        "tokenizer.json": guardable(backend).to_str(),
+        "tokenizer.json": make_escapable(backend).to_str(),
         "tokenizer_config.json": _json(stored | named),
     }

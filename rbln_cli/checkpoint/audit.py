@@ -39,7 +39,8 @@ def check_supported(
         processor_config.check_chat_tokenizer(source)
     _check_adapter_beside(recipe, source)
     if model.decoder:
-        _check_generation(recipe, source, stored_generation_config(source, config))
+        stored = stored_generation_config(source, config)
+        _check_generation(recipe, source, stored, has_beams=not is_chat(model))
 
 
 def findings(
@@ -57,7 +58,7 @@ def findings(
     unknown |= unknown_sentence_keys
     if model.decoder:
         generation = stored_generation_config(source, config)
-        caveats += generation_config.caveats(generation, source.family.task)
+        caveats += generation_config.caveats(generation, has_beams=not is_chat(model))
         unknown[generation_config.FILE] = list(generation.keys() - generation_config.KNOWN)
     caveats += processor_config.caveats(source, generates_text=bool(model.decoder))
     if has_unsupported_head(stored.get("model_type"), stored.get("architectures")):
@@ -74,9 +75,11 @@ def findings(
     return caveats, [*_file_notes(recipe, source, model), *key_notes]
 
 
-def _check_generation(recipe: Recipe, source: Source, stored: Mapping[str, object]) -> None:
+def _check_generation(
+    recipe: Recipe, source: Source, stored: Mapping[str, object], has_beams: bool
+) -> None:
     file = generation_config.FILE if source.has(generation_config.FILE) else "config.json"
-    for key in generation_config.in_use(stored, generation_config.unsupported(source.family.task)):
+    for key in generation_config.in_use(stored, generation_config.unsupported(has_beams)):
         raise unsupported(source.name, file, key)
     is_greedy = recipe.generation and recipe.generation.temperature == 0
     if stored.get("do_sample") and not is_greedy:
@@ -115,7 +118,7 @@ def _cache_caveats(source: Source, model: TorchModel) -> Iterator[str]:
         wanted += [processor_config.IMAGE_FILE, processor_config.PROCESSOR_FILE]
     if model.vision and model.decoder:
         wanted.append("chat_template.json")
-    if absent := list(filter(source.folder.cannot_tell, wanted)):
+    if absent := list(filter(source.folder.may_be_uncached, wanted)):
         yield (
             f"It was compiled offline from a download cache that lacks {listing(absent, 10)}; if "
             f"{source.name} has any of them, answers may be wrong, so compile it again "

@@ -7,7 +7,7 @@ from typing import Any
 from rbln_cli.artifact.manifest import Vision
 from rbln_cli.checkpoint.model_config import unsupported, words
 from rbln_cli.checkpoint.source import Source
-from rbln_cli.prompt.images.tiling import IMAGE_PROCESSORS
+from rbln_cli.prompt.images.processors import IMAGE_PROCESSORS
 
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 # transformers builds the tokenizer, and the artifact keeps what it built. So the keys that shape

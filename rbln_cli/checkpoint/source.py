@@ -111,16 +111,13 @@ def _location(recipe: Recipe, name: str, **fields: Any) -> hub.Location:
     )
 
 
-def find_source(recipe: Recipe, progress: Progress = SILENT, weights: bool = False) -> Source:
+def find_source(recipe: Recipe, progress: Progress = SILENT) -> Source:
     """Lists the checkpoint's files, and fetches its settings and tokenizer but not its weights."""
     location = _location(recipe, recipe.model, revision=recipe.revision, subfolder=recipe.subfolder)
     listing = hub.list_files(location, progress)
     unneeded = _OTHER_VOCABULARIES if "tokenizer.json" in listing.names else ()
     names = [name for name in listing.names if _is_settings(name) and name not in unneeded]
-    source = Source(recipe.model, _download(listing, names, progress), recipe.task, listing)
-    if weights:  # SHIM, with its parameter
-        return fetch_weights(source, progress)
-    return source
+    return Source(recipe.model, _download(listing, names, progress), recipe.task, listing)
 
 
 def fetch_weights(source: Source, progress: Progress = SILENT) -> Source:

@@ -102,10 +102,8 @@ def run(
         **sampling,
     )
     request = parse_request(flags)
-    if json_schema is not None:
-        flags["json_schema"] = (
-            request.json_schema
-        )  # a batch's journal hashes it, and /save saves it
+    if json_schema is not None:  # a batch's journal hashes the schema itself, and /save saves it
+        flags["json_schema"] = request.json_schema
     if input is not None and (prompt is not None or show_prompt):
         raise RequestError(
             "--input holds the prompts, so it goes with neither -p nor --show-prompt"

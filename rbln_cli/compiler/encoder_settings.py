@@ -12,7 +12,7 @@ from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError, suggest
 from rbln_cli.models.family import TorchModel
-from rbln_cli.prompt.images.processor import final_size
+from rbln_cli.prompt.images.processors.base import final_size
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.sampling import SEARCH_KEYS
 
@@ -148,8 +148,3 @@ def sentence_settings(recipe: Recipe, source: Source, model: TorchModel) -> Sent
         return SentenceSettings()
     needs_pooling = bool(model.text) and model.embedding.pooling != "end"
     return sentence_transformers.read(source, needs_pooling, bool(recipe.pooling))
-
-
-def tower_size(recipe: Recipe, source: Source, model: TorchModel) -> tuple[int, int] | None:  # SHIM
-    resize_tower(recipe, source, model)
-    return None

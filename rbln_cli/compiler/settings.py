@@ -12,14 +12,14 @@ from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import TorchModel
-from rbln_cli.recipe.schema import Recipe, VisionTower
+from rbln_cli.recipe.schema import RUNTIME_KEYS, Recipe, VisionTower
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
 MAX_HEAD_DIM = 256
 MAX_STEP_ROWS = 1 << 16
 _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
-_NPU_KEYS = (*_NPU_COMPILE_KEYS, "device", "device_map", "activate_profiler", "timeout")
+_NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)
 
 
 def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> str:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rbln_cli.engine.job import Floats
+from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.protocols import Beam
 from rbln_cli.engine.reply import TokenLogprobs
-from rbln_cli.engine.rules import Rules
-from rbln_cli.engine.sampler import Sampler, apply_penalty, check_finite, likeliest, logsumexp
+from rbln_cli.engine.sampler import Sampler, apply_penalty, check_finite, logsumexp, top_k_ids
 from rbln_cli.sampling import Search
 
 
@@ -26,7 +26,7 @@ class BeamSearch:
     def __init__(
         self,
         settings: Search,
-        rules: Rules,
+        rules: GenerationRules,
         describe: Callable[[Floats, int], TokenLogprobs] | None,
     ) -> None:
         """`settings` has `num_beams` and `max_new_tokens`. `describe` gives a token's logprobs."""
@@ -96,7 +96,7 @@ class BeamSearch:
         check_finite(scores.max())
         allowed = np.flatnonzero(scores > -np.inf)
         count = max(2, 1 + len(self._rules.end_ids)) * self._num_beams
-        best = allowed[likeliest(scores[allowed], count)].tolist()
+        best = allowed[top_k_ids(scores[allowed], count)].tolist()
         return [(float(scores[i]), i // logits.shape[1], i % logits.shape[1]) for i in best]
 
     def _process(self, logits: Floats, tokens: Beam) -> Floats:

@@ -10,7 +10,7 @@ class BlockPool:
     def __init__(self, num_blocks: int, window: int | None = None) -> None:
         self.num_blocks, self.window = num_blocks, window
         self._ref_counts: dict[int, int] = {}
-        self._touched = 0  # blocks from here on have never been used, and take no memory yet
+        self._num_ever_used = 0  # blocks from here on have never been used, and take no memory yet
         self._free_uncached: list[int] = []
         self._free_cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._hash_to_block: dict[bytes, int] = {}
@@ -23,9 +23,9 @@ class BlockPool:
     def allocate(self) -> int:
         if self._free_uncached:
             block = self._free_uncached.pop()
-        elif self._touched < self.num_blocks:
-            block = self._touched
-            self._touched += 1
+        elif self._num_ever_used < self.num_blocks:
+            block = self._num_ever_used
+            self._num_ever_used += 1
         else:
             block, _ = self._free_cached.popitem(last=False)
             del self._hash_to_block[self._block_to_hash.pop(block)]

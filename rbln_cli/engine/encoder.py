@@ -13,7 +13,7 @@ from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import EMBEDDED, Executor, Step, encode_image
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.engine.protocols import Beam
-from rbln_cli.prompt.record import TextInput, Tile
+from rbln_cli.prompt.inputs import TextInput, Tile
 
 
 class GraphEncoder:
@@ -95,12 +95,12 @@ class GraphSeq2Seq(GraphEncoder):
         self._tables: dict[int, dict[Beam, array[int]]] = {}
         self._sources: dict[int, tuple[int, Lora | None]] = {}  # each slot's length and adapter
 
-    def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
+    def prefill(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
         states = self.encode_texts([text_input], lora)[0]["last_hidden_state"]
         self._tables[slot], self._sources[slot] = {(): array("i")}, (len(states), lora)
         return self._step({slot: [(start_id,)]}, states)[slot]
 
-    def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
+    def decode(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
         return self._step(beams, np.empty((0, self._hidden_size), np.float32))
 
     def _step(self, beams: Mapping[int, Sequence[Beam]], states: Floats) -> dict[int, Floats]:
@@ -112,14 +112,18 @@ class GraphSeq2Seq(GraphEncoder):
                 new_block = array("i", [row * self._max_seq_len + len(beam) - 1])
                 table = self._tables[slot][beam] = parent_tables[beam[:-1]] + new_block
                 step.token_ids.append(beam[-1])
-                step.ends.append(len(beam))
+                step.attention_ends.append(len(beam))
                 step.block_tables.append([table])
                 step.loras.append(lora)
                 sources.append((slot, source_length))
-        step.positions = [end - 1 for end in step.ends]
+        step.positions = [end - 1 for end in step.attention_ends]
         step.sequences = step.wanted = list(range(len(sources)))
         slots, ends = np.hsplit(np.array(sources, np.int32), 2)
-        step.source = {"encoder_hidden_states": states, "source_slot": slots, "source_end": ends}
+        step.cross_attention_inputs = {
+            "encoder_hidden_states": states,
+            "source_slot": slots,
+            "source_end": ends,
+        }
         cuts = list(accumulate(map(len, beams.values())))[:-1]
         return dict(zip(beams, np.split(self.executor.run(step)["logits"], cuts), strict=True))
 

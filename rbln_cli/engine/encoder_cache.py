@@ -8,7 +8,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.executor import Executor, encode_image
 from rbln_cli.engine.job import Floats, Job
 from rbln_cli.engine.sequence import PlaceholderSpan, Sequence
-from rbln_cli.prompt.record import Tile, TiledImage
+from rbln_cli.prompt.inputs import Tile, TiledImage
 
 # The prefix cache covers an image that comes again in the same place. This cache covers one that
 # comes after other text, or whose last tokens did not fill a block.
@@ -47,7 +47,7 @@ class EncoderCache:
                 tile_features.append(features)
                 num_done += 1
             out[span], span.is_encoded = image.arrange(tile_features), True
-        job.vision_share = 1.0
+        job.vision_progress = 1.0
 
     def _run_tower(
         self, job: Job, tile: Tile, lora: Lora | None, num_done: int, num_tiles: int
@@ -56,7 +56,7 @@ class EncoderCache:
         work = encode_image(self._executor, tile, lora)
         while True:
             try:
-                job.vision_share = (num_done + next(work)) / num_tiles
+                job.vision_progress = (num_done + next(work)) / num_tiles
             except StopIteration as stop:
                 return stop.value["image_features"]
             finally:

@@ -14,10 +14,10 @@ from rbln_cli.engine.encoder_cache import EncoderCache
 from rbln_cli.engine.executor import EMBEDDED, Executor, Step
 from rbln_cli.engine.job import Floats, Job, Outputs
 from rbln_cli.engine.ngram_proposer import NgramProposer
-from rbln_cli.engine.protocols import Occupancy
+from rbln_cli.engine.protocols import SchedulerStats
 from rbln_cli.engine.scheduler import Chunk, Scheduler, SchedulerConfig, StepPlan
 from rbln_cli.engine.sequence import PlaceholderSpan, Sequence
-from rbln_cli.prompt.record import TiledImage
+from rbln_cli.prompt.inputs import TiledImage
 
 GRAMMAR_WAIT_SECONDS = 0.05  # how long a step waits for the token masks of all its jobs
 TARGET_STEP_SECONDS = 0.3  # prefill chunks are sized to keep other groups waiting about so long
@@ -85,7 +85,7 @@ class Engine:
             return
         salt = job.lora.digests["decoder"] if job.lora else bytes(32)
         seq = Sequence(token_ids, salt if job.use_caches else os.urandom(32), group=job.group)
-        seq.max_cached_tokens = min(job.watched, default=None)
+        seq.max_cached_tokens = min(job.output_positions, default=None)
         if job.group:  # group 0 has the engine to itself
             seq.max_prefill_tokens = self._max_prefill_tokens
         state = _JobState(job, NgramProposer(self._vocab_size) if job.speculate else None)
@@ -126,11 +126,11 @@ class Engine:
             self._states[blocked[0]].job.wait_for_token(GRAMMAR_WAIT_SECONDS / len(blocked))
         self._encode_images()
 
-    def occupancy(self) -> Occupancy:
+    def scheduler_stats(self) -> SchedulerStats:
         scheduler = self.scheduler
         total = sum(pool.num_blocks for pool in scheduler.pools)
         free = sum(pool.num_free_blocks for pool in scheduler.pools)
-        return Occupancy(len(scheduler.running), len(scheduler.waiting), total - free, total)
+        return SchedulerStats(len(scheduler.running), len(scheduler.waiting), total - free, total)
 
     def describe(self) -> dict[str, Any]:
         return self.executor.describe()
@@ -156,18 +156,19 @@ class Engine:
             step.token_ids += seq.token_ids[start:end]
             step.token_ids += seq.draft_token_ids[: max(0, end - len(seq.token_ids))]
             step.positions += range(start, end)
-            step.ends += range(start + 1, end + 1)
+            step.attention_ends += range(start + 1, end + 1)
             step.sequences += [index] * (end - start)
             step.block_tables.append(seq.block_tables)
             step.loras.append(state.job.lora)
             for span in seq.spans:
                 low, high = max(start, span.start), min(end, span.end)
                 if low < high:
-                    step.token_ids[offset + low : offset + high] = [EMBEDDED] * (high - low)
-                    rows = state.embeddings[span][low - span.start : high - span.start]
-                    step.embeddings.append((offset + low, rows))
+                    rows = slice(offset + low, offset + high)
+                    step.token_ids[rows] = [EMBEDDED] * (high - low)
+                    embeddings = state.embeddings[span][low - span.start : high - span.start]
+                    step.embeddings.append((rows.start, embeddings))
                     if span.bidirectional:
-                        step.ends[offset + low : offset + high] = [span.end] * (high - low)
+                        step.attention_ends[rows] = [span.end] * (high - low)
             step.wanted += [offset + position for position in _output_positions(chunk, state.job)]
         return step
 
@@ -192,10 +193,12 @@ class Engine:
         state, token_ids, drafts = self._states[seq], seq.token_ids, iter(seq.draft_token_ids)
         job, is_done = state.job, False
         job.cached_tokens = seq.num_cached_tokens or 0
-        job.prefill_share = min(1, chunk.end / len(token_ids))
+        job.prefill_progress = min(1, chunk.end / len(token_ids))
         for position, row in rows.items():
-            if position in job.watched:
-                job.record(position, {name: values[row] for name, values in outputs.items()})
+            if position in job.output_positions:
+                job.record_outputs(
+                    position, {name: values[row] for name, values in outputs.items()}
+                )
             if position == len(token_ids) - 1:
                 logits = outputs["logits"][row]
                 job.start_token(logits)
@@ -248,6 +251,6 @@ class Engine:
 
 def _output_positions(chunk: Chunk, job: Job) -> list[int]:
     last = len(chunk.seq.token_ids) - 1
-    if not job.watched:
+    if not job.output_positions:
         return list(range(last, chunk.end))
-    return [p for p in range(chunk.start, chunk.end) if p >= last or p in job.watched]
+    return [p for p in range(chunk.start, chunk.end) if p >= last or p in job.output_positions]

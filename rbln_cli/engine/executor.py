@@ -9,7 +9,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.graph import Op
-from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.inputs import Tile
 
 EMBEDDED = -1  # the token id of a row that comes as an embedding
 
@@ -21,11 +21,12 @@ class Step:
     graph: str
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)  # a row attends to the positions before its end
+    # A row attends to the positions before its end.
+    attention_ends: list[int] = field(default_factory=list)
     sequences: list[int] = field(default_factory=list)  # each row's index into `block_tables`
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # each with its first row
     wanted: list[int] = field(default_factory=list)  # the rows whose outputs are returned
-    source: dict[str, Array] = field(default_factory=dict)  # cross-attention's inputs, by name
+    cross_attention_inputs: dict[str, Array] = field(default_factory=dict)  # by name
     block_tables: list[list["array[int]"]] = field(default_factory=list)  # by sequence, then pool
     loras: list[Lora | None] = field(default_factory=list)  # by sequence
 

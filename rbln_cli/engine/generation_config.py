@@ -73,12 +73,11 @@ def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in items if key in _AFFECT_OUTPUT and value is not None}
 
 
-def load(artifact: Artifact, progress: Progress, has_beams: bool | None = None) -> dict[str, Any]:
+def load(artifact: Artifact, progress: Progress, has_beams: bool) -> dict[str, Any]:
     """The artifact's settings. Notes any caveat that its compile did not record."""
     stored, manifest = artifact.json(FILE), artifact.manifest
     if format1.has_generation_in_model_config(manifest):
         stored = from_model_config(artifact.json("config.json")) | stored
-    has_beams = manifest.text is not None if has_beams is None else has_beams  # SHIM
     for caveat in caveats(stored, has_beams):
         if caveat not in manifest.caveats:
             progress.note(caveat)
@@ -116,15 +115,13 @@ def in_use(stored: Mapping[str, Any], neutral: Mapping[str, Any]) -> list[str]:
     return [key for key, value in neutral.items() if stored.get(key) not in (None, [], value)]
 
 
-def unsupported(has_beams: bool | str) -> dict[str, Any]:
+def unsupported(has_beams: bool) -> dict[str, Any]:
     """`has_beams` says that the model generates by beam search, as an encoder-decoder does."""
-    has_beams = has_beams in (True, "summarize")  # SHIM
     return UNSUPPORTED | UNSUPPORTED_IN_BEAMS | {"stop_strings": None} if has_beams else UNSUPPORTED
 
 
-def caveats(stored: Mapping[str, Any], has_beams: bool | str) -> Iterator[str]:
+def caveats(stored: Mapping[str, Any], has_beams: bool) -> Iterator[str]:
     """Says where replies may differ from transformers'."""
-    has_beams = has_beams in (True, "summarize")  # SHIM
     config = honoured(stored)
     for key in HONOURED:
         if key not in config and stored.get(key) is not None:

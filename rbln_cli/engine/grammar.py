@@ -113,7 +113,7 @@ class Constraint:
         self._process = None
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles schemas for one vocabulary, and caches the latest."""
 
     def __init__(self, definition: str, vocab_size: int, end_ids: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Prompt
+from rbln_cli.prompt.inputs import Prompt
 
 Floats = NDArray[np.float32]
 Outputs = dict[str, Floats]  # under transformers' names, each a matrix
@@ -17,7 +17,9 @@ class Job:
     def __init__(self, prompt: Prompt, lora: Lora | None, max_length: int) -> None:
         self.prompt, self.lora = prompt, lora
         self.max_length = max_length  # with the last token, which is not fed; a runner may lower it
-        self.watched: Collection[int] = ()  # positions whose outputs go to `record`
+        self.output_positions: Collection[
+            int
+        ] = ()  # positions whose outputs go to `record_outputs`
         self.use_caches, self.speculate = True, False
         self.group = 0  # a group's jobs are served in order, and groups share the engine fairly
         self.token_ids: list[int] = []  # those generated so far
@@ -26,9 +28,9 @@ class Job:
         self.error: RequestError | None = None
         self.cached_tokens = 0
         self.vision_seconds = 0.0
-        self.vision_share = self.prefill_share = 0.0  # the fraction of each that is done
+        self.vision_progress = self.prefill_progress = 0.0  # the fraction of each that is done
 
-    def record(self, position: int, outputs: Outputs) -> None:
+    def record_outputs(self, position: int, outputs: Outputs) -> None:
         """The arrays belong to the engine, and are valid until its next step."""
 
     def start_token(self, logits: Floats) -> None:
@@ -55,7 +57,7 @@ class Job:
         raise NotImplementedError
 
 
-class Probe(Job):
+class ForwardJob(Job):
     """Collects outputs at some positions. It decodes the `forced` tokens: teacher forcing."""
 
     def __init__(
@@ -67,11 +69,13 @@ class Probe(Job):
         forced: Sequence[int] = (),
     ) -> None:
         super().__init__(prompt, lora, len(prompt.token_ids) + len(forced) + 1)
-        self.watched = self._rows = {position: row for row, position in enumerate(positions)}
+        self.output_positions = self._rows = {
+            position: row for row, position in enumerate(positions)
+        }
         self._names, self._forced = names, forced
         self.outputs: Outputs = {}
 
-    def record(self, position: int, outputs: Outputs) -> None:
+    def record_outputs(self, position: int, outputs: Outputs) -> None:
         for name, values in outputs.items():
             if name.partition(".")[0] in self._names:
                 if name not in self.outputs:

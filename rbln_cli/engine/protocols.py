@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Job, Outputs
-from rbln_cli.prompt.record import TextInput, Tile
+from rbln_cli.prompt.inputs import TextInput, Tile
 
 
-class Occupancy(NamedTuple):
+class SchedulerStats(NamedTuple):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
@@ -36,7 +36,7 @@ class Runner(Device, Protocol):
     def step(self) -> None:
         """Advances the submitted jobs a little, and returns soon."""
 
-    def occupancy(self) -> Occupancy: ...
+    def scheduler_stats(self) -> SchedulerStats: ...
 
 
 class Encoder(Device, Protocol):
@@ -57,8 +57,8 @@ class Seq2Seq(Device, Protocol):
     slots: int
     max_beams: int
 
-    def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
+    def prefill(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
         """Encodes a text, and returns the decoder's logits after its start token, as one row."""
 
-    def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
+    def decode(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
         """Each beam's next logits, by slot. Every beam extends one of the last call by a token."""

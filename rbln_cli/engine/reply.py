@@ -11,11 +11,11 @@ from msgspec import Struct
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job
-from rbln_cli.engine.rules import Rules
-from rbln_cli.engine.sampler import Sampler, likeliest, logsumexp
+from rbln_cli.engine.logits_processors import GenerationRules
+from rbln_cli.engine.sampler import Sampler, logsumexp, top_k_ids
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Prompt, TiledImage
+from rbln_cli.prompt.inputs import Prompt, TiledImage
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
@@ -56,11 +56,11 @@ class Completion(Struct, frozen=True, omit_defaults=True):
     logprobs: list[TokenLogprobs] | None = None
 
 
-def describe_token(
+def token_logprobs(
     tokenizer: Tokenizer | None, logits: Floats, token: int, num_top_logprobs: int
 ) -> TokenLogprobs:
     normalizer, top = logsumexp(logits), []
-    for id in likeliest(logits, num_top_logprobs):
+    for id in top_k_ids(logits, num_top_logprobs):
         text = tokenizer.decode([id], skip_special=False) if tokenizer else ""
         top.append(Candidate(id, text, float(logits[id]) - normalizer))
     return TokenLogprobs(token, float(logits[token]) - normalizer, top)
@@ -76,13 +76,13 @@ class Reply(Job):
         lora: Lora | None,
         sampling: Sampling,
         tokenizer: Tokenizer | None,
-        rules: Rules,
+        rules: GenerationRules,
         max_seq_len: int,
         started: float,
         make_constraint: Callable[[], Constraint | None] = lambda: None,
     ) -> None:
         """`started` is when the request came, by `time.perf_counter`."""
-        rules = rules.endless() if sampling.ignore_eos else rules
+        rules = rules.ignoring_eos() if sampling.ignore_eos else rules
         prompt_length = len(prompt.token_ids)
         max_length = max(max_seq_len, prompt_length + 1)
         if sampling.max_new_tokens:
@@ -112,7 +112,9 @@ class Reply(Job):
         self._history = list(prompt.token_ids) if has_ids else []
         self._sampler = Sampler(self._sampling, [*self._history, *self.token_ids])
         self._constraint = self._make_constraint()
-        stops = () if self._constraint else (*(self._sampling.stop or ()), *self._rules.stops)
+        stops = (
+            () if self._constraint else (*(self._sampling.stop or ()), *self._rules.stop_strings)
+        )
         has_text = tokenizer and any(id not in tokenizer.special for id in prompt.token_ids)
         continues = bool(has_text) and not prompt.is_chat
         self._stream = TextStream(tokenizer, stops, continues, prompt.is_chat)
@@ -154,7 +156,7 @@ class Reply(Job):
         self._pending_token = None
         if self.logprobs is not None:
             num_top = self._sampling.logprobs or 0
-            self.logprobs.append(describe_token(self._tokenizer, logits, token, num_top))
+            self.logprobs.append(token_logprobs(self._tokenizer, logits, token, num_top))
         self.last_token_at = time.perf_counter()
         if not self.token_ids:
             self.first_token_at = self.last_token_at

@@ -8,7 +8,7 @@ from rbln_cli.engine.executor import Executor
 from rbln_cli.engine.protocols import Device
 
 
-def runner_over(executor: Executor, artifact: Artifact, pools: list[PoolShape]) -> Device:
+def make_runner(executor: Executor, artifact: Artifact, pools: list[PoolShape]) -> Device:
     decoder, text = artifact.manifest.decoder, artifact.manifest.text
     if decoder and not text:
         return Engine(executor, decoder, pools)

@@ -80,7 +80,7 @@ def _kth_largest(logits: Floats, k: int) -> np.float32:
     return np.partition(logits, -k)[-k]
 
 
-def likeliest(logits: Floats, count: int) -> list[int]:
+def top_k_ids(logits: Floats, count: int) -> list[int]:
     if count == 0:
         return []
     ids = np.flatnonzero(logits >= _kth_largest(logits, min(count, len(logits))))

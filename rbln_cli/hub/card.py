@@ -8,7 +8,7 @@ import yaml
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.summary import describe_modules
 from rbln_cli.hub import client as hub
-from rbln_cli.hub.pull import spell
+from rbln_cli.hub.pull import format_ref
 from rbln_cli.units import format_bytes
 
 CARD = "README.md"
@@ -45,8 +45,8 @@ def write_card(manifest: Manifest, example: tuple[str, str], repo: str, size_byt
         "A model compiled with `rbln`. It runs without its checkpoint, and transformers cannot "
         "load it. The base model's licence applies.\n",
         *(f"- **{label}:** {fact}" for label, fact in facts.items() if fact),
-        f"\n## Run it\n\n```sh\nrbln run {spell(repo)} {flags}\n```\n",
-        f'```python\nimport rbln_cli\n\nmodel = rbln_cli.load("{spell(repo)}")\n```\n\n',
+        f"\n## Run it\n\n```sh\nrbln run {format_ref(repo)} {flags}\n```\n",
+        f'```python\nimport rbln_cli\n\nmodel = rbln_cli.load("{format_ref(repo)}")\n```\n\n',
     ]
     return _with_checksum("\n".join(lines).encode())
 

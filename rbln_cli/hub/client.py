@@ -38,7 +38,7 @@ class Folder:
         """Only narrows the names, since the files are here already."""
         return replace(self, names=names)
 
-    def cannot_tell(self, name: str) -> bool:
+    def may_be_uncached(self, name: str) -> bool:
         """True if the cache lacks this file, and the repository has it or may have it."""
         if self.cached is None or (self.path / name).exists():
             return False

@@ -25,7 +25,7 @@ _SHA1 = re.compile("[0-9a-f]{40}")
 _REVISION = re.compile(r"[^\s/.\0][^\s/\0]*(/[^\s/.\0][^\s/\0]*)*")  # it names a file in the cache
 
 
-def spell(repo: str, revision: str | None = None) -> str:
+def format_ref(repo: str, revision: str | None = None) -> str:
     return PREFIX + repo + (f"@{revision}" if revision else "")
 
 
@@ -51,7 +51,7 @@ def parse(ref: str) -> Location:
 def fetch(location: Location, progress: Progress = SILENT) -> Snapshot:
     from huggingface_hub import constants
 
-    ref = spell(location.name, location.revision)
+    ref = format_ref(location.name, location.revision)
     cached = Snapshot(cached_snapshot(location))
     is_cached = bool(_SHA1.fullmatch(cached.name)) and (cached / MANIFEST).exists()
     if constants.HF_HUB_OFFLINE:
@@ -119,8 +119,8 @@ def _download(repository: Repository, ref: str, progress: Progress) -> Snapshot:
 
 def _not_an_artifact(repo: str) -> ArtifactError:
     return ArtifactError(
-        f"{spell(repo)} is not an artifact: it has no {MANIFEST} from rbln. If it is a checkpoint, "
-        f"write `model: {repo}` in a recipe, and compile that"
+        f"{format_ref(repo)} is not an artifact: it has no {MANIFEST} from rbln. If it is a "
+        f"checkpoint, write `model: {repo}` in a recipe, and compile that"
     )
 
 

@@ -85,7 +85,7 @@ def push(
     commit = _commit(api, repo, info.sha, files, earlier - files.keys() - {CARD}, progress)
     return Pushed(
         status="up_to_date" if commit == info.sha else "pushed",
-        ref=pull.spell(repo, commit),
+        ref=pull.format_ref(repo, commit),
         repo=repo,
         commit=commit,
         url=f"{api.endpoint}/{repo}",

@@ -17,12 +17,9 @@ class Family(NamedTuple):
     builder: Callable[[Any, "Family"], "TorchModel"]
     causal: bool | None = True  # the `is_causal` that config.json may state; None if parts differ
 
-    def build(self, config: Any, size: tuple[int, int] | None = None) -> "TorchModel":  # SHIM: size
+    def build(self, config: Any) -> "TorchModel":
         """The model for a transformers config, with its parameters on the meta device."""
-        model = self.builder(config, self)
-        if size:  # SHIM
-            model.resize_tower(size)
-        return model
+        return self.builder(config, self)
 
 
 def _language_model(config: Any, family: Family) -> "TorchModel":

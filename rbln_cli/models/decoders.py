@@ -120,7 +120,6 @@ DECODERS = {
     "gemma3_text": DecoderFamily("Gemma3", gemma3, tasks=("chat",)),
     "opt": DecoderFamily("OPT", opt, ignores_sliding_window=True),
 }
-KINDS = DECODERS  # SHIM
 
 
 def text_config(config: Any, bidirectional: bool = False) -> TextConfig:

@@ -89,8 +89,6 @@ class TorchModel(nn.Module):
         if decoder and decoder.lm_head is None:
             self.tie = ("decoder.lm_head.weight", f"decoder.{decoder.names['tokens']}.weight")
 
-    copies = property(lambda self: self.fallbacks)  # SHIM
-
     def resize_tower(self, size: Size) -> None:
         """No parameter depends on the size. A tower that never interpolates is left as it is."""
         if self.vision and self.interpolation != "never":

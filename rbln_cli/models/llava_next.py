@@ -46,11 +46,11 @@ class Encoder(ImageEncoder):
         make_tower, self.tower_class = _TOWERS[tower_type, strategy]
         tower = make_tower(config.vision_config)
         layers = config.vision_feature_layer
-        self.chosen = [layers] if isinstance(layers, int) else list(layers)
+        self.feature_layers = [layers] if isinstance(layers, int) else list(layers)
         super().__init__(
             tower,
             "llava_next",
-            Projector(config, len(self.chosen)),
+            Projector(config, len(self.feature_layers)),
             tokens_per_tile=tower.patches + 1,
             image_token_id=config.image_token_id,
         )
@@ -58,7 +58,7 @@ class Encoder(ImageEncoder):
 
     def project(self, states: list[Tensor], outputs: Outputs) -> Outputs:
         assert self.projector
-        joined = reduce(lambda x, y: ops.concat(x, y, 1), (states[i] for i in self.chosen))
+        joined = reduce(lambda x, y: ops.concat(x, y, 1), (states[i] for i in self.feature_layers))
         patches = self.projector(self.tower.drop_class_token(joined))
         return {"image_features": ops.concat(patches, ops.constant(self.image_newline), 0)}
 

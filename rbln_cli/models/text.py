@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from rbln_cli.models import ops
-from rbln_cli.models.config import TextConfig as TextConfig  # SHIM: drop the "as"
+from rbln_cli.models.config import TextConfig
 from rbln_cli.models.layers import Linear, MappedModule, Sensitivity, Table, make_norm, parameter
 from rbln_cli.models.transformer import CrossAttention, EncoderAttention, Layer, Outputs, numbered
 

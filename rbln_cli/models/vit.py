@@ -44,7 +44,6 @@ class VisionTransformer(MappedModule):
         self.config = layer
         self.size: Size = (config.image_size, config.image_size)  # see TorchModel.resize_tower
         self.num_class_tokens = 1 if "class_token" in names else 0
-        self.lead = self.num_class_tokens  # SHIM
         self._trained_side = config.image_size // patch_size
         super().__init__(
             names,

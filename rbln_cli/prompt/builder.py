@@ -15,9 +15,9 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.escaping import unescape
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.prompt.inputs import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
-from rbln_cli.prompt.record import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.rendering import Renderer
 
 
@@ -49,7 +49,7 @@ class PromptBuilder(Preprocessor):
         images = [image for message in messages for image in message.images]
         texts = [message.text for message in messages]
         fields = [repr(message.fields) for message in messages if message.fields]
-        escaper = self._tokenizer_for(*texts, *fields).guard
+        escaper = self._tokenizer_for(*texts, *fields).escaper
         self.check_images(images)
         unused = {key for message in messages for key in message.unused_keys}
         if self.template:

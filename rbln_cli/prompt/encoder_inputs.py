@@ -13,8 +13,8 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.escaping import MARK
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.prompt.inputs import TextInput, Tile
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
-from rbln_cli.prompt.record import TextInput, Tile
 from rbln_cli.prompt.template import ChatTemplate
 
 QUERY_PADDING = 10  # ColPali's query augmentation: so many pad tokens follow a query
@@ -46,7 +46,7 @@ class EncoderInputBuilder(Preprocessor):
             raise RequestError(f"this model ({manifest.architecture}) takes images, and no text")
         return manifest.text
 
-    def tile(self, image: LoadedImage) -> Tile:
+    def from_image(self, image: LoadedImage) -> Tile:
         self.check_images([image])
         return self._tiles(image)[0][0]
 
@@ -58,7 +58,7 @@ class EncoderInputBuilder(Preprocessor):
             if len(head) < len(text) and not truncate:
                 raise self._too_long(f"more than {limit}", can_cut=True)
             text = head
-        before, after = self.frame
+        before, after = self.prefix_suffix_ids
         ids = self._encode(text)
         if self._embedding.messages:  # the template has written what comes after
             if len(ids) <= limit:
@@ -73,7 +73,7 @@ class EncoderInputBuilder(Preprocessor):
         prefix = embedding.prefix  # the checkpoint's own, so it may spell control tokens
         if embedding.lower_case:
             prefix, text = prefix.lower(), text.lower()
-        text = tokenizer.guard.escape(text)
+        text = tokenizer.escaper.escape(text)
         if not embedding.messages:
             return tokenizer.encode(prefix + text, add_special_tokens=False)
         messages: list[dict[str, Any]] = [{"role": "system", "content": prefix}] if prefix else []
@@ -85,12 +85,12 @@ class EncoderInputBuilder(Preprocessor):
         return tokenizer.encode(rendered, add_special_tokens=False)
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def prefix_suffix_ids(self) -> tuple[list[int], list[int]]:
         """The ids that go before and after every text, and stay when it is cut."""
         if not self.tokenizer:
             return [], []
         if not self._embedding.messages:
-            return self.tokenizer.frame
+            return self.tokenizer.prefix_suffix_ids
         first, second = self._encode("0"), self._encode("a b c")
         ending: list[int] = []  # the template's, which is what two different texts share
         while first and second and first[-1] == second.pop():
@@ -100,7 +100,7 @@ class EncoderInputBuilder(Preprocessor):
     @cached_property
     def prompt_length(self) -> int:
         """How many tokens an embedding model's prompt takes, with those that open the text."""
-        return len(self.frame[0]) + len(self._encode(""))
+        return len(self.prefix_suffix_ids[0]) + len(self._encode(""))
 
     def from_ids(
         self,
@@ -125,7 +125,7 @@ class EncoderInputBuilder(Preprocessor):
         positions = checked(position_ids, "position_ids", self._text.max_positions)
         return TextInput(kept, types, positions)
 
-    def with_masks(self, text: str, truncate: bool) -> TextInput:
+    def from_masked_text(self, text: str, truncate: bool) -> TextInput:
         tokenizer, mask = self._tokenizer_for(text), self._tokens.get("mask_token", "[MASK]")
         first, *rest = map(tokenizer.encode_plain, text.split(mask))
         if not rest:
@@ -134,16 +134,16 @@ class EncoderInputBuilder(Preprocessor):
             )
         (mask_id,) = tokenizer.encode(mask, add_special_tokens=False)
         ids = first + [token for piece in rest for token in (mask_id, *piece)]
-        text_input = self._wrap(ids, *tokenizer.frame, truncate)
+        text_input = self._wrap(ids, *tokenizer.prefix_suffix_ids, truncate)
         wanted = [row for row, token in enumerate(text_input.token_ids) if token == mask_id]
         if len(wanted) < len(rest):
             raise PromptTooLongError(f"cutting the text to fit would drop a {mask}; shorten it")
         return replace(text_input, wanted=wanted)
 
-    def question(self, question: str, context: str, truncate: bool) -> Question:
+    def from_question(self, question: str, context: str, truncate: bool) -> Question:
         """Only the context is ever truncated."""
         tokenizer = self._tokenizer_for(question, context)
-        question, context = map(tokenizer.guard.escape, (question, context))
+        question, context = map(tokenizer.escaper.escape, (question, context))
         pair: Any = tokenizer.encode_pair(question, context)
         ids, types, word_ids = pair.ids, pair.type_ids, pair.word_ids
         rows = [row for row, part in enumerate(pair.sequence_ids) if part == 1]
@@ -159,7 +159,7 @@ class EncoderInputBuilder(Preprocessor):
             words[row] = first, last
         return Question(TextInput(kept, types[:stop] + types[end:]), words)
 
-    def query(self, text: str, truncate: bool) -> TextInput:
+    def from_query(self, text: str, truncate: bool) -> TextInput:
         tokenizer = self._tokenizer_for(text)
         ids = tokenizer.encode_plain(self._prefixes.get("query_prefix", "Question: ") + text)
         bos, pad = self._tokens.get("bos_token", ""), self._tokens.get("pad_token", "")
@@ -167,14 +167,16 @@ class EncoderInputBuilder(Preprocessor):
         after = tokenizer.encode(pad * QUERY_PADDING + "\n", add_special_tokens=False)
         return self._wrap(ids, before, after, truncate)
 
-    def page(self, image: LoadedImage) -> TextInput:
+    def from_page(self, image: LoadedImage) -> TextInput:
         assert self._vision
         prompt = self._prefixes.get("visual_prompt_prefix", "Describe the image.")
         text = f"{self._tokens.get('bos_token', '')}{prompt}\n"
         ids = self._tokenizer_for().encode(text, add_special_tokens=False)
         count = self._vision.tokens_per_tile
         self._wrap(ids, [0] * count, [], truncate=False)  # only to check its length and its ids
-        return TextInput([self._vision.image_token_id or 0] * count + ids, page=self.tile(image))
+        return TextInput(
+            [self._vision.image_token_id or 0] * count + ids, page=self.from_image(image)
+        )
 
     def _wrap(
         self, ids: list[int], before: list[int], after: list[int], truncate: bool

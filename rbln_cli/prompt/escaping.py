@@ -22,7 +22,7 @@ class Escaper:
         firsts = "".join({re.escape(text[0]) for text in self._spellings})
         self._first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
-    def is_spelt_in(self, text: str) -> bool:
+    def has_special_token(self, text: str) -> bool:
         return bool(self._first_character.search(text)) and any(s in text for s in self._spellings)
 
     def escape(self, text: str) -> str:

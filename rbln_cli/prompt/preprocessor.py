@@ -9,7 +9,7 @@ from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.images.loading import MAX_IMAGES, LoadedImage
-from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.inputs import Tile
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.textfile import is_valid
 
@@ -64,8 +64,8 @@ class Preprocessor:
         """The image's tiles, and the text that replaces its placeholder."""
         assert self._vision
         images, text = self._image_processor.preprocess(loaded.image, self._vision, self._tokens)
-        levels = self._image_processor.levels()
-        return [Tile(np.asarray(image), levels) for image in images], text
+        lookup_table = self._image_processor.lookup_table()
+        return [Tile(np.asarray(image), lookup_table) for image in images], text
 
 
 def to_int_list(values: Any, name: str) -> list[int]:

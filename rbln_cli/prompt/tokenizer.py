@@ -31,12 +31,12 @@ class Tokenizer:
         self.special = {id: token.content for id, token in self._added.items() if token.special}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Control tokens that the text spells are taken as such, unless `guard` escaped them."""
+        """Control tokens that the text spells are taken as such, unless `escaper` escaped them."""
         return self._split_escaped(self._encode(text, add_special_tokens), text)
 
     def encode_plain(self, text: str) -> list[int]:
         """Nothing is added, and nothing is taken for a control token."""
-        return self.encode(self.guard.escape(text), add_special_tokens=False)
+        return self.encode(self.escaper.escape(text), add_special_tokens=False)
 
     def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
         """Two texts between the model's special tokens, with each token's type and offsets."""
@@ -112,18 +112,18 @@ class Tokenizer:
         return max([self._tokenizer.get_vocab_size(), *(id + 1 for id in self._added)])
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def prefix_suffix_ids(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text, such as [CLS] and [SEP]."""
         framed = self._tokenizer.encode("x")
         inner = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
         return framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
 
     @cached_property
-    def guard(self) -> Escaper:
+    def escaper(self) -> Escaper:
         return Escaper(self.special.values())
 
 
-def guardable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def make_escapable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """Escaping works only on special tokens that are matched before normalizing, so this makes
     them so. Unless the normalizer changes the ends of a text, the same ones are matched. A compile
     stores the result, so that a load has nothing to do here."""
@@ -138,7 +138,7 @@ def guardable(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 def _build(definition: str) -> tokenizers.Tokenizer:
-    tokenizer = guardable(tokenizers.Tokenizer.from_str(definition))
+    tokenizer = make_escapable(tokenizers.Tokenizer.from_str(definition))
     stored, unmark = tokenizer.normalizer, normalizers.Replace(MARK, "")
     tokenizer.normalizer = unmark if stored is None else normalizers.Sequence([unmark, stored])
     return tokenizer

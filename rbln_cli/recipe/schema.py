@@ -5,15 +5,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from rbln_cli.sampling import Search
+from rbln_cli.tasks import TaskName
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Natural = Annotated[int, Meta(ge=0, le=1 << 24)]
 Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
-TaskName = Literal[
-    "chat", "embed", "fill-mask", "answer", "classify", "retrieve", "summarize", "depth"
-]
 Side = Annotated[int, Meta(ge=1, le=4096)]
+RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # read at load
 BASE_NAMES = ("base", "none")  # adapter names that select the base model
 
 

@@ -74,12 +74,12 @@ class EmbeddingBatcher:
             return item
         if not truncate:
             raise PromptTooLongError
-        suffix = self._model.input_builder.frame[1]
+        suffix = self._model.input_builder.prefix_suffix_ids[1]
         return item[: text.max_seq_len - len(suffix)] + suffix
 
     def _tokenizer_mismatch(self, ids: list[int], vocab_size: int) -> str | None:
         """Another tokenizer's ids would be embedded without an error, as meaningless vectors."""
-        prefix, suffix = self._model.input_builder.frame
+        prefix, suffix = self._model.input_builder.prefix_suffix_ids
         if ids[: len(prefix)] != prefix:
             return f"they do not start with {prefix}"
         if ids[len(ids) - len(suffix) :] != suffix:

@@ -12,7 +12,7 @@ from prometheus_client import (
     generate_latest,
 )
 
-from rbln_cli.engine.protocols import Occupancy
+from rbln_cli.engine.protocols import SchedulerStats
 from rbln_cli.engine.reply import Reply
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -30,7 +30,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         counter = partial(Counter, namespace="rbln", registry=self._registry)
         gauge = partial(Gauge, namespace="rbln", registry=self._registry)
-        self.occupancy = Occupancy()  # the engine's, after its last step
+        self.scheduler_stats = SchedulerStats()  # the engine's, after its last step
         self.requests = counter(
             "requests", "Requests to /v1 that have ended; 499 is a hang-up.", ["status"]
         )
@@ -48,7 +48,7 @@ class Metrics:
             gauge(name, description).set_function(partial(self._read_occupancy, field))
 
     def _read_occupancy(self, field: str) -> float:
-        return getattr(self.occupancy, field)
+        return getattr(self.scheduler_stats, field)
 
     def count_tokens(self, reply: Reply, counted: int) -> None:
         """`counted` of the reply's tokens are in the totals already."""

@@ -166,9 +166,9 @@ class Worker:
         return error
 
     def _record_occupancy(self) -> None:
-        occupancy = self._model.runner.occupancy()
-        waiting = occupancy.waiting + sum(len(group.unstarted) for group in self._groups)
-        self._metrics.occupancy = occupancy._replace(waiting=waiting)
+        scheduler_stats = self._model.runner.scheduler_stats()
+        waiting = scheduler_stats.waiting + sum(len(group.unstarted) for group in self._groups)
+        self._metrics.scheduler_stats = scheduler_stats._replace(waiting=waiting)
 
     def _send(self, updates: list[Update]) -> None:
         if updates:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli.errors import RblnError, suggest
+from rbln_cli.recipe.schema import RUNTIME_KEYS
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
     from rbln_cli.compiler.plan import Backend
     from rbln_cli.engine.protocols import Device
-
-RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # a recipe may hold these
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class Answerer(EncoderOnlyModel):
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.prompt and request.context is not None, "a question and a context")
         context = request.context or ""
-        question = self.input_builder.question(request.prompt or "", context, request.truncate)
+        question = self.input_builder.from_question(request.prompt or "", context, request.truncate)
 
         def postprocess(outputs: list[Outputs]) -> Record:
             rows = list(question.words)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from rbln_cli.engine.job import Floats, Probe
+from rbln_cli.engine.job import Floats, ForwardJob
 from rbln_cli.engine.reply import Completion
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Prompt
+from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.tasks.base.conversation import Chat
 from rbln_cli.tasks.base.generator import Stream, TextGenerator
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
@@ -76,7 +76,7 @@ class Model(TextGenerator):
             raise RequestError(f"positions must lie within the prompt's {length} tokens")
         rows = {p: row for row, p in enumerate(dict.fromkeys(p % length for p in asked))}
         names = ("logits", "hidden_states", "last_hidden_state")
-        outputs = self.probe(Probe(built, lora, list(rows), names))
+        outputs = self.run_forward(ForwardJob(built, lora, list(rows), names))
         if len(rows) < len(asked):  # a position was asked for twice
             order = [rows[position % length] for position in asked]
             outputs = {name: values[order] for name, values in outputs.items()}

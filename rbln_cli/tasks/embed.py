@@ -10,7 +10,7 @@ from rbln_cli.artifact.manifest import MANIFEST, Embedding
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.graph import Graph
 from rbln_cli.prompt.images.loading import ImageInput, load_pages
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, shorten
@@ -85,7 +85,11 @@ class Embedder(EncoderOnlyModel):
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
         text_input, tokenizer = super()._text_input(text, truncate), self.input_builder.tokenizer
-        if tokenizer and not self._noted_control_token and tokenizer.guard.is_spelt_in(text):
+        if (
+            tokenizer
+            and not self._noted_control_token
+            and tokenizer.escaper.has_special_token(text)
+        ):
             self._noted_control_token = True
             self.progress.note(
                 "A text spells a control token, which is read as plain text; to have it read as "

@@ -6,8 +6,8 @@ from typing import TypedDict
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
-from rbln_cli.engine.sampler import likeliest
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.engine.sampler import top_k_ids
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, softmax
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, shorten
@@ -51,7 +51,7 @@ class MaskFiller(EncoderOnlyModel):
                 )
                 for text, output in enumerate(outputs)
                 for mask, scores in enumerate(softmax(output["logits"]))
-                for id in likeliest(scores, top_k or len(scores))
+                for id in top_k_ids(scores, top_k or len(scores))
             ]
             return {"predictions": predictions}
 
@@ -59,7 +59,7 @@ class MaskFiller(EncoderOnlyModel):
         return Prepared(text_inputs, postprocess, lora)
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
-        return self.input_builder.with_masks(text, truncate)
+        return self.input_builder.from_masked_text(text, truncate)
 
     def for_head(self, text_input: TextInput) -> TextInput:
         return replace(text_input, wanted=range(len(text_input.token_ids)))

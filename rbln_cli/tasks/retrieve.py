@@ -11,8 +11,14 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import SUFFIXES, ImageInput, LoadedImage, load_image, load_pages
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.images.loading import (
+    IMAGE_SUFFIXES,
+    ImageInput,
+    LoadedImage,
+    load_image,
+    load_pages,
+)
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import (
@@ -81,13 +87,13 @@ class Retriever(EncoderOnlyModel):
         return Prepared(text_inputs, postprocess, lora)
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
-        return self.input_builder.query(text, truncate)
+        return self.input_builder.from_query(text, truncate)
 
     def image_outputs(self, image: ImageInput, lora: Lora | None) -> Outputs:
-        return self.encode_texts([self.input_builder.page(load_image(image))], lora)[0]
+        return self.encode_texts([self.input_builder.from_page(load_image(image))], lora)[0]
 
     def _page_vectors(self, page: LoadedImage, lora: Lora | None) -> Floats:
-        text_input = self.input_builder.page(page)
+        text_input = self.input_builder.from_page(page)
         assert text_input.page
         key = (text_input.page.digest, lora)
         with self._lock:
@@ -112,7 +118,7 @@ def _expand_folders(images: Sequence[ImageInput]) -> Iterator[ImageInput]:
     for image in images:
         if not (_is_path(image) and os.path.isdir(folder := user_path(str(image)))):  # noqa: PTH112
             yield image
-        elif found := [p for p in folder.glob("[!.]*") if p.suffix.lower() in SUFFIXES]:
+        elif found := [p for p in folder.glob("[!.]*") if p.suffix.lower() in IMAGE_SUFFIXES]:
             yield from sorted(found, key=order)
         else:
             raise RequestError(

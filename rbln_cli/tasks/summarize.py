@@ -13,11 +13,11 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.beams import BeamSearch
 from rbln_cli.engine.job import Floats
+from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.protocols import Seq2Seq
-from rbln_cli.engine.reply import Completion, Timings, Usage, describe_token
-from rbln_cli.engine.rules import Rules
+from rbln_cli.engine.reply import Completion, Timings, Usage, token_logprobs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.sampling import SEARCH_KEYS, SETTING_TYPES, Search, SearchFields, resolve_sampling
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
@@ -43,7 +43,7 @@ class _Summary:
     text_input: TextInput
     lora: Lora | None
     search: BeamSearch
-    rules: Rules
+    rules: GenerationRules
     started: float
     first_token_at: float = 0.0
     result: Completion | RequestError | None = None
@@ -52,8 +52,8 @@ class _Summary:
 class Summarizer(EncoderModel[Seq2Seq, Completion]):
     def _open(self) -> None:
         super()._open()
-        stored = generation_config.load(self.artifact, self.progress)
-        self._config, self._rules = generation_config.honoured(stored), Rules.read(stored)
+        stored = generation_config.load(self.artifact, self.progress, has_beams=True)
+        self._config, self._rules = generation_config.honoured(stored), GenerationRules.read(stored)
         self._waiting: deque[_Summary] = deque()
         self._running: dict[int, _Summary] = {}  # by slot
 
@@ -108,7 +108,7 @@ class Summarizer(EncoderModel[Seq2Seq, Completion]):
         rules, describe = self.rules(bool(settings.ignore_eos)), None
         if settings.logprobs is not None:
             tokenizer = self.input_builder.tokenizer
-            describe = partial(describe_token, tokenizer, num_top_logprobs=settings.logprobs)
+            describe = partial(token_logprobs, tokenizer, num_top_logprobs=settings.logprobs)
         summary = _Summary(text_input, lora, BeamSearch(settings, rules, describe), rules, started)
         self._waiting.append(summary)
         return summary
@@ -130,8 +130,8 @@ class Summarizer(EncoderModel[Seq2Seq, Completion]):
         max_new_tokens = min(room, settings.max_new_tokens or room)
         return msgspec.structs.replace(settings, max_new_tokens=max_new_tokens)
 
-    def rules(self, ignore_eos: bool = False) -> Rules:
-        return self._rules.endless() if ignore_eos else self._rules
+    def rules(self, ignore_eos: bool = False) -> GenerationRules:
+        return self._rules.ignoring_eos() if ignore_eos else self._rules
 
     def _step(self) -> None:
         """Encodes one waiting text if there is a slot for it, and otherwise extends every beam."""
@@ -147,14 +147,14 @@ class Summarizer(EncoderModel[Seq2Seq, Completion]):
                     stepped = {slot: summary}
                     self._running[slot] = summary
                     start = summary.rules.start_id
-                    logits = self.runner.begin(slot, summary.text_input, start, summary.lora)
+                    logits = self.runner.prefill(slot, summary.text_input, start, summary.lora)
                     self._advance(summary, logits)
                 elif stepped:
                     beams = {
                         slot: [beam.tokens for beam in summary.search.running]
                         for slot, summary in stepped.items()
                     }
-                    for slot, logits in self.runner.advance(beams).items():
+                    for slot, logits in self.runner.decode(beams).items():
                         self._advance(stepped[slot], logits)
             except BaseException as error:  # a step cut short leaves its beams in doubt
                 cause = str(error) or "it was interrupted"

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rbln_cli.engine.job import Floats, Probe
+from rbln_cli.engine.job import Floats, ForwardJob
 from rbln_cli.prompt.images.loading import LoadedImage
-from rbln_cli.prompt.record import Prompt
+from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import inputs
 from rbln_cli.verify.measure import Case, compare, for_steps, for_windows, merge
@@ -30,7 +30,9 @@ def cases(sides: Sides[Model], text: str | None, images: list[LoadedImage]) -> I
 def logits(
     sides: Sides[Model], prompt: Prompt, positions: Sequence[int], forced: Sequence[int] = ()
 ) -> Floats:
-    return sides.model.probe(Probe(prompt, sides.lora, positions, ("logits",), forced))["logits"]
+    return sides.model.run_forward(ForwardJob(prompt, sides.lora, positions, ("logits",), forced))[
+        "logits"
+    ]
 
 
 def conversation(model: Model, question: str) -> list[dict[str, str]]:
@@ -76,7 +78,7 @@ def _user_text_cases(sides: Sides[Model], text: str) -> Iterator[Case]:
     tokenizer, size = sides.model.prompts.tokenizer, inputs.window_length(sides.model.decoder)
     assert tokenizer
     ids, fault = _tokenize(sides, text)
-    leading = tokenizer.frame[0][: size - 1]
+    leading = tokenizer.prefix_suffix_ids[0][: size - 1]
     windows, steps, done = [], list[Case](), 0
     with sides.model.progress.task("Comparing the text", len(ids), "tokens") as update:
         while done < len(ids):

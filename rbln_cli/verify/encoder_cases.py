@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rbln_cli.engine.job import Outputs
 from rbln_cli.errors import PromptTooLongError
 from rbln_cli.prompt.images.loading import LoadedImage
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, l2_normalize
 from rbln_cli.verify import inputs
 from rbln_cli.verify.measure import Case, compare, compare_values, failed, for_windows, merge
@@ -124,7 +124,7 @@ class RetrieveCases(EncoderCases):
         return [text[: self.max_seq_len // 2] for text in super().default_texts()]
 
     def our_text(self, text: str, truncate: bool) -> TextInput:
-        return self.model.input_builder.query(text, truncate)
+        return self.model.input_builder.from_query(text, truncate)
 
     def their_text(self, text: str) -> Inputs:
         return self.reference.processor_inputs(text, [])
@@ -137,7 +137,7 @@ class AnswerCases(EncoderCases):
     """The text is the context of a fixed question."""
 
     def our_text(self, text: str, truncate: bool) -> TextInput:
-        return self.model.input_builder.question(inputs.QUESTION, text, truncate).text_input
+        return self.model.input_builder.from_question(inputs.QUESTION, text, truncate).text_input
 
     def their_text(self, text: str) -> Inputs:
         return self.reference.text_inputs(inputs.QUESTION, text, self.max_seq_len)

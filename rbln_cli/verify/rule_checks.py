@@ -68,19 +68,19 @@ def _scripts(model: Model, generator: HfGenerator, plain: list[int]) -> Iterator
     def union(*lists: Any) -> list[Any]:
         return list(dict.fromkeys(entry for entries in lists for entry in _evenly_spaced(entries)))
 
-    for id in union(config.suppress_tokens, ours.suppressed):
+    for id in union(config.suppress_tokens, ours.suppress_tokens):
         yield Script("suppress_tokens", [word, id])
-    for id in union(config.begin_suppress_tokens, ours.suppressed_first):
+    for id in union(config.begin_suppress_tokens, ours.begin_suppress_tokens):
         yield Script("begin_suppress_tokens", [id, id])
     for banned in _evenly_spaced(config.bad_words_ids):
         yield Script("bad_words_ids", [word, *banned])
     their_biases = config.sequence_bias or ()
     pairs = their_biases.items() if isinstance(their_biases, dict) else their_biases
     biased = [tuple(sequence) for sequence, _ in pairs]
-    our_biased = [(*before, id) for before, biases in ours.biases.items() for id in biases]
+    our_biased = [(*before, id) for before, biases in ours.sequence_bias.items() for id in biases]
     for sequence in union(biased, our_biased):
         yield Script("sequence_bias", [word, *sequence])
-    for text in union(generator.stop_strings, ours.stops) if tokenizer else ():
+    for text in union(generator.stop_strings, ours.stop_strings) if tokenizer else ():
         yield Script("stop_strings", [word, *tokenizer.encode(text, add_special_tokens=False)])
     for size in filter(None, union([config.no_repeat_ngram_size, ours.no_repeat_ngram_size])):
         yield Script("no_repeat_ngram_size", words(size) * 2)

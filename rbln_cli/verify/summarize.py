@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.summarize import Summarizer
 from rbln_cli.verify import inputs, rule_checks
 from rbln_cli.verify.encoder_cases import EncoderCases
@@ -31,8 +31,8 @@ class SummaryCases(EncoderCases):
         count = min(FORCED_TOKENS, self.model.manifest.decoder.max_seq_len - 1)
         starts = (config.decoder_start_token_id, config.bos_token_id, 0)
         forced = (next(id for id in starts if id is not None), *ours.token_ids[:count])
-        rows = [runner.begin(0, ours, forced[0], self.sides.lora).copy()]
-        rows += [runner.advance({0: [forced[:end]]})[0].copy() for end in range(2, len(forced) + 1)]
+        rows = [runner.prefill(0, ours, forced[0], self.sides.lora).copy()]
+        rows += [runner.decode({0: [forced[:end]]})[0].copy() for end in range(2, len(forced) + 1)]
         expected = self.reference.outputs(theirs | {"decoder_input_ids": torch.tensor([forced])})
         fault = inputs.ids_fault(ours.token_ids, theirs["input_ids"][0].tolist())
         limits = for_windows(self.sides.limits)
@@ -85,9 +85,9 @@ def _on_our_logits(sides: Sides[Summarizer], text_input: TextInput, original: An
         beams = [tuple(beam) for beam in decoder_input_ids.tolist()]
         distinct = list(dict.fromkeys(beams))
         if len(beams[0]) == 1:
-            rows = runner.begin(0, text_input, beams[0][0], sides.lora)
+            rows = runner.prefill(0, text_input, beams[0][0], sides.lora)
         else:
-            rows = runner.advance({0: distinct})[0]
+            rows = runner.decode({0: distinct})[0]
         logits: Any = torch.tensor(np.stack([rows[distinct.index(beam)] for beam in beams]))
         return Seq2SeqLMOutput(logits=logits[:, None])
 

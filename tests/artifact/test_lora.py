@@ -78,9 +78,8 @@ def test_an_adapter_that_changes_the_tower_matches(family, checkpoint, load, tmp
     adapter = tiny.save_adapter(checkpoint(family), tmp_path, target_modules="all-linear")
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     model = load(family)
-    model.generate(
-        messages=messages, max_new_tokens=1
-    )  # the base model's features must not be reused
+    # The base model's image features must not be reused.
+    model.generate(messages=messages, max_new_tokens=1)
     assert model.adapters.find(adapter).changes("vision")
     theirs = tiny.load_reference(checkpoint(family), adapter)
     oracle.assert_matches(model, theirs, inputs, messages=messages, adapter=adapter)

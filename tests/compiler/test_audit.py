@@ -103,7 +103,7 @@ def test_pixels_follow_the_image_processor_that_is_named(family, stored, own_che
 
     (folder := own_checkpoint(family)).joinpath(IMAGES).write_text(json.dumps(stored))
     theirs = AutoImageProcessor.from_pretrained(folder, backend="pil")(tiny.image())
-    ours = load(folder).input_builder.tile(load_image(tiny.image()))
+    ours = load(folder).input_builder.from_image(load_image(tiny.image()))
     assert np.array_equal(ours.values().transpose(2, 0, 1), theirs["pixel_values"][0])
 
 

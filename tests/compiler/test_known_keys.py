@@ -14,7 +14,7 @@ from rbln_cli.checkpoint import model_config, processor_config, sentence_transfo
 from rbln_cli.checkpoint import peft as our_peft
 from rbln_cli.engine import generation_config
 from rbln_cli.models import FAMILIES
-from rbln_cli.prompt.images.tiling import IMAGE_PROCESSORS
+from rbln_cli.prompt.images.processors import IMAGE_PROCESSORS
 
 MODEL_TYPES = {family.model_type for family in FAMILIES}
 MODEL_TYPES |= {

@@ -233,7 +233,9 @@ def test_added_tokens_count_as_what_they_decode_to_and_an_end_token_only_ends():
     tokenizer = vocabularies.gemma_tokenizer()
     tokenizer.add_tokens(["▁▁▁", "<|end|>"])
     quote, spaces, end = tokenizer.convert_tokens_to_ids(["<0x22>", "▁▁▁", "<|end|>"])
-    grammars = grammar.Grammars(tokenizer.backend_tokenizer.to_str(), len(tokenizer), [1, end])
+    grammars = grammar.GrammarCompiler(
+        tokenizer.backend_tokenizer.to_str(), len(tokenizer), [1, end]
+    )
     for pattern, allows_spaces in (("^.+$", True), ("^[^ ]+$", False)):
         inside = grammars.constraint({"type": "string", "pattern": pattern})
         inside.accept_token(quote)

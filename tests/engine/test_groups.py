@@ -18,9 +18,9 @@ def test_an_image_does_not_wait_for_all_of_another_group_s(batch_size, load):
         reply.group, reply.use_caches = group, False
         model.submit(reply)
         model.step()
-    while one.vision_share < 1:
+    while one.vision_progress < 1:
         model.step()
-    assert many.vision_share < 1
+    assert many.vision_progress < 1
     for reply, fields in zip(replies, asked, strict=True):
         model.finish(reply)
         assert reply.token_ids == model.generate(**fields).token_ids

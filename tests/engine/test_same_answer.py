@@ -127,9 +127,8 @@ def test_drafts_come_from_the_longest_earlier_match():
     assert proposer.propose([*tokens, 4, 5, 6], 99) == [50, 51, 52]
     assert proposer.propose([*tokens, 4, 5, 6, 1, 2, 3], 99) == []  # that one missed
     assert NgramProposer(100).propose([*tokens, 1, 2, 3, 4, 5, 6], 5) == [7, 8, 4, 5, 6]
-    assert (
-        NgramProposer(100).propose([*tokens, 50, 51, 52], 99) == []
-    )  # an image token cannot be fed
+    # An image token cannot be fed.
+    assert NgramProposer(100).propose([*tokens, 50, 51, 52], 99) == []
     assert NgramProposer(100).propose([7, 8] * 3, 99) == [7, 8, 7]
 
 

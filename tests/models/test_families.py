@@ -12,7 +12,7 @@ import transformers
 
 import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
-from rbln_cli.checkpoint.source import find_source
+from rbln_cli.checkpoint.source import fetch_weights, find_source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import load_recipe
@@ -67,10 +67,10 @@ def test_verify_passes(family, load):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_eager_model_matches_transformers(family, recipe, reference):
-    source = find_source(load_recipe(recipe(family)), weights=True)
+    source = fetch_weights(find_source(load_recipe(recipe(family))))
     model = source.family.build(source.config())
     checkpoint = CheckpointTensors(source, model.prefixes)
-    checkpoint.fit(model, None)
+    checkpoint.fit(model)
     state = {
         name: torch.tensor(to_float32(checkpoint.tensors[name])) for name in model.state_dict()
     }

@@ -159,7 +159,7 @@ def test_a_tiff_gives_its_pages_and_not_their_previews():
         loaded_pixels(pages[1].to_bytes()), second
     )
     with pytest.raises(RequestError, match=r"limit of 1$"):
-        ImageLoader(most=1).read(buffer.getvalue())
+        ImageLoader(max_images=1).read(buffer.getvalue())
     with pytest.raises(RequestError, match="1,500 pixels in a request"):
         ImageLoader(max_pixels=1500).read(buffer.getvalue())
     with pytest.raises(RequestError, match="limit of 128 pages"):

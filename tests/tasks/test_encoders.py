@@ -54,11 +54,13 @@ def test_only_the_context_is_cut_and_never_a_mask(load):
 
 
 def test_text_that_spells_a_control_token_stays_text(load):
-    spelled = load("bert_masked").input_builder.with_masks("[SEP] a [MASK]", False).token_ids
+    spelled = load("bert_masked").input_builder.from_masked_text("[SEP] a [MASK]", False).token_ids
     assert (spelled.count(3), spelled.count(4)) == (1, 1)
     assert 4 not in load("bert").input_builder.from_text("[MASK]", False).token_ids
     assert (
-        load("colpali").input_builder.query("<image_soft_token><bos>", False).token_ids.count(2)
+        load("colpali")
+        .input_builder.from_query("<image_soft_token><bos>", False)
+        .token_ids.count(2)
         == 1
     )
 

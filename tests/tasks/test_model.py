@@ -33,7 +33,9 @@ def test_a_dropped_stream_frees_its_place(load):
     model = load("llama")
     next(model.stream("Hi", ignore_eos=True))
     model.generate("Hello", max_new_tokens=2)
-    assert not model.runner.scheduler.running and model.runner.scheduler.pools[0]._touched < 20
+    assert (
+        not model.runner.scheduler.running and model.runner.scheduler.pools[0]._num_ever_used < 20
+    )
 
 
 def test_a_stop_string_ends_the_reply_and_is_left_out(load):

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
-from rbln_cli.prompt.images.tiling import ImageProcessor
+from rbln_cli.prompt.images.processors.base import ImageProcessor
 from rbln_cli.verify import inputs
 from rbln_cli.verify.check import verify
 from rbln_cli.verify.measure import Limits, compare, compare_values, limits_for
@@ -59,8 +59,8 @@ def test_a_window_that_is_one_too_long_is_caught(keys, load, own_checkpoint, che
 
 
 def test_wrong_pixels_fail_the_image_case_alone(load, monkeypatch):
-    model, levels = load("idefics3"), ImageProcessor.levels
-    monkeypatch.setattr(ImageProcessor, "levels", lambda self: levels(self) + 0.5)
+    model, lookup_table = load("idefics3"), ImageProcessor.lookup_table
+    monkeypatch.setattr(ImageProcessor, "lookup_table", lambda self: lookup_table(self) + 0.5)
     assert [case.ok for case in verify(model).cases] == [True, True, False]
 
 

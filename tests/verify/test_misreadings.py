@@ -16,7 +16,7 @@ import rbln_cli
 from rbln_cli.checkpoint import peft, peft_base
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.engine import generation_config
-from rbln_cli.engine.rules import Rules
+from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.verify import sentence_model
 from rbln_cli.verify.check import verify
 from tests import tiny
@@ -42,7 +42,7 @@ def test_the_tokenizer_s_end_token_not_ending_a_reply(own_checkpoint, load, monk
     edit(folder / "generation_config.json", eos_token_id=0)
     model = load(folder, **INT8)
     assert not faults(model)
-    monkeypatch.setattr(Rules, "ending_at", lambda self, *ids: self)
+    monkeypatch.setattr(GenerationRules, "with_end_ids", lambda self, *ids: self)
     found = faults(rbln_cli.load(model.artifact.path, threads=1))
     assert "transformers stops at '<|im_end|>' (id 2)" in found["generation rules"]
 
@@ -81,9 +81,9 @@ def test_a_generation_key_that_is_ignored(key, value, own_checkpoint, load, monk
 @pytest.mark.parametrize(
     "rules",
     [
-        {"suppressed": [301]},
-        {"biases": {(301,): {302: 0.1}}},
-        {"stops": ("zq!",)},
+        {"suppress_tokens": [301]},
+        {"sequence_bias": {(301,): {302: 0.1}}},
+        {"stop_strings": ("zq!",)},
         {"end_ids": (2, 301)},
         {"min_new_tokens": 1},
     ],

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rbln_cli.cli.common import stdin
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import SUFFIXES
+from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.tasks.base.task import Task
 from rbln_cli.textfile import read_text, user_path
@@ -27,7 +27,7 @@ def _read_file(name: str) -> Attachment:
         name, text = stdin.NAME, stdin.read_all()
     elif name.startswith(("http://", "https://")):
         raise RequestError(f"{name} is a URL, and files are not fetched; download it first")
-    elif (path := user_path(name)).suffix.lower() in SUFFIXES:
+    elif (path := user_path(name)).suffix.lower() in IMAGE_SUFFIXES:
         raise RequestError(f"{name} is an image, and --file takes text; pass it with --image")
     else:
         text = read_text(path, MAX_PROMPT_CHARACTERS, RequestError)

@@ -11,7 +11,7 @@ from rbln_cli.cli.common import stdin
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.outfile import check_not_input
-from rbln_cli.prompt.images.loading import SUFFIXES
+from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
 from rbln_cli.textfile import user_path
 
 # What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.
@@ -64,7 +64,7 @@ def _recipe(ref: str | None) -> list[Path]:
 
 
 def _pages(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if path.suffix.lower() in SUFFIXES]
+    return [path for path in folder.glob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _adapter_files(name: str) -> Iterator[Path]:

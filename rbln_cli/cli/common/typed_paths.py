@@ -6,7 +6,7 @@ from itertools import islice
 from urllib.parse import unquote
 
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import SUFFIXES
+from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
 from rbln_cli.textfile import PATH_BYTES, user_path
 
 MAX_MENTIONS, MAX_WORDS = 20, 12  # that are tried: a pasted listing may hold thousands
@@ -37,7 +37,7 @@ def dragged_paths(text: str) -> list[str]:
 def mentioned_images(text: str) -> list[str]:
     """The image files here that a sentence names."""
     found = []
-    suffixes = re.finditer(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", text, re.IGNORECASE)
+    suffixes = re.finditer(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", text, re.IGNORECASE)
     for suffix in islice(suffixes, MAX_MENTIONS):
         before = text[max(0, suffix.end() - PATH_BYTES) : suffix.end()]
         starts = [gap.end() for gap in re.finditer(r"""^|[\s"'`(\[<@:=,]""", before)]

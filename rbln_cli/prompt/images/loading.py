@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 MAX_IMAGES, MAX_REQUEST_PIXELS = 128, 2_000_000_000
 # How a folder's images are told from its other files.
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
-SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
+IMAGE_SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,8 +77,8 @@ def count_pages(source: ImageInput) -> int:
 class ImageLoader:
     """Reads one request's images, within its limits."""
 
-    def __init__(self, most: int = MAX_IMAGES, max_pixels: int = MAX_REQUEST_PIXELS) -> None:
-        self._max_images, self._max_pixels = most, max_pixels
+    def __init__(self, max_images: int = MAX_IMAGES, max_pixels: int = MAX_REQUEST_PIXELS) -> None:
+        self._max_images, self._max_pixels = max_images, max_pixels
         self._num_images = self._num_pixels = 0
 
     def check_count(self, count: int) -> None:

@@ -24,7 +24,7 @@ from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.protocols import Device
-from rbln_cli.engine.runners import runner_over
+from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError
 from rbln_cli.graph import EXTENTS
 from rbln_cli.platform import reserve
@@ -54,7 +54,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
     threads = platform.default_threads() if options.threads is None else options.threads
     if not 1 <= threads <= MAX_THREADS:
         raise RblnError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
-    return runner_over(CpuExecutor(artifact, memory.pools, threads), artifact, memory.pools)
+    return make_runner(CpuExecutor(artifact, memory.pools, threads), artifact, memory.pools)
 
 
 class CpuExecutor:
@@ -87,14 +87,14 @@ class CpuExecutor:
         program = self.programs["decoder"][step.graph]
         inputs = program.inputs
         rows, wanted = len(step.token_ids), len(step.wanted)
-        source_rows = len(step.source.get("encoder_hidden_states", ()))
+        source_rows = len(step.cross_attention_inputs.get("encoder_hidden_states", ()))
         inputs["input_ids"][:rows, 0] = step.token_ids
         inputs["cache_position"][:rows, 0] = step.positions
-        inputs["attention_end"][:rows, 0] = step.ends
+        inputs["attention_end"][:rows, 0] = step.attention_ends
         inputs["query_position"][:wanted, 0] = step.wanted
         for first, embeddings in step.embeddings:
             inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
-        for name, values in step.source.items():
+        for name, values in step.cross_attention_inputs.items():
             inputs[name][: len(values)] = values
         adapters = []  # for each of EXTENTS, each row's adapter
         if any(step.loras):

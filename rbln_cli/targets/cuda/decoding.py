@@ -18,7 +18,9 @@ ENCODER_STATES = "encoder_hidden_states"
 
 def is_decode(step: Step) -> bool:
     """A decode step always has the same shape, once it is padded to its graph's batch size."""
-    return step.graph.startswith("decoder") and not len(step.source.get(ENCODER_STATES, ()))
+    return step.graph.startswith("decoder") and not len(
+        step.cross_attention_inputs.get(ENCODER_STATES, ())
+    )
 
 
 def capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
@@ -71,9 +73,9 @@ class DecoderRunner:
         num_tiles = buffers.fill(step, decode, tile_rows, adapters)
         for first, embeddings in step.embeddings:
             self.program.upload("inputs_embeds", embeddings, first)
-        source_rows = len(step.source.get(ENCODER_STATES, ()))
+        source_rows = len(step.cross_attention_inputs.get(ENCODER_STATES, ()))
         if source_rows:
-            self.program.upload(ENCODER_STATES, step.source[ENCODER_STATES])
+            self.program.upload(ENCODER_STATES, step.cross_attention_inputs[ENCODER_STATES])
         use_cuda_graph = decode and after_each_op is None and self._device.type == "cuda"
         if use_cuda_graph and adapters in self.cuda_graphs:
             self.cuda_graphs[adapters].replay()
@@ -98,7 +100,7 @@ class DecoderRunner:
                 pools[CROSS_POOL] = buffers.cross_attention(num_tiles, block_size, source_rows)
             return Context(counts, adapters, adapter_ids, pools)
 
-        self.program.run(context(max(step.ends)), after_each_op)
+        self.program.run(context(max(step.attention_ends)), after_each_op)
         if use_cuda_graph:  # the eager run above has compiled every kernel
             graph = capture(lambda: self.program.run(context(self._max_seq_len)), self._device)
             if adapters is not None:

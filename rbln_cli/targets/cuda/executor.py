@@ -16,7 +16,7 @@ from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.protocols import Device
-from rbln_cli.engine.runners import runner_over
+from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.graph import EXTENTS, Graph, Op
 from rbln_cli.targets import RuntimeOptions
@@ -48,7 +48,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
         raise RblnError(shortfall)
     try:
         executor = TorchExecutor(artifact, graphs, memory.pools, device)
-        return runner_over(executor, artifact, memory.pools)
+        return make_runner(executor, artifact, memory.pools)
     except torch.OutOfMemoryError:
         raise RblnError(f"{device} ran out of memory while loading; {_OOM_ADVICE}") from None
 

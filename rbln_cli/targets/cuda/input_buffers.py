@@ -60,14 +60,14 @@ class InputBuffers:
         columns = {
             "input_ids": (step.token_ids, 0),
             "cache_position": (step.positions, 0),
-            "attention_end": (step.ends, 1),
+            "attention_end": (step.attention_ends, 1),
             "query_position": (step.wanted, 0),
             "adapter_ids": (ids, NO_ADAPTER),
             "wanted_adapter_ids": ([ids[row] for row in step.wanted], NO_ADAPTER),
         }
-        if step.source:
-            columns["source_slot"] = (step.source["source_slot"][:, 0].tolist(), 0)
-            columns["source_end"] = (step.source["source_end"][:, 0].tolist(), 1)
+        if step.cross_attention_inputs:
+            columns["source_slot"] = (step.cross_attention_inputs["source_slot"][:, 0].tolist(), 0)
+            columns["source_end"] = (step.cross_attention_inputs["source_end"][:, 0].tolist(), 1)
         for name, (values, pad_value) in columns.items():
             self._arrays[name][:, 0] = pad_value
             self._arrays[name][: len(values), 0] = values

@@ -29,7 +29,7 @@ def projector_input(model: TorchModel, architecture: str) -> ProjectorInput | No
     vision: Any = model.vision
     match npu_family(architecture).tower:
         case "layer_concat":
-            width = vision.tower.config.hidden_size * len(vision.chosen)
+            width = vision.tower.config.hidden_size * len(vision.feature_layers)
             return ProjectorInput("", "image_features", [1, vision.tower.patches, width])
         case "qformer":
             rows = vision.tower.num_class_tokens + vision.tower.patches

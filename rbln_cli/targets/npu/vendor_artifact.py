@@ -41,8 +41,7 @@ class VendorArtifact(Artifact):
             raise ArtifactError(f"{path} cannot give right answers as it was compiled: {error}")
         keys = _recipe_keys(source, model, config)
         recipe = Recipe(model=str(path), target="npu", **keys)
-        if size := encoder_settings.tower_size(recipe, source, model):
-            model.resize_tower(size)
+        encoder_settings.resize_tower(recipe, source, model)
         entries = vendor.adapters(vendor.language_model(config))
         sentence = encoder_settings.sentence_settings(recipe, source, model)
         self.manifest = Manifest(

@@ -136,9 +136,8 @@ class Chat:
 
         first, budget = min(self._dropped, len(history)), limit - room
         if not fits(first, budget):
-            shortest = attempt(len(history)) or prepare(
-                len(history)
-            )  # whose error gives the length
+            # If even this is too long, `prepare` raises the error that gives its length.
+            shortest = attempt(len(history)) or prepare(len(history))
             half = (len(shortest.prompt.token_ids) + budget) // 2
             starts = range(first + 2, len(history), 2)
             first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))

@@ -16,7 +16,7 @@ from rbln_cli.errors import RequestError, suggest
 from rbln_cli.graph import Graph
 from rbln_cli.prompt.encoder_inputs import EncoderInputBuilder
 from rbln_cli.prompt.images.loading import ImageInput, load_image
-from rbln_cli.prompt.record import TextInput, Tile
+from rbln_cli.prompt.inputs import TextInput, Tile
 from rbln_cli.tasks.base.model import BatchItem, LoadedModel, RunnerT, result_or_error
 from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest, parse_request
 
@@ -113,7 +113,7 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
         return text_input
 
     def image_outputs(self, image: ImageInput, lora: Lora | None) -> Outputs:
-        return self.encode_image(self.input_builder.tile(load_image(image)), lora)
+        return self.encode_image(self.input_builder.from_image(load_image(image)), lora)
 
     def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Record | RequestError]:
         """Requests wait until their texts fill a step, or the source has nothing ready."""
@@ -232,6 +232,3 @@ def l2_normalize(vectors: Floats) -> Floats:
 def softmax(logits: Floats) -> Floats:
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
-
-
-unit = l2_normalize  # SHIM

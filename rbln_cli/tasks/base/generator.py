@@ -13,16 +13,16 @@ from msgspec import structs
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
-from rbln_cli.engine.grammar import Constraint, Grammars
-from rbln_cli.engine.job import Floats, Job, Probe
+from rbln_cli.engine.grammar import Constraint, GrammarCompiler
+from rbln_cli.engine.job import Floats, ForwardJob, Job
+from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.protocols import Runner
 from rbln_cli.engine.reply import Completion, Reply
-from rbln_cli.engine.rules import Rules
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.progress import SILENT
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.images.loading import ImageLoader
-from rbln_cli.prompt.record import Prompt
+from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.sampling import Sampling, resolve_sampling
 from rbln_cli.tasks.base.model import BatchItem, LoadedModel, result_or_error
 from rbln_cli.tasks.base.prompting import build_prompt
@@ -65,12 +65,12 @@ class TextGenerator(LoadedModel[Runner]):
         assert self.manifest.decoder
         self.decoder = self.manifest.decoder
         self.prompts = PromptBuilder(self.artifact)
-        stored = generation_config.load(self.artifact, self.progress)
+        stored = generation_config.load(self.artifact, self.progress, has_beams=False)
         config = generation_config.honoured(stored)
         self._checkpoint_sampling = generation_config.sampling(config)
         self._do_sample = bool(config.get("do_sample"))
         # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
-        self.rules = Rules.read(stored).ending_at(self.prompts.end_id)
+        self.rules = GenerationRules.read(stored).with_end_ids(self.prompts.end_id)
         self._abandoned: deque[Job] = deque()
         self._adapter_prompts: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
         self._notes_given: set[str] = set()
@@ -105,7 +105,7 @@ class TextGenerator(LoadedModel[Runner]):
         prompt = self.prompt_for(request, lora)
         builder, rules = self._prompt_builder(lora), self.rules
         if builder is not self.prompts:
-            rules = rules.ending_at(builder.end_id)
+            rules = rules.with_end_ids(builder.end_id)
         constraint = partial(self.constraint, request.json_schema, rules.end_ids)
         shared = (builder.tokenizer, rules, self.decoder.max_seq_len, started, constraint)
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
@@ -152,11 +152,13 @@ class TextGenerator(LoadedModel[Runner]):
         return self._grammars(end_ids).constraint(schema)
 
     @cached_property
-    def _grammars(self) -> Callable[[tuple[int, ...]], Grammars]:
+    def _grammars(self) -> Callable[[tuple[int, ...]], GrammarCompiler]:
         if (tokenizer := self.prompts.tokenizer) is None:
             raise RequestError("this model was compiled without a tokenizer, which a schema needs")
         size, artifact = max(tokenizer.size, self.decoder.vocab_size), self.artifact
-        return cache(lambda end_ids: Grammars(artifact.text("tokenizer.json"), size, end_ids))
+        return cache(
+            lambda end_ids: GrammarCompiler(artifact.text("tokenizer.json"), size, end_ids)
+        )
 
     def pieces(self, reply: Reply) -> Generator[str, None, None]:
         """Runs one reply, and yields its text as it is decoded."""
@@ -182,13 +184,13 @@ class TextGenerator(LoadedModel[Runner]):
     def _prefill(self, job: Job) -> None:
         if job.prompt.tiles:
             with self.progress.task("Encoding the image", 1) as update:
-                while not (job.finished or job.prefill_share or job.vision_share == 1):
+                while not (job.finished or job.prefill_progress or job.vision_progress == 1):
                     self.step()
-                    update(job.vision_share)
+                    update(job.vision_progress)
         with self.progress.task("Prefilling the prompt", 1) as update:
-            while not job.finished and job.prefill_share < 1:
+            while not job.finished and job.prefill_progress < 1:
                 self.step()
-                update(job.prefill_share)
+                update(job.prefill_progress)
 
     def step(self) -> None:
         with self._lock:
@@ -210,10 +212,10 @@ class TextGenerator(LoadedModel[Runner]):
         if job.error:
             raise job.error
 
-    def probe(self, probe: Probe) -> dict[str, Floats]:
-        self.submit(probe)
-        self.finish(probe)
-        return probe.outputs
+    def run_forward(self, job: ForwardJob) -> dict[str, Floats]:
+        self.submit(job)
+        self.finish(job)
+        return job.outputs
 
     def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Completion | RequestError]:
         queue: deque[Reply | RequestError] = deque()  # in the order of their results

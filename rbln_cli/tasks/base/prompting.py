@@ -5,8 +5,8 @@ from dataclasses import replace
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.images.loading import ImageLoader
+from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.prompt.messages import Message
-from rbln_cli.prompt.record import Prompt
 from rbln_cli.tasks.base.request import TaskRequest
 
 DEFAULT_PROMPT = "Describe this image."

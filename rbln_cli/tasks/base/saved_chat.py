@@ -87,7 +87,9 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
 
     given = record.get("messages")
     try:
-        messages = [] if given == [] else read_messages(given, (), _DataUrlLoader(most=sys.maxsize))
+        messages = (
+            [] if given == [] else read_messages(given, (), _DataUrlLoader(max_images=sys.maxsize))
+        )
     except RequestError as error:
         raise RequestError(f"{path} is damaged: {error}") from None
     if [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):

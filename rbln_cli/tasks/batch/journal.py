@@ -18,7 +18,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import peft
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
-from rbln_cli.prompt.images.loading import SUFFIXES
+from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.tasks.base.adapters import Adapters
 from rbln_cli.tasks.batch.lines import Line, decode_line, image_paths, resolve_path
@@ -60,7 +60,7 @@ class InputFiles:
             with suppress(RblnError, OSError):  # the line itself will fail
                 path = user_path(resolve_path(name, folder))
                 pages = sorted(path.iterdir()) if path.is_dir() else []
-                found += [page for page in pages if page.suffix.lower() in SUFFIXES] or [path]
+                found += [page for page in pages if page.suffix.lower() in IMAGE_SUFFIXES] or [path]
         return found + self._adapter_files(fields.get("adapter"), folder)
 
     def entry(self, line: Line) -> JournalEntry:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rbln_cli.cli.main import app
-from rbln_cli.engine.job import Probe
+from rbln_cli.engine.job import ForwardJob
 from rbln_cli.targets.npu import sdk
 from tests import oracle, tiny
 
@@ -20,11 +20,11 @@ def assert_matches(model, reference, tolerance, inputs=None, forced=(11, 12, 13)
     """After a prefill of the whole prompt, and then token by token."""
     prompt = model.build_prompt(**request)
     positions = range(len(prompt.token_ids) - 1, len(prompt.token_ids) + len(forced))
-    probe = Probe(
+    probe = ForwardJob(
         prompt, model.adapters.find(request.get("adapter")), positions, ["logits"], forced
     )
     theirs = oracle.their_logits(reference, [*prompt.token_ids, *forced], inputs)[positions.start :]
-    np.testing.assert_allclose(model.probe(probe)["logits"], theirs, atol=tolerance, rtol=0)
+    np.testing.assert_allclose(model.run_forward(probe)["logits"], theirs, atol=tolerance, rtol=0)
     return probe
 
 

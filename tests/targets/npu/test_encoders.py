@@ -10,7 +10,7 @@ import transformers as tf
 import rbln_cli
 from rbln_cli import RequestError
 from rbln_cli.prompt.images.loading import load_image
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.targets.npu import sdk
 from rbln_cli.tasks.base.encoder import l2_normalize
 from rbln_cli.verify.check import verify
@@ -85,7 +85,10 @@ def test_a_resized_tower_gives_every_layer(family, npu, npu_recipe, npu_checkpoi
     switches = {"interpolate_pos_encoding": True}
     switches |= {"output_hidden_states": True, "output_attentions": True}
     model = rbln_cli.load(npu_recipe(family, image_size=[32, 20], **switches))
-    ours, tile = model.encode(image=IMAGES[0]), model.input_builder.tile(load_image(IMAGES[0]))
+    ours, tile = (
+        model.encode(image=IMAGES[0]),
+        model.input_builder.from_image(load_image(IMAGES[0])),
+    )
     reference = tiny.load_reference(npu_checkpoint(family))
     with torch.no_grad():
         pixels = torch.tensor(tile.values()).permute(2, 0, 1)[None]
@@ -144,7 +147,7 @@ def test_beams_of_several_texts_find_transformers_summaries(stand_in, npu_recipe
 def test_a_forked_beam_replays_only_what_its_row_lacks(stand_in, npu_recipe, npu_checkpoint):
     runner, ids = rbln_cli.load(npu_recipe("bart")).runner, tiny.token_ids(9)
     reference, calls = tiny.load_reference(npu_checkpoint("bart")), stand_in.RUNTIMES[1].calls
-    runner.begin(0, TextInput(ids), 2, None)
+    runner.prefill(0, TextInput(ids), 2, None)
     for beams, steps in [
         ([(2, 11), (2, 12)], 2),
         ([(2, 12, 14), (2, 11, 13)], 1),
@@ -153,7 +156,7 @@ def test_a_forked_beam_replays_only_what_its_row_lacks(stand_in, npu_recipe, npu
     ]:
         calls.clear()
         theirs = [their_rows(reference, ids, decoder_input_ids=beam)[-1] for beam in beams]
-        np.testing.assert_allclose(runner.advance({0: beams})[0], theirs, atol=1e-4)
+        np.testing.assert_allclose(runner.decode({0: beams})[0], theirs, atol=1e-4)
         assert len(calls) == steps
 
 

@@ -31,14 +31,14 @@ class ImageProcessor(Struct, frozen=True, kw_only=True):
     image_mean: Channels = 0.5
     image_std: Channels = 0.5
 
-    def levels(self) -> NDArray[np.float32]:
+    def lookup_table(self) -> NDArray[np.float32]:
         """[3, 256]: what each byte of each channel becomes once it is rescaled and normalized."""
         scale = self.rescale_factor if self.do_rescale else 1
-        levels = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
+        table = np.tile((np.arange(256) * scale).astype(np.float32), (3, 1))
         if not self.do_normalize:
-            return levels
+            return table
         mean, std = (np.float32(v).reshape(-1, 1) for v in (self.image_mean, self.image_std))  # type: ignore[arg-type]
-        return (levels - mean) / std
+        return (table - mean) / std
 
     def resize(self, image: Image, width: int, height: int) -> Image:
         return image.resize((width, height), self.resample)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.prompt.record import Placeholder, Tile
+from rbln_cli.prompt.inputs import Placeholder, Tile
 from rbln_cli.targets.npu.run import device, towers
 from rbln_cli.targets.npu.run.device import Tensors, VendorModel, call, int16, int32
 

@@ -12,7 +12,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.engine.job import Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import TextInput, Tile
+from rbln_cli.prompt.inputs import TextInput, Tile
 from rbln_cli.targets.npu.families import USE_CPU
 from rbln_cli.targets.npu.run import device, towers
 from rbln_cli.targets.npu.run.device import NpuDevice, Tensors, VendorModel, call, numbered

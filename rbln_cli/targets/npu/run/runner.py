@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.engine.job import Job, Outputs
-from rbln_cli.engine.protocols import Occupancy
+from rbln_cli.engine.protocols import SchedulerStats
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.record import Placeholder, TiledImage
+from rbln_cli.prompt.inputs import Placeholder, TiledImage
 from rbln_cli.targets.npu.run import device
 from rbln_cli.targets.npu.run.decoder import BatchRow, VendorDecoder
 from rbln_cli.units import ceil_div
@@ -93,9 +93,9 @@ class NpuRunner(device.NpuDevice):
                 self._finish(sequence)
         self._interrupted = False
 
-    def occupancy(self) -> Occupancy:
+    def scheduler_stats(self) -> SchedulerStats:
         used = sum(len(sequence.row.blocks) for sequence in self._running if sequence.row)
-        return Occupancy(len(self._running), len(self._waiting), used, self._usable_blocks)
+        return SchedulerStats(len(self._running), len(self._waiting), used, self._usable_blocks)
 
     def _prefill(self, sequence: _Sequence) -> bool:
         """Returns False if the sequence must wait for blocks."""
@@ -106,9 +106,9 @@ class NpuRunner(device.NpuDevice):
             )
         # A prefill gives its last position's outputs alone, so from the first watched position
         # on, a prompt is fed token by token.
-        tokens = sequence.tokens[: min(job.watched, default=len(sequence.tokens)) + 1]
+        tokens = sequence.tokens[: min(job.output_positions, default=len(sequence.tokens)) + 1]
         num_blocks = self._blocks_needed(job, len(tokens))
-        if num_blocks + self.occupancy().used_blocks > self._usable_blocks:
+        if num_blocks + self.scheduler_stats().used_blocks > self._usable_blocks:
             return False
         adapter_id = device.adapter_id(self._decoder.model, job.lora)
         cached = {row: self._cached_length(row, job, tokens, adapter_id) for row in self._idle_rows}
@@ -122,7 +122,7 @@ class NpuRunner(device.NpuDevice):
         self._encode_images(row, job, cached[row])
         outputs = self._decoder.prefill(row, tokens, cached[row], self._padding_block([row]))
         row.tokens = tokens
-        job.cached_tokens, job.prefill_share = cached[row], 1.0
+        job.cached_tokens, job.prefill_progress = cached[row], 1.0
         self._deliver(sequence, outputs)
         return True
 
@@ -203,8 +203,8 @@ class NpuRunner(device.NpuDevice):
     def _deliver(self, sequence: _Sequence, outputs: Outputs) -> None:
         assert sequence.row
         position = len(sequence.row.tokens) - 1
-        if position in sequence.job.watched:
-            sequence.job.record(position, outputs)
+        if position in sequence.job.output_positions:
+            sequence.job.record_outputs(position, outputs)
         if position == len(sequence.tokens) - 1:
             token = sequence.job.next_token(outputs["logits"])
             if token is None:

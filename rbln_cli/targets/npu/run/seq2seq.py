@@ -12,7 +12,7 @@ import torch
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Beam
-from rbln_cli.prompt.record import TextInput
+from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.targets.npu.run import device
 from rbln_cli.targets.npu.run.device import NpuDevice, VendorModel, call
 
@@ -34,13 +34,13 @@ class NpuSeq2Seq(NpuDevice):
         self._mask = torch.zeros(options.batch_size, options.enc_max_seq_len, dtype=options.dtype)
         self._mask[:, 0] = 1  # a row with no text must still see something
 
-    def begin(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
+    def prefill(self, slot: int, text_input: TextInput, start_id: int, lora: Lora | None) -> Floats:
         self._texts[slot] = text_input
         for row in self._rows_of(slot):
             row.tokens, row.is_encoded = (), False
-        return self.advance({slot: [(start_id,)]})[slot]
+        return self.decode({slot: [(start_id,)]})[slot]
 
-    def advance(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
+    def decode(self, beams: Mapping[int, Sequence[Beam]]) -> dict[int, Floats]:
         assigned = {slot: self._assign_rows(slot, beams[slot]) for slot in beams}
         goals: dict[_BeamRow, Beam] = {}
         for slot, rows in assigned.items():

@@ -3,7 +3,7 @@
 import torch
 
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.record import Tile
+from rbln_cli.prompt.inputs import Tile
 from rbln_cli.targets.npu.run.device import Tensors, VendorModel, family_of, numbered, submodule
 
 

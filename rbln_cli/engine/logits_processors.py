@@ -15,14 +15,14 @@ _DEFAULT_MAX_LENGTH = 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class GenerationRules:
     start_id: int = 0  # transformers' decoder_start_token_id
     end_ids: tuple[int, ...] = ()
-    stops: tuple[str, ...] = ()
+    stop_strings: tuple[str, ...] = ()
     # What is added to a token's logit, by the tokens that must come just before it.
-    biases: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
-    suppressed: Collection[int] = ()
-    suppressed_first: Collection[int] = ()
+    sequence_bias: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
+    suppress_tokens: Collection[int] = ()
+    begin_suppress_tokens: Collection[int] = ()
     forced_bos_token_id: int | None = None  # after a prompt of one token
     forced_eos_token_ids: Collection[int] = ()  # at the length limit
     no_repeat_ngram_size: int = 0
@@ -46,10 +46,10 @@ class Rules:
         return cls(
             start_id=config.get("decoder_start_token_id", config.get("bos_token_id", 0)),
             end_ids=end_ids,
-            stops=config.get("stop_strings", ()),
-            biases=biases,
-            suppressed=config.get("suppress_tokens", ()),
-            suppressed_first=config.get("begin_suppress_tokens", ()),
+            stop_strings=config.get("stop_strings", ()),
+            sequence_bias=biases,
+            suppress_tokens=config.get("suppress_tokens", ()),
+            begin_suppress_tokens=config.get("begin_suppress_tokens", ()),
             forced_bos_token_id=config.get("bos_token_id" if forces_bos else "forced_bos_token_id"),
             forced_eos_token_ids=config.get("forced_eos_token_id", ()),
             no_repeat_ngram_size=config.get("no_repeat_ngram_size", 0),
@@ -59,12 +59,12 @@ class Rules:
             early_stopping_never=config.get("early_stopping") == "never",
         )
 
-    def ending_at(self, *ids: int | None) -> Self:
+    def with_end_ids(self, *ids: int | None) -> Self:
         ends = dict.fromkeys(id for id in (*self.end_ids, *ids) if id is not None)
         return replace(self, end_ids=tuple(ends))
 
-    def endless(self) -> Self:
-        return replace(self, end_ids=(), stops=(), forced_eos_token_ids=(), max_length=None)
+    def ignoring_eos(self) -> Self:
+        return replace(self, end_ids=(), stop_strings=(), forced_eos_token_ids=(), max_length=None)
 
     def process(self, logits: Floats, ids: Sequence[int], num_new: int, is_last: bool) -> Floats:
         """The scores of the token after `ids`, of which the last `num_new` were generated."""
@@ -82,16 +82,16 @@ class Rules:
         return logits
 
     def _biases(self, tokens: Sequence[int]) -> Iterator[tuple[int, float]]:
-        for before, biases in self.biases.items():
+        for before, biases in self.sequence_bias.items():
             if not before or tuple(tokens[-len(before) :]) == before:
                 yield from biases.items()
 
     def _banned(self, tokens: Sequence[int], num_new: int) -> Iterator[int]:
-        yield from self.suppressed
+        yield from self.suppress_tokens
         prompt_length = len(tokens) - num_new
         first_unforced = 1 if self.forced_bos_token_id is not None and prompt_length == 1 else 0
         if num_new == first_unforced:
-            yield from self.suppressed_first
+            yield from self.begin_suppress_tokens
         min_new_tokens = self.min_new_tokens
         if min_new_tokens is None:
             min_new_tokens = self.min_length - prompt_length

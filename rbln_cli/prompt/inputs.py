@@ -14,7 +14,7 @@ class Tile:
     """One input of a vision tower: a whole image, or a crop of one."""
 
     pixels: NDArray[np.uint8]  # [height, width, 3]
-    levels: NDArray[np.float32]  # [3, 256]: what each byte becomes once it is normalised
+    lookup_table: NDArray[np.float32]  # [3, 256]: what each byte becomes once it is normalised
 
     @cached_property
     def digest(self) -> bytes:
@@ -22,7 +22,7 @@ class Tile:
 
     def values(self) -> NDArray[np.float32]:
         """[height, width, 3]"""
-        return np.stack([self.levels[c].take(self.pixels[..., c]) for c in range(3)], axis=-1)
+        return np.stack([self.lookup_table[c].take(self.pixels[..., c]) for c in range(3)], axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
