@@ -122,7 +122,7 @@ def _open_outcome(outcome: "Outcome", progress: Progress) -> Artifact:
     """Another recipe may have replaced the output since `compile` returned."""
     from rbln_cli.compiler.pipeline import compile_recipe
 
-    artifact, name = Artifact(outcome.path), refs.shown(outcome.path)
+    artifact, name = Artifact(outcome.path), refs.display_path(outcome.path)
     if artifact.manifest.recipe != outcome.manifest.recipe:
         compile_again = partial(compile_recipe, outcome.recipe, progress=progress)
         artifact = refs.open_compiled(outcome.recipe, name, compile_again, progress)

@@ -39,7 +39,7 @@ def open_artifact(
     else:
         name, recipe = found
         artifact = open_compiled(recipe, name, lambda: compile(name), progress)
-    progress.note(f"Using {shown(artifact.path)} (target {artifact.manifest.target})")
+    progress.note(f"Using {display_path(artifact.path)} (target {artifact.manifest.target})")
     return artifact
 
 
@@ -76,7 +76,7 @@ def _resolve(ref: Ref | None, progress: Progress) -> "Path | tuple[str, Recipe]"
 
 
 def _open_folder(path: Path) -> Artifact:
-    if (config := vendor_made(path)) is None:
+    if (config := read_vendor_config(path)) is None:
         return Artifact(path)
     from rbln_cli.targets.npu.vendor_artifact import VendorArtifact
 
@@ -113,7 +113,7 @@ def open_compiled(
                 return artifact
             cause = change
     raise ArtifactError(
-        f"other compiles keep replacing {shown(output)}; give {name} another output"
+        f"other compiles keep replacing {display_path(output)}; give {name} another output"
     )
 
 
@@ -132,13 +132,13 @@ def _recipe_output(name: str, recipe: "Recipe", progress: Progress) -> Path:
         model, change = manifest.recipe.get("model", model), recipe_change(manifest, recipe)
     moved = Path(model).is_absolute() and not Path(model).exists()
     if model != recipe.model and not moved:
-        raise ArtifactError(f"{missing}, and {shown(output)} holds {model}; {advice}")
+        raise ArtifactError(f"{missing}, and {display_path(output)} holds {model}; {advice}")
     if change:
-        progress.note(f"{shown(output)} is not as {name} would compile it: {change}")
+        progress.note(f"{display_path(output)} is not as {name} would compile it: {change}")
     return output
 
 
-def vendor_made(path: Path) -> dict[str, Any] | None:
+def read_vendor_config(path: Path) -> dict[str, Any] | None:
     """The rbln_config.json of a folder that optimum-rbln itself made; None for any other."""
     if (path / MANIFEST).exists() or not (path / VENDOR_CONFIG).is_file():
         return None
@@ -146,7 +146,7 @@ def vendor_made(path: Path) -> dict[str, Any] | None:
     return config if config.keys() & {"optimum_rbln_version", "_meta"} else None
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """A path as the user would type it."""
     if isinstance(path, Snapshot):
         return pull.format_ref(path.repo, path.name)

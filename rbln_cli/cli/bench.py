@@ -111,7 +111,9 @@ def bench(
         print_note(f"Wrote {profile}; open it at https://ui.perfetto.dev")
     if plot:
         plot.parent.mkdir(parents=True, exist_ok=True)
-        plotting.plot(report, f"{refs.shown(model.artifact.path)} on {_machine(report)}", plot)
+        plotting.plot(
+            report, f"{refs.display_path(model.artifact.path)} on {_machine(report)}", plot
+        )
         print_note(f"Wrote {plot}")
     if earlier and not _passes(earlier, report, allowed):
         raise typer.Exit(1)

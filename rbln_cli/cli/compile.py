@@ -41,7 +41,7 @@ def compile(
     from rbln_cli.cli.inspect import print_summary
     from rbln_cli.recipe.load import find_recipe
 
-    print_note(f"Using the recipe {refs.shown(find_recipe(recipe))}")
+    print_note(f"Using the recipe {refs.display_path(find_recipe(recipe))}")
     started = time.monotonic()
     outcome = api.compile(
         recipe,
@@ -52,7 +52,7 @@ def compile(
         dry_run=dry_run,
         progress=TerminalProgress(),
     )
-    manifest, path = outcome.manifest, escape_controls(refs.shown(outcome.path))
+    manifest, path = outcome.manifest, escape_controls(refs.display_path(outcome.path))
     summary = outcome.summary()
     size = format_bytes(sum(file.size_bytes for file in manifest.files.values()))
     if json:

@@ -23,7 +23,7 @@ def inspect(
     from rbln_cli.artifact.reader import Artifact
 
     path, graphs = refs.find_artifact(ref, progress=TerminalProgress()), {}
-    if (config := refs.vendor_made(path)) is not None:
+    if (config := refs.read_vendor_config(path)) is not None:
         from rbln_cli.targets.npu.summary import summarize
 
         summary = summarize(path, None, config)
@@ -34,7 +34,7 @@ def inspect(
         manifest, graphs = artifact.manifest, artifact.all_graphs()
         config = artifact.json(VENDOR_CONFIG)
         summary = targets.find(manifest.target).summarize(path, manifest, config, graphs)
-    print_note(f"Using {refs.shown(path)} (target {summary['target']})")
+    print_note(f"Using {refs.display_path(path)} (target {summary['target']})")
     if check:
         with TerminalProgress().task("Checking", len(manifest.files), "files") as update:
             for done, name in enumerate(manifest.files, 1):
@@ -82,7 +82,7 @@ def print_summary(summary: dict[str, Any]) -> None:
 
     cache, devices, inputs = summary["cache"], summary.get("num_devices"), summary.get("input", {})
     facts = {
-        "Artifact": refs.shown(Path(summary["path"])),
+        "Artifact": refs.display_path(Path(summary["path"])),
         "Model": summary["model"],
         "Architecture": summary["architecture"],
         "Task": summary["task"],

@@ -120,7 +120,7 @@ class Worker:
         The engine gets no more of a request's replies than could run at once, so the next request
         never queues behind all of them."""
         while not self._groups or not self._arrivals.empty():
-            self._record_occupancy()
+            self._record_scheduler_stats()
             if (group := self._arrivals.get()) is None:
                 return False
             self._groups.append(group)
@@ -140,7 +140,7 @@ class Worker:
             error = self._advance(group) or failure
             if error or group.latest is not previous:
                 updates.append((group, group.latest, error))
-        self._record_occupancy()
+        self._record_scheduler_stats()
         self._send(updates)
         for group, cursors, error in updates:
             if error or _all_finished(cursors):
@@ -165,7 +165,7 @@ class Worker:
             return ApiError(f"the answer is past {limit}; lower n, max_tokens or top_logprobs")
         return error
 
-    def _record_occupancy(self) -> None:
+    def _record_scheduler_stats(self) -> None:
         scheduler_stats = self._model.runner.scheduler_stats()
         waiting = scheduler_stats.waiting + sum(len(group.unstarted) for group in self._groups)
         self._metrics.scheduler_stats = scheduler_stats._replace(waiting=waiting)
