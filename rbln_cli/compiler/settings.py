@@ -12,7 +12,8 @@ from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import TorchModel
-from rbln_cli.recipe.schema import RUNTIME_KEYS, Recipe, VisionTower
+from rbln_cli.recipe import RUNTIME_KEYS
+from rbln_cli.recipe.schema import Recipe, VisionTower
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16

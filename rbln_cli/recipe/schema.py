@@ -12,7 +12,6 @@ Natural = Annotated[int, Meta(ge=0, le=1 << 24)]
 Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
 Side = Annotated[int, Meta(ge=1, le=4096)]
-RUNTIME_KEYS = ("device", "device_map", "activate_profiler", "timeout")  # read at load
 BASE_NAMES = ("base", "none")  # adapter names that select the base model
 
 

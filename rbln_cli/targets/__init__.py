@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli.errors import RblnError, suggest
-from rbln_cli.recipe.schema import RUNTIME_KEYS
+from rbln_cli.recipe import RUNTIME_KEYS
 
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact

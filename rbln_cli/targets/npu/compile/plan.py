@@ -15,7 +15,8 @@ from rbln_cli.compiler.plan import ModelPlan, Plan, plan_adapters
 from rbln_cli.compiler.vendor_config import VendorModule, render
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.layers import Linear
-from rbln_cli.recipe.schema import RUNTIME_KEYS, Keys
+from rbln_cli.recipe import RUNTIME_KEYS
+from rbln_cli.recipe.schema import Keys
 from rbln_cli.targets.npu import chips, limits, sdk
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu.compile import adapters as npu_adapters

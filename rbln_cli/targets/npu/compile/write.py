@@ -19,7 +19,7 @@ from rbln_cli.compiler.plan import Weights, write_assets
 from rbln_cli.compiler.vendor_config import nest
 from rbln_cli.errors import RecipeError
 from rbln_cli.progress import Progress
-from rbln_cli.recipe.schema import RUNTIME_KEYS
+from rbln_cli.recipe import RUNTIME_KEYS
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import sdk
 from rbln_cli.targets.npu.compile import adapters, patches
