@@ -50,6 +50,9 @@ def input_power(
     tokenizer: str | None,
 ) -> dict[str, Array]:
     """For each linear but the head, by its weight's name, the mean square of each input."""
+    # MKL sets up its vector math at the first call. If two threads make that call, one of them may
+    # get other bits, and the same recipe would give other weights.
+    torch.zeros(1).cos()
     config = decoder.config
     trace = capture(decoder, "decoder", inputs)
     ids = Tokenizer(tokenizer).encode(TEXT, add_special_tokens=True) if tokenizer else range(TOKENS)
