@@ -89,10 +89,10 @@ def one_round(port: int, seed: int) -> tuple[float, list[float]]:
     prompts = (" ".join(chance.choices(WORDS, k=PROMPT_WORDS)) for _ in range(CLIENTS * TURNS))
     work = [(streamed(text, max_tokens=NEW_TOKENS, temperature=0), None) for text in prompts]
     began = time.perf_counter()
-    response = run_clients(port, CLIENTS, work)
-    assert all(one.tokens == NEW_TOKENS for one in response)
-    rate = NEW_TOKENS * len(response) / (time.perf_counter() - began)
-    return rate, [one.first_token_seconds for one in response]
+    responses = run_clients(port, CLIENTS, work)
+    assert all(response.tokens == NEW_TOKENS for response in responses)
+    rate = NEW_TOKENS * len(responses) / (time.perf_counter() - began)
+    return rate, [response.first_token_seconds for response in responses]
 
 
 def peer_rows() -> Iterator[list[object]]:
@@ -166,10 +166,9 @@ def soak_rows() -> Iterator[list[object]]:
             bodies = [
                 endless if p else body for (body, _), p in zip(chosen, timeout_s, strict=True)
             ]
-            response = run_clients(port, SOAK_CLIENTS, list(zip(bodies, timeout_s, strict=True)))
-            kept = [
-                (h.text, c[1]) for h, c, p in zip(response, chosen, timeout_s, strict=True) if not p
-            ]
+            responses = run_clients(port, SOAK_CLIENTS, list(zip(bodies, timeout_s, strict=True)))
+            sent = zip(responses, chosen, timeout_s, strict=True)
+            kept = [(got.text, wanted) for got, (_, wanted), hangs_up in sent if not hangs_up]
             time.sleep(1)
             now = metrics(port)
             yield [

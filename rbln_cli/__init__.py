@@ -5,32 +5,98 @@
     with rbln_cli.load(rbln_cli.compile("smolvlm.yaml")) as model:
         print(model.generate("What is this?", images=["cat.jpg"]).text)
 
-exports.py lists the public names. They are imported on first use, so that commands start quickly.
+Most names are imported on first use, so that commands start quickly.
 """
 
 from typing import TYPE_CHECKING
 
-from rbln_cli.errors import (  # noqa: F401
-    ArtifactError,
-    PromptTooLongError,
-    RblnError,
-    RecipeError,
-    RequestError,
-)
-from rbln_cli.progress import Progress  # noqa: F401
-from rbln_cli.version import __version__  # noqa: F401
+from rbln_cli.errors import ArtifactError, PromptTooLongError, RblnError, RecipeError, RequestError
+from rbln_cli.progress import Progress
+from rbln_cli.version import __version__
 
 if TYPE_CHECKING:
-    from rbln_cli.exports import *  # noqa: F403
-else:
+    from rbln_cli.api import compile, load, push
+    from rbln_cli.compiler.pipeline import Outcome
+    from rbln_cli.engine.reply import Completion
+    from rbln_cli.hub.push import Pushed
+    from rbln_cli.tasks.answer import Answerer
+    from rbln_cli.tasks.base.conversation import Chat
+    from rbln_cli.tasks.base.encoder import Encoded
+    from rbln_cli.tasks.base.generator import Stream
+    from rbln_cli.tasks.base.request import Request
+    from rbln_cli.tasks.chat import Forward, Model
+    from rbln_cli.tasks.classify import Classifier
+    from rbln_cli.tasks.depth import DepthEstimator
+    from rbln_cli.tasks.embed import Embedder
+    from rbln_cli.tasks.fill_mask import MaskFiller
+    from rbln_cli.tasks.retrieve import Retriever
+    from rbln_cli.tasks.summarize import Summarizer
 
-    def __getattr__(name: str) -> object:
-        if name in ("compile", "load", "push"):
-            from rbln_cli import api
+__all__ = [
+    "Answerer",
+    "ArtifactError",
+    "Chat",
+    "Classifier",
+    "Completion",
+    "DepthEstimator",
+    "Embedder",
+    "Encoded",
+    "Forward",
+    "MaskFiller",
+    "Model",
+    "Outcome",
+    "Progress",
+    "PromptTooLongError",
+    "Pushed",
+    "RblnError",
+    "RecipeError",
+    "Request",
+    "RequestError",
+    "Retriever",
+    "Stream",
+    "Summarizer",
+    "__version__",
+    "compile",
+    "load",
+    "push",
+]
 
-            return getattr(api, name)
-        if name[:1].isupper() or name == "__all__":
-            from rbln_cli import exports
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-            return getattr(exports, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name):
+        match name:
+            case "compile" | "load" | "push":
+                import rbln_cli.api as module
+            case "Outcome":
+                import rbln_cli.compiler.pipeline as module
+            case "Completion":
+                import rbln_cli.engine.reply as module
+            case "Pushed":
+                import rbln_cli.hub.push as module
+            case "Answerer":
+                import rbln_cli.tasks.answer as module
+            case "Chat":
+                import rbln_cli.tasks.base.conversation as module
+            case "Encoded":
+                import rbln_cli.tasks.base.encoder as module
+            case "Stream":
+                import rbln_cli.tasks.base.generator as module
+            case "Request":
+                import rbln_cli.tasks.base.request as module
+            case "Forward" | "Model":
+                import rbln_cli.tasks.chat as module
+            case "Classifier":
+                import rbln_cli.tasks.classify as module
+            case "DepthEstimator":
+                import rbln_cli.tasks.depth as module
+            case "Embedder":
+                import rbln_cli.tasks.embed as module
+            case "MaskFiller":
+                import rbln_cli.tasks.fill_mask as module
+            case "Retriever":
+                import rbln_cli.tasks.retrieve as module
+            case "Summarizer":
+                import rbln_cli.tasks.summarize as module
+            case _:
+                raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(module, name)

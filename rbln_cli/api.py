@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from rbln_cli import refs
-from rbln_cli.artifact.reader import Artifact
+from rbln_cli.artifact.manifest import MANIFEST
+from rbln_cli.artifact.reader import Artifact, not_an_artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
@@ -102,6 +103,8 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
     _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
     repo = hub_push.check_destination(repo)  # before a compile that may take minutes
     artifact = _open(ref, progress)
+    if not artifact.has(MANIFEST):  # optimum-rbln made the folder
+        raise not_an_artifact(artifact.path)
     task = task_of(artifact)
     example = task.vision_card if artifact.manifest.vision and task.vision_card else task.card
     return hub_push.push(artifact, example, repo, private, progress)

@@ -1,4 +1,4 @@
-"""All that is particular to an operating system: cores, memory, mappings, files and limits.
+"""All that is particular to an operating system: cores, memory, files, processes and limits.
 
 No other module imports fcntl, termios, resource, ctypes or mmap, so a port starts here.
 """
@@ -13,7 +13,7 @@ import stat
 import termios
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
 from rbln_cli.units import round_up
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Buffer = bytes | mmap.mmap
+NativePath = PosixPath  # to inherit from, which `Path` allows only from Python 3.12
 
 ROOT = Path("/")
+STDIN = Path("/dev/stdin")
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -104,6 +106,24 @@ def map_file(descriptor: int) -> Buffer:
     return mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) if os.fstat(descriptor).st_size else b""
 
 
+def open_folder(path: Path) -> int:
+    """A descriptor, which still names this folder after another has been swapped in for it."""
+    return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def map_inside(folder: int, name: str, follow_links: bool) -> Buffer | None:
+    """Maps a file under an open folder. None if it is not a plain file; a link fails with ELOOP."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow_links else os.O_NOFOLLOW)
+    opened = [folder]  # a descriptor for each level, so that no level can be a link
+    try:
+        for part in PurePosixPath(name).parts:
+            opened.append(os.open(part, flags, dir_fd=opened[-1]))
+        return map_file(opened[-1]) if stat.S_ISREG(os.fstat(opened[-1]).st_mode) else None
+    finally:
+        for descriptor in opened[1:]:
+            os.close(descriptor)
+
+
 def drop_pages(buffer: Buffer) -> None:
     """Takes a mapped file out of this process's resident memory. It can still be read."""
     if isinstance(buffer, mmap.mmap):
@@ -117,6 +137,10 @@ def lock_file(file: IO[Any], wait: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def is_deleted(file: IO[Any]) -> bool:
+    return os.fstat(file.fileno()).st_nlink == 0
 
 
 def sync_file(file: IO[Any]) -> None:
@@ -157,8 +181,18 @@ def has_unread_bytes(stream: IO[Any]) -> bool:
     return False
 
 
-def lower_priority(niceness: int) -> None:
+def fork(niceness: int) -> bool:
+    """True in the child, which runs at a lower priority and leaves no zombie when it ends."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    if os.fork():
+        return False
     os.nice(niceness)
+    return True
+
+
+def wait_for_children() -> None:
+    with suppress(ChildProcessError):
+        os.wait()  # with SIGCHLD ignored, this returns only once all of them have ended
 
 
 def limit_memory(size_bytes: int) -> None:

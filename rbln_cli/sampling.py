@@ -56,7 +56,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     ] = None
     logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None,
-        Meta(description="Report each token's log-probability, and this many likeliest tokens."),
+        Meta(description="Add to the JSON each token's log-probability, and this many likeliest."),
     ] = None
 
 

@@ -8,12 +8,12 @@ import errno
 import hashlib
 import os
 import re
-import stat
-from pathlib import Path, PosixPath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
 
 import msgspec
 
+from rbln_cli import platform
 from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
 from rbln_cli.artifact.recipe_keys import RecipeKeys
 from rbln_cli.artifact.tensors import Array, view_tensors
@@ -21,7 +21,7 @@ from rbln_cli.artifact.writer import recover
 from rbln_cli.errors import ArtifactError, RblnError
 from rbln_cli.graph import Graph
 from rbln_cli.graph.operands import find_unknown
-from rbln_cli.platform import Buffer, drop_pages, map_file
+from rbln_cli.platform import Buffer
 from rbln_cli.tasks import TASK_NAMES
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class _Version(msgspec.Struct):
     format_version: int
 
 
-class Snapshot(PosixPath):
+class Snapshot(platform.NativePath):
     """One commit's folder in the hub's cache, where each file is a link that the hub client made.
 
     Only a path of this type has its links followed. The type comes from resolving an `hf:` REF,
@@ -45,6 +45,12 @@ class Snapshot(PosixPath):
         return self.parents[1].name.removeprefix("models--").replace("--", "/")
 
 
+def not_an_artifact(path: Path) -> ArtifactError:
+    return ArtifactError(
+        f"{path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes one from a recipe"
+    )
+
+
 class Artifact:
     _is_closed = False
 
@@ -53,7 +59,7 @@ class Artifact:
         recover(path)
         while True:
             try:
-                folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                folder = platform.open_folder(path)
             except OSError as error:
                 raise ArtifactError(f"cannot open {path}: {error.strerror}") from None
             try:
@@ -118,16 +124,10 @@ class Artifact:
                 self.check(name)
 
     def _map(self, folder: int, name: str) -> Buffer:
-        flags = os.O_RDONLY | os.O_NONBLOCK
-        if not isinstance(self.path, Snapshot):
-            flags |= os.O_NOFOLLOW
-        opened = [folder]  # a descriptor for each level, so that no level can be a link
         try:
-            for part in PurePosixPath(name).parts:
-                opened.append(os.open(part, flags, dir_fd=opened[-1]))
-            if not stat.S_ISREG(os.fstat(opened[-1]).st_mode):
-                raise self.damaged(name, "it is not a plain file")
-            return map_file(opened[-1])
+            content = platform.map_inside(
+                folder, name, follow_links=isinstance(self.path, Snapshot)
+            )
         except OSError as error:
             if error.errno == errno.ELOOP:
                 raise ArtifactError(
@@ -139,14 +139,11 @@ class Artifact:
             if error.errno in (errno.EACCES, errno.EMFILE):
                 raise ArtifactError(f"cannot read {self.path / name}: {error.strerror}") from None
             if name == MANIFEST and error.errno == errno.ENOENT:
-                raise ArtifactError(
-                    f"{self.path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes "
-                    "one from a recipe"
-                ) from None
+                raise not_an_artifact(self.path) from None
             raise self.damaged(name, str(error.strerror).lower()) from None
-        finally:
-            for descriptor in opened[1:]:
-                os.close(descriptor)
+        if content is None:
+            raise self.damaged(name, "it is not a plain file")
+        return content
 
     def damaged(self, name: str, cause: object) -> ArtifactError:
         advice = "copy the artifact again, or compile it again"
@@ -183,7 +180,7 @@ class Artifact:
             text = str(content, "utf-8")
         except UnicodeDecodeError as error:
             raise self.damaged(name, error) from None
-        drop_pages(content)  # a text is read once, and may be tens of megabytes
+        platform.drop_pages(content)  # a text is read once, and may be tens of megabytes
         return text
 
     def decode(self, name: str, kind: type[T]) -> T:

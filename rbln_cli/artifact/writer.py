@@ -73,7 +73,7 @@ def _exclusive(path: Path, suffix: str, progress: Progress) -> Iterator[None]:
             if not platform.lock_file(file, wait=False):
                 progress.note(f"Waiting for another compile of {path}")
                 platform.lock_file(file, wait=True)
-            if os.fstat(file.fileno()).st_nlink == 0:
+            if platform.is_deleted(file):
                 continue  # its last holder removed it
             try:
                 yield

@@ -78,6 +78,10 @@ class Source(TextFiles):
         config = self.json("config.json")
         return find_family(config.get("model_type"), config.get("architectures"), self.task)
 
+    def check_family(self) -> None:
+        """Refuses a config.json that is missing, or whose model is not supported."""
+        _ = self.family
+
     @property
     def architecture(self) -> str:
         return self.family.architecture
@@ -86,7 +90,7 @@ class Source(TextFiles):
         """transformers' reading of config.json, with its defaults filled in."""
         from transformers import CONFIG_MAPPING
 
-        self.family  # noqa: B018 - refuses a model_type that is missing or unsupported
+        self.check_family()
         raw = self.json("config.json")
         if raw["model_type"] == "mistral" and "layer_types" in raw:
             raw["model_type"] = "ministral"  # AutoConfig does the same

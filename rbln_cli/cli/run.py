@@ -174,7 +174,7 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 def _check_flags(task: "Task", given: list[str], ref: str | None) -> None:
-    known = {*task.fields, "adapter", "show_prompt" if "messages" in task.fields else "truncate"}
+    known = {*task.fields, "adapter", "show_prompt" if task.name == "chat" else "truncate"}
     if known & {"prompt", "text"}:
         known.add("file")
     for key in given:

@@ -39,7 +39,7 @@ def serve(
             metavar="N",
             min=1,
             show_default=False,
-            help=f"Requests in hand, past which the answer is 429. Default: {MAX_QUEUE}.",
+            help=f"Most requests running or waiting; more get 429. Default: {MAX_QUEUE}.",
         ),
     ] = MAX_QUEUE,
     allow_origin: Annotated[

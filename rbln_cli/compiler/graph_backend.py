@@ -18,7 +18,14 @@ from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.calibrate import input_factors, input_power
 from rbln_cli.compiler.capture import capture
 from rbln_cli.compiler.fuse import fuse, prune
-from rbln_cli.compiler.plan import Backend, ModelPlan, Plan, Weights, plan_adapters, write_assets
+from rbln_cli.compiler.plan import (
+    Backend,
+    ModelPlan,
+    Plan,
+    WeightSources,
+    plan_adapters,
+    write_assets,
+)
 from rbln_cli.compiler.vendor_config import vendor_configs
 from rbln_cli.compiler.weights import WeightPlan
 from rbln_cli.errors import RecipeError
@@ -122,7 +129,7 @@ def _plan_module(
     return ModulePlan(entry, signature, graphs, weights)
 
 
-def calibrate(plan: GraphPlan, weights: Weights, progress: Progress) -> dict[str, Array]:
+def calibrate(plan: GraphPlan, weights: WeightSources, progress: Progress) -> dict[str, Array]:
     """Only an int4 decoder is calibrated, and only if its weights have to be packed."""
     decoder, planned = plan.base.model.decoder, plan.modules.get("decoder")
     if not (decoder and planned and planned.weights.calibrated) or "decoder" in weights.kept:
@@ -136,7 +143,9 @@ def calibrate(plan: GraphPlan, weights: Weights, progress: Progress) -> dict[str
         }
 
 
-def write(plan: GraphPlan, weights: Weights, staging: Staging, progress: Progress) -> Manifest:
+def write(
+    plan: GraphPlan, weights: WeightSources, staging: Staging, progress: Progress
+) -> Manifest:
     write_assets(plan, staging)
     for folder, config in plan.vendor_configs.items():
         staging.write_json(Path(folder, VENDOR_CONFIG).as_posix(), config)
@@ -153,7 +162,7 @@ def write(plan: GraphPlan, weights: Weights, staging: Staging, progress: Progres
 
 
 def _pack(
-    role: str, planned: WeightPlan, weights: Weights, progress: Progress
+    role: str, planned: WeightPlan, weights: WeightSources, progress: Progress
 ) -> Iterator[bytes | memoryview]:
     with progress.task(f"Packing the {role} weights", planned.size_bytes, "bytes") as update:
         written = 0

@@ -61,7 +61,7 @@ def compile_recipe(
     output = _output(recipe)
     check_replaceable(output)
     source = find_source(recipe, progress)
-    source.family  # noqa: B018 - refuses an unsupported model before anything more is downloaded
+    source.check_family()  # before anything more is downloaded
     adapters = find_adapters(recipe, progress)
     if dry_run:
         _, plan = _plan(recipe, source, adapters, progress)
@@ -84,13 +84,13 @@ def compile_recipe(
         provenance = staleness.provenance(source, adapters, progress)
         read = structs.replace(settings_read, files=provenance.files | settings_read.files)
         with locked(output, progress):
-            from rbln_cli.compiler.plan import Weights, open_tensors
+            from rbln_cli.compiler.plan import WeightSources, open_checkpoint
 
             old = None if force else _with_same_weights(recipe, output, provenance, progress)
             if plan.base.declared_dtype and not old:
                 _check_disk_space(output, plan.manifest)
-            plan, tensors = open_tensors(backend, plan, source)
-            weights = Weights(source, tensors, staleness.weights_to_keep(old, plan.manifest))
+            plan, tensors = open_checkpoint(backend, plan, source)
+            weights = WeightSources(source, tensors, staleness.weights_to_keep(old, plan.manifest))
             weights = replace(weights, input_factors=backend.calibrate(plan, weights, progress))
 
             staging = Staging(output)
@@ -193,8 +193,8 @@ def _check_disk_space(output: Path, planned: Manifest) -> None:
 
 def _stamp(manifest: Manifest, recipe: Recipe, source: Provenance) -> Manifest:
     """Records what the artifact was made from, and the oldest format that can hold it."""
-    keys, version = staleness.recorded_recipe(recipe), format1.needed_version(manifest)
-    return structs.replace(manifest, format_version=version, recipe=keys, source=source)
+    manifest = structs.replace(manifest, recipe=staleness.recorded_recipe(recipe), source=source)
+    return structs.replace(manifest, format_version=format1.needed_version(manifest))
 
 
 def _finish(status: Status, artifact: Artifact, recipe: Recipe) -> Outcome:

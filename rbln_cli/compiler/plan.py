@@ -87,7 +87,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightSources:
     """What a backend needs, beside its plan, to write an artifact."""
 
     source: Source  # with its weight files
@@ -106,10 +106,10 @@ class Backend(Generic[P]):
     plan: Callable[[ModelPlan], P]
     # Refuses, before any weights are fetched, if this machine lacks a tool that `write` needs.
     check_tools: Callable[[P], None] = lambda plan: None
-    # Returns the `Weights.input_factors` for `write`.
-    calibrate: Callable[[P, Weights, Progress], Mapping[str, Array]] = lambda *_: {}
+    # Returns the `WeightSources.input_factors` for `write`.
+    calibrate: Callable[[P, WeightSources, Progress], Mapping[str, Array]] = lambda *_: {}
     # Writes every file but the manifest, which it returns.
-    write: Callable[[P, Weights, Staging, Progress], Manifest]
+    write: Callable[[P, WeightSources, Staging, Progress], Manifest]
 
 
 def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Path]) -> ModelPlan:
@@ -176,7 +176,7 @@ def _plan_adapter(base: ModelPlan, name: str, shapes: lora.Shapes) -> PlannedAda
     return PlannedAdapter(folder=folder, lora=found, entry=entry)
 
 
-def open_tensors(backend: Backend[P], plan: P, source: Source) -> tuple[P, Mapping[str, Array]]:
+def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Mapping[str, Array]]:
     """Maps the checkpoint's tensors, checks them, and returns them with the plan that fits them.
 
     A plan is made again only if config.json misled it: by declaring no dtype for tensors that are

@@ -14,7 +14,7 @@ from rbln_cli import platform
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.tensors import Array, Planned, to_float32
 from rbln_cli.compiler.capture import Node, Trace, Weight
-from rbln_cli.compiler.plan import Weights
+from rbln_cli.compiler.plan import WeightSources
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Attribute
 from rbln_cli.models.layers import Sensitivity
@@ -29,7 +29,7 @@ BYTE, FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 class _Tensor(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
-    pieces: Callable[[Weights], Iterable[Array]]
+    pieces: Callable[[WeightSources], Iterable[Array]]
 
 
 class WeightPlan:
@@ -55,7 +55,7 @@ class WeightPlan:
     def size_bytes(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in self._tensors.values())
 
-    def bind(self, weights: Weights) -> dict[str, Planned]:
+    def bind(self, weights: WeightSources) -> dict[str, Planned]:
         """The tensors, ready for `serialize` to make from the checkpoint's."""
         return {
             name: Planned(dtype, shape, partial(pieces, weights))
@@ -80,7 +80,7 @@ class WeightPlan:
         panels = packing.count_panels(columns)
         stored_format = "int4" if format == SPLIT else format
 
-        def pack(weights: Weights, remainder: bool = False) -> Iterator[Array]:
+        def pack(weights: WeightSources, remainder: bool = False) -> Iterator[Array]:
             matrices = [_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
             step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
 
@@ -98,11 +98,11 @@ class WeightPlan:
             except ValueError as error:
                 raise RecipeError(f"cannot pack {first.name}: {error}") from None
 
-        def bias(weights: Weights) -> list[Array]:
+        def bias(weights: WeightSources) -> list[Array]:
             biases = [to_float32(weights.tensors[part.name]) for part in node.weights["bias"]]
             return [packing.gather(biases, columns, 0, panels * packing.PANEL)]
 
-        def factors(weights: Weights) -> list[Array]:
+        def factors(weights: WeightSources) -> list[Array]:
             return [weights.input_factors[first.name]]
 
         shape = (panels, packing.panel_bytes(stored_format, depth))

@@ -12,17 +12,16 @@ from msgspec import Meta
 from rbln_cli.artifact import format1
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.progress import Progress
-from rbln_cli.sampling import Sampling, Search
+from rbln_cli.sampling import SETTING_TYPES, Sampling
 
 FILE = "generation_config.json"
 _Count = Annotated[int, Meta(ge=0)]
 _Ids = Annotated[list[_Count], Meta(min_length=1)]
-_SETTINGS = {field.name: field.type for field in msgspec.structs.fields(Search)}
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 # The keys that rbln acts on, with the type of each.
 HONOURED: dict[str, Any] = {
-    **{key: _SETTINGS[key] for key in (*_SAMPLING, "num_beams", "length_penalty")},
+    **{key: SETTING_TYPES[key] for key in (*_SAMPLING, "num_beams", "length_penalty")},
     **dict.fromkeys(("max_length", "min_length", "min_new_tokens", "no_repeat_ngram_size"), _Count),
     **dict.fromkeys(("bos_token_id", "decoder_start_token_id", "forced_bos_token_id"), _Count),
     **dict.fromkeys(("eos_token_id", "forced_eos_token_id"), list[int]),
@@ -31,7 +30,7 @@ HONOURED: dict[str, Any] = {
     "early_stopping": bool | str,
     "bad_words_ids": list[_Ids],
     "sequence_bias": list[tuple[_Ids, float]],
-    "stop_strings": _SETTINGS["stop"],
+    "stop_strings": SETTING_TYPES["stop"],
 }
 # These change which token is chosen, unless they have the value given here.
 UNSUPPORTED: dict[str, Any] = {

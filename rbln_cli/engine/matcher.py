@@ -130,9 +130,8 @@ def _fork_on_request(connection: Connection) -> Connection:
     while True:
         handle = recv_handle(connection)
         with suppress(OSError):  # if the fork fails, the new connection just closes
-            if os.fork() == 0:
+            if platform.fork(NICENESS):
                 connection.close()
-                platform.lower_priority(NICENESS)
                 return Connection(handle)
         os.close(handle)
 
@@ -163,10 +162,8 @@ def _serve(connection: Connection) -> None:
 
 if __name__ == "__main__":
     platform.disable_core_dumps()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children then leave no zombies
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that got it too finishes its replies
     with suppress(EOFError, OSError):
         _serve(Connection(int(sys.argv[1])))
-    with suppress(ChildProcessError):
-        os.wait()  # for all of them, since a container may have no process that adopts orphans
+    platform.wait_for_children()  # a container may have no process that adopts orphans
     os._exit(0)

@@ -1,6 +1,6 @@
 """The list of model families. Choosing one does not import torch; building it does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rbln_cli.errors import RecipeError
@@ -14,112 +14,64 @@ class Family(NamedTuple):
     model_type: str
     architecture: str  # the transformers class that we match
     task: str
-    builder: Callable[[Any, "Family"], "TorchModel"]
     causal: bool | None = True  # the `is_causal` that config.json may state; None if parts differ
 
     def build(self, config: Any) -> "TorchModel":
         """The model for a transformers config, with its parameters on the meta device."""
-        return self.builder(config, self)
-
-
-def _language_model(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import language_model
-
-    return language_model.build(config, family.task)
-
-
-def _gemma3(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import gemma3
-
-    return gemma3.build(config)
-
-
-def _idefics3(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import idefics3
-
-    return idefics3.build(config)
-
-
-def _llava_next(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import llava_next
-
-    return llava_next.build(config)
-
-
-def _blip2(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import blip2
-
-    return blip2.build(config)
-
-
-def _colpali(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import colpali
-
-    return colpali.build(config)
-
-
-def _clip(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import clip
-
-    return clip.build(config, family.architecture)
-
-
-def _siglip(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import siglip
-
-    return siglip.build(config)
-
-
-def _dinov2(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import dinov2
-
-    return dinov2.build(config)
-
-
-def _bert(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import bert
-
-    return bert.build(config, family.task)
-
-
-def _bart(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import bart
-
-    return bart.build(config, family.task)
-
-
-def _depth(config: Any, family: Family) -> "TorchModel":
-    from rbln_cli.models import depth_anything
-
-    return depth_anything.build(config)
+        match self.model_type:
+            case "gemma3":
+                from rbln_cli.models.gemma3 import build
+            case "idefics3":
+                from rbln_cli.models.idefics3 import build
+            case "llava_next":
+                from rbln_cli.models.llava_next import build
+            case "blip-2":
+                from rbln_cli.models.blip2 import build
+            case "colpali":
+                from rbln_cli.models.colpali import build
+            case "clip" | "clip_text_model" | "clip_vision_model":
+                from rbln_cli.models.clip import build
+            case "siglip" | "siglip_vision_model":
+                from rbln_cli.models.siglip import build
+            case "dinov2":
+                from rbln_cli.models.dinov2 import build
+            case "bert":
+                from rbln_cli.models.bert import build
+            case "bart":
+                from rbln_cli.models.bart import build
+            case "depth_anything":
+                from rbln_cli.models.depth_anything import build
+            case _:  # one of DECODERS
+                from rbln_cli.models.language_model import build
+        return build(config, self)
 
 
 FAMILIES = [
     *(
-        Family(model_type, decoder.architecture(task), task, _language_model)
+        Family(model_type, decoder.architecture(task), task)
         for model_type, decoder in DECODERS.items()
         for task in decoder.tasks
     ),
-    Family("gemma3", "Gemma3ForConditionalGeneration", "chat", _gemma3),
-    Family("idefics3", "Idefics3ForConditionalGeneration", "chat", _idefics3),
-    Family("llava_next", "LlavaNextForConditionalGeneration", "chat", _llava_next),
-    Family("blip-2", "Blip2ForConditionalGeneration", "chat", _blip2),
-    Family("colpali", "ColPaliForRetrieval", "retrieve", _colpali),
-    Family("clip", "CLIPModel", "classify", _clip, causal=None),
-    Family("clip", "CLIPModel", "embed", _clip, causal=None),
-    Family("clip_text_model", "CLIPTextModel", "embed", _clip),
-    Family("clip_text_model", "CLIPTextModelWithProjection", "embed", _clip),
-    Family("clip_vision_model", "CLIPVisionModel", "embed", _clip, causal=False),
-    Family("clip_vision_model", "CLIPVisionModelWithProjection", "embed", _clip, causal=False),
-    Family("siglip", "SiglipVisionModel", "embed", _siglip, causal=False),
-    Family("siglip_vision_model", "SiglipVisionModel", "embed", _siglip, causal=False),
-    Family("dinov2", "Dinov2Model", "embed", _dinov2, causal=False),
-    Family("bert", "BertModel", "embed", _bert, causal=False),
-    Family("bert", "BertForMaskedLM", "fill-mask", _bert, causal=False),
-    Family("bert", "BertForQuestionAnswering", "answer", _bert, causal=False),
-    Family("bart", "BartForConditionalGeneration", "summarize", _bart, causal=None),
-    Family("bart", "BartModel", "embed", _bart, causal=None),
-    Family("depth_anything", "DepthAnythingForDepthEstimation", "depth", _depth, causal=False),
+    Family("gemma3", "Gemma3ForConditionalGeneration", "chat"),
+    Family("idefics3", "Idefics3ForConditionalGeneration", "chat"),
+    Family("llava_next", "LlavaNextForConditionalGeneration", "chat"),
+    Family("blip-2", "Blip2ForConditionalGeneration", "chat"),
+    Family("colpali", "ColPaliForRetrieval", "retrieve"),
+    Family("clip", "CLIPModel", "classify", causal=None),
+    Family("clip", "CLIPModel", "embed", causal=None),
+    Family("clip_text_model", "CLIPTextModel", "embed"),
+    Family("clip_text_model", "CLIPTextModelWithProjection", "embed"),
+    Family("clip_vision_model", "CLIPVisionModel", "embed", causal=False),
+    Family("clip_vision_model", "CLIPVisionModelWithProjection", "embed", causal=False),
+    Family("siglip", "SiglipVisionModel", "embed", causal=False),
+    Family("siglip_vision_model", "SiglipVisionModel", "embed", causal=False),
+    Family("dinov2", "Dinov2Model", "embed", causal=False),
+    Family("bert", "BertModel", "embed", causal=False),
+    Family("bert", "BertForMaskedLM", "fill-mask", causal=False),
+    Family("bert", "BertForQuestionAnswering", "answer", causal=False),
+    Family("bart", "BartForConditionalGeneration", "summarize", causal=None),
+    Family("bart", "BartModel", "embed", causal=None),
+    Family("depth_anything", "DepthAnythingForDepthEstimation", "depth", causal=False),
 ]
 # A checkpoint of the first class contains the second.
 _CONTAINS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}

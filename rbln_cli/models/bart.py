@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
-from rbln_cli.models import ops
+from rbln_cli.models import Family, ops
 from rbln_cli.models.config import LayerConfig, TextConfig
 from rbln_cli.models.decoders import ATTENTION, OPT
 from rbln_cli.models.family import TorchModel
@@ -102,8 +102,8 @@ def _model(decoder_path: str, **parts: Any) -> TorchModel:
     )
 
 
-def build(config: Any, task: str) -> TorchModel:
-    if task == "embed":
+def build(config: Any, family: Family) -> TorchModel:
+    if family.task == "embed":
         embedding = Embedding(decoder_start_id=config.decoder_start_token_id)
         return _model("text.decoder", text=BartModel(config), embedding=embedding)
     text = TextEncoder(_stack_config(config, "encoder"))

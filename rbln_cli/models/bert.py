@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
-from rbln_cli.models import ops
+from rbln_cli.models import Family, ops
 from rbln_cli.models.config import LayerConfig, TextConfig
 from rbln_cli.models.family import TorchModel
 from rbln_cli.models.layers import Linear, Table, make_norm, parameter
@@ -89,9 +89,9 @@ class FillMaskModel(TorchModel):
         self.tie = None
 
 
-def build(config: Any, task: str) -> TorchModel:
-    if task == "fill-mask":
+def build(config: Any, family: Family) -> TorchModel:
+    if family.task == "fill-mask":
         return FillMaskModel(config)
-    if task == "answer":
+    if family.task == "answer":
         return TorchModel(PREFIXES, text=BertForQuestionAnswering(config), unused=HEADS)
     return TorchModel(PREFIXES, text=Bert(config), unused=HEADS, embedding=Embedding())

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
-from rbln_cli.models import bert, ops
+from rbln_cli.models import Family, bert, ops
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.language_model import inner_decoder
@@ -61,7 +61,7 @@ class QFormer(nn.Module):
         return self.language_projection(x)
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     if config.image_token_id is None:
         raise RecipeError(
             "this BLIP-2 checkpoint has no image_token_index, which transformers needs too; use "

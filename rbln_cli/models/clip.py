@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
-from rbln_cli.models import ops
+from rbln_cli.models import Family, ops
 from rbln_cli.models.config import LayerConfig, TextConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import Linear, SensitiveLinear, make_norm, parameter
@@ -79,11 +79,12 @@ def _dual_encoder(config: Any) -> TorchModel:
     return model
 
 
-def build(config: Any, architecture: str) -> TorchModel:
-    if architecture == "CLIPModel":
+def build(config: Any, family: Family) -> TorchModel:
+    if family.architecture == "CLIPModel":
         return _dual_encoder(config)
-    projection_dim = config.projection_dim if architecture.endswith("WithProjection") else None
-    if architecture.startswith("CLIPText"):
+    has_projection = family.architecture.endswith("WithProjection")
+    projection_dim = config.projection_dim if has_projection else None
+    if family.architecture.startswith("CLIPText"):
         text = TextModel(config, projection_dim)
         return TorchModel({"": "text."} | TEXT_PREFIXES, text=text, embedding=text.embedding)
     return TorchModel(

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rbln_cli.models import decoders, siglip
+from rbln_cli.models import Family, decoders, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.layers import Linear, SensitiveLinear
 from rbln_cli.models.text import TextEncoder
@@ -22,7 +22,7 @@ class Retriever(TextEncoder):
         return {"embeddings": self.embedding_proj_layer(hidden)}
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     vlm = config.vlm_config
     projector = nn.Sequential()
     projector.linear = SensitiveLinear(vlm.vision_config.hidden_size, vlm.text_config.hidden_size)

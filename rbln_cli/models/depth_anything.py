@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rbln_cli.models import dinov2, ops
+from rbln_cli.models import Family, dinov2, ops
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import Sensitivity, parameter
 from rbln_cli.models.transformer import Outputs
@@ -131,7 +131,7 @@ class Estimator(ImageEncoder):
         return {"predicted_depth": ops.multiply(depth, ops.constant(self.max_depth))}
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     prefixes = {
         "backbone.": "vision.tower.",
         "neck.": "vision.",

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
-from rbln_cli.models import bert, ops
+from rbln_cli.models import Family, bert, ops
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.transformer import Outputs
@@ -46,7 +46,7 @@ class Embedder(ImageEncoder):
         return outputs | {"pooler_output": ops.slice_rows(outputs["last_hidden_state"], 0, 1)}
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     return TorchModel(
         {"": "vision.tower."},
         vision=Embedder(config),

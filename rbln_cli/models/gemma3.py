@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rbln_cli.models import ops, siglip
+from rbln_cli.models import Family, ops, siglip
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.language_model import inner_decoder
 from rbln_cli.models.layers import RMSNorm, Sensitivity, parameter
@@ -26,7 +26,7 @@ class Projector(nn.Module):
         return ops.linear(pooled, self.mm_input_projection_weight, axes=(1, 0))
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     tower = siglip.tower(config.vision_config)
     decoder, decoder_class = inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rbln_cli.models import ops
+from rbln_cli.models import Family, ops
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.language_model import inner_decoder
@@ -43,7 +43,7 @@ class Connector(nn.Module):
         return self.modality_projection["proj"](ops.space_to_depth(patches, self.factor, self.side))
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     tower = Tower(config.vision_config)
     decoder, decoder_class = inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = ImageEncoder(

@@ -5,6 +5,7 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
+from rbln_cli.models import Family
 from rbln_cli.models.decoders import DECODERS, text_config
 from rbln_cli.models.family import TorchModel, text_prefixes
 from rbln_cli.models.text import Decoder, TextEncoder
@@ -16,9 +17,9 @@ def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
     return Decoder(text, tied_head), DECODERS[config.model_type].architecture("chat")
 
 
-def build(config: Any, task: str) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     bidirectional = getattr(config, "is_causal", None) is False
-    if task == "embed":
+    if family.task == "embed":
         return TorchModel(
             text_prefixes("text"),
             text=TextEncoder(text_config(config, bidirectional)),
@@ -28,7 +29,7 @@ def build(config: Any, task: str) -> TorchModel:
         )
     if bidirectional:
         raise RecipeError(
-            "this checkpoint has is_causal: false, so it reads both ways and cannot chat; if it "
+            "this checkpoint has is_causal: false, so it is bidirectional and cannot chat; if it "
             "was trained to embed, set the recipe's task to embed"
         )
     decoder = Decoder(text_config(config), config.tie_word_embeddings)

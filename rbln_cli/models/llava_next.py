@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
-from rbln_cli.models import clip, ops, siglip
+from rbln_cli.models import Family, clip, ops, siglip
 from rbln_cli.models.config import activation_name
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.language_model import inner_decoder
@@ -63,7 +63,7 @@ class Encoder(ImageEncoder):
         return {"image_features": ops.concat(patches, ops.constant(self.image_newline), 0)}
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     decoder, decoder_class = inner_decoder(config.text_config, config.tie_word_embeddings)
     vision = Encoder(config)
     prefixes = text_prefixes("decoder") | tower_prefixes("vision_tower", "multi_modal_projector")

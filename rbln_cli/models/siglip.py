@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from rbln_cli.artifact.manifest import Embedding
-from rbln_cli.models import ops
+from rbln_cli.models import Family, ops
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.models.layers import Linear, Sensitivity, parameter
@@ -56,7 +56,7 @@ class Embedder(ImageEncoder):
         return outputs | {"pooler_output": self.head.pool(outputs["last_hidden_state"])}
 
 
-def build(config: Any) -> TorchModel:
+def build(config: Any, family: Family) -> TorchModel:
     paths = {"": "vision.tower.", "head.": "vision.head."}
     return TorchModel(
         {root + name: path for root in ("", "vision_model.") for name, path in paths.items()},

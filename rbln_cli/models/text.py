@@ -80,11 +80,15 @@ class Decoder(TextTransformer):
         self._mark_sensitive_linears()
 
     def _mark_sensitive_linears(self) -> None:
-        """int4 suits only the linears that read a norm's output. The last two of those, as fused,
-        are left out too: they would cost a tenth of the error for a thirtieth of the size."""
+        """int4 suits only a linear whose input is a norm's output; the others stay in int8.
+
+        So do the last two fused linears that would qualify, which as int4 would cause a tenth of
+        the error and save a thirtieth of the size. They are the last layer's gate and up, and
+        either `project_out`, where that follows a norm, or else the last layer's q, k and v.
+        """
         norm_first = self.config.layer.norm_first
         self.set_sensitivity(Sensitivity.MEDIUM, "project_in", "project_out")
-        if not norm_first:
+        if not norm_first:  # no norm comes before the first layer's attention
             for layer in self["layers"][:1]:
                 layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v")
         project_out_reads_norm = "project_out" in self and ("norm" in self or not norm_first)

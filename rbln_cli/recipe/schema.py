@@ -134,8 +134,7 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     use_position_ids: Annotated[bool | None, _doc("Default: inferred.")] = None
     logits_to_keep: Annotated[Natural | None, _doc("Default: inferred.")] = None
     phases: Annotated[
-        tuple[Literal["prefill", "image_prefill", "decode"], ...] | None,
-        _doc("Default: inferred."),
+        tuple[Literal["prefill", "image_prefill", "decode"], ...] | None, _doc("Default: inferred.")
     ] = None
 
 

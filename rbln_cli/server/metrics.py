@@ -16,7 +16,7 @@ from rbln_cli.engine.protocols import SchedulerStats
 from rbln_cli.engine.reply import Reply
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
-_OCCUPANCY_GAUGES = {
+_SCHEDULER_GAUGES = {
     "running": ("sequences_running", "Replies that the engine is working on."),
     "waiting": ("sequences_waiting", "Replies that wait for a row of the batch, or for blocks."),
     "used_blocks": ("kv_cache_blocks_used", "Blocks that running replies hold."),
@@ -44,10 +44,10 @@ class Metrics:
             buckets=_SECONDS,
         )
         gauge("queue_length", "Requests that are running or waiting.").set_function(queue.__len__)
-        for field, (name, description) in _OCCUPANCY_GAUGES.items():
-            gauge(name, description).set_function(partial(self._read_occupancy, field))
+        for field, (name, description) in _SCHEDULER_GAUGES.items():
+            gauge(name, description).set_function(partial(self._scheduler_stat, field))
 
-    def _read_occupancy(self, field: str) -> float:
+    def _scheduler_stat(self, field: str) -> float:
         return getattr(self.scheduler_stats, field)
 
     def count_tokens(self, reply: Reply, counted: int) -> None:

@@ -88,7 +88,7 @@ class GenerationRequest(OpenAIRequest, kw_only=True):
             "adapter": adapter,
         }
         if isinstance(self, CompletionRequest) and not settings["max_new_tokens"]:
-            settings["max_new_tokens"] = model.defaults.max_new_tokens or COMPLETION_TOKENS
+            settings["max_new_tokens"] = model.recipe_generation.max_new_tokens or COMPLETION_TOKENS
         prompts = self._prompt_fields()
         if (count := len(prompts) * self.n) > limits.MAX_CHOICES:
             raise ApiError(f"{count:,} choices are past the limit of {limits.MAX_CHOICES}", "n")

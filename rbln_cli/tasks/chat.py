@@ -95,6 +95,7 @@ TASK = Task(
     fields=tuple(Request.__annotations__),
     modules=[{"decoder"}, {"decoder", "vision"}],
     auto_class="AutoModelForCausalLM",
+    gives_logits=True,
     card=CardExample("text-generation", '-p "Why is the sky blue?"'),
     vision_card=CardExample("image-text-to-text", '--image cat.jpg -p "What is this?"'),
     usage='-p "What is this?" [--image cat.jpg]',

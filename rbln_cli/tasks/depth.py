@@ -14,13 +14,7 @@ from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_image
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
 from rbln_cli.tasks.base.request import TaskRequest
-from rbln_cli.tasks.base.task import (
-    CardExample,
-    Display,
-    InputNames,
-    Task,
-    with_pages,
-)
+from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, with_pages
 from rbln_cli.textfile import user_path
 
 # From the smallest value to the largest, each lighter than the last.

@@ -67,7 +67,7 @@ class Embedder(EncoderOnlyModel):
 
     def embed_ids(self, inputs: Sequence[Sequence[int]], adapter: str | None = None) -> Floats:
         """A row for each list of ids, which is taken as it is."""
-        lora = self.adapters.find(adapter)
+        lora = self._find_adapter(adapter)
         text_inputs = [self.for_head(self.input_builder.from_ids(ids)) for ids in inputs]
         return self._normalize(self._vectors(self.encode_texts(text_inputs, lora), (), lora))
 

@@ -89,6 +89,7 @@ TASK = Task(
     modules=[{"text"}],
     outputs={"text": {"logits"}},
     auto_class="AutoModelForMaskedLM",
+    gives_logits=True,
     card=CardExample("fill-mask", '--text "Paris is the [MASK] of France."'),
     usage='--text "Paris is the [MASK] of France."',
     display=_display,

@@ -21,13 +21,7 @@ from rbln_cli.prompt.images.loading import (
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
-from rbln_cli.tasks.base.task import (
-    CardExample,
-    Display,
-    InputNames,
-    Task,
-    ranking_rows,
-)
+from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, ranking_rows
 from rbln_cli.textfile import user_path
 
 MAX_CACHED_PAGES = 512  # at half a megabyte each, so that a batch encodes its pages once

@@ -22,12 +22,7 @@ from rbln_cli.sampling import SEARCH_KEYS, SETTING_TYPES, Search, SearchFields, 
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
 from rbln_cli.tasks.base.request import EMPTY_REQUEST, AdapterName, TaskRequest
-from rbln_cli.tasks.base.task import (
-    CardExample,
-    Display,
-    InputNames,
-    Task,
-)
+from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task
 
 LOOKAHEAD = 64  # results that may wait for an earlier, slower one
 
@@ -117,7 +112,9 @@ class Summarizer(EncoderModel[Seq2Seq, Completion]):
         """The request's settings, over the recipe's, over the checkpoint's."""
         assert self.manifest.decoder
         checkpoint, do_sample = _checkpoint_settings(self._config), self._config.get("do_sample")
-        settings = resolve_sampling(checkpoint, bool(do_sample), self.defaults, request.sampling)
+        settings = resolve_sampling(
+            checkpoint, bool(do_sample), self.recipe_generation, request.sampling
+        )
         beams, max_beams = settings.num_beams or 1, self.runner.max_beams
         if beams > max_beams:
             raise RequestError(
@@ -223,6 +220,7 @@ TASK = Task(
     fields=("prompt", "text", "prompt_token_ids", *_SETTINGS),
     modules=[{"text", "decoder"}],
     auto_class="AutoModelForSeq2SeqLM",
+    gives_logits=True,
     card=CardExample("summarization", "< article.txt"),
     usage="< article.txt",
     stdin_field="prompt",

@@ -30,9 +30,8 @@ def cases(sides: Sides[Model], text: str | None, images: list[LoadedImage]) -> I
 def logits(
     sides: Sides[Model], prompt: Prompt, positions: Sequence[int], forced: Sequence[int] = ()
 ) -> Floats:
-    return sides.model.run_forward(ForwardJob(prompt, sides.lora, positions, ("logits",), forced))[
-        "logits"
-    ]
+    job = ForwardJob(prompt, sides.lora, positions, ("logits",), forced)
+    return sides.model.run_forward(job)["logits"]
 
 
 def conversation(model: Model, question: str) -> list[dict[str, str]]:

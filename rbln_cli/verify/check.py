@@ -59,12 +59,11 @@ def verify(
         raise RblnError(f"unknown dtype '{reference_dtype}'; {suggest(reference_dtype, DTYPES)}")
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise RblnError(f"the limit on KL must be 0 or more, and finite; not {max_kl}")
-    has_logits = any("logits" in names for names in model.task.outputs.values())
-    if max_kl is not None and not (has_logits or "decoder" in model.task.modules[0]):
+    if max_kl is not None and not model.task.gives_logits:
         raise RblnError(f"the task {manifest.task} gives no logits for a limit on KL; drop it")
     builder = model.prompts if isinstance(model, Model) else model.input_builder
     if text is not None and builder.tokenizer is None:
-        raise RblnError("this model has no tokenizer to read text")
+        raise RblnError("this model has no tokenizer, so it cannot be given a text")
     if text is not None and not text.strip():
         raise RblnError("the text is empty")
     pages = [page for image in images for page in load_pages(image)]

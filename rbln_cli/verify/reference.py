@@ -31,17 +31,17 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 class Reference:
     def __init__(self, folder: Path, dtype: str, ours: LoadedModel[Any]) -> None:
         self.folder, self._dtype = folder, dtype
-        self._auto_class = ours.task.auto_class
+        self._task = ours.task
         self._adapter_folder: Path | None = None
         self.recipe = recipe = ours.manifest.recipe
         with reference_errors(f"transformers cannot load {folder}"):
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.stored_dtype = str(self.config.dtype).removeprefix("torch.")
-        is_text_embedder = self._auto_class == "AutoModel" and not ours.manifest.vision
+        is_text_embedder = self._task.name == "embed" and not ours.manifest.vision
         self.has_sentence_files = is_text_embedder and (folder / "modules.json").is_file()
         self._image_options = dict(recipe.get("image", {}))
         # These checkpoints take any image size, but a graph has only the size that was compiled.
-        if "predicted_depth" in ours.task.outputs.get("vision", ()) or "image_size" in recipe:
+        if self._task.name == "depth" or "image_size" in recipe:
             stored = ours.artifact.json("preprocessor_config.json")
             self._image_options |= {
                 k: stored[k] for k in _SIZE_OPTIONS if stored.get(k) is not None
@@ -65,11 +65,11 @@ class Reference:
 
     def _model_class(self) -> Any:
         declared = (self.config.architectures or [""])[0]
-        if self._auto_class == "AutoModel" and declared.endswith("WithProjection"):
+        if self._task.name == "embed" and declared.endswith("WithProjection"):
             return getattr(transformers, declared)  # no Auto class has CLIP's projection
-        if self._auto_class == "AutoModelForCausalLM" and self._has_vision:
+        if self._task.name == "chat" and self._has_vision:
             return transformers.AutoModelForImageTextToText
-        return getattr(transformers, self._auto_class)
+        return getattr(transformers, self._task.auto_class)
 
     @property
     def _has_vision(self) -> bool:
@@ -97,9 +97,8 @@ class Reference:
             return self.base_tokenizer
         if any((folder / name).is_file() for name in _TOKENIZER_FILES):
             return _load_tokenizer(folder)
-        stored = _read_json(folder / "special_tokens_map.json") | _read_json(
-            folder / "tokenizer_config.json"
-        )
+        stored = _read_json(folder / "special_tokens_map.json")
+        stored |= _read_json(folder / "tokenizer_config.json")
         named = {key: stored[key] for key in ("bos_token", "eos_token") if stored.get(key)}
         tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
         return _load_tokenizer(self.folder, **tokens) if tokens else self.base_tokenizer

@@ -53,7 +53,7 @@ def _plain_tokens(model: Model, generator: HfGenerator) -> list[int]:
 def _evenly_spaced(entries: Any) -> list[Any]:
     listed = list(entries or ())
     indexes = np.linspace(0, len(listed) - 1, min(len(listed), MAX_ENTRIES))
-    return [listed[round(place)] for place in indexes]
+    return [listed[round(index)] for index in indexes]
 
 
 def _scripts(model: Model, generator: HfGenerator, plain: list[int]) -> Iterator[Script]:

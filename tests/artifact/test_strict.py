@@ -108,6 +108,14 @@ def test_an_unknown_part_of_an_op_is_named(change, words, target, own_artifact):
     assert str(inspected.exception) == str(caught.value)
 
 
+def test_inspect_refuses_modules_that_do_not_suit_the_task(own_artifact):
+    folder = own_artifact("llama")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"task": "depth"}))
+    inspected = CliRunner().invoke(app, ["inspect", str(folder)])
+    assert "do not suit the task 'depth'" in str(inspected.exception)
+
+
 @pytest.mark.parametrize(
     ("family", "place"),
     [

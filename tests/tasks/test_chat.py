@@ -47,6 +47,17 @@ def test_retry_replaces_the_last_answer(load):
     assert [message.text for message in chat.messages] == ["Hi", second.text]
 
 
+def test_a_program_may_edit_the_messages_and_settings_itself(load):
+    model = load("llama")
+    chat = model.chat(**SHORT)
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    chat.messages = list(history)
+    chat.settings["max_new_tokens"] = 3
+    messages = [*history, {"role": "user", "content": "And?"}]
+    expected = model.generate(messages=messages, **SHORT | {"max_new_tokens": 3})
+    assert answer(chat.send("And?")) == answer(expected)
+
+
 def test_a_saved_chat_goes_on_the_same_without_its_image_file(load, tmp_path):
     tiny.image().save(tmp_path / "a.jpg")
     chat = load("gemma3").chat(system="Réponds.", **SHORT)

@@ -95,7 +95,8 @@ Timeout = Annotated[
 def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command a flag for each sampling setting, in place of its `**sampling`."""
     signature = inspect.signature(command)
-    parameters = list(signature.parameters.values())[:-1]
+    *own, _ = signature.parameters.values()
+    added = []
     for key, hint in get_type_hints(Search).items():
         flag, value_type = f"--{key.replace('_', '-')}", get_args(hint)[0]
         description = get_args(SETTING_TYPES[key])[1].description
@@ -107,8 +108,10 @@ def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
             hint = list[str] | None
             info = option(f"{description} Repeatable.", flag, metavar="TEXT")
         annotation: Any = Annotated[hint, info]
-        kind = inspect.Parameter.KEYWORD_ONLY
-        parameters.append(inspect.Parameter(key, kind, default=None, annotation=annotation))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        added.append(inspect.Parameter(key, kind, default=None, annotation=annotation))
+    place = list(signature.parameters).index("raw") + 1  # in --help, they follow the prompt's flags
+    parameters = [*own[:place], *added, *own[place:]]
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return command
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from rbln_cli import platform
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.cli.common import stdin
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.outfile import check_not_input
@@ -36,7 +36,7 @@ def check_output(
     """`paths` are the files, and the folders of pages, that flags name."""
     if output is None or str(output) == "-" or not (output := user_path(output)).is_file():
         return
-    inputs = [stdin.PATH, artifact.path / MANIFEST, *_recipe(ref)]
+    inputs = [platform.STDIN, artifact.path / MANIFEST, *_recipe(ref)]
     inputs += [artifact.path / name for name in artifact.manifest.files]
     for name in paths:
         with suppress(RblnError):  # a schema or an image may be given whole, in place of a path

@@ -145,7 +145,7 @@ class Repl:
     def _system(self, rest: str) -> None:
         if rest:
             self.chat.set(system="" if rest == "none" else rest)
-        system = self.chat.settings.get("system", self.chat.model.defaults.system)
+        system = self.chat.settings.get("system", self.chat.model.recipe_generation.system)
         print_note(f"System prompt: {system}" if system else "There is no system prompt")
 
     def _adapter(self, rest: str) -> None:
@@ -169,7 +169,7 @@ class Repl:
                 raise RequestError(f"write /set {key} VALUE, or /set {key} default")
             change: Any = {key: None if value == "default" else value}
             self.chat.set(**change)
-        settings = msgspec.to_builtins(self.chat.model.sampling(self.chat.defaults))
+        settings = msgspec.to_builtins(self.chat.model.sampling(self.chat.request()))
         print_note(", ".join(f"{key} {value}" for key, value in settings.items()))
 
     def _retry(self, rest: str) -> None:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rbln_cli import platform
 from rbln_cli.cli.common.terminal import print_note
@@ -12,7 +11,6 @@ from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.textfile import read_stream
 
 NAME = "standard input"
-PATH = Path("/dev/stdin")
 
 
 def is_terminal() -> bool:
@@ -34,7 +32,7 @@ def read() -> str | None:
 def is_named_by(name: str) -> bool:
     """As /dev/stdin names it, or the path of the file that it is redirected from."""
     try:
-        return PATH.samefile(name)
+        return platform.STDIN.samefile(name)
     except (OSError, ValueError):
         return False
 

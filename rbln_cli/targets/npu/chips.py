@@ -23,4 +23,4 @@ CHUNK_MULTIPLE = 64
 
 def chip_named(npu: str | None) -> Chip:
     """With no name, the vendor applies ATOM's limits."""
-    return CHIPS.get((npu or "")[:7], ATOM)
+    return next((chip for start, chip in CHIPS.items() if (npu or "").startswith(start)), ATOM)

@@ -104,7 +104,7 @@ def npu_family(architecture: str) -> NpuFamily:
     return NPU_FAMILIES.get(architecture) or NpuFamily(architecture, alternative=USE_CPU)
 
 
-def task_of(architecture: str) -> str:
+def vendor_task(architecture: str) -> str:
     """A class with no row gets the task of the first row with its head, such as ForMaskedLM."""
     endings = [(name, row.task) for name, row in NPU_FAMILIES.items() if row.task]
     endings += [(name[name.index("For") :], task) for name, task in endings]

@@ -54,7 +54,7 @@ def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
             f"another size or {USE_CPU}"
         )
     if not config.causal and not model.vision:
-        yield f"optimum-rbln's {architecture} cannot read both ways (is_causal); {USE_CPU}"
+        yield f"optimum-rbln's {architecture} cannot be bidirectional (is_causal); {USE_CPU}"
     if family.one_window and len(set(config.windows)) > 1:
         yield f"optimum-rbln gives every layer of {family.name} one window (layer_types); {USE_CPU}"
 
@@ -78,7 +78,7 @@ def input_name_errors(names: Sequence[str], architecture: str) -> Iterator[str]:
         return
     reasons = {
         "input_ids": "they are the text",
-        "attention_mask": "without it a text would read its padding",
+        "attention_mask": "without it a text would attend to its padding",
     }
     if family.needs_token_types:
         reasons["token_type_ids"] = "they tell the question from its context"

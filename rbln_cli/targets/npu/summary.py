@@ -8,7 +8,7 @@ from rbln_cli.artifact.summary import Record, describe_adapters, describe_input,
 from rbln_cli.errors import ArtifactError
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu.chips import chip_named
-from rbln_cli.targets.npu.families import HOST_TENSORS, npu_family, task_of
+from rbln_cli.targets.npu.families import HOST_TENSORS, npu_family, vendor_task
 from rbln_cli.units import parse_budget
 
 
@@ -48,7 +48,7 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
         "target": "npu",
         "npu": npu,
         "num_devices": num_devices,
-        "task": manifest.task if manifest else task_of(architecture),
+        "task": manifest.task if manifest else vendor_task(architecture),
         "config": config,
         "modules": modules,
         "graphs": [

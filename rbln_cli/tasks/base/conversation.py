@@ -3,7 +3,6 @@
 import json
 from bisect import bisect_left
 from collections.abc import Generator, Sequence
-from dataclasses import replace
 from functools import cache
 from os import PathLike
 from typing import Any, Unpack
@@ -14,7 +13,7 @@ from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
 from rbln_cli.prompt.messages import Message
 from rbln_cli.tasks.base import saved_chat
 from rbln_cli.tasks.base.generator import Stream, TextGenerator
-from rbln_cli.tasks.base.request import Settings
+from rbln_cli.tasks.base.request import Settings, TaskRequest
 from rbln_cli.textfile import user_path
 
 REPLY_TOKENS = 256  # tokens kept free for a reply whose length has no limit
@@ -41,10 +40,14 @@ class Chat:
                     f"unknown setting '{key}'; {suggest(key, Settings.__annotations__)}"
                 )
         merged = {**self.settings, **settings}
-        self.defaults = self.model.check_defaults(self.model.parse(merged))
-        if self.defaults.json_schema is not None:
-            merged["json_schema"] = self.defaults.json_schema  # in place of its file's name
+        checked = self.model.check_defaults(self.model.parse(merged))
+        if checked.json_schema is not None:
+            merged["json_schema"] = checked.json_schema  # in place of its file's name
         self.settings = {key: value for key, value in merged.items() if value is not None}
+
+    def request(self, messages: Sequence[Message] | None = None) -> TaskRequest:
+        """A turn is parsed anew, since callers may change `settings` and `messages` themselves."""
+        return self.model.parse({**self.settings, "messages": messages})
 
     def send(self, text: str, images: Sequence[ImageInput] = ()) -> Completion:
         return self.stream(text, images).result()
@@ -72,8 +75,8 @@ class Chat:
         """Replaces the history and the settings, or nothing if the file does not suit the model."""
         settings, messages = saved_chat.read(user_path(path))
         self.model.prompts.check_images([i for message in messages for i in message.images][:1])
-        before, loaded = self.settings, Chat(self.model, **settings)
-        self.settings, self.defaults = loaded.settings, loaded.defaults
+        before = self.settings
+        self.settings = Chat(self.model, **settings).settings
         self.clear()
         self.messages = messages
         if changes := _changes(before, self.settings):
@@ -115,13 +118,12 @@ class Chat:
             # Such a model cannot read a history, so each turn is about the latest image alone.
             images = [image for turn in (*history, question) for image in turn.images]
             alone = Message("user", (*(question.images or images[-1:]), question.text))
-            return self.model.prepare(replace(self.defaults, messages=(alone,))), 0
+            return self.model.prepare(self.request([alone])), 0
         limit = self.model.decoder.max_seq_len
-        room = min(self.model.sampling(self.defaults).max_new_tokens or REPLY_TOKENS, limit // 4)
+        room = min(self.model.sampling(self.request()).max_new_tokens or REPLY_TOKENS, limit // 4)
 
         def prepare(first: int) -> Reply:
-            messages = (*history[first:], question)
-            return self.model.prepare(replace(self.defaults, messages=messages))
+            return self.model.prepare(self.request([*history[first:], question]))
 
         @cache
         def attempt(first: int) -> Reply | None:

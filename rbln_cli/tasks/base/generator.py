@@ -113,7 +113,7 @@ class TextGenerator(LoadedModel[Runner]):
 
     def sampling(self, request: TaskRequest = EMPTY_REQUEST) -> Sampling:
         """The request's settings, over the recipe's, over the checkpoint's."""
-        layers = (self.defaults, request.sampling)
+        layers = (self.recipe_generation, request.sampling)
         sampling = resolve_sampling(self._checkpoint_sampling, self._do_sample, *layers)
         if request.json_schema is None:
             return sampling
@@ -123,7 +123,7 @@ class TextGenerator(LoadedModel[Runner]):
         return structs.replace(sampling, stop=None, ignore_eos=None)
 
     def prompt_for(self, request: TaskRequest, lora: Lora | None) -> Prompt:
-        prompt = build_prompt(self._prompt_builder(lora), request, self.defaults.system)
+        prompt = build_prompt(self._prompt_builder(lora), request, self.recipe_generation.system)
         for note in prompt.notes:
             if note not in self._notes_given and len(self._notes_given) < MAX_NOTES:
                 self._notes_given.add(note)

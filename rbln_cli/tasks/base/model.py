@@ -45,7 +45,7 @@ class LoadedModel(Generic[RunnerT]):
         self.adapters = Adapters(artifact, progress)
         try:
             generation = self.manifest.recipe.get("generation", {})
-            self.defaults = msgspec.convert(generation, Generation)
+            self.recipe_generation = msgspec.convert(generation, Generation)
         except msgspec.ValidationError as error:
             raise artifact.damaged(MANIFEST, error) from None
         self._open()

@@ -69,6 +69,7 @@ class Task:
     modules: Sequence[set[str]]  # each set of modules that can do the task
     outputs: Mapping[str, set[str]] = field(default_factory=dict)  # that a module must give
     auto_class: str  # transformers' class that `verify` compares with
+    gives_logits: bool = False  # so `verify` can set a limit on KL
     card: CardExample
     vision_card: CardExample | None = None  # in its place, for a model with a vision tower
 
@@ -82,6 +83,11 @@ class Task:
     array_key: str | None = None  # the part of a result that -o FILE.npy saves
     # For a task that writes files: a batch line's default `output`, from its image and its number.
     output_name: Callable[[str, int], str] | None = None
+
+    @property
+    def gives_embeddings(self) -> bool:
+        """Whether a whole batch can be saved as one array, with a row for each input."""
+        return self.array_key == "embeddings"
 
 
 def task_of(artifact: Artifact) -> Task:

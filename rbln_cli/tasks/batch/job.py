@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rbln_cli import platform
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.outfile import check_not_input, is_array_file
@@ -49,11 +50,11 @@ class Batch:
     ) -> None:
         self._artifact, self._flags, self._progress = artifact, flags, progress
         self._task = task = find_task(artifact.manifest.task)
-        self._name, self._path = name, user_path("/dev/stdin" if name == "-" else name)
+        self._name, self._path = name, platform.STDIN if name == "-" else user_path(name)
         self._folder = Path() if name == "-" else self._path.parent
         self._is_file = name != "-" and self._path.is_file()
         self._output = output = user_path(output) if output and str(output) != "-" else None
-        self._as_array = is_array_file(output, task.name, task.array_key == "embeddings")
+        self._as_array = is_array_file(output, task.name, task.gives_embeddings)
         self._inputs = InputFiles(artifact, self._folder, progress)
         self._inputs.check_adapter(flags.get("adapter"), Path())
         # Never closed: a thread may still be waiting on it when the command ends.

@@ -68,7 +68,7 @@ def resolve_path(name: str, folder: Path) -> str:
 
 
 def resolve_paths(fields: dict[str, Any], folder: Path, adapter_names: Collection[str]) -> None:
-    """Does so for every path in a line's fields, in place."""
+    """Applies `resolve_path` to every path in a line's fields, in place."""
 
     def resolve_image(name: Any) -> str:
         if not isinstance(name, str):

@@ -34,7 +34,7 @@ def run_lines(
 ) -> Iterator[LineResult]:
     """In order. `folder` is the input's, and `defaults` are the `flags`, parsed."""
     in_progress: deque[tuple[int, Any, int]] = deque()  # each line's number, id and embeddings
-    embeds = model.task.array_key == "embeddings"
+    embeds = model.task.gives_embeddings
     width = cache(lambda: _embedding_width(model) if isinstance(model, Embedder) else 0)
 
     def parse(fields: dict[str, Any], number: int) -> TaskRequest:

@@ -10,7 +10,7 @@ import rbln_cli
 from rbln_cli import RblnError, RecipeError
 from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import shipped_recipes
-from rbln_cli.targets.npu.families import NPU_FAMILIES, task_of
+from rbln_cli.targets.npu.families import NPU_FAMILIES, vendor_task
 from tests import tiny
 from tests.targets.npu import true_shapes
 from tests.targets.npu.checks import REFUSED
@@ -121,7 +121,7 @@ def test_what_the_vendor_lacks_is_refused_in_the_plan(family, keys, message, npu
 def test_every_family_has_a_row_that_allows_or_refuses_it():
     assert {family.architecture for family in FAMILIES} <= NPU_FAMILIES.keys()
     known = {(family.architecture, family.task) for family in FAMILIES}
-    assert {(architecture, task_of(architecture)) for architecture, _ in known} <= known
+    assert {(architecture, vendor_task(architecture)) for architecture, _ in known} <= known
 
 
 def test_a_family_with_no_row_is_refused(npu_recipe, monkeypatch):
@@ -146,7 +146,7 @@ def test_a_family_with_no_row_is_refused(npu_recipe, monkeypatch):
     ],
 )
 def test_a_vendor_class_gets_the_task_of_its_head(architecture, task):
-    assert task_of(architecture) == task
+    assert vendor_task(architecture) == task
 
 
 @pytest.mark.parametrize("target", ["cpu", "npu"])

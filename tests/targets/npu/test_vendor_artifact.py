@@ -39,6 +39,8 @@ def test_a_folder_that_the_vendor_made_runs(stand_in, npu_checkpoint, here, caps
         rbln_cli.load(folder), tiny.load_reference(source), 1e-4, inputs, messages=messages
     )
     assert in_process(capsys, "run", folder, "-p", "Hi", "--max-new-tokens", 3)["token_ids"]
+    with pytest.raises(ArtifactError, match="is not an artifact: it has no manifest"):
+        rbln_cli.push(folder, "me/theirs")
 
     class Payload:
         def __reduce__(self):
@@ -132,7 +134,7 @@ def test_the_class_that_was_compiled_decides_the_task(stand_in, npu_checkpoint, 
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("bert", {"model_input_names": ["input_ids"]}, "read its padding"),
+        ("bert", {"model_input_names": ["input_ids"]}, "attend to its padding"),
         ("llava_next_siglip", {"language_model": LANGUAGE}, r"image_features.*\[1, 36, 48\]"),
         ("blip2", {"language_model": LANGUAGE}, r"encoder_hidden_states.*\[1, 37, 24\]"),
         ("llama_bare", {"use_attention_mask": True, "use_position_ids": True}, "see those after"),

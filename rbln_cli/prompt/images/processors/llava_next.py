@@ -8,11 +8,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from rbln_cli.artifact.manifest import Vision
-from rbln_cli.prompt.images.processors.base import (
-    Image,
-    Side,
-    Tokens,
-)
+from rbln_cli.prompt.images.processors.base import Image, Side, Tokens
 from rbln_cli.prompt.images.processors.clip import ClipProcessor
 
 

@@ -118,7 +118,7 @@ class LanguageModel:
         if chunk != length:
             yield f"prefill_chunk_size {chunk} must equal max_seq_len for this model; leave it out"
         if self.options["attn_impl"] != "eager":
-            yield "this model reads a text as one chunk, which cannot span partitions; use eager"
+            yield "a text is prefilled as one chunk, which cannot span partitions; use eager"
         if length > (window := min(filter(None, self.config.windows), default=length)):
             yield f"optimum-rbln ignores this model's sliding window; set max_seq_len to {window}"
 

@@ -15,7 +15,7 @@ import transformers
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.checkpoint.source import Source
-from rbln_cli.compiler.plan import Weights, write_assets
+from rbln_cli.compiler.plan import WeightSources, write_assets
 from rbln_cli.compiler.vendor_config import nest
 from rbln_cli.errors import RecipeError
 from rbln_cli.progress import Progress
@@ -41,7 +41,7 @@ def check_sdk(plan: NpuPlan) -> None:
 
 
 def write_artifact(
-    plan: NpuPlan, weights: Weights, staging: Staging, progress: Progress
+    plan: NpuPlan, weights: WeightSources, staging: Staging, progress: Progress
 ) -> Manifest:
     configs = {}
     with TemporaryDirectory(dir=staging.folder) as scratch:

@@ -40,9 +40,8 @@ class NpuEncoder(NpuDevice):
         for text in text_inputs:
             self._check_inputs(text)
         kind = self._family.text_encoder
-        encode = {"masked": self._masked, "unmasked": self._unmasked, "prefill": self._prefill}[
-            kind
-        ]
+        encoders = {"masked": self._masked, "unmasked": self._unmasked, "prefill": self._prefill}
+        encode = encoders[kind]
         batch_size = 1 if kind == "prefill" else self._text.rbln_config.batch_size
         # Texts of similar length share a batch, so that it can take a short bucket.
         order = sorted(range(len(text_inputs)), key=lambda index: len(text_inputs[index].token_ids))
