@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from rbln_cli import refs
-from rbln_cli.artifact.manifest import MANIFEST
-from rbln_cli.artifact.reader import Artifact, not_an_artifact
+from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
@@ -102,15 +101,13 @@ def push(ref: Ref, repo: str, *, private: bool = False, progress: Progress = SIL
 
     _expect("repo", repo, isinstance(repo, str), "a name like 'org/name'")
     repo = hub_push.check_destination(repo)  # before a compile that may take minutes
-    artifact = _open(ref, progress)
-    if not artifact.has(MANIFEST):  # optimum-rbln made the folder
-        raise not_an_artifact(artifact.path)
+    artifact = _open(ref, progress, needs_manifest=True)
     task = task_of(artifact)
     example = task.vision_card if artifact.manifest.vision and task.vision_card else task.card
     return hub_push.push(artifact, example, repo, private, progress)
 
 
-def _open(ref: Ref | None, progress: Progress) -> Artifact:
+def _open(ref: Ref | None, progress: Progress, needs_manifest: bool = False) -> Artifact:
     _expect("ref", ref, ref is None or _is_path(ref), "the path of an artifact or a recipe")
     _check_progress(progress)
     if not isinstance(ref, str | Path | None):
@@ -118,7 +115,7 @@ def _open(ref: Ref | None, progress: Progress) -> Artifact:
 
         if isinstance(ref, Outcome) and ref.status != "dry_run":
             return _open_outcome(ref, progress)
-    return refs.open_artifact(ref, lambda recipe: compile(recipe, progress=progress), progress)
+    return refs.open_artifact(ref, partial(compile, progress=progress), progress, needs_manifest)
 
 
 def _open_outcome(outcome: "Outcome", progress: Progress) -> Artifact:

@@ -30,12 +30,16 @@ def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
 
 
 def open_artifact(
-    ref: Ref | None, compile: Callable[[Ref], object], progress: Progress = SILENT
+    ref: Ref | None,
+    compile: Callable[[Ref], object],
+    progress: Progress = SILENT,
+    needs_manifest: bool = False,
 ) -> Artifact:
-    """`compile` is called with a recipe whose artifact is missing or stale."""
+    """`compile` is called with a recipe whose artifact is missing or stale. `needs_manifest`
+    refuses a folder that optimum-rbln made."""
     found = _resolve(ref, progress)
     if isinstance(found, Path):
-        artifact = _open_folder(found)
+        artifact = Artifact(found) if needs_manifest else _open_folder(found)
     else:
         name, recipe = found
         artifact = open_compiled(recipe, name, lambda: compile(name), progress)

@@ -95,8 +95,7 @@ def test_local_paths_stay_here(hub, adapted, tmp_path_factory):
     assert root in before["manifest.json"]
     model = rbln_cli.load(rbln_cli.push(adapted, REPO).ref)
     assert [name for name, content in hub.files(REPO).items() if root in content] == []
-    assert contents(adapted) == before
-    assert "/no_think" in model.build_prompt("Hi").text  # the recipe's system prompt is no path
+    assert contents(adapted) == before and model.defaults["system"] == "/no_think"
     asked = {"adapter": "a", "max_new_tokens": 5, "temperature": 0}
     assert model.generate("Hi", **asked).text == rbln_cli.load(adapted).generate("Hi", **asked).text
 

@@ -45,12 +45,6 @@ class Snapshot(platform.NativePath):
         return self.parents[1].name.removeprefix("models--").replace("--", "/")
 
 
-def not_an_artifact(path: Path) -> ArtifactError:
-    return ArtifactError(
-        f"{path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes one from a recipe"
-    )
-
-
 class Artifact:
     _is_closed = False
 
@@ -139,7 +133,10 @@ class Artifact:
             if error.errno in (errno.EACCES, errno.EMFILE):
                 raise ArtifactError(f"cannot read {self.path / name}: {error.strerror}") from None
             if name == MANIFEST and error.errno == errno.ENOENT:
-                raise not_an_artifact(self.path) from None
+                raise ArtifactError(
+                    f"{self.path} is not an artifact: it has no {MANIFEST}; `rbln compile` makes "
+                    "one from a recipe"
+                ) from None
             raise self.damaged(name, str(error.strerror).lower()) from None
         if content is None:
             raise self.damaged(name, "it is not a plain file")

@@ -21,7 +21,6 @@ def inspect(
     from rbln_cli import refs, targets
     from rbln_cli.artifact.manifest import VENDOR_CONFIG
     from rbln_cli.artifact.reader import Artifact
-    from rbln_cli.tasks.base.task import task_of
 
     path, graphs = refs.find_artifact(ref, progress=TerminalProgress()), {}
     if (config := refs.read_vendor_config(path)) is not None:
@@ -32,12 +31,14 @@ def inspect(
             raise ArtifactError(f"optimum-rbln made {path}, so it has no hashes; drop --check")
     else:
         artifact = Artifact(path)
-        task_of(artifact)  # refuses modules that do not suit the task, as a load would
         manifest, graphs = artifact.manifest, artifact.all_graphs()
         config = artifact.json(VENDOR_CONFIG)
         summary = targets.find(manifest.target).summarize(path, manifest, config, graphs)
     print_note(f"Using {refs.display_path(path)} (target {summary['target']})")
     if check:
+        from rbln_cli.tasks.base.task import task_of
+
+        task_of(artifact)  # refuses modules that do not suit the task; it is slow to import
         with TerminalProgress().task("Checking", len(manifest.files), "files") as update:
             for done, name in enumerate(manifest.files, 1):
                 artifact.check(name)

@@ -41,7 +41,8 @@ class Family(NamedTuple):
                 from rbln_cli.models.bart import build
             case "depth_anything":
                 from rbln_cli.models.depth_anything import build
-            case _:  # one of DECODERS
+            case _:
+                assert self.model_type in DECODERS, f"Family.build has no case for {self}"
                 from rbln_cli.models.language_model import build
         return build(config, self)
 

@@ -108,11 +108,11 @@ def test_an_unknown_part_of_an_op_is_named(change, words, target, own_artifact):
     assert str(inspected.exception) == str(caught.value)
 
 
-def test_inspect_refuses_modules_that_do_not_suit_the_task(own_artifact):
+def test_a_check_refuses_modules_that_do_not_suit_the_task(own_artifact):
     folder = own_artifact("llama")
     manifest = json.loads((folder / "manifest.json").read_text())
     (folder / "manifest.json").write_text(json.dumps(manifest | {"task": "depth"}))
-    inspected = CliRunner().invoke(app, ["inspect", str(folder)])
+    inspected = CliRunner().invoke(app, ["inspect", "--check", str(folder)])
     assert "do not suit the task 'depth'" in str(inspected.exception)
 
 

@@ -43,9 +43,9 @@ class LoadedModel(Generic[RunnerT]):
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
         self.task = task_of(artifact)
         self.adapters = Adapters(artifact, progress)
+        self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
         try:
-            generation = self.manifest.recipe.get("generation", {})
-            self.recipe_generation = msgspec.convert(generation, Generation)
+            _ = self.recipe_generation
         except msgspec.ValidationError as error:
             raise artifact.damaged(MANIFEST, error) from None
         self._open()
@@ -70,6 +70,11 @@ class LoadedModel(Generic[RunnerT]):
     def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Any]:
         """Yields each request's result or its RequestError, in order. It reads little ahead."""
         raise NotImplementedError
+
+    @property
+    def recipe_generation(self) -> Generation:
+        """`defaults`, which a program may change, as a typed record."""
+        return msgspec.convert(self.defaults, Generation)
 
     @property
     def runner(self) -> RunnerT:
