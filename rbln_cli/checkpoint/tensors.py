@@ -50,7 +50,7 @@ class CheckpointTensors:
     def dtype(self) -> str:
         return float_format(max(self.tensors.values(), key=lambda tensor: tensor.size))
 
-    def fit(self, model: TorchModel) -> None:
+    def check_and_untie(self, model: TorchModel) -> None:
         """Checks every tensor against the model, and unties the model's head if it must."""
         for name, parameter in model.named_parameters():
             if name in model.fallbacks and name not in self.tensors:

@@ -139,7 +139,7 @@ def run(
         elif files and input is not None:
             raise RequestError("--input holds the prompts, so put the text of --file in its lines")
         if ray is None:
-            request = model.check_defaults(request)  # before standard input is waited for
+            request = model.prepare_defaults(request)  # before standard input is waited for
 
         # 3. Standard input fills the task's main field, unless a flag has.
         if not stdin_is_taken:

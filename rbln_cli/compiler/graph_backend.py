@@ -57,7 +57,7 @@ def plan_artifact(base: ModelPlan) -> GraphPlan:
         )
     dtype = base.declared_dtype or base.stored_dtype
     decoder = settings.decoder_settings(recipe, source, model, base.text, dtype)
-    batched = decoder or base.text
+    batched = decoder or base.text  # a vision tower has no batch size
     batch_size = batched.batch_size if batched else 1
     by_role = signatures(decoder, base.text, base.vision)
     modules = {

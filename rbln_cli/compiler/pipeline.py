@@ -57,7 +57,7 @@ class Outcome:
 def compile_recipe(
     recipe: Recipe, force: bool = False, dry_run: bool = False, progress: Progress = SILENT
 ) -> Outcome:
-    targets.find(recipe.target)
+    targets.find(recipe.target)  # refuses an unknown one
     output = _output(recipe)
     check_replaceable(output)
     source = find_source(recipe, progress)
@@ -76,13 +76,13 @@ def compile_recipe(
 
         # Each file is hashed before it is read, and again at the end. Otherwise a mix of two saves
         # of a checkpoint could pass as up to date.
-        settings_read = staleness.provenance(source, adapters, progress)
+        before_plan = staleness.provenance(source, adapters, progress)
         backend, plan = _plan(recipe, source, adapters, progress)
         backend.check_tools(plan)
 
         source = fetch_weights(source, progress)
         provenance = staleness.provenance(source, adapters, progress)
-        read = structs.replace(settings_read, files=provenance.files | settings_read.files)
+        as_read = structs.replace(before_plan, files=provenance.files | before_plan.files)
         with locked(output, progress):
             from rbln_cli.compiler.plan import WeightSources, open_checkpoint
 
@@ -96,8 +96,8 @@ def compile_recipe(
             staging = Staging(output)
             manifest = backend.write(plan, weights, staging, progress)
 
-            now = staleness.provenance(source, adapters, progress)
-            if change := staleness.source_change(read, now):
+            at_end = staleness.provenance(source, adapters, progress)
+            if change := staleness.source_change(as_read, at_end):
                 raise RecipeError(f"during the compile, {change}; compile again once it is saved")
             staging.commit(_stamp(manifest, recipe, provenance))
             return _finish("compiled", Artifact(output), recipe)

@@ -187,12 +187,12 @@ def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Ma
         return plan, {}
     base = plan.base
     checkpoint = CheckpointTensors(source, base.model.prefixes)
-    tie = base.model.tie
-    checkpoint.fit(base.model)
+    tie_before = base.model.tie
+    checkpoint.check_and_untie(base.model)
     for name, adapter in plan.adapters.items():
         peft_base.check_copies(name, adapter.folder.base_copies, checkpoint.tensors)
     has_other_dtype = not base.declared_dtype and checkpoint.dtype != base.stored_dtype
-    if base.model.tie != tie or has_other_dtype:
+    if base.model.tie != tie_before or has_other_dtype:
         plan = backend.plan(replace(base, stored_dtype=checkpoint.dtype))
     if base.embedding and "logit_scale" in checkpoint.tensors:
         scale = math.exp(to_float32(checkpoint.tensors["logit_scale"]).item())

@@ -86,7 +86,7 @@ class Engine:
         salt = job.lora.digests["decoder"] if job.lora else bytes(32)
         seq = Sequence(token_ids, salt if job.use_caches else os.urandom(32), group=job.group)
         seq.max_cached_tokens = min(job.output_positions, default=None)
-        if job.group:  # group 0 has the engine to itself
+        if job.group:  # only a server groups its jobs, so that clients share each step
             seq.max_prefill_tokens = self._max_prefill_tokens
         state = _JobState(job, NgramProposer(self._vocab_size) if job.speculate else None)
         for item in job.prompt.placeholders:
@@ -242,7 +242,7 @@ class Engine:
             state = self._states[seq]
             paused, state.encoding = state.encoding, None
             work = paused or self._encoder_cache.encode(state.job, seq, state.embeddings)
-        is_mid_tile = next(work, None)
+        is_mid_tile = next(work, None)  # False between tiles, and None once all are encoded
         if is_mid_tile:
             self._mid_tile = seq, work
         elif is_mid_tile is not None:

@@ -15,7 +15,7 @@ class SchedulerStats(NamedTuple):
     num_blocks: int = 0
 
 
-class Device(Protocol):
+class BaseRunner(Protocol):
     def describe(self) -> dict[str, Any]:
         """The hardware and its settings, for a benchmark's report."""
 
@@ -23,7 +23,7 @@ class Device(Protocol):
         """Memory bandwidth in bytes a second, or None where it is not measured."""
 
 
-class Runner(Device, Protocol):
+class Runner(BaseRunner, Protocol):
     """Generates with a decoder-only model. It is not thread-safe."""
 
     batch_size: int
@@ -39,7 +39,7 @@ class Runner(Device, Protocol):
     def scheduler_stats(self) -> SchedulerStats: ...
 
 
-class Encoder(Device, Protocol):
+class Encoder(BaseRunner, Protocol):
     """Encodes whole texts and images. It is not thread-safe."""
 
     def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
@@ -51,7 +51,7 @@ class Encoder(Device, Protocol):
 Beam = tuple[int, ...]  # a decoder's tokens so far, from its start token on
 
 
-class Seq2Seq(Device, Protocol):
+class Seq2Seq(BaseRunner, Protocol):
     """Generates with an encoder-decoder model. Each running text has one of the batch's slots."""
 
     slots: int

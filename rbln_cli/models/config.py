@@ -9,7 +9,8 @@ from rbln_cli.errors import RecipeError
 if TYPE_CHECKING:
     from torch import Tensor
 
-# From our name for a part, such as "q", to its path in a checkpoint. An unlisted part is absent.
+# From our name for a part, such as "q", to its path in a checkpoint. An optional part, such as
+# "q_norm", is absent unless it is listed.
 Names = Mapping[str, str]
 
 PROJECTIONS = {part: f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")}

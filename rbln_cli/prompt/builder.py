@@ -133,7 +133,7 @@ class PromptBuilder(Preprocessor):
                 f"the prompt holds {self._placeholder} {len(rest)} times, for {len(images)} "
                 "images; it needs one for each"
             )
-        runs = []
+        runs = []  # of image tokens
         for image, after in zip(images, rest, strict=True):
             image_runs, image_text = self._prepare(image)
             runs += image_runs

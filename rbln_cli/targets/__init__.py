@@ -10,7 +10,7 @@ from rbln_cli.recipe import RUNTIME_KEYS
 if TYPE_CHECKING:
     from rbln_cli.artifact.reader import Artifact
     from rbln_cli.compiler.plan import Backend
-    from rbln_cli.engine.protocols import Device
+    from rbln_cli.engine.protocols import BaseRunner
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _id_list(ids: Any) -> Any:
 @dataclass(frozen=True)
 class Target:
     backend: Callable[[], "Backend[Any]"]  # gives the target's steps of a compile
-    open: Callable[["Artifact", RuntimeOptions], "Device"]
+    open: Callable[["Artifact", RuntimeOptions], "BaseRunner"]
     # From a path, a manifest, the vendor's config and the graphs to what `inspect` prints.
     summarize: Callable[..., dict[str, Any]]
     options: tuple[str, ...]  # the RuntimeOptions that it honours
@@ -61,19 +61,19 @@ def _npu_backend() -> "Backend[Any]":
     return BACKEND
 
 
-def _open_cpu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+def _open_cpu(artifact: "Artifact", options: RuntimeOptions) -> "BaseRunner":
     from rbln_cli.targets.cpu import executor
 
     return executor.open_runner(artifact, options)
 
 
-def _open_cuda(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+def _open_cuda(artifact: "Artifact", options: RuntimeOptions) -> "BaseRunner":
     from rbln_cli.targets.cuda import executor
 
     return executor.open_runner(artifact, options)
 
 
-def _open_npu(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+def _open_npu(artifact: "Artifact", options: RuntimeOptions) -> "BaseRunner":
     from rbln_cli.targets.npu.run import loader
 
     return loader.open_runner(artifact, options)
@@ -131,7 +131,7 @@ def automatic() -> str:
     return "npu" if sdk.devices() else "cpu"
 
 
-def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "Device":
+def open_runner(artifact: "Artifact", options: RuntimeOptions) -> "BaseRunner":
     name = artifact.manifest.target
     target = find(name)
     for field in fields(options):

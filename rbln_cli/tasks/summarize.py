@@ -18,7 +18,7 @@ from rbln_cli.engine.protocols import Seq2Seq
 from rbln_cli.engine.reply import Completion, Timings, Usage, token_logprobs
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.inputs import TextInput
-from rbln_cli.sampling import SEARCH_KEYS, SETTING_TYPES, Search, SearchFields, resolve_sampling
+from rbln_cli.sampling import SEARCH_KEYS, Search, SearchFields, resolve_sampling
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
 from rbln_cli.tasks.base.request import EMPTY_REQUEST, AdapterName, TaskRequest
@@ -212,7 +212,11 @@ def _display(result: Completion, names: InputNames) -> Display:
     return Display(result.text.strip(), note=note)
 
 
-_SETTINGS = [key for key in SETTING_TYPES if key not in ("stop", "speculate")]
+# Those that engine/beams.py honours. Any other is refused.
+_SETTINGS = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
+    *("ignore_eos", "logprobs", *SEARCH_KEYS),
+)
 TASK = Task(
     name="summarize",
     model_class=Summarizer,

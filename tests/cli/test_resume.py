@@ -82,7 +82,7 @@ def run_job(model, lines=None, output="out.jsonl", resume=True, name="in.jsonl",
         write_lines(lines)
     flags = BRIEF | flags if model.manifest.task == "chat" else flags
     batch = Batch(model.artifact, name, Path(output), flags, resume, TerminalProgress())
-    return 1 if batch.run(model, model.check_defaults(model.parse(flags))) else 0
+    return 1 if batch.run(model, model.prepare_defaults(model.parse(flags))) else 0
 
 
 def piped(lines):

@@ -70,7 +70,7 @@ def test_the_eager_model_matches_transformers(family, recipe, reference):
     source = fetch_weights(find_source(load_recipe(recipe(family))))
     model = source.family.build(source.config())
     checkpoint = CheckpointTensors(source, model.prefixes)
-    checkpoint.fit(model)
+    checkpoint.check_and_untie(model)
     state = {
         name: torch.tensor(to_float32(checkpoint.tensors[name])) for name in model.state_dict()
     }

@@ -23,7 +23,7 @@ from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
 from rbln_cli.engine.job import Outputs
-from rbln_cli.engine.protocols import Device
+from rbln_cli.engine.protocols import BaseRunner
 from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError
 from rbln_cli.graph import EXTENTS
@@ -47,7 +47,7 @@ def chosen_isa() -> str:
     return name
 
 
-def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
+def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
     memory = plan_memory(artifact.manifest)
     if shortfall := memory.shortfall():
         raise RblnError(shortfall)

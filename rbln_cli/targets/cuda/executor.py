@@ -15,7 +15,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step
 from rbln_cli.engine.job import Outputs
-from rbln_cli.engine.protocols import Device
+from rbln_cli.engine.protocols import BaseRunner
 from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.graph import EXTENTS, Graph, Op
@@ -33,7 +33,7 @@ PROBE_BYTES = 1 << 30
 _OOM_ADVICE = "free some of it, lower max_seq_len, batch_size or prefill_chunk_size, or quantize"
 
 
-def open_runner(artifact: Artifact, options: RuntimeOptions) -> Device:
+def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
     manifest = artifact.manifest
     device = devices.find_device(options.device)
     # The CPU's executor checks every operand as it binds, and touches no memory until it runs.

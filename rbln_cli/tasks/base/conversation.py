@@ -40,7 +40,7 @@ class Chat:
                     f"unknown setting '{key}'; {suggest(key, Settings.__annotations__)}"
                 )
         merged = {**self.settings, **settings}
-        checked = self.model.check_defaults(self.model.parse(merged))
+        checked = self.model.prepare_defaults(self.model.parse(merged))
         if checked.json_schema is not None:
             merged["json_schema"] = checked.json_schema  # in place of its file's name
         self.settings = {key: value for key, value in merged.items() if value is not None}

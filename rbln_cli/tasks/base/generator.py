@@ -83,9 +83,9 @@ class TextGenerator(LoadedModel[Runner]):
                 raise RequestError(f"unknown field '{key}'; {suggest(key, self.task.fields)}")
         return parse_request(fields, defaults)
 
-    def check_defaults(self, defaults: TaskRequest) -> TaskRequest:
+    def prepare_defaults(self, defaults: TaskRequest) -> TaskRequest:
         """The images come back decoded, so that a batch decodes them once."""
-        super().check_defaults(defaults)
+        super().prepare_defaults(defaults)
         self.sampling(defaults)
         self.constraint(defaults.json_schema)
         return replace(defaults, images=tuple(ImageLoader().read_all(defaults.images)))
@@ -107,9 +107,16 @@ class TextGenerator(LoadedModel[Runner]):
         if builder is not self.prompts:
             rules = rules.with_end_ids(builder.end_id)
         constraint = partial(self.constraint, request.json_schema, rules.end_ids)
-        shared = (builder.tokenizer, rules, self.decoder.max_seq_len, started, constraint)
+        make_reply = partial(
+            Reply,
+            tokenizer=builder.tokenizer,
+            rules=rules,
+            max_seq_len=self.decoder.max_seq_len,
+            started=started,
+            make_constraint=constraint,
+        )
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
-        return [Reply(prompt, lora, structs.replace(sampling, seed=s), *shared) for s in seeds]
+        return [make_reply(prompt, lora, structs.replace(sampling, seed=seed)) for seed in seeds]
 
     def sampling(self, request: TaskRequest = EMPTY_REQUEST) -> Sampling:
         """The request's settings, over the recipe's, over the checkpoint's."""

@@ -10,7 +10,7 @@ import msgspec
 from rbln_cli import platform, targets
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.engine.protocols import Device
+from rbln_cli.engine.protocols import BaseRunner
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.recipe.schema import Generation
@@ -20,7 +20,7 @@ from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest
 from rbln_cli.tasks.base.task import task_of
 
 T = TypeVar("T")
-RunnerT = TypeVar("RunnerT", bound=Device)
+RunnerT = TypeVar("RunnerT", bound=BaseRunner)
 # An item of a batch: a request, the error of one that did not parse, or None while the source has
 # nothing ready, which lets the requests in progress advance.
 BatchItem = TaskRequest | RequestError | None
@@ -62,8 +62,9 @@ class LoadedModel(Generic[RunnerT]):
         """Refuses any field that the task does not take, and parses the others."""
         raise NotImplementedError
 
-    def check_defaults(self, defaults: TaskRequest) -> TaskRequest:
-        """Finds any error in a command's flags once, before standard input or a batch is read."""
+    def prepare_defaults(self, defaults: TaskRequest) -> TaskRequest:
+        """`defaults` are a command's flags, which a batch's lines or piped text then add to. This
+        finds any error in them once, before those are read."""
         self.adapters.find(defaults.adapter)
         return defaults
 

@@ -39,7 +39,7 @@ class TaskRequest:
     adapter: AdapterName | None = None
     json_schema: dict[str, Any] | None = None
     output: str | None = None
-    sampling: Search = Search()  # noqa: RUF009
+    sampling: Search = Search()  # with the settings of beam search  # noqa: RUF009
 
 
 EMPTY_REQUEST = TaskRequest()

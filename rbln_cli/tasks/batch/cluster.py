@@ -79,7 +79,7 @@ class Worker:
         model = spec.load(spec.ref, **vars(spec.options))
         if fingerprint(model.artifact) != spec.digest:
             raise RblnError(f"its {spec.ref} is not the same artifact as this machine's; copy it")
-        self._defaults = model.check_defaults(model.parse(spec.flags))
+        self._defaults = model.prepare_defaults(model.parse(spec.flags))
         return model
 
 
