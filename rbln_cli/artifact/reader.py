@@ -103,7 +103,7 @@ class Artifact:
         self.manifest = self.decode(MANIFEST, Manifest)
         self.decode(MANIFEST, RecipeKeys)
         if self.manifest.task not in TASK_NAMES:
-            raise self._unknown(MANIFEST, f"the task {self.manifest.task!r:.60}")
+            raise self.unknown(MANIFEST, f"the task {self.manifest.task!r:.60}")
         for name in (*self.manifest.files, *(a.path for a in self.manifest.adapters.values())):
             parts = PurePosixPath(name).parts
             if not parts or parts[0].startswith("/") or ".." in parts or "\0" in name:
@@ -151,7 +151,7 @@ class Artifact:
             )
         return ArtifactError(f"{self.path / name} is damaged: {cause}; {advice}")
 
-    def _unknown(self, name: str, what: str) -> ArtifactError:
+    def unknown(self, name: str, what: str) -> ArtifactError:
         return ArtifactError(
             f"{self.path / name} has {what}, which this rbln does not know; upgrade rbln, or "
             "compile the recipe again with --force"
@@ -186,7 +186,7 @@ class Artifact:
         except (ValueError, RecursionError) as error:
             if match := _UNKNOWN_FIELD.fullmatch(str(error)):
                 place = f" under {match[2]}" if match[2] else ""
-                raise self._unknown(name, f"the key {match[1]!r:.60}{place}") from None
+                raise self.unknown(name, f"the key {match[1]!r:.60}{place}") from None
             raise self.damaged(name, error) from None
 
     def json(self, name: str) -> dict[str, Any]:
@@ -208,7 +208,7 @@ class Artifact:
         graph = self.decode(name, Graph)
         for number, op in enumerate(graph.ops):
             if unknown := find_unknown(op):
-                raise self._unknown(name, f"{unknown} in op {number}")
+                raise self.unknown(name, f"{unknown} in op {number}")
         return graph
 
     def all_graphs(self) -> dict[str, dict[str, Graph]]:

@@ -80,6 +80,8 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
         names = ", ".join(expected.capacities)
         raise artifact.damaged(MANIFEST, f"the {role} needs the graphs {names}")
     for name, graph in graphs.items():
+        if extra := graph.inputs.keys() - expected.inputs.keys():
+            raise artifact.unknown(module.path(f"{name}.json"), f"the input {min(extra)!r:.60}")
         if not (_has_signature(graph, expected, role) and _has_layers(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
     return graphs

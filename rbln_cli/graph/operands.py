@@ -46,6 +46,12 @@ OPERANDS = {
     "average_pool": Operands("x", attributes="factor columns"),
     "resize": Operands("x", attributes="columns height width mode align_corners"),
 }
+# The values of the attributes that are text.
+CHOICES = {
+    "activation": ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"),
+    "format": ("float32", "float16", "bfloat16", "fp8", "int8", "int4"),
+    "mode": ("bilinear", "bicubic"),
+}
 _SETS = {kind: [set(names.split()) for names in known] for kind, known in OPERANDS.items()}
 
 
@@ -61,4 +67,7 @@ def find_unknown(op: Op) -> str | None:
     ):
         if not known.issuperset(names):
             return f"the {op.kind} {noun} {min(names.keys() - known)!r:.60}"
+    for name, value in op.attributes.items():
+        if name in CHOICES and value not in CHOICES[name]:
+            return f"the {op.kind} {name} {value!r:.60}"
     return None

@@ -12,7 +12,7 @@ from rbln_cli import ArtifactError
 from rbln_cli.artifact import recipe_keys
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.cli.main import app
-from rbln_cli.graph.operands import OPERANDS
+from rbln_cli.graph.operands import CHOICES, OPERANDS
 from rbln_cli.models import ops
 from rbln_cli.recipe.schema import Recipe
 from tests import tiny
@@ -46,6 +46,7 @@ def test_the_table_of_operands_matches_the_definitions():
     definitions["linear"].remove("axes")  # applied when the weight is packed
     expected = {kind: names | ADDED.get(kind, set()) for kind, names in definitions.items()}
     assert {kind: set(" ".join(known).split()) for kind, known in OPERANDS.items()} == expected
+    assert set(CHOICES["activation"]) == set(ops.ACTIVATIONS)
 
 
 def test_the_table_of_operands_is_what_the_compiler_writes(recipe):
@@ -95,6 +96,11 @@ def test_the_reader_knows_the_keys_of_the_recipe_schema():
         (lambda op: op["tensors"].update(zeros="norm.weight"), "the linear tensor 'zeros' in op 3"),
         (lambda op: op["attributes"].update(clip=8), "the linear attribute 'clip' in op 3"),
         (lambda op: op["attributes"].update(bias=1), "the linear attribute 'bias' in op 3"),
+        (lambda op: op["attributes"].update(format="int2"), "the linear format 'int2' in op 3"),
+        (
+            lambda op: op["attributes"].update(activation="mish"),
+            "the linear activation 'mish' in op 3",
+        ),
         (lambda op: op.update(cache="state"), "the key 'cache' under ops[3]"),
     ],
 )
@@ -106,6 +112,13 @@ def test_an_unknown_part_of_an_op_is_named(change, words, target, own_artifact):
     assert f"prefill.json has {words}, {ADVICE}" in str(caught.value)
     inspected = CliRunner().invoke(app, ["inspect", str(folder)])
     assert str(inspected.exception) == str(caught.value)
+
+
+def test_an_unknown_input_of_a_graph_is_named(own_artifact):
+    folder = own_artifact("llama")
+    edit(folder, "prefill.json", lambda graph: graph["inputs"].update(mask=0))
+    with pytest.raises(ArtifactError, match=f"prefill.json has the input 'mask', {ADVICE}"):
+        rbln_cli.load(folder)
 
 
 def test_a_check_refuses_modules_that_do_not_suit_the_task(own_artifact):
