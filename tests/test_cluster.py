@@ -74,10 +74,10 @@ def test_a_killed_worker_or_command_loses_and_repeats_no_line(address, artifact,
     with subprocess.Popen([sys.executable, "-m", "rbln_cli", *flags]) as job:
         wait_for(50)
         everyone = psutil.Process(os.getpid()).children(recursive=True)
-        engines = [one for one in everyone if "(Engine)" in " ".join(one.cmdline())]
-        assert len(engines) == 2
-        for engine in engines:
-            engine.kill()
+        workers = [one for one in everyone if "(Worker)" in " ".join(one.cmdline())]
+        assert len(workers) == 2
+        for worker in workers:
+            worker.kill()
         wait_for(800)
         job.kill()
     assert "Resuming" in rbln(*flags, "--resume").stderr
