@@ -100,6 +100,12 @@ def test_local_paths_stay_here(hub, adapted, tmp_path_factory):
     assert model.generate("Hi", **asked).text == rbln_cli.load(adapted).generate("Hi", **asked).text
 
 
+def test_a_folder_that_optimum_rbln_made_is_not_pushed(hub, tmp_path):
+    (tmp_path / "rbln_config.json").write_text('{"optimum_rbln_version": "0.12.0"}')
+    with pytest.raises(rbln_cli.ArtifactError, match="is not an artifact: it has no manifest"):
+        rbln_cli.push(tmp_path, REPO)
+
+
 def test_paths_in_configs_stay_here_too(hub, own_artifact):
     folder, entry = own_artifact("llama"), {"lora_name": "a", "lora_path": "/home/me/adapters/a"}
     amend(folder, "rbln_config.json", lora_config={"adapters": [entry]})

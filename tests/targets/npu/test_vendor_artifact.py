@@ -39,8 +39,6 @@ def test_a_folder_that_the_vendor_made_runs(stand_in, npu_checkpoint, here, caps
         rbln_cli.load(folder), tiny.load_reference(source), 1e-4, inputs, messages=messages
     )
     assert in_process(capsys, "run", folder, "-p", "Hi", "--max-new-tokens", 3)["token_ids"]
-    with pytest.raises(ArtifactError, match="is not an artifact: it has no manifest"):
-        rbln_cli.push(folder, "me/theirs")
 
     class Payload:
         def __reduce__(self):
