@@ -101,13 +101,14 @@ test-faults: install
 	RBLN_FAULT_STRIDE=1 $(BIN)/pytest -q -n 2 tests/compiler/test_faults.py
 
 # The thread pool and the kernels under ThreadSanitizer, which needs fixed addresses, and would take
-# other libraries' threads for races.
+# other libraries' threads for races. The fork test's own process loads the ordinary build, whose
+# atomics the sanitizer cannot see.
 test-threads: install
 	$(call build_variant,thread,-DCMAKE_BUILD_TYPE=Sanitized -DRBLN_SANITIZE=thread)
 	$(call with_variant,thread) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 		TOKENIZERS_PARALLELISM=false \
 		setarch -R env $(call preload,libtsan) $(BIN)/python -m pytest -q --capture=sys tests/targets/cpu \
-		tests/engine/test_same_answer.py -k "not thousand and not interrupt"
+		tests/engine/test_same_answer.py -k "not thousand and not interrupt and not fork"
 
 # The NEON kernels under qemu-user. On Debian 12, needs qemu-user and g++-aarch64-linux-gnu.
 test-neon: install

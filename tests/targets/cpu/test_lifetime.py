@@ -33,7 +33,9 @@ def test_the_child_of_a_fork_can_run_close_and_exit(artifact):
     subprocess.run([sys.executable, "-c", FORK, artifact("llama")], check=True, timeout=200)
 
 
-def test_closed_models_hold_no_descriptors(artifact, checkpoint, tmp_path):
+def test_closed_models_hold_no_descriptors(artifact, checkpoint, tmp_path, monkeypatch):
+    # A sanitizer's own memory would be past the limit of the process that follows a schema.
+    monkeypatch.delenv("LD_PRELOAD", raising=False)
     adapters = {"a": tiny.save_adapter(checkpoint("llama"), tmp_path)}
     chat, others = artifact("llama", adapters=adapters), [artifact("bert"), artifact("bart")]
     before, closed = len([*Path("/proc/self/fd").iterdir()]), []
