@@ -113,7 +113,7 @@ def test_the_manual_s_ci_scripts_run(here):
     blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.S)
     Path("model.yaml").write_text(dict(blocks)["yaml"])
     script = "".join(text for language, text in blocks if language == "sh")
-    # No test judges speed, so the gate lets any pass.
+    assert "$MAX_SLOWER" in script  # no test judges speed, so the gate is set to let any pass
     env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "MAX_SLOWER": "100"}
     done = subprocess.run(
         ["bash", "-eo", "pipefail", "-c", script],
