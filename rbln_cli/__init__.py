@@ -63,7 +63,7 @@ __all__ = [
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         match name:
             case "compile" | "load" | "push":
                 import rbln_cli.api as module

@@ -21,6 +21,10 @@ MIN_PARTITION_LEN = 1024
 CHUNK_MULTIPLE = 64
 
 
+def find_chip(npu: str) -> Chip | None:
+    return next((chip for start, chip in CHIPS.items() if npu.startswith(start)), None)
+
+
 def chip_named(npu: str | None) -> Chip:
     """With no name, the vendor applies ATOM's limits."""
-    return next((chip for start, chip in CHIPS.items() if (npu or "").startswith(start)), ATOM)
+    return find_chip(npu or "") or ATOM

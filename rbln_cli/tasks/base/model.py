@@ -100,7 +100,7 @@ class LoadedModel(Generic[RunnerT]):
 
     if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-        def __getattr__(self, name):
+        def __getattr__(self, name: str) -> object:
             classes = (find_task(task).model_class for task in TASK_NAMES)
             if name.startswith("_") or not any(callable(getattr(c, name, None)) for c in classes):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

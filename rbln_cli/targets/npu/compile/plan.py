@@ -50,7 +50,7 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
     shapes = {name: (len(part.weight), part.weight.shape[1]) for name, part in linears.items()}
     adapters = plan_adapters(base, shapes)
     merge_reason = npu_adapters.merge_reason(adapters, model, architecture)
-    if npu and not npu.startswith(tuple(chips.CHIPS)):
+    if npu and not chips.find_chip(npu):
         errors.append(
             f"npu '{npu}' is unknown; use a name like RBLN-CA22 (ATOM) or RBLN-CR03 (REBEL)"
         )
