@@ -15,6 +15,7 @@ class NpuFamily:
     name: str  # for messages
     task: str | None = None  # of a class with a head, for `inspect` on a folder with no manifest
     alternative: str | None = None  # what to do instead, if optimum-rbln has no such class
+    unproved: bool = False  # optimum-rbln has the class, and we do not call it
     halves: bool = False  # the text and vision models are separate vendor folders, under our root
     host_files: tuple[str, ...] = ()  # tensors that the vendor saves beside the graphs
     root_switches: tuple[str, ...] = ()  # recipe keys that the root takes as well as its submodule
@@ -52,6 +53,24 @@ _LANGUAGE_MODELS = {
 _BERT = NpuFamily("BERT", text_encoder="masked", max_inputs=4)
 _BART = NpuFamily("BART", text_encoder="masked")
 _CLIP = NpuFamily("CLIP", text_encoder="unmasked", layer_outputs=True)
+# The chat models that optimum-rbln lacks, and what to do instead.
+_ABSENT = {
+    "SmolVLMForConditionalGeneration": f"{USE_CPU}, or the first SmolVLM, which is an Idefics3",
+    "Phi3ForCausalLM": USE_CPU,
+    "SmolLM3ForCausalLM": f"{USE_CPU}, or SmolLM2, which is a Llama",
+    "GraniteForCausalLM": USE_CPU,
+    "Qwen3_5MoeForCausalLM": f"{USE_CPU}, or a Qwen3.5 without experts",
+    "Qwen3_5MoeForConditionalGeneration": f"{USE_CPU}, or a Qwen3.5 without experts",
+    "Gemma4UnifiedForCausalLM": USE_CPU,
+    "Gemma4UnifiedForConditionalGeneration": USE_CPU,
+}
+_UNPROVED = [
+    f"{stem}ForCausalLM" for stem in ("Qwen3Moe", "Mixtral", "GptOss", "Qwen3_5", "Gemma4")
+]
+_UNPROVED += [
+    f"{stem}ForConditionalGeneration"
+    for stem in ("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Gemma4")
+]
 
 # By the name of transformers' class.
 NPU_FAMILIES = {
@@ -96,6 +115,8 @@ NPU_FAMILIES = {
     "SiglipVisionModel": NpuFamily("SigLIP", layer_outputs=True),
     "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", "depth", tower="depth"),
     "Dinov2Model": NpuFamily("DINOv2", alternative=f"{USE_CPU}, or embed with siglip.yaml"),
+    **{name: NpuFamily(name, "chat", alternative=way_out) for name, way_out in _ABSENT.items()},
+    **{name: NpuFamily(name, "chat", unproved=True) for name in _UNPROVED},
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES
 from rbln_cli.models.config import TextConfig
-from rbln_cli.models.family import TorchModel
+from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
 
@@ -16,6 +16,12 @@ def language_config(model: TorchModel, architecture: str) -> TextConfig | None:
     if model.text:
         return model.text.config if npu_family(architecture).text_encoder == "prefill" else None
     return model.decoder.config if model.decoder else None
+
+
+def rope_settings(hf_config: Any) -> list[dict[str, Any]]:
+    """A language model has one set, or one for each type of layer, or none."""
+    settings = getattr(hf_config, "rope_parameters", None) or {}
+    return [settings] if "rope_type" in settings else list(filter(None, settings.values()))
 
 
 class ProjectorInput(NamedTuple):
@@ -42,7 +48,15 @@ def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
     family = npu_family(architecture)
     if family.alternative:
         yield f"optimum-rbln has no class for {architecture}; {family.alternative}"
-    if family.square_images and model.vision and len(set(model.vision.tower.size)) > 1:
+        return
+    if family.unproved:
+        yield f"rbln does not yet run {architecture} through optimum-rbln; {USE_CPU}"
+    vision = model.vision
+    if (
+        family.square_images
+        and isinstance(vision, ImageEncoder)
+        and len(set(vision.tower.size)) > 1
+    ):
         yield f"optimum-rbln takes only square images for {family.name}; set one side, or {USE_CPU}"
     config = language_config(model, architecture)
     if config is None:
@@ -55,6 +69,11 @@ def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
         )
     if not config.causal and not model.vision:
         yield f"optimum-rbln's {architecture} cannot be bidirectional (is_causal); {USE_CPU}"
+    if config.long_rope_after:
+        yield (
+            "optimum-rbln's LongRoPE keeps one set of frequencies, where this model changes them "
+            f"after {config.long_rope_after} tokens; {USE_CPU}"
+        )
     if family.one_window and len(set(config.windows)) > 1:
         yield f"optimum-rbln gives every layer of {family.name} one window (layer_types); {USE_CPU}"
 

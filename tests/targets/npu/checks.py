@@ -13,6 +13,11 @@ from tests import oracle, tiny
 
 FLASH = {"max_seq_len": 2048, "kvcache_partition_len": 1024}
 REFUSED = {"dinov2": "no class for Dinov2Model", "opt_350m": "as OPT-350m does"}
+ABSENT = ("smolvlm", "phi3", "smollm3", "granite", "qwen3_5_moe", "qwen3_5_moe_text")
+REFUSED |= dict.fromkeys([*ABSENT, "gemma4_unified"], "no class for")
+UNPROVED = ("mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text", "qwen2_5_vl")
+UNPROVED += ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_moe")
+REFUSED |= dict.fromkeys(UNPROVED, "does not yet run")
 IMAGES = [tiny.image(0), tiny.image(1)]
 
 

@@ -8,6 +8,7 @@ from rbln_cli.compiler.encoder_settings import INPUT_NAMES, num_beams, summary_l
 from rbln_cli.compiler.plan import ModelPlan
 from rbln_cli.compiler.vendor_config import Config, Inputs, VendorModule
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.family import ImageEncoder
 from rbln_cli.targets.npu.compile.rules import LanguageModel
 from rbln_cli.targets.npu.config import TOWER_SWITCHES
 from rbln_cli.targets.npu.families import npu_family
@@ -32,7 +33,7 @@ def plan_modules(
             modules[folder] = _language_model(language, name, dtype)
         else:
             modules[folder] = _text_encoder(base, name)
-    if family.tower == "qformer" and model.vision:
+    if family.tower == "qformer" and isinstance(model.vision, ImageEncoder):
         # The vendor takes this key, which is a width elsewhere, for the number of patches.
         options = {"image_text_hidden_size": model.vision.tower.patches}
         modules["qformer"] = VendorModule("Blip2QFormerModel", options)

@@ -14,18 +14,27 @@ def patch_model(hf_model: Any, model: TorchModel, architecture: str, dtype: torc
     if model.decoder and model.vision:
         # transformers ignores this in a multimodal model; the vendor would not.
         config.text_config.final_logit_softcapping = None
+    if limits.language_config(model, architecture):
+        _drop_dynamic_rope(config.get_text_config())
     match npu_family(architecture).patch:
         case "head_bias":
             # The vendor's decoder ends at the head, without the bias that transformers adds.
             hf_model.lm_head.bias = torch.nn.Parameter(hf_model.final_logits_bias[0].to(dtype))
             # Without this key it sizes the decoder's caches by the encoder's heads.
             config.d_kv = config.d_model // config.decoder_attention_heads
-        case "tower_size" if model.vision:
+        case "tower_size" if isinstance(model.vision, ImageEncoder):
             _resize_tower(hf_model, model.vision)
             hf_model.to(dtype)  # transformers keeps the Q-Former wider, and the vendor never casts
-        case "image_tokens" if model.vision:
+        case "image_tokens" if isinstance(model.vision, ImageEncoder):
             # The vendor needs this key, which transformers does not write.
             hf_model.vlm.config.vision_config.num_image_tokens = model.vision.tower.patches
+
+
+def _drop_dynamic_rope(config: Any) -> None:
+    """It equals plain RoPE up to max_position_embeddings, and the vendor's fails on any less."""
+    for rope in limits.rope_settings(config):
+        if rope["rope_type"] == "dynamic":
+            rope["rope_type"] = "default"
 
 
 @torch.no_grad()
