@@ -130,6 +130,16 @@ def drop_pages(buffer: Buffer) -> None:
         buffer.madvise(mmap.MADV_DONTNEED)
 
 
+def expect_random_reads(buffer: Buffer, part: "NDArray[Any]") -> None:
+    """Stops the system from reading ahead in one part of a mapped file."""
+    import numpy as np
+
+    if isinstance(buffer, mmap.mmap):
+        offset = part.ctypes.data - np.frombuffer(buffer, np.uint8).ctypes.data
+        into_page = offset % mmap.PAGESIZE
+        buffer.madvise(mmap.MADV_RANDOM, offset - into_page, part.nbytes + into_page)
+
+
 def lock_file(file: IO[Any], wait: bool) -> bool:
     """Locks a file until it is closed. False if another holds the lock and we do not `wait`."""
     try:

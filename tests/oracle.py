@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-import transformers as tf
 
 from rbln_cli.engine.job import ForwardJob
+from rbln_cli.verify.processors import load_processor
 
 TOLERANCE = 1e-4
 
@@ -18,7 +18,7 @@ def their_inputs(checkpoint, content, **image_options):
         for part in content
     ]
     messages = [{"role": "user", "content": parts}]
-    processor = tf.AutoProcessor.from_pretrained(checkpoint, backend="pil")
+    processor = load_processor(checkpoint)
     if not processor.chat_template:
         return messages, dict(processor(*content, return_tensors="pt", **image_options))
     inputs = processor.apply_chat_template(
@@ -43,6 +43,8 @@ def their_logits(reference, ids, inputs=None):
     ids = torch.tensor([ids])
     if image_inputs and reference.config.model_type == "gemma3":
         image_inputs["token_type_ids"] = (ids == reference.config.image_token_id).long()
+    if "mm_token_type_ids" in (inputs or {}):
+        image_inputs["mm_token_type_ids"] = (ids == reference.config.image_token_id).long()
     if not image_inputs and reference.config.model_type == "blip-2":
         reference = reference.language_model
     return reference(input_ids=ids, **image_inputs).logits[0].numpy()

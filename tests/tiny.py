@@ -14,7 +14,9 @@ from tests.vocabularies import (
     GEMMA_TEMPLATE,
     PLAIN_TEMPLATE,
     byte_level_tokenizer,
+    gemma4_tokenizer,
     gemma_tokenizer,
+    qwen_vl_tokenizer,
     word_piece_tokenizer,
 )
 
@@ -135,6 +137,133 @@ def blip2(**changes):
     return tf.Blip2ForConditionalGeneration(config), processor
 
 
+class Parts:
+    """Saves a processor without its video part, which cannot be built without torchvision."""
+
+    def __init__(self, images, tokenizer, **settings):
+        self.images, self.tokenizer, self.settings = images, tokenizer, settings
+
+    def save_pretrained(self, folder):
+        self.images.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if self.settings:
+            amend(folder / "processor_config.json", **self.settings)
+
+
+def smolvlm(**changes):
+    config = tf.SmolVLMConfig(
+        text_config=LLAMA | changes,
+        vision_config=TOWER | {"image_size": 24},
+        scale_factor=2,
+        image_token_id=3,
+        pad_token_id=0,
+    )
+    sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
+    # In optimum-rbln's transformers its own class needs torchvision.
+    is_missing = getattr(tf.SmolVLMImageProcessorPil, "is_dummy", False)
+    images = tf.Idefics3ImageProcessorPil if is_missing else tf.SmolVLMImageProcessorPil
+    parts = Parts(images(**sizes), byte_level_tokenizer(), image_seq_len=9)
+    return tf.SmolVLMForConditionalGeneration(config), parts
+
+
+def rope(kind="default", **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 22}
+QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 38,
+    **rope(partial_rotary_factor=0.5, mrope_section=[3, 2, 1], mrope_interleaved=True),
+}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 30}
+QWEN3_VL = {"num_hidden_layers": 3, "head_dim": 12, **rope(mrope_section=[3, 2, 1])}
+QWEN_TOWER = {"depth": 3, "hidden_size": 24, "intermediate_size": 44, "num_heads": 2}
+QWEN_TOWER |= {"patch_size": 3, "out_hidden_size": 40}
+DEEPSTACK = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+
+
+def qwen_vl(name, text, tower):
+    def make(**changes):
+        tokenizer = qwen_vl_tokenizer()
+        config = getattr(tf, f"{name}Config")(
+            text_config=LLAMA | text | changes,
+            vision_config=QWEN_TOWER | tower,
+            vision_start_token_id=330,
+            image_token_id=331,
+            vision_end_token_id=332,
+        )
+        size = {"shortest_edge": 4 * 36, "longest_edge": 40 * 36}
+        images = tf.Qwen2VLImageProcessorPil(size=size, patch_size=3)
+        return getattr(tf, f"{name}ForConditionalGeneration")(config), Parts(images, tokenizer)
+
+    return make
+
+
+def qwen3_5_text(name="Qwen3_5", sizes=QWEN3_5, **changes):
+    config = getattr(tf, f"{name}TextConfig")(**LLAMA | sizes | changes)
+    return getattr(tf, f"{name}ForCausalLM")(config), byte_level_tokenizer()
+
+
+GEMMA4 = DECODER | {
+    "vocab_size": 386,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "num_hidden_layers": 3,
+}
+GEMMA4 |= {"sliding_window": WINDOW, "final_logit_softcapping": 5.0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 5,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+    ],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": 386,
+}
+GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}
+GEMMA4_MOE = GEMMA4_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+GEMMA4_MOE |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22}
+GEMMA4_TOWER = TOWER | {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 150}
+GEMMA4_TOWER |= {"num_key_value_heads": 2, "head_dim": 12}
+UNIFIED_TOWER = {"patch_size": 2, "pooling_kernel_size": 2, "mm_posemb_size": 150}
+UNIFIED_TOWER |= {"mm_embed_dim": 28, "output_proj_dims": 28}
+
+
+def gemma4(text, tower, name="Gemma4", **changes):
+    tokenizer = gemma4_tokenizer()
+    config = getattr(tf, f"{name}Config")(
+        text_config=GEMMA4 | text | changes,
+        vision_config=tower,
+        boi_token_id=tokenizer.boi_token_id,
+        eoi_token_id=tokenizer.eoi_token_id,
+        image_token_id=tokenizer.image_token_id,
+    )
+    model = getattr(tf, f"{name}ForConditionalGeneration")(config)
+    generator = torch.Generator().manual_seed(0)
+    for path, buffer in model.named_buffers():  # these are saved, but are not parameters
+        size = 0.5 + torch.rand(buffer.shape, generator=generator)
+        if path.endswith(("_min", "_max")):
+            buffer.copy_(2 * size if path.endswith("_max") else -2 * size)
+        elif path.endswith(("layer_scalar", "std_bias", "std_scale")):
+            buffer.copy_(size)
+    images = tf.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+    return model, Parts(images, tokenizer)
+
+
+def gemma4_text(**changes):
+    config = tf.Gemma4TextConfig(**GEMMA4 | GEMMA4_SMALL | changes)
+    return tf.Gemma4ForCausalLM(config), gemma_tokenizer()
+
+
 def bert(head, **changes):
     config = tf.BertConfig(**DECODER | {"vocab_size": 333, "num_hidden_layers": 2} | changes)
     return getattr(tf, f"Bert{head}")(config), word_piece_tokenizer()
@@ -221,6 +350,34 @@ def colpali(**changes):
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE |= {"original_max_position_embeddings": 64}
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
+LONG_ROPE = rope(
+    "longrope",
+    partial_rotary_factor=0.5,
+    short_factor=[1.0, 1.1, 1.3],
+    long_factor=[1.2, 3.0, 7.0],
+    original_max_position_embeddings=64,
+)
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+GRANITE |= {"attention_multiplier": 0.2, "logits_scaling": 2.0}
+GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 12, "swiglu_limit": 0.2}
+# The families whose images keep their own shape.
+ANY_SHAPE = {
+    "qwen2_5_vl": qwen_vl(
+        "Qwen2_5_VL",
+        rope(mrope_section=[1, 2, 2]),
+        {"window_size": 12, "fullatt_block_indexes": [1]},
+    ),
+    "qwen3_vl": qwen_vl("Qwen3VL", QWEN3_VL, DEEPSTACK),
+    "qwen3_vl_moe": qwen_vl("Qwen3VLMoe", QWEN3_VL | EXPERTS, DEEPSTACK),
+    "qwen3_5": qwen_vl("Qwen3_5", QWEN3_5, {"num_position_embeddings": 25}),
+    "qwen3_5_moe": qwen_vl("Qwen3_5Moe", QWEN3_5_MOE, {"num_position_embeddings": 25}),
+    "gemma4": functools.partial(gemma4, GEMMA4_SMALL, GEMMA4_TOWER | {"use_clipped_linears": True}),
+    "gemma4_moe": functools.partial(gemma4, GEMMA4_MOE, GEMMA4_TOWER | {"standardize": True}),
+    "gemma4_unified": functools.partial(
+        gemma4, GEMMA4_LARGE, UNIFIED_TOWER, "Gemma4Unified", sliding_window=75
+    ),
+}
 FAMILIES = {
     "llama": llama,
     "llama3": functools.partial(
@@ -250,8 +407,22 @@ FAMILIES = {
     "llava_next": llava_next,
     "llava_next_siglip": functools.partial(llava_next, "siglip", [0, -1]),
     "blip2": blip2,
+    "smolvlm": smolvlm,
+    "llama_yarn": functools.partial(llama, **YARN),
+    "llama_dynamic": functools.partial(llama, **rope("dynamic", factor=2.0)),
+    "phi3": decoder("Phi3", hidden_size=48, original_max_position_embeddings=64, **LONG_ROPE),
+    "smollm3": decoder("SmolLM3", num_hidden_layers=3, no_rope_layers=[1, 0, 1]),
+    "granite": decoder("Granite", **GRANITE),
+    "mixtral": decoder("Mixtral", num_local_experts=5, sliding_window=WINDOW),
+    "qwen3_moe": decoder("Qwen3Moe", **EXPERTS, num_hidden_layers=3, mlp_only_layers=[1]),
+    "gpt_oss": decoder("GptOss", **GPT_OSS, **SLIDING, **YARN),
+    "qwen3_5_text": qwen3_5_text,
+    "qwen3_5_moe_text": functools.partial(qwen3_5_text, "Qwen3_5Moe", QWEN3_5_MOE),
+    "gemma4_text": gemma4_text,
+    **ANY_SHAPE,
 }
-VISION_FAMILIES = ["gemma3", "idefics3", "llava_next", "llava_next_siglip", "blip2"]
+VISION_FAMILIES = ["gemma3", "idefics3", "llava_next", "llava_next_siglip", "blip2", "smolvlm"]
+VISION_FAMILIES += ANY_SHAPE
 # The families that do not chat.
 OTHERS = {
     "bert": functools.partial(bert, "Model"),
@@ -287,7 +458,11 @@ def randomize(parameters, seed=0, gain=1.0):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in parameters:
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if ".experts." in name and tensor.ndim == 3:  # a stack of matrices
+            tensor.copy_(noise * gain * tensor.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):  # slow decays, so that a state remembers far back
+            tensor.copy_(noise - 3)
+        elif tensor.ndim > 1:
             tensor.copy_(noise * gain * tensor[0].numel() ** -0.5)
         else:
             tensor.add_(noise * (0.1 if name.endswith("bias") else 0.3))
@@ -297,7 +472,9 @@ def save(family, folder, shard_size="1GB", **changes):
     torch.manual_seed(0)  # some vectors start out random, and `randomize` only adds to them
     model, processor = (FAMILIES | OTHERS)[family](**changes)
     randomize(model.named_parameters())
-    if family.startswith("gemma3"):
+    if family.startswith("qwen") and family in ANY_SHAPE:  # so that no reply has an image token
+        model.lm_head.weight.data[model.config.image_token_id] = 0
+    if family.startswith(("gemma3", "gemma4")):
         model.generation_config.eos_token_id = [1, GEMMA_SPECIALS.index("<end_of_turn>")]
     model.save_pretrained(folder, max_shard_size=shard_size)
     processor.save_pretrained(folder)
@@ -318,7 +495,8 @@ def save_adapter(checkpoint, folder, seed=1, safe_serialization=True, **options)
 def load_reference(checkpoint, adapter=None):
     architecture = json.loads((checkpoint / "config.json").read_text())["architectures"][0]
     kind = getattr(tf, architecture)
-    model = kind.from_pretrained(checkpoint, dtype=torch.float32, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = kind.from_pretrained(checkpoint, dtype=torch.float32, **eager)
     if adapter:
         import peft
 

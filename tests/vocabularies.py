@@ -91,6 +91,29 @@ def byte_level_tokenizer(frame=None, template=PLAIN_TEMPLATE):
     )
 
 
+def qwen_vl_tokenizer():
+    """The three image tokens have the last ids of a tiny Llama's vocabulary."""
+    template = PLAIN_TEMPLATE.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    tokenizer = byte_level_tokenizer(template=template)
+    tokenizer.add_tokens(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"], True)
+    return tokenizer
+
+
+def gemma4_tokenizer():
+    """Its template writes the image token itself, and its processor insists on audio's names."""
+    tokenizer = gemma_tokenizer()
+    names = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
+    names |= dict.fromkeys(("audio", "boa", "eoa"), "<mask>")
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<pad>",
+        extra_special_tokens={f"{name}_token": text for name, text in names.items()},
+        chat_template=GEMMA_TEMPLATE.replace("<start_of_image>", "<image_soft_token>"),
+    )
+
+
 def word_piece_tokenizer():
     letters = "abcdefghijklmnopqrstuvwxyz0123456789"
     words = dict.fromkeys(word for word in TEXT.lower().split() if word.isalpha())

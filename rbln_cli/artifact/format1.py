@@ -3,11 +3,28 @@
 A key that a format 1 manifest lacks takes its field's default, which must mean what 0.1.0 did.
 """
 
-from rbln_cli.artifact.manifest import FORMAT_VERSION, Embedding, Manifest
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from rbln_cli.artifact.manifest import FORMAT_VERSION, Cache, Embedding, Manifest
+from rbln_cli.graph import Graph, Op
+
+# What format 1 lacks: whole kinds of op, and operands of the kinds that it has.
+_NEWER_KINDS = {
+    *("lookup", "mask_rows", "scale", "clamp", "merge_rows", "slice_heads"),
+    *("causal_convolution", "gated_delta", "experts"),
+}
+_NEWER_OPERANDS = {
+    "add_positions": {"factors", "stride"},
+    "rotary_angles": {"scale"},
+    "rotary": {"head_dim", "start"},
+    "paged_attention": {"index", "sinks"},
+}
 
 
-def needed_version(manifest: Manifest) -> int:
-    """1, unless the manifest uses what 0.1.0 would ignore, and so answer wrongly."""
+def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
+    """1, unless the artifact uses what 0.1.0 would ignore, and so answer wrongly."""
     embedding = manifest.embedding or Embedding()
     uses_newer_keys = (
         embedding.messages
@@ -15,8 +32,42 @@ def needed_version(manifest: Manifest) -> int:
         or embedding.pooling == "weighted_mean"
         or not embedding.include_prompt
         or any(adapter.has_chat_format for adapter in manifest.adapters.values())
+        or (manifest.vision and manifest.vision.patches)
+        or (manifest.decoder and manifest.decoder.position_axes > 1)
+        or (manifest.decoder and manifest.decoder.caches != _caches(manifest))
     )
-    return FORMAT_VERSION if uses_newer_keys else 1
+    uses_newer_ops = any(_is_newer(op) for graph in graphs for op in graph.ops)
+    return FORMAT_VERSION if uses_newer_keys or uses_newer_ops else 1
+
+
+def _is_newer(op: Op) -> bool:
+    operands = {*op.inputs, *op.tensors, *op.attributes}
+    return op.kind in _NEWER_KINDS or not operands.isdisjoint(_NEWER_OPERANDS.get(op.kind, ()))
+
+
+def _caches(manifest: Manifest) -> list[Cache]:
+    """Each layer has a paged cache of one shape, and after an encoder a cross cache too."""
+    decoder = manifest.decoder
+    assert decoder
+    cross = Cache(kind="cross", heads=decoder.kv_heads, head_dim=decoder.head_dim)
+    paged = [replace(cross, kind="paged", window=window) for window in decoder.windows]
+    return paged + [cross] * len(paged) if manifest.text else paged
+
+
+def with_caches(manifest: Manifest) -> Manifest:
+    if manifest.decoder is None or manifest.decoder.caches:
+        return manifest
+    return replace(manifest, decoder=replace(manifest.decoder, caches=_caches(manifest)))
+
+
+def with_cache_numbers(graph: Graph) -> Graph:
+    """0.1.0's attention ops do not name their caches, and take them in the order of `_caches`."""
+    kinds = ("paged_attention", "cross_attention")
+    users = [i for kind in kinds for i, op in enumerate(graph.ops) if op.kind == kind]
+    ops = list(graph.ops)
+    for number, index in enumerate(users):
+        ops[index] = replace(ops[index], attributes={"cache": number} | ops[index].attributes)
+    return replace(graph, ops=ops)
 
 
 def has_generation_in_model_config(manifest: Manifest) -> bool:

@@ -44,15 +44,30 @@ class Module(Strict, frozen=True, kw_only=True):
     weights_bytes: Offset
     activation_bytes: Offset  # what a step touches, unless it wants every row's logits
     unread: list[str] = []  # linears that no output depends on, which an adapter may still change
+    lookup_bytes: Offset = 0  # of the weights: tables that stay on disk, but for the rows in use
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name
 
 
+class Cache(Strict, frozen=True, kw_only=True, omit_defaults=True):
+    """What one op remembers from step to step.
+
+    A paged cache has a key and a value for each token of a sequence, and a cross cache has them for
+    each token of an encoder's output. A state is `heads * head_dim` float32 numbers for a whole
+    sequence, however long.
+    """
+
+    kind: Literal["paged", "cross", "state"]
+    heads: Count
+    head_dim: Count
+    window: Count | None = None
+
+
 class Decoder(Strict, frozen=True, kw_only=True):
     vocab_size: Count
     hidden_size: Count
-    kv_heads: Count
+    kv_heads: Count  # this and `head_dim` are the usual layer's; `caches` has each one's own
     head_dim: Count
     windows: list[Count | None]  # for each layer; None where it sees the whole context
     max_seq_len: Count
@@ -64,10 +79,22 @@ class Decoder(Strict, frozen=True, kw_only=True):
     kvcache_num_blocks: Count | None  # None: fitted to memory at load
     memory_budget: str | None
     cache_format: Literal["float32", "float16", "bfloat16", "fp8"]
+    caches: list[Cache] = []  # ops name them by number; format1.py supplies any that are not listed
+    state_snapshots: Index = 0  # kept for the prefix cache, besides running requests' states
+    position_axes: Literal[1, 2, 3] = 1  # engine/positions.py gives their meaning
+    long_rope_after: Count | None = None  # a longer sequence takes LongRoPE's long frequencies
+    deepstack_layers: Index = 0  # layers that take a row of their own for each image token
+    takes_embeddings: bool = True  # whether `inputs_embeds` may stand in for a text's ids
+
+    @property
+    def embeds_width(self) -> int:
+        return self.hidden_size * (1 + self.deepstack_layers)
 
     def __post_init__(self) -> None:
         if self.memory_budget:
             parse_budget(self.memory_budget, 1)
+        if any(cache.window and cache.kind != "paged" for cache in self.caches):
+            raise ValueError("only a paged cache has a window")
 
 
 class Text(Strict, frozen=True, kw_only=True):
@@ -82,13 +109,27 @@ class Text(Strict, frozen=True, kw_only=True):
     step_rows: Count  # tokens in one step, of however many texts
 
 
+class Patches(Strict, frozen=True, kw_only=True):
+    """How a tower that takes an image of any shape is fed: see prompt/images/patches.py."""
+
+    size: Count  # of a patch's side, in pixels
+    merge: Count  # a token is a square of this many patches a side
+    default_tokens: Count  # an image's budget, unless a request gives another
+    window: Count | None = None  # in tokens: the side of the squares that some layers stay in
+    table_side: Count | None = None  # of a position table that is stretched over the image
+
+
 class Vision(Strict, frozen=True, kw_only=True):
+    """With `patches`, a tile is a whole image. `height` and `width` are then one token's, and
+    `tokens_per_tile` is the most that an image may have."""
+
     processor: str
     height: Count  # of a tile, in pixels
     width: Count
     tokens_per_tile: Count
     image_token_id: Index | None = None  # the placeholder token that image features replace
     bidirectional: bool = field(default=False, name="two_way")  # attention within a tile
+    patches: Patches | None = None
 
 
 class Embedding(Strict, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rbln_cli import platform
-from rbln_cli.artifact.manifest import Decoder, Manifest, Text
+from rbln_cli.artifact.manifest import Cache, Decoder, Manifest, Text
 from rbln_cli.units import ceil_div, format_bytes, parse_budget, round_up
 
 CACHE_TILE = 16  # the cache pads slots, and each value's head, to a multiple of this
@@ -16,12 +16,14 @@ TOKENIZER_BYTES_PER_TOKEN = 400
 
 @dataclass(frozen=True)
 class PoolShape:
-    """The blocks of all the layers that have one window."""
+    """The blocks of all the layers that have one window. In the pool of states, which comes
+    last, a block is the state of every recurrent layer at one point of a sequence."""
 
     window: int | None
     layers: int
     num_blocks: int
     block_bytes: int
+    holds_states: bool = False
 
     @property
     def size_bytes(self) -> int:
@@ -42,11 +44,12 @@ class MemoryPlan:
     def shortfall(self) -> str | None:
         if self.total_bytes <= self.budget_bytes:
             return None
+        blocks = "state_snapshots" if self.parts.get("states") else "kvcache_num_blocks"
         return (
             f"the model needs {format_bytes(self.total_bytes)} with a KV cache of "
             f"{format_bytes(self.parts['kv_cache'])}, and {self.budget_name} allows "
             f"{format_bytes(self.budget_bytes)}; lower max_seq_len, batch_size or "
-            "kvcache_num_blocks, or quantize"
+            f"{blocks}, or quantize"
         )
 
 
@@ -59,10 +62,20 @@ def blocks_per_sequence(decoder: Decoder, window: int | None = None) -> int:
     return min(max_blocks, ceil_div(window + chunk, decoder.kvcache_block_size) + 1)
 
 
-def _slot_bytes(decoder: Decoder) -> int:
-    """One token's key and value, in one layer."""
-    head = decoder.head_dim + round_up(decoder.head_dim, CACHE_TILE)
-    return decoder.kv_heads * head * ELEMENT_BYTES[decoder.cache_format]
+def _slot_bytes(decoder: Decoder, caches: list[Cache]) -> int:
+    """One token's keys and values in these caches."""
+    elements = sum(c.heads * (c.head_dim + round_up(c.head_dim, CACHE_TILE)) for c in caches)
+    return elements * ELEMENT_BYTES[decoder.cache_format]
+
+
+def _caches(decoder: Decoder, kind: str, window: int | None = None) -> list[Cache]:
+    return [cache for cache in decoder.caches if (cache.kind, cache.window) == (kind, window)]
+
+
+def pool_of(cache: Cache, pools: list[PoolShape]) -> int:
+    """The number of the pool whose blocks a paged cache or a state is divided into."""
+    keys = [(pool.holds_states, pool.window) for pool in pools]
+    return keys.index((cache.kind == "state", cache.window))
 
 
 def source_block_size(text: Text) -> int:
@@ -73,18 +86,25 @@ def source_block_size(text: Text) -> int:
 def pool_shapes(decoder: Decoder, spare_bytes: int) -> list[PoolShape]:
     """Sliding pools hold a batch and one sequence more, which keeps old windows for the prefix
     cache. The global pool takes what is left of `spare_bytes`, from one sequence to a batch."""
-    layer_bytes = decoder.kvcache_block_size * _slot_bytes(decoder)
     pools = []
-    for window in sorted({window for window in decoder.windows if window}):
-        layers = decoder.windows.count(window)
+    for window in sorted({cache.window for cache in decoder.caches if cache.window}):
+        caches = _caches(decoder, "paged", window)
         blocks = (decoder.batch_size + 1) * blocks_per_sequence(decoder, window)
-        pools.append(PoolShape(window, layers, blocks, layers * layer_bytes))
-    if layers := decoder.windows.count(None):
-        fitting = (spare_bytes - sum(pool.size_bytes for pool in pools)) // (layers * layer_bytes)
+        block_bytes = decoder.kvcache_block_size * _slot_bytes(decoder, caches)
+        pools.append(PoolShape(window, len(caches), blocks, block_bytes))
+    if states := _caches(decoder, "state"):
+        # A batch and one sequence more each have a state, and a step writes a batch of new ones.
+        blocks = 2 * decoder.batch_size + 1 + decoder.state_snapshots
+        block_bytes = sum(4 * state.heads * state.head_dim for state in states)
+        layers = len(decoder.windows) - sum(cache.kind == "paged" for cache in decoder.caches)
+        pools.append(PoolShape(None, layers, blocks, block_bytes, holds_states=True))
+    if caches := _caches(decoder, "paged"):
+        block_bytes = decoder.kvcache_block_size * _slot_bytes(decoder, caches)
+        fitting = (spare_bytes - sum(pool.size_bytes for pool in pools)) // block_bytes
         min_blocks = blocks_per_sequence(decoder)
         max_blocks = decoder.batch_size * min_blocks
         blocks = decoder.kvcache_num_blocks or max(min_blocks, min(fitting, max_blocks))
-        pools.insert(0, PoolShape(None, layers, blocks, layers * layer_bytes))
+        pools.insert(0, PoolShape(None, len(caches), blocks, block_bytes))
     return pools
 
 
@@ -95,7 +115,7 @@ def plan_memory(
     decoder, text, modules = manifest.decoder, manifest.text, manifest.modules.values()
     vocab_size = max((part.vocab_size for part in (decoder, text) if part), default=0)
     parts = {
-        "weights": sum(module.weights_bytes for module in modules),
+        "weights": sum(module.weights_bytes - module.lookup_bytes for module in modules),
         "adapters": sum(adapter.size_bytes for adapter in manifest.adapters.values()),
         "activations": sum(module.activation_bytes for module in modules),
         "process": PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * vocab_size,
@@ -103,9 +123,11 @@ def plan_memory(
     }
     if decoder and text:
         slots = text.batch_size * source_block_size(text)
-        parts["kv_cache"] = slots * len(decoder.windows) * _slot_bytes(decoder)
+        parts["kv_cache"] = slots * _slot_bytes(decoder, _caches(decoder, "cross"))
     setting = decoder.memory_budget if decoder else None
     budget = parse_budget(setting or DEFAULT_BUDGET, memory_bytes or platform.memory_bytes())
     pools = pool_shapes(decoder, budget - sum(parts.values())) if decoder else []
-    parts["kv_cache"] += sum(pool.size_bytes for pool in pools)
+    for pool in pools:
+        part = "states" if pool.holds_states else "kv_cache"
+        parts[part] = parts.get(part, 0) + pool.size_bytes
     return MemoryPlan(pools, parts, budget, f"memory_budget {setting}" if setting else place)

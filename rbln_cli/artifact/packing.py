@@ -85,11 +85,7 @@ def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
     if format == "bfloat16":
         return _interleave(to_bfloat16(rows), width, np.uint32)
     if format == "float16":
-        with np.errstate(over="ignore"):
-            halves = to_float32(rows).astype(np.float16)
-        if not np.isfinite(halves).all():
-            raise ValueError("it does not fit float16; use 'dtype: bfloat16'")
-        return _interleave(halves, width, np.uint16)
+        return _interleave(_to_float16(rows), width, np.uint16)
     return _quantize(rows, _to_int8 if format == "int8" else _to_int4, width)
 
 
@@ -117,6 +113,27 @@ def unpack(panels: NDArray[np.uint8], format: str, depth: int) -> NDArray[np.flo
 def pack_split(rows: Array, remainder: bool) -> NDArray[np.uint8]:
     """The high four bits of each weight, or the low four."""
     return _quantize(_padded(rows), partial(_to_half_of_int8, low=remainder), PANEL)
+
+
+def pack_table(rows: Array, format: str) -> list[Array]:
+    """Rows of a table for `lookup`, which stay rows. In int8, each group's scale follows."""
+    if format != "int8":
+        convert = {"float32": to_float32, "float16": _to_float16, "bfloat16": to_bfloat16}[format]
+        return [convert(rows)]
+    groups = to_float32(_padded(rows)).reshape(len(rows), -1, GROUP)
+    scales = np.maximum(np.abs(groups).max(axis=2) / 127, np.float32(1e-30))
+    if not np.isfinite(scales).all():
+        raise ValueError("it holds a NaN or an infinity")
+    codes = np.rint(groups / scales[..., None]).astype(np.int8).reshape(len(rows), -1)
+    return [codes[:, : rows.shape[1]], scales]
+
+
+def _to_float16(rows: Array) -> Array:
+    with np.errstate(over="ignore"):
+        halves = to_float32(rows).astype(np.float16)
+    if not np.isfinite(halves).all():
+        raise ValueError("it does not fit float16; use 'dtype: bfloat16'")
+    return halves
 
 
 def _padded(rows: Array) -> Array:

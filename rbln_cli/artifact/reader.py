@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from rbln_cli import platform
+from rbln_cli.artifact import format1
 from rbln_cli.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, Manifest, Module
 from rbln_cli.artifact.recipe_keys import RecipeKeys
 from rbln_cli.artifact.tensors import Array, view_tensors
@@ -100,7 +101,7 @@ class Artifact:
                 f"{self.path} has format version {version}, and this rbln reads up to version "
                 f"{FORMAT_VERSION}; upgrade rbln, or compile the recipe again"
             )
-        self.manifest = self.decode(MANIFEST, Manifest)
+        self.manifest = format1.with_caches(self.decode(MANIFEST, Manifest))
         self.decode(MANIFEST, RecipeKeys)
         if self.manifest.task not in TASK_NAMES:
             raise self.unknown(MANIFEST, f"the task {self.manifest.task!r:.60}")
@@ -209,7 +210,7 @@ class Artifact:
         for number, op in enumerate(graph.ops):
             if unknown := find_unknown(op):
                 raise self.unknown(name, f"{unknown} in op {number}")
-        return graph
+        return format1.with_cache_numbers(graph) if self.manifest.format_version == 1 else graph
 
     def all_graphs(self) -> dict[str, dict[str, Graph]]:
         """By role and name. The vendor's graphs are opaque, and are left out."""

@@ -6,9 +6,10 @@ What happens inside a graph is checked by the executor that binds it.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Text, Vision
+from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Patches, Text, Vision
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.graph import Extent, Graph, decoder_graph
+from rbln_cli.graph.operands import CACHE_KINDS
 
 
 class TensorSpec(NamedTuple):
@@ -28,7 +29,9 @@ def signatures(
     decoder: Decoder | None, text: Text | None, vision: Vision | None
 ) -> dict[str, Signature]:
     by_role = {}
-    if vision:
+    if vision and vision.patches and decoder:
+        by_role["vision"] = _patch_tower(vision.patches, vision.tokens_per_tile, decoder)
+    elif vision:
         pixels = {"pixel_values": TensorSpec(vision.height * vision.width, 3, "float32")}
         features = {}
         language_model = decoder or text
@@ -53,6 +56,23 @@ def _rows(count: int) -> dict[Extent, int]:
     return {"rows": count, "wanted": count}
 
 
+def _patch_tower(patches: Patches, max_tokens: int, decoder: Decoder) -> Signature:
+    """A row is a patch, and a wanted row is a token."""
+    inputs = {
+        "pixel_values": TensorSpec("rows", 3 * patches.size**2, "float32"),
+        "position_ids": TensorSpec("rows", 2),
+        "query_position": TensorSpec("wanted"),
+    }
+    if patches.window:
+        inputs["window_ids"] = TensorSpec("rows")
+    if patches.table_side:
+        inputs["table_index"] = TensorSpec("rows", 4)
+        inputs["table_weights"] = TensorSpec("rows", 4, "float32")
+    features = {"image_features": TensorSpec("wanted", decoder.embeds_width, "float32")}
+    capacity: dict[Extent, int] = {"rows": max_tokens * patches.merge**2, "wanted": max_tokens}
+    return Signature(inputs, features, {"compiled_model": capacity})
+
+
 def _decoder(decoder: Decoder, encoder: Text | None) -> Signature:
     inputs = dict.fromkeys(("input_ids", "cache_position", "attention_end"), TensorSpec("rows"))
     inputs["query_position"] = TensorSpec("wanted")
@@ -63,7 +83,9 @@ def _decoder(decoder: Decoder, encoder: Text | None) -> Signature:
         capacity = _rows(decoder.batch_size)
         capacity["source"] = encoder.max_seq_len
         return Signature(inputs, logits, {"decoder": capacity})
-    inputs["inputs_embeds"] = TensorSpec("rows", decoder.hidden_size, "float32")
+    inputs["inputs_embeds"] = TensorSpec("rows", decoder.embeds_width, "float32")
+    if decoder.position_axes > 1:
+        inputs["position_ids"] = TensorSpec("rows", decoder.position_axes)
     sizes = {
         "prefill": decoder.prefill_chunk_size,
         "image_prefill": decoder.image_prefill_chunk_size,
@@ -82,7 +104,7 @@ def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
     for name, graph in graphs.items():
         if extra := graph.inputs.keys() - expected.inputs.keys():
             raise artifact.unknown(module.path(f"{name}.json"), f"the input {min(extra)!r:.60}")
-        if not (_has_signature(graph, expected, role) and _has_layers(graph, manifest, role)):
+        if not (_has_signature(graph, expected, role) and _uses_caches(graph, manifest, role)):
             raise artifact.damaged(module.path(f"{name}.json"), "it does not match the manifest")
     return graphs
 
@@ -106,9 +128,21 @@ def _has_signature(graph: Graph, expected: Signature, role: str) -> bool:
     )
 
 
-def _has_layers(graph: Graph, manifest: Manifest, role: str) -> bool:
-    """Whether the graph has the manifest's attention layers."""
-    layers = manifest.decoder.windows if manifest.decoder and role == "decoder" else []
-    windows = [op.attributes.get("window") for op in graph.ops if op.kind == "paged_attention"]
-    num_cross_attentions = sum(op.kind == "cross_attention" for op in graph.ops)
-    return windows == layers and num_cross_attentions == (len(layers) if manifest.text else 0)
+def _uses_caches(graph: Graph, manifest: Manifest, role: str) -> bool:
+    """Whether one op writes each of the manifest's caches, and all that name it fit it."""
+    caches = manifest.decoder.caches if manifest.decoder and role == "decoder" else []
+    written = []
+    for op in graph.ops:
+        if op.kind not in CACHE_KINDS:
+            continue
+        number = op.attributes.get("cache")
+        if type(number) is not int or not 0 <= number < len(caches):
+            return False
+        cache = caches[number]
+        if (cache.kind, cache.window) != (CACHE_KINDS[op.kind], op.attributes.get("window")):
+            return False
+        if "index" not in op.inputs:
+            written.append(number)
+        elif number not in written:
+            return False
+    return sorted(written) == list(range(len(caches)))

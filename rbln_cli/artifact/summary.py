@@ -50,7 +50,7 @@ def summarize(
 
 
 def _describe_cache(decoder: Decoder, pools: list[PoolShape]) -> Record:
-    return {
+    record: Record = {
         "max_seq_len": decoder.max_seq_len,
         "batch_size": decoder.batch_size,
         "format": decoder.cache_format,
@@ -63,8 +63,18 @@ def _describe_cache(decoder: Decoder, pools: list[PoolShape]) -> Record:
                 "size_bytes": pool.size_bytes,
             }
             for pool in pools
+            if not pool.holds_states
         ],
     }
+    for pool in pools:
+        if pool.holds_states:
+            record["states"] = {
+                "layers": pool.layers,
+                "num_states": pool.num_blocks,
+                "snapshots": decoder.state_snapshots,
+                "size_bytes": pool.size_bytes,
+            }
+    return record
 
 
 def describe_input(manifest: Manifest) -> Record:
@@ -73,7 +83,12 @@ def describe_input(manifest: Manifest) -> Record:
         record.update(max_seq_len=text.max_seq_len, batch_size=text.batch_size)
         if embedding := manifest.embedding:
             record.update(pooling=embedding.pooling, normalize=embedding.normalize)
-    if vision := manifest.vision:
+    vision = manifest.vision
+    if vision and vision.patches:
+        record["max_image_tokens"] = vision.patches.default_tokens
+        record["image_token_limit"] = vision.tokens_per_tile
+        record["token_size"] = [vision.height, vision.width]
+    elif vision:
         record["image_size"] = [vision.height, vision.width]
     return record
 

@@ -104,15 +104,25 @@ class ChatBench(Bench[Model]):
         )
 
     def step_bytes(self) -> int:
-        """What one decode step must read: each matrix once, and each sequence's keys and values."""
+        """What one decode step must read: each matrix once, and each sequence's caches."""
         artifact, decoder, case = self.model.artifact, self.model.decoder, self.case
         module = artifact.manifest.modules["decoder"]
         tensors, ops = artifact.weights(module), artifact.graphs(module)["prefill"].ops
         matrices = sum(tensors[op.tensors["weight"]].nbytes for op in ops if op.kind == "linear")
+        for op in ops:
+            if op.kind == "experts":  # as many as a batch is expected to choose, if at random
+                gate_up, down = (tensors[op.tensors[name]] for name in ("gate_up", "down"))
+                unchosen = (1 - int(op.attributes["top_k"]) / len(down)) ** case.batch_size
+                matrices += int((gate_up.nbytes + down.nbytes) * (1 - unchosen))
         context = case.depth + case.prompt_tokens + case.new_tokens // 2
-        tokens = sum(min(context, window or context) for window in decoder.windows)
-        token_bytes = 2 * decoder.kv_heads * decoder.head_dim * ELEMENT_BYTES[decoder.cache_format]
-        return matrices + case.batch_size * tokens * token_bytes
+        sequence_bytes, element_bytes = 0, ELEMENT_BYTES[decoder.cache_format]
+        for cache in (
+            decoder.caches[int(op.attributes["cache"])] for op in ops if "cache" in op.attributes
+        ):
+            tokens = min(context, cache.window or context)
+            number_bytes = 4 if cache.kind == "state" else 2 * tokens * element_bytes
+            sequence_bytes += cache.heads * cache.head_dim * number_bytes
+        return matrices + case.batch_size * sequence_bytes
 
 
 def _check_fits(model: Model, case: Case) -> None:

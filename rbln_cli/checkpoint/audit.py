@@ -72,7 +72,7 @@ def findings(
         for file, keys in unknown.items()
         if keys
     ]
-    return caveats, [*_file_notes(recipe, source, model), *key_notes]
+    return caveats, [*model.notes, *_file_notes(recipe, source, model), *key_notes]
 
 
 def _check_generation(

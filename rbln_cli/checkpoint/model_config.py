@@ -39,6 +39,17 @@ HONOURED = words("""
     _out_features _out_indices apply_layernorm reassemble_hidden_size reassemble_factors
     neck_hidden_sizes fusion_hidden_size head_in_index head_hidden_size depth_estimation_type
     max_depth tokenizer_class transformers_weights
+    no_rope_layers no_rope_layer_interval embedding_multiplier attention_multiplier
+    residual_multiplier num_experts num_local_experts num_experts_per_tok moe_intermediate_size
+    shared_expert_intermediate_size norm_topk_prob decoder_sparse_step mlp_only_layers swiglu_limit
+    swiglu_alpha full_attention_interval linear_conv_kernel_dim linear_key_head_dim
+    linear_value_head_dim linear_num_key_heads linear_num_value_heads
+    depth num_heads in_channels spatial_merge_size temporal_patch_size out_hidden_size window_size
+    fullatt_block_indexes num_position_embeddings deepstack_visual_indexes
+    global_head_dim num_global_key_value_heads attention_k_eq_v num_kv_shared_layers
+    use_double_wide_mlp hidden_size_per_layer_input vocab_size_per_layer_input enable_moe_block
+    top_k_experts pooling_kernel_size position_embedding_size use_clipped_linears standardize
+    mm_embed_dim mm_posemb_size model_patch_size output_proj_dims
 """)
 HARMLESS = (
     # Settings for training.
@@ -47,7 +58,8 @@ HARMLESS = (
     attention_dropout activation_dropout hidden_dropout hidden_dropout_prob classifier_dropout
     classif_dropout attention_probs_dropout_prob drop_path_rate layerdrop encoder_layerdrop
     decoder_layerdrop gradient_checkpointing pretraining_tp finetuning_task neftune_noise_alpha
-    ignore_index tf_legacy_loss use_mask_token loss_type
+    ignore_index tf_legacy_loss use_mask_token loss_type resid_pdrop embd_pdrop
+    router_aux_loss_coef router_jitter_noise output_router_logits
     """)
     # How transformers computes, and what it returns.
     | words("""
@@ -64,7 +76,9 @@ HARMLESS = (
     chain_hidden_post_norm mtp_hidden_states_first mtp_layer_types logits_mup_width_multiplier
     cross_attention_hidden_size tie_encoder_decoder sep_token_id _pad_token_id mlp_layer_types
     first_k_dense_replace mtp_mlp_layer_types mtp_per_layer_config num_mtp_layers ple_layer_ids
-    number_of_conv_states qk_head_dim pretrained_cfg
+    number_of_conv_states qk_head_dim pretrained_cfg mtp_num_hidden_layers
+    mtp_use_dedicated_embeddings audio_config audio_token_id boa_token_id eoa_token_id
+    eoa_token_index video_token_id tokens_per_second
     """)
     # Labels, figures that follow from others, and leftovers that transformers does not read.
     | words("""
@@ -74,7 +88,10 @@ HARMLESS = (
     task_specific_params is_llama_config perceiver_config pixel_shuffle_factor use_resampler
     use_base_siglip size max_image_size use_image_newline_parameter backbone backbone_kwargs
     use_pretrained_backbone use_timm_backbone sbert_ce_default_activation_function
-    sentence_transformers language name
+    sentence_transformers language name vision_start_token_id vision_end_token_id vision_token_id
+    in_chans spatial_patch_size attn_output_gate mamba_ssm_dtype experts_per_token
+    initial_context_length default_output_length vision_soft_tokens_per_image num_soft_tokens
+    interpolate_factor full_attn_mod
     """)
 )
 # transformers acts on these for any model, and we do not. Each is harmless at the value given.
@@ -85,6 +102,8 @@ UNSUPPORTED: dict[str, Any] = {
     "kv_sharing_modes": None,
     "logits_scaling": 1,
 }
+# The exceptions: the families that read one of those, by the start of their model_type.
+_READ_BY = {"logits_scaling": "granite", "per_layer_config": "gemma4"}
 NOTED = {
     "auto_map": "names code of its own, which is never run: it is read as transformers' own class",
     "custom_pipelines": "names a pipeline of its own, which is never run",
@@ -104,7 +123,8 @@ def parts(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapp
 def check(name: str, config: Mapping[str, Any], family_is_causal: bool | None) -> None:
     for path, part in parts(config):
         for key, neutral in UNSUPPORTED.items():
-            if part.get(key) not in (None, neutral, {}, []):
+            is_read = key in _READ_BY and str(config.get("model_type")).startswith(_READ_BY[key])
+            if part.get(key) not in (None, neutral, {}, []) and not is_read:
                 raise unsupported(name, "config.json", path + key)
         causal = part.get("is_causal")
         expected = path.endswith("text_config.") if path else family_is_causal

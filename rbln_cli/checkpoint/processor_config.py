@@ -35,19 +35,22 @@ IMAGE_KNOWN = words("""
     image_processor_type feature_extractor_type processor_class default_to_square data_format
     input_data_format device return_tensors disable_grouping image_seq_length return_row_col_info
     do_reduce_labels ensure_multiple_of aspect_ratio_setting do_pad pad_size size_divisor
-    do_center_crop crop_size _valid_processor_keys
+    do_center_crop crop_size _valid_processor_keys video_sampling
 """)
 # The figures among these repeat config.json's, and transformers fails where they disagree.
 PROCESSOR_KNOWN = words("""
     image_processor processor_class chat_template image_seq_length image_seq_len patch_size
     vision_feature_select_strategy image_token num_additional_image_tokens num_query_tokens
-    visual_prompt_prefix query_prefix
+    visual_prompt_prefix query_prefix video_processor feature_extractor audio_seq_length
+    audio_ms_per_token
 """)
 # These only resize, crop and normalize, so one may stand in for another.
 PLAIN = ("Bit", "Blip", "CLIP", "Siglip", "ViT")
 # The transformers classes that each of our other image processors matches.
 SPECIALIZED = {
     "gemma3": ("Gemma3",),
+    "gemma4": ("Gemma4", "Gemma4Unified"),
+    "qwen_vl": ("Qwen2VL", "Qwen2_5_VL"),
     "idefics3": ("Idefics3", "SmolVLM"),
     "llava_next": ("LlavaNext",),
     "dpt": ("DPT",),

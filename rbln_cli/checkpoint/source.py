@@ -36,7 +36,7 @@ _OTHER_SETTINGS = (
 # In the order in which transformers prefers them.
 _WEIGHT_FILES = (
     r"model\.safetensors",
-    r"model(-\d+-of-\d+\.safetensors|\.safetensors\.index\.json)",
+    r"model((\.safetensors)?-\d+-of-\d+\.safetensors|\.safetensors\.index\.json)",
     r"pytorch_model\.bin",
     r"pytorch_model(-\d+-of-\d+\.bin|\.bin\.index\.json)",
 )

@@ -9,13 +9,15 @@ import numpy as np
 
 from rbln_cli.artifact.manifest import our_name
 from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float, open_tensors
+from rbln_cli.checkpoint import experts
 from rbln_cli.errors import RecipeError, listing
 
 if TYPE_CHECKING:
     from rbln_cli.checkpoint.source import Source
     from rbln_cli.models.family import TorchModel
 
-_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OLD_NAMES[".block_sparse_moe."] = ".mlp."
 
 
 def float_format(tensor: Array) -> str:
@@ -36,7 +38,7 @@ class CheckpointTensors:
                 ) from None
             for stored_name, tensor in shard.items():
                 name = our_name(stored_name, prefixes) or stored_name
-                for old, new in _OLD_NORM_NAMES.items():
+                for old, new in _OLD_NAMES.items():
                     name = name.replace(old, new)
                 if name in self.tensors:
                     raise RecipeError(
@@ -52,7 +54,11 @@ class CheckpointTensors:
 
     def check_and_untie(self, model: TorchModel) -> None:
         """Checks every tensor against the model, and unties the model's head if it must."""
-        for name, parameter in model.named_parameters():
+        parameters = dict(model.named_parameters())
+        for name, parameter in parameters.items():
+            if name.endswith(".experts.gate"):
+                path, has_biases = name.removesuffix(".gate"), f"{name}_bias" in parameters
+                experts.restack(self.tensors, path, tuple(parameter.shape), has_biases)
             if name in model.fallbacks and name not in self.tensors:
                 if not model.fallbacks[name]:
                     self.tensors[name] = np.zeros(parameter.shape, np.float32)

@@ -103,6 +103,12 @@ def print_summary(summary: dict[str, Any]) -> None:
         facts["Pooling"] = inputs["pooling"] + (", normalised" if inputs["normalize"] else "")
     if "image_size" in inputs:
         facts["Images"] = "{} high by {} wide".format(*inputs["image_size"])
+    if "max_image_tokens" in inputs:
+        facts["Images"] = (
+            f"any shape, in at most {inputs['max_image_tokens']} tokens of "
+            f"{inputs['token_size'][0]} pixels a side; a request may ask for up to "
+            f"{inputs['image_token_limit']}"
+        )
     facts["Missing"] = ", ".join(summary.get("missing", ()))
     print_table([fact for fact in facts.items() if fact[1]])
 
@@ -123,6 +129,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         kind = f"sliding, window {pool['window']}" if pool["window"] else "global"
         counts = pool["layers"], pool["num_blocks"], pool["block_size"]
         rows.append((kind, cache["format"], *counts, _size(pool)))
+    if cache and (states := cache.get("states")):
+        kind = f"recurrent, {states['snapshots']} snapshots"
+        rows.append((kind, "float32", states["layers"], states["num_states"], "-", _size(states)))
     _print_section(rows, ("KV cache", "Format", "Layers", "Blocks", "Block size", "Size"), right=4)
 
     rows = [

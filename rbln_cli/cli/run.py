@@ -22,6 +22,10 @@ def run(
         str | None, option("Answer this once.", "--prompt", "-p", metavar="TEXT")
     ] = None,
     image: options.Images = None,
+    max_image_tokens: Annotated[
+        int | None,
+        option("The most tokens for each image, where images keep their shape.", metavar="N"),
+    ] = None,
     file: Annotated[
         list[str] | None,
         option("A text file to work on; - is stdin. Repeatable.", "--file", metavar="FILE"),
@@ -93,6 +97,7 @@ def run(
         prompt=prompt,
         text=text,
         images=image,
+        max_image_tokens=max_image_tokens,
         context=context,
         raw=raw or None,
         system=system,

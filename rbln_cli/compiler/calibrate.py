@@ -5,7 +5,8 @@ the size of each input is kept, which differs little from one text to another.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ import torch
 from rbln_cli.artifact.packing import GROUP
 from rbln_cli.artifact.signature import TensorSpec
 from rbln_cli.artifact.tensors import Array, to_bfloat16, to_float32
-from rbln_cli.compiler.capture import Node, capture
+from rbln_cli.compiler.capture import capture
 from rbln_cli.models import ops
 from rbln_cli.models.text import Decoder
 from rbln_cli.prompt.tokenizer import Tokenizer
@@ -42,6 +43,16 @@ summarize this in one sentence, please? Of course! Here is a shorter version.
 """
 
 
+class _EachExpert:
+    """Loads an expert's tensor only when `ops.experts` asks for it."""
+
+    def __init__(self, stack: Array) -> None:
+        self._stack = stack
+
+    def __getitem__(self, expert: int) -> torch.Tensor:
+        return torch.tensor(to_float32(self._stack[expert]))
+
+
 @torch.inference_mode()
 def input_power(
     decoder: Decoder,
@@ -57,26 +68,37 @@ def input_power(
     trace = capture(decoder, "decoder", inputs)
     ids = Tokenizer(tokenizer).encode(TEXT, add_special_tokens=True) if tokenizer else range(TOKENS)
     ids = ids[: min(TOKENS, config.max_positions)]
-    # Only the used rows of the embedding table are loaded, so the ids are renumbered to match.
+    # Only the used rows of a table are loaded, so the ids are renumbered to match.
     used, renumbered = np.unique(np.array(ids) % config.vocab_size, return_inverse=True)
     positions = torch.arange(len(ids))[:, None]
-    input_ids, embeds = torch.tensor(renumbered)[:, None], torch.zeros(len(ids), config.hidden_size)
-    feeds = (input_ids, embeds, positions, positions + 1, positions)  # as Decoder.forward has them
-    values: dict[Node, torch.Tensor] = dict(zip(trace.inputs.values(), feeds, strict=True))
+    feeds = {
+        "input_ids": torch.tensor(renumbered)[:, None],
+        "inputs_embeds": torch.zeros(len(ids), inputs["inputs_embeds"].width),
+        "cache_position": positions,
+        "attention_end": positions + 1,
+        "query_position": positions,
+        "position_ids": positions * torch.tensor([1, 0] if config.long_rope_after else [1, 1, 1]),
+    }
+    values = {node: feeds[name] for name, node in trace.inputs.items()}
     readers = Counter(view.node for node in trace.nodes for view in node.inputs.values())
     buffers = dict(decoder.named_buffers("decoder"))
     head = [node for node in trace.nodes if node.kind == "linear"][-1]
     power = {}
     for node in trace.nodes[: trace.nodes.index(head)]:
-        operands = {name: values[view.node] for name, view in node.inputs.items()}
+        operands: dict[str, Any] = {"ends": None} if node.kind == "paged_attention" else {}
+        for name, view in node.inputs.items():
+            operands[name] = values[view.node][:, view.start : view.start + view.width]
         for name, (weight,) in node.weights.items():
             if weight.name in buffers:
                 operands[name] = buffers[weight.name]
+            elif node.kind == "experts" and len(weight.shape) > 1:
+                operands[name] = _EachExpert(tensors[weight.name])
             else:
-                stored = tensors[weight.name][used if node.kind == "embed" else ...]
+                stored = tensors[weight.name][used if node.kind in ("embed", "lookup") else ...]
                 operands[name] = torch.tensor(to_float32(stored))
-        if node.kind == "linear":  # the first token's row is a huge outlier, and is left out
-            power[node.weights["weight"][0].name] = operands["x"][1:].square().mean(0).numpy()
+        if node.kind in ("linear", "experts"):  # the first token's row is a huge outlier, left out
+            (weight,) = node.weights["weight" if node.kind == "linear" else "gate"]
+            power[weight.name] = operands["x"][1:].square().mean(0).numpy()
         values[node] = getattr(ops, node.kind)(**operands, **node.attributes)
         for view in node.inputs.values():
             readers[view.node] -= 1
@@ -85,12 +107,14 @@ def input_power(
     return power
 
 
-def input_factors(power: Array, matrices: Sequence[Array]) -> Array:
+def input_factors(power: Array, tensors: Iterable[Array]) -> Array:
     """What to multiply each input by, and divide its weights by, padded to whole groups.
 
     Rounding spreads one error evenly over a group's weights. Its effect on the output is least
-    when each input and its weights have been made the same size.
+    when each input and its weights have been made the same size. A tensor is a matrix, or a stack
+    of them with one for each expert.
     """
+    matrices = (m for tensor in tensors for m in (tensor if len(tensor.shape) > 2 else [tensor]))
     squares = sum(np.square(to_float32(matrix)).sum(axis=0) for matrix in matrices)
     ratios = (squares + 1e-3 * np.mean(squares) + 1e-20) / (power + 0.05 * np.median(power) + 1e-20)
     factors = to_float32(to_bfloat16((ratios / np.median(ratios)) ** 0.25))

@@ -8,6 +8,7 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Vision
 from rbln_cli.models.config import TextConfig
+from rbln_cli.models.text import plan_caches
 from rbln_cli.recipe.schema import Recipe
 
 
@@ -19,6 +20,11 @@ def dimensions(config: TextConfig) -> dict[str, Any]:
         "kv_heads": config.layer.kv_heads,
         "head_dim": config.layer.head_dim,
         "windows": list(config.windows),
+        "caches": plan_caches(config)[0],
+        "position_axes": config.position_axes,
+        "long_rope_after": config.long_rope_after,
+        "deepstack_layers": config.deepstack_layers,
+        "takes_embeddings": config.takes_embeddings,
     }
 
 
@@ -61,4 +67,11 @@ def errors(recipe: Recipe, config: TextConfig, compiled_phases: Sequence[str]) -
 def unused_keys(recipe: Recipe, config: TextConfig) -> list[str]:
     """If every layer has a sliding window, no cache is made of counted blocks."""
     is_paged = None in config.windows
-    return ["kvcache_num_blocks"] if recipe.kvcache_num_blocks and not is_paged else []
+    unused = ["kvcache_num_blocks"] if recipe.kvcache_num_blocks and not is_paged else []
+    if recipe.state_snapshots is not None and not is_recurrent(config):
+        unused.append("state_snapshots")
+    return unused
+
+
+def is_recurrent(config: TextConfig) -> bool:
+    return any(layer.delta_net for layer in config.layers)

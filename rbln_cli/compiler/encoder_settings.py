@@ -1,30 +1,38 @@
 """Settles the tower, text encoder, embedding and beam settings, which every target shares."""
 
+import math
+
 import msgspec
 
 from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.checkpoint import sentence_transformers
-from rbln_cli.checkpoint.assets import stored_generation_config
+from rbln_cli.checkpoint.assets import image_settings, stored_generation_config
 from rbln_cli.checkpoint.audit import is_chat
 from rbln_cli.checkpoint.processor_config import stored_image_settings
 from rbln_cli.checkpoint.sentence_transformers import SentenceSettings
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
 from rbln_cli.errors import RecipeError, suggest
-from rbln_cli.models.family import TorchModel
-from rbln_cli.prompt.images.processors.base import final_size
+from rbln_cli.models.family import PatchEncoder, TorchModel
+from rbln_cli.prompt.images.processors import make_image_processor
+from rbln_cli.prompt.images.processors.base import PatchProcessor, final_size
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.sampling import SEARCH_KEYS
 
 # Tokens in an encoder's step. On a CPU, more would push its activations out of the caches.
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
 MAX_STEP_ROWS = 1 << 17
+# A tower that takes any shape has room for this many tokens, unless the recipe asks for more.
+USUAL_IMAGE_TOKENS = 4096
 INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def resize_tower(recipe: Recipe, source: Source, model: TorchModel) -> None:
     """Gives the tower the recipe's image size or, if it takes any, the image processor's."""
     if model.vision is None:
+        return
+    if isinstance(model.vision, PatchEncoder):
+        _set_image_budget(recipe, source, model, model.vision)
         return
     size, tower = recipe.image_size, model.vision.tower
     if size is None and model.interpolation == "always":
@@ -46,6 +54,31 @@ def resize_tower(recipe: Recipe, source: Source, model: TorchModel) -> None:
     model.resize_tower(size)
 
 
+def _set_image_budget(
+    recipe: Recipe, source: Source, model: TorchModel, tower: PatchEncoder
+) -> None:
+    """By default an image leaves half of the context for text."""
+    assert model.decoder
+    if recipe.image_size:
+        raise RecipeError(
+            "this model's images keep their own shape; set max_image_tokens, not image_size"
+        )
+    processor = make_image_processor(tower.spec, image_settings(source, recipe, tower.spec))
+    assert isinstance(processor, PatchProcessor)
+    length = recipe.max_seq_len or model.decoder.config.max_positions
+    least, limit = processor.min_budget, tower.token_limit or math.inf
+    room = max(least, min(USUAL_IMAGE_TOKENS, length, tower.token_limit or length))
+    default = recipe.max_image_tokens or max(least, min(processor.own_budget(), room, length // 2))
+    if default < least:
+        raise RecipeError(f"max_image_tokens must be {least} or more for this model")
+    if processor.fit_budget(default) > limit:
+        raise RecipeError(
+            f"an image of more tokens than this model's sliding window is not supported; set "
+            f"max_image_tokens to {limit} or less"
+        )
+    tower.set_budget(processor.fit_budget(default), processor.fit_budget(max(default, room)))
+
+
 def _predicts_pixels(model: TorchModel) -> bool:
     """Whether the model has a dense prediction (DPT) head, which gives a value for each pixel."""
     return model.vision is not None and model.vision.spec.processor == "dpt"
@@ -59,7 +92,7 @@ def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
     if model.decoder and len(recipe.buckets or ()) > 1:
         length = recipe.max_seq_len
         errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")
-    has_rope = model.text and model.text.config.frequencies
+    has_rope = model.text and model.text.config.ropes
     if recipe.output_attentions and (model.decoder or has_rope or _predicts_pixels(model)):
         errors.append("output_attentions is for CLIP, SigLIP, DINOv2 and BERT; remove it")
     if model.text:
@@ -73,6 +106,8 @@ def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
     """The recipe's keys that concern a part which this model lacks."""
     parts = {
         ("image", "vision_tower", "image_size", "interpolate_pos_encoding"): model.vision,
+        ("max_image_tokens",): isinstance(model.vision, PatchEncoder),
+        ("state_snapshots",): model.decoder and not model.text,
         ("max_seq_len",): model.text or model.decoder,
         ("generation",): model.decoder,
         ("enc_max_seq_len", "dec_max_seq_len"): model.text and model.decoder,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rbln_cli.artifact.packing import part_starts
 from rbln_cli.compiler.capture import Node, Trace, View, Weight
+from rbln_cli.models.layers import Sensitivity
 
 # Gives a view's node if the view is all of it and its only use, so that the node can be absorbed.
 Absorbable = Callable[[View], Node | None]
@@ -85,7 +86,7 @@ def _fold_residual(node: Node, absorbable: Absorbable) -> list[Node]:
     update = absorbable(node.inputs["y"])
     if not update or update.kind not in ("linear", "rms_norm", "layer_norm"):
         return []
-    if "residual" in update.inputs or update.rows != node.rows:
+    if "residual" in update.inputs or (update.rows, update.width) != (node.rows, node.width):
         return []
     _copy_op(update, node)
     node.inputs["residual"] = residual
@@ -96,7 +97,8 @@ def _join_siblings(trace: Trace) -> None:
     """Linears over one input, such as q, k and v, become one whose output is read in slices."""
     groups = defaultdict(list)
     for node in filter(_is_plain_linear, trace.nodes):
-        groups[node.inputs["x"], "bias" in node.weights].append(node)
+        is_unquantized = node.sensitivity is Sensitivity.HIGH
+        groups[node.inputs["x"], "bias" in node.weights, is_unquantized].append(node)
     slices: dict[Node, View] = {}  # where each sibling's output now is
     for siblings in groups.values():
         if len(siblings) > 1:

@@ -13,6 +13,7 @@ from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import Signature, signatures
 from rbln_cli.artifact.tensors import Array, serialize
 from rbln_cli.artifact.writer import Staging
+from rbln_cli.checkpoint import experts
 from rbln_cli.compiler import settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.calibrate import input_factors, input_power
@@ -50,7 +51,8 @@ class GraphPlan(Plan):
 
 def plan_artifact(base: ModelPlan) -> GraphPlan:
     recipe, source, model = base.recipe, base.source, base.model
-    if getattr(base.config, "quantization_config", None):
+    is_mxfp4 = experts.is_mxfp4(base.config)
+    if getattr(base.config, "quantization_config", None) and not is_mxfp4:
         raise RecipeError(
             f"{source.name} is already quantized, which {recipe.target} cannot read; compile "
             "the unquantized checkpoint with 'quantization: {weights: int8}'"
@@ -117,6 +119,10 @@ def _plan_module(
     }
     linears = {name for name, part in module.named_modules(prefix=role) if isinstance(part, Linear)}
     used = {name for parts in weights.parts.values() for name in parts}
+    activation_bytes = max(touched_bytes(graph, batch_size) for graph in graphs.values())
+    if role == "vision" and base.vision and base.vision.patches:  # an image touches only its rows
+        share = base.vision.patches.default_tokens / base.vision.tokens_per_tile
+        activation_bytes = int(activation_bytes * share)
     entry = Module(
         unread=sorted(linears - used),
         folder=base.model.folders[role],
@@ -124,7 +130,8 @@ def _plan_module(
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         format=format,
         weights_bytes=weights.size_bytes,
-        activation_bytes=max(touched_bytes(graph, batch_size) for graph in graphs.values()),
+        lookup_bytes=weights.lookup_bytes,
+        activation_bytes=activation_bytes,
     )
     return ModulePlan(entry, signature, graphs, weights)
 

@@ -66,7 +66,7 @@ def compile_recipe(
     if dry_run:
         _, plan = _plan(recipe, source, adapters, progress)
         unhashed = Provenance(model=source.name, revision=source.folder.commit)
-        manifest = _stamp(plan.manifest, recipe, unhashed)
+        manifest = _stamp(plan.manifest, plan, unhashed)
         return Outcome("dry_run", output, manifest, plan.vendor_config, plan.graphs, recipe)
 
     with _explaining_os_errors(output):
@@ -99,7 +99,7 @@ def compile_recipe(
             at_end = staleness.provenance(source, adapters, progress)
             if change := staleness.source_change(as_read, at_end):
                 raise RecipeError(f"during the compile, {change}; compile again once it is saved")
-            staging.commit(_stamp(manifest, recipe, provenance))
+            staging.commit(_stamp(manifest, plan, provenance))
             return _finish("compiled", Artifact(output), recipe)
 
 
@@ -191,10 +191,12 @@ def _check_disk_space(output: Path, planned: Manifest) -> None:
         )
 
 
-def _stamp(manifest: Manifest, recipe: Recipe, source: Provenance) -> Manifest:
+def _stamp(manifest: Manifest, plan: "Plan", source: Provenance) -> Manifest:
     """Records what the artifact was made from, and the oldest format that can hold it."""
-    manifest = structs.replace(manifest, recipe=staleness.recorded_recipe(recipe), source=source)
-    return structs.replace(manifest, format_version=format1.needed_version(manifest))
+    recipe = staleness.recorded_recipe(plan.base.recipe)
+    manifest = structs.replace(manifest, recipe=recipe, source=source)
+    graphs = [graph for by_name in plan.graphs.values() for graph in by_name.values()]
+    return structs.replace(manifest, format_version=format1.needed_version(manifest, graphs))
 
 
 def _finish(status: Status, artifact: Artifact, recipe: Recipe) -> Outcome:

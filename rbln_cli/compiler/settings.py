@@ -11,13 +11,15 @@ from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe import RUNTIME_KEYS
 from rbln_cli.recipe.schema import Recipe, VisionTower
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
+SNAPSHOTS_PER_REQUEST = 3  # engine/state_cache.py says which
 MAX_STEP_ROWS = 1 << 16
 _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
 _NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)
@@ -47,6 +49,13 @@ def _cache_format(recipe: Recipe, dtype: str) -> Literal["float32", "float16", "
     return "bfloat16" if recipe.target == "cuda" else "float16"
 
 
+def _state_snapshots(recipe: Recipe, config: TextConfig) -> int:
+    if not decoder_rules.is_recurrent(config):
+        return 0
+    default = SNAPSHOTS_PER_REQUEST * (recipe.batch_sizes()[0] + 1)
+    return default if recipe.state_snapshots is None else recipe.state_snapshots
+
+
 def decoder_settings(
     recipe: Recipe, source: Source, model: TorchModel, text: Text | None, dtype: str
 ) -> Decoder | None:
@@ -63,6 +72,7 @@ def decoder_settings(
         kvcache_num_blocks=recipe.kvcache_num_blocks or None,
         memory_budget=recipe.memory_budget,
         cache_format=_cache_format(recipe, dtype),
+        state_snapshots=_state_snapshots(recipe, config),
     )
     if text:  # beams share their past, so each token is a block of its own
         rows = text.batch_size * num_beams(recipe, source)
@@ -91,8 +101,9 @@ def decoder_settings(
 
 
 def _size_errors(settings: Decoder, image_tokens: int | None) -> Iterator[str]:
-    if settings.head_dim > MAX_HEAD_DIM or settings.head_dim % 2:
-        yield f"head_dim {settings.head_dim} is not supported; even sizes to {MAX_HEAD_DIM} are"
+    for size in sorted({cache.head_dim for cache in settings.caches if cache.kind != "state"}):
+        if size > MAX_HEAD_DIM or size % 2:
+            yield f"head_dim {size} is not supported; even sizes to {MAX_HEAD_DIM} are"
     for key in ("batch_size", "prefill_chunk_size", "image_prefill_chunk_size"):
         if (rows := getattr(settings, key) or 0) > MAX_STEP_ROWS:
             yield f"{key} {rows} is past the limit of {MAX_STEP_ROWS}; lower it"

@@ -26,7 +26,8 @@ _KEYS_APART_FROM_WEIGHTS = {
     *("model", "revision", "subfolder", "quantization", "adapters", "lora_config"),
     *("max_seq_len", "buckets", "enc_max_seq_len", "dec_max_seq_len"),
     *("batch_size", "decoder_batch_sizes", "prefill_chunk_size", "image_prefill_chunk_size"),
-    *("kvcache_block_size", "kvcache_num_blocks", "memory_budget"),
+    *("kvcache_block_size", "kvcache_num_blocks", "memory_budget", "state_snapshots"),
+    "max_image_tokens",
     *("generation", "bench", "pooling", "normalize"),
 }
 _FILES_APART_FROM_WEIGHTS = {"generation_config.json", "chat_template.jinja", "chat_template.json"}

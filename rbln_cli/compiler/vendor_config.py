@@ -112,7 +112,9 @@ def _options(manifest: Manifest, recipe: Recipe, role: str) -> Config:
     outputs = {k: bool(getattr(recipe, k)) for k in ("output_hidden_states", "output_attentions")}
     if role == "vision" and (vision := manifest.vision):
         options: Config = {"batch_size": 1}
-        if vision.processor not in _FIXED_TOWERS:
+        if vision.patches:
+            options["max_seq_len"] = vision.tokens_per_tile * vision.patches.merge**2
+        elif vision.processor not in _FIXED_TOWERS:
             options["image_size"] = [vision.height, vision.width]
             options["interpolate_pos_encoding"] = bool(recipe.interpolate_pos_encoding)
         return options | outputs if vision.image_token_id is None else options

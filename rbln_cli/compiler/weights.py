@@ -31,6 +31,10 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     pieces: Callable[[WeightSources], Iterable[Array]]
 
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class WeightPlan:
     """The tensors of a module's weights file, and what each node of its graphs says of them."""
@@ -42,8 +46,13 @@ class WeightPlan:
         self.parts: dict[Node, dict[str, int]] = {node: {} for node in trace.nodes}
         # The weights of each linear that needs input factors, by the name of the first.
         self.calibrated: dict[str, list[str]] = {}
+        self.lookup_bytes = 0
         for node in trace.nodes:
-            if node.kind in ("linear", "embed", "convolution"):
+            if node.kind == "experts":
+                self._plan_experts(node, format)
+            elif node.kind == "lookup":
+                self._plan_lookup(node, "int8" if format in packing.QUANTIZED else format)
+            elif node.kind in ("linear", "embed", "convolution"):
                 self._plan_matrix(node, _format_for(node, format, dtype))
             elif format in packing.QUANTIZED and _is_unmasked(node):
                 self.attributes[node]["quantized"] = True
@@ -53,7 +62,7 @@ class WeightPlan:
 
     @property
     def size_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in self._tensors.values())
+        return sum(tensor.size_bytes for tensor in self._tensors.values())
 
     def bind(self, weights: WeightSources) -> dict[str, Planned]:
         """The tensors, ready for `serialize` to make from the checkpoint's."""
@@ -82,21 +91,8 @@ class WeightPlan:
 
         def pack(weights: WeightSources, remainder: bool = False) -> Iterator[Array]:
             matrices = [_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
-            step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
-
-            def pack_piece(panel: int) -> Array:
-                count = min(step, panels - panel) * packing.PANEL
-                rows = packing.gather(matrices, columns, panel * packing.PANEL, count)
-                if format == SPLIT:
-                    return packing.pack_split(rows, remainder)
-                if format == "int4":
-                    rows = to_float32(rows) / weights.input_factors[first.name][:depth]
-                return packing.pack(rows, format)
-
-            try:
-                yield from _in_parallel(pack_piece, range(0, panels, step))
-            except ValueError as error:
-                raise RecipeError(f"cannot pack {first.name}: {error}") from None
+            factors = weights.input_factors[first.name] if format == "int4" else None
+            return _pack(first.name, matrices, columns, format, factors, remainder)
 
         def bias(weights: WeightSources) -> list[Array]:
             biases = [to_float32(weights.tensors[part.name]) for part in node.weights["bias"]]
@@ -121,6 +117,100 @@ class WeightPlan:
         elif not first.axes and first.name.endswith(".weight"):  # an adapter can change these
             layers = [part.name.removesuffix(".weight") for part in parts]
             self.parts[node] = dict(zip(layers, widths, strict=True))
+
+    def _plan_experts(self, node: Node, format: str) -> None:
+        """Each expert is packed as a dense MLP would be: gate and up together, and down no
+        narrower than int8. All the experts see the same inputs, and share their factors."""
+        (gate,), (up,), (down,) = (node.weights[part] for part in ("gate", "up", "down"))
+        count, inner, hidden = gate.shape
+        prefix = gate.name.partition(".")[2].removesuffix("gate")
+        down_format = "int8" if format == "int4" else format
+        self.attributes[node] = {"format": format, "down_format": down_format}
+        self.attributes[node]["intermediate_size"] = inner
+
+        def add(operand: str, tensor: _Tensor) -> None:
+            self.names[node][operand] = prefix + operand
+            self._tensors[prefix + operand] = tensor
+
+        def add_stack(operand: str, parts: list[Weight], format: str) -> None:
+            _, width, depth = parts[0].shape
+            columns = packing.part_columns([width] * len(parts), gated=len(parts) > 1)
+            panels = packing.count_panels(columns)
+
+            def pack(weights: WeightSources) -> Iterator[Array]:
+                factors = weights.input_factors[gate.name] if format == "int4" else None
+                for expert in range(count):
+                    matrices = [weights.tensors[part.name][expert] for part in parts]
+                    yield from _pack(parts[0].name, matrices, columns, format, factors)
+
+            def biases(weights: WeightSources) -> Iterator[Array]:
+                for expert in range(count):
+                    rows = [to_float32(weights.tensors[f"{p.name}_bias"][expert]) for p in parts]
+                    yield packing.gather(rows, columns, 0, panels * packing.PANEL)
+
+            add(operand, _Tensor(BYTE, (count, panels, packing.panel_bytes(format, depth)), pack))
+            if "down_bias" in node.weights:
+                add(f"{operand}_bias", _Tensor(FLOAT, (count, panels * packing.PANEL), biases))
+
+        add_stack("gate_up", [gate, up], format)
+        add_stack("down", [down], down_format)
+        if "scales" in node.weights:
+            add("scales", _unpacked(node.weights["scales"][0], {}))
+        if format == "int4":
+            self.calibrated[gate.name] = [gate.name, up.name]
+            shape = (round_up(hidden, packing.GROUP),)
+            add("input_factors", _Tensor(FLOAT, shape, lambda w: [w.input_factors[gate.name]]))
+
+    def _plan_lookup(self, node: Node, format: str) -> None:
+        (table,) = node.weights["table"]
+        count, width = table.shape
+        step = max(1, PIECE_ELEMENTS // width)
+
+        def pieces(part: int, weights: WeightSources) -> Iterator[Array]:
+            def convert(row: int) -> Array:
+                return packing.pack_table(weights.tensors[table.name][row : row + step], format)[
+                    part
+                ]
+
+            try:
+                yield from _in_parallel(convert, range(0, count, step))
+            except ValueError as error:
+                raise RecipeError(f"cannot pack {table.name}: {error}") from None
+
+        examples = packing.pack_table(np.zeros((1, width), np.float32), format)
+        for part, (operand, example) in enumerate(zip(("table", "scales"), examples, strict=False)):
+            name = table.name.partition(".")[2].removesuffix("weight") + operand
+            tensor = _Tensor(example.dtype, (count, example.shape[1]), partial(pieces, part))
+            self.names[node][operand], self._tensors[name] = name, tensor
+            self.lookup_bytes += tensor.size_bytes
+        self.attributes[node]["format"] = format
+
+
+def _pack(
+    name: str,
+    matrices: list[Array],
+    columns: list[Array],
+    format: str,
+    input_factors: Array | None,
+    remainder: bool = False,
+) -> Iterator[Array]:
+    """The panels of one fused linear, a few at a time."""
+    depth, panels = matrices[0].shape[1], packing.count_panels(columns)
+    step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
+
+    def pack_piece(panel: int) -> Array:
+        count = min(step, panels - panel) * packing.PANEL
+        rows = packing.gather(matrices, columns, panel * packing.PANEL, count)
+        if format == SPLIT:
+            return packing.pack_split(rows, remainder)
+        if input_factors is not None:
+            rows = to_float32(rows) / input_factors[:depth]
+        return packing.pack(rows, format)
+
+    try:
+        yield from _in_parallel(pack_piece, range(0, panels, step))
+    except ValueError as error:
+        raise RecipeError(f"cannot pack {name}: {error}") from None
 
 
 def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:

@@ -52,6 +52,15 @@ class BlockPool:
             self._free_uncached.append(duplicate)
         self._hash_to_block[block_hash], self._block_to_hash[block] = block, block_hash
 
+    def forget(self, block_hash: bytes) -> None:
+        """Takes a block out of the prefix cache, so that it is reused before any that is in it."""
+        if (block := self._hash_to_block.pop(block_hash, None)) is None:
+            return
+        del self._block_to_hash[block]
+        if block in self._free_cached:
+            del self._free_cached[block]
+            self._free_uncached.append(block)
+
     def free(self, block: int) -> None:
         self._ref_counts[block] -= 1
         if self._ref_counts[block] == 0:

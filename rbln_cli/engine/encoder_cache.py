@@ -12,7 +12,7 @@ from rbln_cli.prompt.inputs import Tile, TiledImage
 
 # The prefix cache covers an image that comes again in the same place. This cache covers one that
 # comes after other text, or whose last tokens did not fill a block.
-MAX_CACHED_TILES = 32
+MAX_CACHED_TILES, MAX_CACHED_BYTES = 32, 128 << 20
 
 
 class EncoderCache:
@@ -42,12 +42,19 @@ class EncoderCache:
                 if features is None:
                     features = yield from self._run_tower(job, tile, lora, num_done, num_tiles)
                 self._features[key] = features
-                if len(self._features) > MAX_CACHED_TILES:
-                    self._features.popitem(last=False)
+                self._trim()
                 tile_features.append(features)
                 num_done += 1
             out[span], span.is_encoded = image.arrange(tile_features), True
         job.vision_progress = 1.0
+
+    def _trim(self) -> None:
+        features = self._features
+        while len(features) > 1 and (
+            len(features) > MAX_CACHED_TILES
+            or sum(rows.nbytes for rows in features.values()) > MAX_CACHED_BYTES
+        ):
+            features.popitem(last=False)
 
     def _run_tower(
         self, job: Job, tile: Tile, lora: Lora | None, num_done: int, num_tiles: int

@@ -9,6 +9,7 @@ from typing import Any
 
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.artifact.memory import PoolShape, blocks_per_sequence
+from rbln_cli.engine import positions
 from rbln_cli.engine.block_pool import BlockPool
 from rbln_cli.engine.encoder_cache import EncoderCache
 from rbln_cli.engine.executor import EMBEDDED, Executor, Step
@@ -23,6 +24,7 @@ GRAMMAR_WAIT_SECONDS = 0.05  # how long a step waits for the token masks of all 
 TARGET_STEP_SECONDS = 0.3  # prefill chunks are sized to keep other groups waiting about so long
 MIN_PREFILL_TOKENS = 32  # below this, loading the weights is most of a step
 MAX_EXTRA_SEQS = 8  # sequences that may run beyond a batch, and share its rows
+LONG_ROPE_SALT = b"long"
 
 
 @dataclass
@@ -32,6 +34,7 @@ class _JobState:
     embeddings: dict[PlaceholderSpan, Floats] = field(default_factory=dict)
     encoding: Iterator[bool] | None = None  # the work on its images, paused between two tiles
     last_tile_at: float = 0.0
+    is_long: bool = False  # it has LongRoPE's long frequencies
 
 
 class Engine:
@@ -43,14 +46,19 @@ class Engine:
         fitting = [
             p.num_blocks // blocks_per_sequence(decoder, p.window) for p in pools if p.window
         ]
+        num_states = sum(pool.num_blocks for pool in pools if pool.holds_states)
+        if num_states:  # each running sequence has a state, and a step writes a batch more
+            fitting.append(num_states - decoder.state_snapshots - decoder.batch_size)
         self._config = SchedulerConfig(
             decoder.kvcache_block_size,
             decoder.decoder_batch_sizes,
             decoder.prefill_chunk_size,
             decoder.image_prefill_chunk_size,
             min([MAX_EXTRA_SEQS, *(count - decoder.batch_size for count in fitting)]),
+            num_states,
         )
-        self._pool_shapes, self._vocab_size = pools, decoder.vocab_size
+        self._pool_shapes = [pool for pool in pools if not pool.holds_states]
+        self._decoder = decoder
         self._encoder_cache = EncoderCache(executor)
         self._max_prefill_tokens = MIN_PREFILL_TOKENS
         self._states: dict[Sequence, _JobState] = {}
@@ -67,7 +75,8 @@ class Engine:
                 continue
             seq.token_ids, seq.draft_token_ids = token_ids, []
             seq.block_tables, seq.num_computed_tokens = [], 0
-            state.encoding = None
+            seq.state = seq.next_state = state.encoding = None
+            self._choose_rope(seq, state)
             self.scheduler.add(seq)
         self._mid_tile: tuple[Sequence, Iterator[bool]] | None = None  # the vision tower's work
         self._is_updating = False
@@ -88,7 +97,7 @@ class Engine:
         seq.max_cached_tokens = min(job.output_positions, default=None)
         if job.group:  # only a server groups its jobs, so that clients share each step
             seq.max_prefill_tokens = self._max_prefill_tokens
-        state = _JobState(job, NgramProposer(self._vocab_size) if job.speculate else None)
+        state = _JobState(job, NgramProposer(self._decoder.vocab_size) if job.speculate else None)
         for item in job.prompt.placeholders:
             span = PlaceholderSpan(item.start, item.end, item.digest, item.bidirectional)
             seq.spans.append(span)
@@ -96,10 +105,21 @@ class Engine:
                 span.is_encoded = False
             else:
                 state.embeddings[span] = item.content
+        self._choose_rope(seq, state)
         self._begin_update()
         self._states[seq] = state
         self.scheduler.add(seq)
         self._is_updating = False
+
+    def _choose_rope(self, seq: Sequence, state: _JobState) -> bool:
+        """With LongRoPE, a sequence that passes the trained length has every position rotated
+        anew, as in transformers. True if it has just done so, and its cached keys are stale."""
+        limit = self._decoder.long_rope_after
+        if state.is_long or limit is None or len(seq.token_ids) <= limit:
+            return False
+        seq.change_salt(seq.cache_salt + LONG_ROPE_SALT)
+        state.is_long = True
+        return True
 
     def cancel(self, job: Job) -> None:
         self._begin_update()
@@ -158,7 +178,13 @@ class Engine:
             step.positions += range(start, end)
             step.attention_ends += range(start + 1, end + 1)
             step.sequences += [index] * (end - start)
-            step.block_tables.append(seq.block_tables)
+            if self._decoder.long_rope_after:
+                step.position_ids.append(positions.long_rope_positions(start, end, state.is_long))
+            elif self._decoder.position_axes > 1:
+                images = state.job.prompt.placeholders
+                step.position_ids.append(positions.grid_positions(start, end, images))
+            states = self.scheduler.kv_cache.states
+            step.block_tables.append(seq.block_tables + ([states.table(seq)] if states else []))
             step.loras.append(state.job.lora)
             for span in seq.spans:
                 low, high = max(start, span.start), min(end, span.end)
@@ -212,14 +238,17 @@ class Engine:
                 token_ids.append(token)
                 if token != next(drafts, None):
                     break
-        self.scheduler.kv_cache.mark_computed(seq, num_computed)
+        self.scheduler.complete(chunk, num_computed)
+        seq.draft_token_ids = []
         is_decoding = seq.num_pending_tokens == 1 and len(token_ids) > len(job.prompt.token_ids)
         if is_done:
             self._finish(seq)
-        elif seq.waits_for_grammar:
-            seq.draft_token_ids = []
-        elif state.proposer and is_decoding:
+        elif self._choose_rope(seq, state):
+            self.scheduler.restart(seq)
+        elif state.proposer and is_decoding and not seq.waits_for_grammar:
             max_drafts = job.max_length - len(token_ids) - 1
+            if self._decoder.long_rope_after and not state.is_long:
+                max_drafts = min(max_drafts, self._decoder.long_rope_after - len(token_ids))
             seq.draft_token_ids = state.proposer.propose(token_ids, max_drafts)
 
     def _finish(self, seq: Sequence) -> None:

@@ -21,13 +21,15 @@ class Step:
     graph: str
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    position_ids: list[Array] = field(default_factory=list)  # by sequence: see positions.py
     # A row attends to the positions before its end.
     attention_ends: list[int] = field(default_factory=list)
     sequences: list[int] = field(default_factory=list)  # each row's index into `block_tables`
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # each with its first row
     wanted: list[int] = field(default_factory=list)  # the rows whose outputs are returned
     cross_attention_inputs: dict[str, Array] = field(default_factory=dict)  # by name
-    block_tables: list[list["array[int]"]] = field(default_factory=list)  # by sequence, then pool
+    # By sequence, then pool. In the pool of states, a table is as `StateCache.table` gives it.
+    block_tables: list[list["array[int]"]] = field(default_factory=list)
     loras: list[Lora | None] = field(default_factory=list)  # by sequence
 
 
@@ -58,4 +60,4 @@ class Executor(Protocol):
 def encode_image(
     executor: Executor, tile: Tile, lora: Lora | None
 ) -> Generator[float, None, Outputs]:
-    return executor.execute("vision", {"pixel_values": tile.values().reshape(-1, 3)}, lora)
+    return executor.execute("vision", tile.tower_inputs(), lora)

@@ -8,17 +8,20 @@ from array import array
 
 from rbln_cli.engine.block_pool import BlockPool
 from rbln_cli.engine.sequence import NO_BLOCK, Sequence
+from rbln_cli.engine.state_cache import StateCache
 from rbln_cli.units import ceil_div
 
 
 class KVCacheManager:
-    def __init__(self, pools: list[BlockPool], block_size: int) -> None:
+    def __init__(self, pools: list[BlockPool], block_size: int, num_states: int = 0) -> None:
         self.pools, self.block_size = pools, block_size
+        self.states = StateCache(num_states, block_size) if num_states else None
 
     def admit(self, seq: Sequence, reserved_blocks: int) -> bool:
         """Gives a sequence its cached prefix and blocks for the rest of its prompt. Does nothing
         and returns False if that would leave fewer than `reserved_blocks` free."""
-        size, num_hits = self.block_size, self._longest_cache_hit(seq)
+        size, num_shared = self.block_size, self._longest_cache_hit(seq)
+        num_hits = self.states.longest_hit(seq, num_shared) if self.states else num_shared
         tables = []
         for pool in self.pools:
             first = self._first_visible_block(pool, num_hits * size)
@@ -32,6 +35,8 @@ class KVCacheManager:
                 if block != NO_BLOCK:
                     pool.add_ref(block)
         seq.block_tables, seq.num_computed_tokens = tables, num_hits * size
+        if self.states:
+            self.states.admit(seq, num_hits, num_shared)
         if seq.num_cached_tokens is None:
             seq.num_cached_tokens = seq.num_computed_tokens
         self.allocate(seq, seq.num_computed_tokens)
@@ -71,6 +76,8 @@ class KVCacheManager:
         """After a step: caches the blocks that it filled, and frees those behind each window."""
         size, start = self.block_size, seq.num_computed_tokens
         seq.num_computed_tokens = end
+        if self.states:
+            self.states.commit(seq, end)
         for pool, table in zip(self.pools, seq.block_tables, strict=True):
             for index in range(start // size, end // size):
                 pool.cache(table[index], seq.block_hash(index, size))
@@ -80,6 +87,8 @@ class KVCacheManager:
                 table[index] = NO_BLOCK
 
     def free(self, seq: Sequence) -> None:
+        if self.states:
+            self.states.free(seq)
         for pool, table in zip(self.pools, seq.block_tables, strict=True):
             for block in reversed(table):  # so that the end of a prefix is evicted first
                 if block != NO_BLOCK:

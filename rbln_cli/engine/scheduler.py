@@ -31,6 +31,7 @@ class SchedulerConfig(NamedTuple):
     prefill_chunk_size: int
     image_prefill_chunk_size: int | None = None
     max_extra_seqs: int = 0  # how many more sequences than a batch may be running
+    num_states: int = 0  # for a model with recurrent layers
 
 
 class Chunk(NamedTuple):
@@ -49,7 +50,7 @@ class StepPlan(NamedTuple):
 class Scheduler:
     def __init__(self, config: SchedulerConfig, pools: list[BlockPool]) -> None:
         self.config, self.pools = config, pools
-        self.kv_cache = KVCacheManager(pools, config.block_size)
+        self.kv_cache = KVCacheManager(pools, config.block_size, config.num_states)
         self.batch_size = max(config.decoder_batch_sizes)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -85,8 +86,23 @@ class Scheduler:
             self._num_steps += 1
             for seq, _, end in plan.chunks:
                 self.kv_cache.allocate(seq, end)
+                if self.kv_cache.states:
+                    self.kv_cache.states.begin_step(seq)
                 seq.last_step = self._num_steps
         return plan
+
+    def complete(self, chunk: Chunk, num_valid: int) -> None:
+        """After a step, of which the positions before `num_valid` count. A recurrent state cannot
+        be cut back, so it keeps all of a chunk or none, and the rest is computed again."""
+        if self.kv_cache.states and num_valid < chunk.end:
+            self.kv_cache.states.roll_back(chunk.seq)
+        else:
+            self.kv_cache.mark_computed(chunk.seq, num_valid)
+
+    def restart(self, seq: Sequence) -> None:
+        """For a running sequence whose keys and values have all become stale."""
+        self.remove(seq)
+        self.waiting.appendleft(seq)
 
     def _schedule_decode(self, decodes: list[Chunk]) -> StepPlan:
         """Draft tokens run in the prefill graph. They take only rows and blocks that are free."""
@@ -132,7 +148,8 @@ class Scheduler:
         return plan
 
     def _prefilling(self) -> list[Sequence]:
-        return [s for s in self.running if s.num_pending_tokens > 1 and s.images_are_encoded]
+        ready = (s for s in self.running if s.images_are_encoded and not s.waits_for_grammar)
+        return [seq for seq in ready if seq.num_pending_tokens > 1]
 
     def _prefill_candidates(self) -> Iterator[Sequence]:
         """Among several groups the prompt nearest its end goes first, but the oldest is never
@@ -235,6 +252,7 @@ def _chunk_end(seq: Sequence, plan: StepPlan, budget: int) -> int:
         used = sum(end - start for other, start, end in plan.chunks if other.num_pending_tokens > 1)
         budget = min(budget, seq.max_prefill_tokens - used)
     end = min(len(seq.token_ids), seq.num_computed_tokens + budget)
+    end = min([end, *(stop for stop in seq.snapshot_positions if stop > seq.num_computed_tokens)])
     for span in seq.pending_spans:
         if span.bidirectional and span.start < end and (span.end > end or plan.graph == "prefill"):
             end = max(span.start, seq.num_computed_tokens)

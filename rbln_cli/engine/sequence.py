@@ -37,6 +37,15 @@ class Sequence:
     protected_until: int = -1  # no short sequence preempts it until it is past this position
     _block_hashes: list[bytes] = field(default_factory=list)
 
+    # For a model with recurrent layers: see state_cache.py.
+    state: int | None = None  # after its computed tokens; None if there are none
+    next_state: int | None = None  # what the step in progress writes
+    snapshot_positions: list[int] = field(default_factory=list)  # a chunk ends at each of these
+    latest_snapshot: bytes | None = None  # the hash of one that its next will replace
+
+    def change_salt(self, cache_salt: bytes) -> None:
+        self.cache_salt, self._block_hashes = cache_salt, []
+
     @property
     def num_pending_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens

@@ -23,33 +23,57 @@ OPERANDS = {
     ),
     "convolution": Operands("x", "weight bias", "format columns stride"),
     "embed": Operands("ids given", "weight remainder", "format count scale"),
+    "lookup": Operands("ids", "table scales", "format scale default_id"),
+    "mask_rows": Operands("x ids"),
     "constant": Operands("", "table"),
     "rms_norm": Operands("x residual", "weight", "eps offset"),
     "layer_norm": Operands("x residual", "weight bias", "eps"),
     "activate": Operands("x", attributes="activation scale"),
+    "scale": Operands("x", attributes="factor offset"),
+    "clamp": Operands("x", "low high"),
     "add": Operands("x y"),
     "multiply": Operands("x y"),
-    "add_positions": Operands("x index", "table", "offset"),
+    "add_positions": Operands("x index factors", "table", "offset stride"),
     "select_rows": Operands("x index"),
+    "merge_rows": Operands("x index", attributes="count average"),
+    "slice_heads": Operands("x", attributes="head_dim start count"),
     "slice_rows": Operands("x", attributes="start count"),
     "concat": Operands("x y", attributes="axis"),
-    "rotary_angles": Operands("positions", "frequencies"),
-    "rotary": Operands("x angles"),
+    "rotary_angles": Operands("positions", "frequencies", "scale"),
+    "rotary": Operands("x angles", attributes="head_dim start"),
     "attention": Operands(
         "q k v sequences", attributes="head_dim scale causal window softcap quantized"
     ),
     "attention_weights": Operands("q k sequences", attributes="head_dim scale keys causal"),
-    "paged_attention": Operands("q k v positions ends", attributes="head_dim scale window softcap"),
-    "cross_attention": Operands("q k v slots ends", attributes="head_dim scale"),
+    "paged_attention": Operands(
+        "q k v positions ends index", "sinks", "head_dim scale window softcap cache"
+    ),
+    "cross_attention": Operands("q k v slots ends", attributes="head_dim scale cache"),
+    "causal_convolution": Operands("x", "weight", "activation cache"),
+    "gated_delta": Operands("x a b", "a_log dt_bias", "key_heads key_dim cache"),
+    "experts": Operands(
+        "x logits",
+        "gate_up down gate_up_bias down_bias scales input_factors",
+        "format down_format intermediate_size top_k normalize activation limit",
+    ),
     "space_to_depth": Operands("x", attributes="factor columns"),
     "depth_to_space": Operands("x", attributes="factor columns"),
     "average_pool": Operands("x", attributes="factor columns"),
     "resize": Operands("x", attributes="columns height width mode align_corners"),
 }
+# The kind of cache that an op's attribute `cache` must name, by its number in the manifest.
+CACHE_KINDS = {
+    "paged_attention": "paged",
+    "cross_attention": "cross",
+    "causal_convolution": "state",
+    "gated_delta": "state",
+}
+_FORMATS = ("float32", "float16", "bfloat16", "fp8", "int8", "int4")
 # The values of the attributes that are text.
 CHOICES = {
     "activation": ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"),
-    "format": ("float32", "float16", "bfloat16", "fp8", "int8", "int4"),
+    "format": _FORMATS,
+    "down_format": _FORMATS,
     "mode": ("bilinear", "bicubic"),
 }
 _SETS = {kind: [set(names.split()) for names in known] for kind, known in OPERANDS.items()}

@@ -1,6 +1,7 @@
 """The list of model families. Choosing one does not import torch; building it does."""
 
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rbln_cli.errors import RecipeError
@@ -21,7 +22,11 @@ class Family(NamedTuple):
         match self.model_type:
             case "gemma3":
                 from rbln_cli.models.gemma3 import build
-            case "idefics3":
+            case "gemma4" | "gemma4_text" | "gemma4_unified" | "gemma4_unified_text":
+                from rbln_cli.models.gemma4 import build
+            case "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe":
+                from rbln_cli.models.qwen_vl import build
+            case "idefics3" | "smolvlm":
                 from rbln_cli.models.idefics3 import build
             case "llava_next":
                 from rbln_cli.models.llava_next import build
@@ -54,6 +59,16 @@ FAMILIES = [
         for task in decoder.tasks
     ),
     Family("gemma3", "Gemma3ForConditionalGeneration", "chat"),
+    Family("gemma4", "Gemma4ForConditionalGeneration", "chat"),
+    Family("gemma4_text", "Gemma4ForCausalLM", "chat"),
+    Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "chat"),
+    Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", "chat"),
+    Family("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", "chat"),
+    Family("qwen3_vl", "Qwen3VLForConditionalGeneration", "chat"),
+    Family("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "chat"),
+    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", "chat"),
+    Family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", "chat"),
+    Family("smolvlm", "SmolVLMForConditionalGeneration", "chat"),
     Family("idefics3", "Idefics3ForConditionalGeneration", "chat"),
     Family("llava_next", "LlavaNextForConditionalGeneration", "chat"),
     Family("blip-2", "Blip2ForConditionalGeneration", "chat"),
@@ -119,5 +134,23 @@ def find_family(
             f"{name} has a head that is not supported, and no other task would give what it was "
             "trained to give; run it with transformers"
         )
-    supported = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES))
-    raise RecipeError(f"the architecture {name} is not supported; these are: {supported}")
+    nearest = ", ".join(_nearest(architectures[0] if architectures else str(model_type)))
+    raise RecipeError(
+        f"the architecture {name} is not supported; the nearest that are supported are {nearest}, "
+        "and docs/models.md lists them all"
+    )
+
+
+def _nearest(architecture: str, count: int = 3) -> list[str]:
+    """The supported classes whose names are most alike. The maker's part counts above the head."""
+
+    def split(name: str) -> tuple[str, str]:
+        maker, _, head = name.removesuffix("Model").partition("For")
+        return maker.lower(), head
+
+    def likeness(other: str) -> float:
+        (maker, head), (other_maker, other_head) = split(architecture[:100]), split(other)
+        return SequenceMatcher(None, maker, other_maker).ratio() + 0.2 * (head == other_head)
+
+    names = dict.fromkeys(family.architecture for family in FAMILIES)
+    return sorted(names, key=likeness, reverse=True)[:count]

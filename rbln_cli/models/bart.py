@@ -1,5 +1,6 @@
 """BART: an encoder, and a decoder that attends to it. To embed a text, both run over it."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,7 @@ def _stack_config(config: Any, stack: str) -> TextConfig:
         config,
         STACK,
         layer,
-        windows=(None,) * getattr(config, f"{stack}_layers"),
+        layers=(layer,) * getattr(config, f"{stack}_layers"),
         causal=stack == "decoder",
         embed_scale=config.d_model**0.5 if config.scale_embedding else 1.0,
         position_offset=2,
@@ -55,8 +56,11 @@ class BartDecoder(Decoder):
     ) -> Outputs:
         head_dim, scale = self.config.layer.head_dim, self.config.layer.attention_scale
 
+        caches = itertools.count(len(self.config.layers))  # these follow the layers' own
+
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return ops.cross_attention(q, k, v, source_slot, source_end, head_dim, scale)
+            cache = next(caches)
+            return ops.cross_attention(q, k, v, source_slot, source_end, head_dim, scale, cache)
 
         x = self.embed(input_ids, None, cache_position)
         cross = CrossAttention(encoder_hidden_states, attend)

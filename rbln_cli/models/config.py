@@ -1,13 +1,11 @@
 """A transformers config, translated once into frozen records. Importing this loads no torch."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from rbln_cli.errors import RecipeError
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from rbln_cli.models.rope import Rope
 
 # From our name for a part, such as "q", to its path in a checkpoint. An optional part, such as
 # "q_norm", is absent unless it is listed.
@@ -15,6 +13,24 @@ Names = Mapping[str, str]
 
 PROJECTIONS = {part: f"self_attn.{part}_proj" for part in ("q", "k", "v", "out")}
 _ACTIVATION_ALIASES = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig:
+    count: int
+    top_k: int
+    intermediate_size: int
+    normalize: bool = True  # whether the chosen experts' weights are made to add up to 1
+    limit: float | None = None  # of gpt-oss's gate; its experts have biases too
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """A recurrent layer's. Its value heads are the layer's `heads` and `head_dim`."""
+
+    key_heads: int
+    key_dim: int
+    taps: int  # of its convolution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +49,15 @@ class LayerConfig:
     no_bias: Collection[str] = ()  # the parts that are linears without a bias
     softcap: float | None = None
     encoder_hidden_size: int | None = None  # the width of what cross-attention attends to
+    window: int | None = None  # the sliding window, or None for full attention
+    rope: Rope | None = None
+    residual_scale: float = 1.0  # multiplies what each block adds to the residual stream
+    gated_heads: bool = False  # q gives each head a gate too, for its output
+    causal_images: bool = False  # even where other layers let an image's tokens look ahead
+    shares_kv_of: int | None = None  # the earlier layer whose keys and values it attends to
+    layer_input_size: int = 0  # of the embedding that it gets for each token, as in Gemma 4
+    delta_net: DeltaNetConfig | None = None  # in place of attention
+    experts: ExpertsConfig | None = None
 
     @classmethod
     def from_hf(cls, config: Any, names: Names, **overrides: Any) -> Self:
@@ -61,24 +86,26 @@ class LayerConfig:
 @dataclass(frozen=True, kw_only=True)
 class TextConfig:
     names: Names
-    layer: LayerConfig
+    layer: LayerConfig  # what the layers have in common, which the parts around them follow
+    layers: tuple[LayerConfig, ...]
     vocab_size: int
     max_positions: int
-    windows: tuple[int | None, ...]  # each layer's sliding window, or None for full attention
-    frequencies: Mapping[int | None, "Tensor"] = field(default_factory=dict)  # RoPE's, by window
     causal: bool = True
     embed_size: int | None = None  # if it differs from the layers' width
     embed_scale: float = 1.0
     position_offset: int = 0  # unused rows at the start of a table of learned positions
     token_types: int = 0
     logit_softcap: float | None = None
+    logit_scale: float = 1.0
+    deepstack_layers: int = 0  # after so many layers, an image adds more features to its rows
+    takes_embeddings: bool = True  # false if the layers need each token's id
 
     @classmethod
     def from_hf(cls, config: Any, names: Names, layer: LayerConfig, **overrides: Any) -> Self:
         common = {
             "vocab_size": config.vocab_size,
             "max_positions": config.max_position_embeddings,
-            "windows": (None,) * config.num_hidden_layers,
+            "layers": (layer,) * config.num_hidden_layers,
         }
         return cls(names=names, layer=layer, **common | overrides)
 
@@ -86,6 +113,29 @@ class TextConfig:
     def hidden_size(self) -> int:
         """The width of the token embeddings and of the last hidden state."""
         return self.embed_size or self.layer.hidden_size
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.layers)
+
+    @property
+    def ropes(self) -> dict[int | None, Rope]:
+        """By window, full attention first. Layers with the same window rotate alike."""
+        layers = sorted(self.layers, key=lambda layer: bool(layer.window))
+        return {layer.window: layer.rope for layer in layers if layer.rope}
+
+    @property
+    def position_axes(self) -> int:
+        return max((rope.axes for rope in self.ropes.values()), default=1)
+
+    @property
+    def long_rope_after(self) -> int | None:
+        return next((rope.long_after for rope in self.ropes.values()), None)
+
+    def with_layers(self, changes: Callable[[int, LayerConfig], dict[str, Any]]) -> Self:
+        """`changes` takes a layer's number and config, and gives the fields that are to differ."""
+        layers = (replace(layer, **changes(n, layer)) for n, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
 
 
 def activation_name(hf_name: str) -> str:
@@ -96,19 +146,3 @@ def activation_name(hf_name: str) -> str:
         known = ", ".join([*ACTIVATIONS, *_ACTIVATION_ALIASES])
         raise RecipeError(f"the activation '{hf_name}' is not supported; these are: {known}")
     return name
-
-
-def rope_frequencies(config: Any, head_dim: int, window: int | None) -> "Tensor":
-    """Some models have separate RoPE settings for sliding and full attention."""
-    import torch
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    key = "sliding_attention" if window else "full_attention"
-    layer_type = key if key in config.rope_parameters else None
-    rope = config.rope_parameters.get(key, config.rope_parameters)
-    kind = rope["rope_type"]
-    if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
-        raise RecipeError(f"RoPE of {rope} is not supported; default, linear and llama3 are")
-    if kind == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    return ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)[0]

@@ -1,11 +1,24 @@
 """The decoder-only language models: how each differs from Llama. Importing this loads no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rbln_cli.errors import RecipeError
-from rbln_cli.models.config import PROJECTIONS, LayerConfig, Names, TextConfig, rope_frequencies
+from rbln_cli.models.config import (
+    PROJECTIONS,
+    DeltaNetConfig,
+    ExpertsConfig,
+    LayerConfig,
+    Names,
+    TextConfig,
+)
+from rbln_cli.models.rope import read_rope
+
+
+def without(names: Names, *parts: str) -> dict[str, str]:
+    return {part: path for part, path in names.items() if part not in parts}
+
 
 ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
 LLAMA = PROJECTIONS | {
@@ -28,30 +41,68 @@ OPT = PROJECTIONS | {
 }
 
 
-def llama(config: Any, names: Names = LLAMA, **overrides: Any) -> TextConfig:
+PHI3 = without(LLAMA, "q", "k", "v", "gate", "up") | {
+    "qkv": "self_attn.qkv_proj",
+    "gate_up": "mlp.gate_up_proj",
+}
+DELTA_NET = {"delta_net": "linear_attn", "out": "linear_attn.out_proj"}
+EXPERTS = {"router": "mlp.gate", "experts": "mlp.experts"}
+SHARED_EXPERT = {part: f"mlp.shared_expert.{part}_proj" for part in MLP}
+SHARED_EXPERT["shared_gate"] = "mlp.shared_expert_gate"
+
+
+def llama(
+    config: Any, names: Names = LLAMA, partial_rope: bool = False, **overrides: Any
+) -> TextConfig:
     no_bias = [] if getattr(config, "attention_bias", False) else [*ATTENTION]
     no_bias += [] if getattr(config, "mlp_bias", False) else MLP
     usual = {"rms_offset": 0.0, "no_bias": no_bias, "head_dim": getattr(config, "head_dim", None)}
     layer = LayerConfig.from_hf(config, names, **usual | overrides)
+    rope = read_rope(config, layer.head_dim, None, partial_rope)
     stack = {"tokens": "embed_tokens", "layers": "layers", "norm": "norm"}
-    frequencies = {None: rope_frequencies(config, layer.head_dim, None)}
-    return TextConfig.from_hf(config, stack, layer, frequencies=frequencies)
+    length = max(config.max_position_embeddings, rope.max_positions)
+    return TextConfig.from_hf(config, stack, replace(layer, rope=rope), max_positions=length)
 
 
 def with_windows(text: TextConfig, config: Any, layer_types: list[str] | None = None) -> TextConfig:
     """Gives each layer the sliding window, and the RoPE, of its type."""
     sizes = {"full_attention": None, "sliding_attention": config.sliding_window}
-    windows = tuple(sizes[layer_type] for layer_type in layer_types or config.layer_types)
-    frequencies = {
-        window: rope_frequencies(config, text.layer.head_dim, window)
-        for window in sorted(set(windows), key=bool)  # full attention first
-    }
-    return replace(text, windows=windows, frequencies=frequencies)
+    windows = [sizes[layer_type] for layer_type in layer_types or config.layer_types]
+    ropes = {size: read_rope(config, text.layer.head_dim, size, True) for size in set(windows)}
+    return text.with_layers(lambda n, _: {"window": windows[n], "rope": ropes[windows[n]]})
+
+
+def with_one_window(text: TextConfig, config: Any) -> TextConfig:
+    return with_windows(text, config, ["sliding_attention"] * config.num_hidden_layers)
+
+
+def with_experts(
+    text: TextConfig,
+    experts: ExpertsConfig,
+    names: Names = EXPERTS,
+    dense_layers: Sequence[int] = (),
+) -> TextConfig:
+    """Puts experts in place of the MLP."""
+
+    def changes(number: int, layer: LayerConfig) -> dict[str, Any]:
+        if number in dense_layers:
+            return {}
+        return {"experts": experts, "names": without(layer.names, *MLP) | dict(names)}
+
+    return text.with_layers(changes)
 
 
 def mistral(config: Any) -> TextConfig:
-    text = llama(config, no_bias=ATTENTION + MLP)
-    return with_windows(text, config, ["sliding_attention"] * config.num_hidden_layers)
+    return with_one_window(llama(config, no_bias=ATTENTION + MLP), config)
+
+
+def mixtral(config: Any) -> TextConfig:
+    experts = ExpertsConfig(
+        count=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.intermediate_size,
+    )
+    return with_experts(mistral(config), experts)
 
 
 def ministral(config: Any) -> TextConfig:
@@ -64,6 +115,93 @@ def qwen2(config: Any) -> TextConfig:
 
 def qwen3(config: Any) -> TextConfig:
     return with_windows(llama(config, LLAMA | QK_NORMS), config)
+
+
+def qwen3_vl(config: Any) -> TextConfig:
+    return llama(config, LLAMA | QK_NORMS)
+
+
+def _qwen_experts(config: Any, normalize: bool = True) -> ExpertsConfig:
+    return ExpertsConfig(
+        count=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.moe_intermediate_size,
+        normalize=normalize,
+    )
+
+
+def qwen3_vl_moe(config: Any, normalize: bool = True) -> TextConfig:
+    dense = [
+        n
+        for n in range(config.num_hidden_layers)
+        if n in config.mlp_only_layers or (n + 1) % config.decoder_sparse_step
+    ]
+    return with_experts(qwen3_vl(config), _qwen_experts(config, normalize), dense_layers=dense)
+
+
+def qwen3_moe(config: Any) -> TextConfig:
+    return with_one_window(qwen3_vl_moe(config, config.norm_topk_prob), config)
+
+
+def qwen3_5(config: Any, **overrides: Any) -> TextConfig:
+    if "full_attention" not in config.layer_types:
+        raise RecipeError("a Qwen3.5 model with no full_attention layer is not supported")
+    names = LLAMA | QK_NORMS
+    text = llama(config, names, partial_rope=True, rms_offset=1.0, gated_heads=True, **overrides)
+    recurrent = {
+        "names": without(LLAMA, *ATTENTION) | DELTA_NET,
+        "no_bias": ("out", *MLP),
+        "heads": config.linear_num_value_heads,
+        "head_dim": config.linear_value_head_dim,
+        "rope": None,
+        "delta_net": DeltaNetConfig(
+            key_heads=config.linear_num_key_heads,
+            key_dim=config.linear_key_head_dim,
+            taps=config.linear_conv_kernel_dim,
+        ),
+    }
+    by_type = {"linear_attention": recurrent, "full_attention": {}}
+    return text.with_layers(lambda n, _: by_type[config.layer_types[n]])
+
+
+def qwen3_5_moe(config: Any) -> TextConfig:
+    text = qwen3_5(config, intermediate_size=config.shared_expert_intermediate_size)
+    return with_experts(text, _qwen_experts(config), EXPERTS | SHARED_EXPERT)
+
+
+def gpt_oss(config: Any) -> TextConfig:
+    if getattr(config, "swiglu_alpha", 1.702) != 1.702:
+        raise RecipeError("gpt-oss is supported with its own swiglu_alpha of 1.702 only")
+    experts = ExpertsConfig(
+        count=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=config.intermediate_size,
+        limit=float(getattr(config, "swiglu_limit", 7.0)),
+    )
+    text = llama(config, LLAMA | {"sinks": "self_attn.sinks"}, activation="quick_gelu")
+    return with_experts(with_windows(text, config), experts, EXPERTS | {"router": "mlp.router"})
+
+
+def phi3(config: Any) -> TextConfig:
+    text = llama(config, PHI3, partial_rope=True, no_bias=("qkv", "out", "gate_up", "down"))
+    # Some checkpoints name a window that is longer than any sequence.
+    has_window = config.sliding_window and config.sliding_window < text.max_positions
+    return with_one_window(text, config) if has_window else text
+
+
+def smollm3(config: Any) -> TextConfig:
+    text = with_windows(llama(config), config)
+    return text.with_layers(lambda n, _: {} if config.no_rope_layers[n] else {"rope": None})
+
+
+def granite(config: Any) -> TextConfig:
+    text = llama(
+        config,
+        attention_scale=float(config.attention_multiplier),
+        residual_scale=float(config.residual_multiplier),
+    )
+    embed_scale = float(config.embedding_multiplier)
+    return replace(text, embed_scale=embed_scale, logit_scale=1 / config.logits_scaling)
 
 
 def gemma(config: Any, names: Names = LLAMA, **overrides: Any) -> TextConfig:
@@ -103,10 +241,14 @@ class DecoderFamily(NamedTuple):
     read_config: Callable[[Any], TextConfig]
     tasks: tuple[str, ...] = ("chat", "embed")  # FAMILIES gets a row for each
     ignores_sliding_window: bool = False  # as its transformers class does
+    unused: str = "(?!)"  # a regex for stored tensors that its class does not read
 
     def architecture(self, task: str) -> str:
         return self.class_prefix + ("ForCausalLM" if task == "chat" else "Model")
 
+
+_CHAT = ("chat",)
+_QWEN3_5_UNUSED = r"decoder\.(mtp|visual)\..*"  # a drafting layer, and a tower beside a text model
 
 # By model_type. Any of these may also be the language model of a multimodal family.
 DECODERS = {
@@ -115,9 +257,20 @@ DECODERS = {
     "ministral": DecoderFamily("Mistral", ministral, tasks=()),  # a mistral with layer_types
     "qwen2": DecoderFamily("Qwen2", qwen2),
     "qwen3": DecoderFamily("Qwen3", qwen3),
+    "qwen3_moe": DecoderFamily("Qwen3Moe", qwen3_moe, _CHAT),
+    "qwen2_5_vl_text": DecoderFamily("Qwen2", qwen2, tasks=()),
+    "qwen3_vl_text": DecoderFamily("Qwen3", qwen3_vl, tasks=()),
+    "qwen3_vl_moe_text": DecoderFamily("Qwen3Moe", qwen3_vl_moe, tasks=()),
+    "qwen3_5_text": DecoderFamily("Qwen3_5", qwen3_5, _CHAT, unused=_QWEN3_5_UNUSED),
+    "qwen3_5_moe_text": DecoderFamily("Qwen3_5Moe", qwen3_5_moe, _CHAT, unused=_QWEN3_5_UNUSED),
+    "mixtral": DecoderFamily("Mixtral", mixtral, _CHAT),
+    "gpt_oss": DecoderFamily("GptOss", gpt_oss, _CHAT),
+    "phi3": DecoderFamily("Phi3", phi3, _CHAT),
+    "smollm3": DecoderFamily("SmolLM3", smollm3, _CHAT),
+    "granite": DecoderFamily("Granite", granite, _CHAT, ignores_sliding_window=True),
     "gemma": DecoderFamily("Gemma", gemma, ignores_sliding_window=True),
     "gemma2": DecoderFamily("Gemma2", gemma2),
-    "gemma3_text": DecoderFamily("Gemma3", gemma3, tasks=("chat",)),
+    "gemma3_text": DecoderFamily("Gemma3", gemma3, _CHAT),
     "opt": DecoderFamily("OPT", opt, ignores_sliding_window=True),
 }
 

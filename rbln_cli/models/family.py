@@ -1,11 +1,12 @@
 """What a family hands to the compiler."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from msgspec import structs
 from torch import Tensor, nn
 
-from rbln_cli.artifact.manifest import Embedding, Vision
+from rbln_cli.artifact.manifest import Embedding, Patches, Vision
 from rbln_cli.models.layers import Table
 from rbln_cli.models.text import Decoder, TextEncoder
 from rbln_cli.models.transformer import Outputs
@@ -55,6 +56,26 @@ class ImageEncoder(nn.Module):
         return {"image_features": self.projector(outputs["last_hidden_state"])}
 
 
+class PatchEncoder(nn.Module):
+    """Turns an image of any shape into rows for a language model. Its `forward` takes the inputs
+    that prompt/images/patches.py makes, and gives `image_features`."""
+
+    token_limit: int | None = None  # the most that the model can give an image, if there is a limit
+
+    def __init__(self, patches: Patches, **spec_fields: Any) -> None:
+        super().__init__()
+        side = patches.size * patches.merge
+        self.spec = Vision(
+            height=side, width=side, tokens_per_tile=1, patches=patches, **spec_fields
+        )
+
+    def set_budget(self, default_tokens: int, max_tokens: int) -> None:
+        """No parameter depends on either."""
+        assert self.spec.patches
+        patches = structs.replace(self.spec.patches, default_tokens=default_tokens)
+        self.spec = structs.replace(self.spec, tokens_per_tile=max_tokens, patches=patches)
+
+
 class TorchModel(nn.Module):
     def __init__(
         self,
@@ -62,12 +83,13 @@ class TorchModel(nn.Module):
         *,
         decoder: Decoder | None = None,
         text: TextEncoder | None = None,
-        vision: ImageEncoder | None = None,
+        vision: ImageEncoder | PatchEncoder | None = None,
         submodules: Mapping[str, tuple[str, str]] = {},
         unused: str = "(?!)",
         fallbacks: Mapping[str, tuple[str, ...]] = {},
         embedding: Embedding | None = None,
         interpolation: Literal["never", "when asked", "always"] = "never",
+        notes: Sequence[str] = (),
     ) -> None:
         """Our name for a tensor is its role (decoder, text or vision), then its path in there.
 
@@ -76,6 +98,7 @@ class TorchModel(nn.Module):
         - `unused` is a regex for tensors that a checkpoint may hold and the model does not read.
         - `fallbacks` list the names to try for a missing tensor. An empty list means zeros.
         - `interpolation` says when the tower takes another size than it was trained on.
+        - `notes` tell the user what the compile leaves out of the checkpoint.
         """
         super().__init__()
         self.decoder, self.text, self.vision = decoder, text, vision
@@ -84,14 +107,14 @@ class TorchModel(nn.Module):
         self.classes = {role: name for role, (_, name) in submodules.items()}
         self.prefixes, self.fallbacks = dict(prefixes), fallbacks
         self.unused = f"{_NEVER_READ}|{unused}"
-        self.embedding, self.interpolation = embedding, interpolation
+        self.embedding, self.interpolation, self.notes = embedding, interpolation, notes
         self.tie: tuple[str, str] | None = None  # a tied head's name, then its token table's
         if decoder and decoder.lm_head is None:
             self.tie = ("decoder.lm_head.weight", f"decoder.{decoder.names['tokens']}.weight")
 
     def resize_tower(self, size: Size) -> None:
         """No parameter depends on the size. A tower that never interpolates is left as it is."""
-        if self.vision and self.interpolation != "never":
+        if isinstance(self.vision, ImageEncoder) and self.interpolation != "never":
             self.vision.tower.size = size
 
     def untie_head(self) -> None:

@@ -20,9 +20,12 @@ def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
 def build(config: Any, family: Family) -> TorchModel:
     bidirectional = getattr(config, "is_causal", None) is False
     if family.task == "embed":
+        text = text_config(config, bidirectional)
+        if text.long_rope_after:
+            raise RecipeError("LongRoPE is supported for the task chat only, not for embed")
         return TorchModel(
             text_prefixes("text"),
-            text=TextEncoder(text_config(config, bidirectional)),
+            text=TextEncoder(text),
             unused=r"text\.(lm_head|score)\.weight",
             fallbacks={"text.embed_tokens.weight": ("text.lm_head.weight",)},
             embedding=Embedding(pooling="last"),
@@ -33,4 +36,5 @@ def build(config: Any, family: Family) -> TorchModel:
             "was trained to embed, set the recipe's task to embed"
         )
     decoder = Decoder(text_config(config), config.tie_word_embeddings)
-    return TorchModel(text_prefixes("decoder"), decoder=decoder)
+    unused = DECODERS[config.model_type].unused
+    return TorchModel(text_prefixes("decoder"), decoder=decoder, unused=unused)

@@ -19,7 +19,7 @@ class Sensitivity(IntEnum):
     LOW = 0  # the default: any format will do
     MEDIUM = 1  # int8 at the least
     VOCABULARY = 2  # the head and the token table: int8, or int4 with a remainder
-    HIGH = 3  # never quantized: a tower's patch embedding, its last linear and a depth head
+    HIGH = 3  # never quantized: routers, a tower's first and last linears, and a depth head
 
 
 def parameter(*shape: int) -> nn.Parameter:
@@ -47,6 +47,9 @@ class MappedModule(nn.Module):
 
     def __getitem__(self, part: str) -> Any:
         return attrgetter(self.names[part])(self)
+
+    def get(self, part: str) -> Any:
+        return self[part] if part in self.names else None
 
     def maybe_apply(self, part: str, x: Tensor) -> Tensor:
         return self[part](x) if part in self else x
@@ -100,6 +103,20 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps, self.offset)
+
+
+class UnitRMSNorm(nn.Module):
+    """An RMSNorm with no learned weight."""
+
+    ones: Tensor
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.register_buffer("ones", torch.ones(size), persistent=False)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.ones, self.eps, 0.0)
 
 
 class LayerNorm(nn.Module):

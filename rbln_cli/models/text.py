@@ -1,19 +1,46 @@
 """The text transformer, in its two uses: a Decoder continues sequences from a KV cache, and a
 TextEncoder takes whole texts, packed end to end with no padding."""
 
-from collections.abc import Callable
+from __future__ import annotations  # while torch.fx traces, `Tensor` is a wrapper, not the class
+
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from torch import Tensor, nn
 
-from rbln_cli.models import ops
-from rbln_cli.models.config import TextConfig
+from rbln_cli.artifact.manifest import Cache
+from rbln_cli.models import delta_net, ops
+from rbln_cli.models.config import LayerConfig, TextConfig
 from rbln_cli.models.layers import Linear, MappedModule, Sensitivity, Table, make_norm, parameter
 from rbln_cli.models.transformer import CrossAttention, EncoderAttention, Layer, Outputs, numbered
 
+# From a layer, its q, k and v, and which of the rows q has (None for all), to the heads' outputs.
+LayerAttention = Callable[[Layer, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def plan_caches(config: TextConfig) -> tuple[list[Cache], list[int]]:
+    """A decoder's caches, and the number of each layer's first. Cross-attention's come last."""
+    caches: list[Cache] = []
+    numbers: list[int] = []
+    for layer in config.layers:
+        if layer.shares_kv_of is not None:
+            numbers.append(numbers[layer.shares_kv_of])
+            continue
+        numbers.append(len(caches))
+        heads, head_dim = layer.kv_heads, layer.head_dim
+        paged = Cache(kind="paged", heads=heads, head_dim=head_dim, window=layer.window)
+        caches += delta_net.states(layer) if layer.delta_net else [paged]
+    for layer in config.layers:
+        if "cross_q" in layer.names:
+            caches.append(Cache(kind="cross", heads=layer.kv_heads, head_dim=layer.head_dim))
+    return caches, numbers
+
 
 class TextTransformer(MappedModule):
+    layer_class: Callable[[LayerConfig, int], Layer] = Layer
+
     def __init__(self, config: TextConfig) -> None:
+        _, cache_numbers = plan_caches(config)
         embed_size, width = config.hidden_size, config.layer.hidden_size
         super().__init__(
             config.names,
@@ -22,13 +49,13 @@ class TextTransformer(MappedModule):
             token_types=partial(Table, config.token_types, width),
             positions=partial(Table, config.max_positions + config.position_offset, width),
             embed_norm=partial(make_norm, config.layer),
-            layers=lambda: nn.ModuleList(Layer(config.layer) for _ in config.windows),
+            layers=lambda: nn.ModuleList(map(self.layer_class, config.layers, cache_numbers)),
             norm=partial(make_norm, config.layer),
             project_out=partial(Linear, width, embed_size, bias=False),
         )
         self.config = config
-        for window, frequencies in config.frequencies.items():
-            self.register_buffer(f"rope_{window or 'global'}", frequencies, persistent=False)
+        for window, rope in config.ropes.items():
+            self.register_buffer(f"rope_{window or 'global'}", rope.frequencies, persistent=False)
 
     def embed(
         self, ids: Tensor, embeds: Tensor | None, positions: Tensor, types: Tensor | None = None
@@ -46,30 +73,54 @@ class TextTransformer(MappedModule):
         self,
         x: Tensor,
         positions: Tensor,
-        attention: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
+        attention: LayerAttention,
         cross: CrossAttention | None = None,
         kept_rows: Tensor | None = None,
+        layer_inputs: Mapping[int, Tensor] = {},
     ) -> list[Tensor]:
-        """Returns each layer's input, and then the last hidden state of `kept_rows`, or of all."""
-        angles = {
-            window: ops.rotary_angles(positions, getattr(self, f"rope_{window or 'global'}"))
-            for window in self.config.frequencies
-        }
+        """Returns each layer's input, and then the last hidden state, of `kept_rows` or of all."""
+        layers = self.config.layers
+        angles = self._angles(positions)
+        keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}  # by cache
+        rows = None  # those that `x` still has, if it has dropped any
 
-        def attend(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if angles:
-                q, k = ops.rotary(q, angles[window]), ops.rotary(k, angles[window])
-            return attention(q, k, v, window)
+        def select(t: Tensor, index: Tensor | None) -> Tensor:
+            return t if index is None else ops.select_rows(t, index)
 
+        def rotate(t: Tensor, layer: LayerConfig) -> Tensor:
+            if layer.rope is None:
+                return t
+            head_dim = layer.head_dim if layer.rope.width < layer.head_dim else None
+            return ops.rotary(t, select(angles[layer.window], rows), head_dim)
+
+        def attend(layer: Layer, q: Tensor, *own: Tensor) -> Tensor:
+            q = rotate(q, layer.config)
+            if own:
+                keys_and_values[layer.cache] = rotate(own[0], layer.config), own[1]
+            return attention(layer, q, *keys_and_values[layer.cache], rows)
+
+        # Once the last cache is written, no row affects another, so the rest can be dropped there.
+        writers = [number for number, layer in enumerate(layers) if layer.shares_kv_of is None]
+        last_writer = None if cross else writers[-1]
         states = []
-        for layer, window in zip(self["layers"], self.config.windows, strict=True):
-            states.append(x)
-            # After the last attention no row affects another, so the rest can be dropped there.
-            has_last_attention = layer is self["layers"][-1] and not cross
-            x = layer(x, partial(attend, window), cross, kept_rows if has_last_attention else None)
-        if cross and kept_rows is not None:
-            x = ops.select_rows(x, kept_rows)
+        for number, layer in enumerate(self["layers"]):
+            states.append(select(x, kept_rows) if rows is None else x)
+            extra = select(layer_inputs[number], rows) if number in layer_inputs else None
+            drops_rows = number == last_writer
+            x = layer(x, partial(attend, layer), cross, kept_rows if drops_rows else None, extra)
+            if drops_rows:
+                rows = kept_rows
+        if cross:
+            x = select(x, kept_rows)
         return [*states, self.maybe_apply("project_out", self.maybe_apply("norm", x))]
+
+    def _angles(self, positions: Tensor) -> dict[int | None, Tensor]:
+        angles = {}
+        for window, rope in self.config.ropes.items():
+            frequencies = getattr(self, f"rope_{window or 'global'}")
+            scale = None if rope.scale == 1 else float(rope.scale)
+            angles[window] = ops.rotary_angles(positions, frequencies, scale)
+        return angles
 
 
 class Decoder(TextTransformer):
@@ -93,9 +144,9 @@ class Decoder(TextTransformer):
                 layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v")
         project_out_reads_norm = "project_out" in self and ("norm" in self or not norm_first)
         for layer in self["layers"][-1:]:
-            layer.set_sensitivity(Sensitivity.MEDIUM, "gate", "up")
+            layer.set_sensitivity(Sensitivity.MEDIUM, "gate", "up", "gate_up")
             if not project_out_reads_norm:
-                layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v")
+                layer.set_sensitivity(Sensitivity.MEDIUM, "q", "k", "v", "qkv")
 
     def forward(
         self,
@@ -104,9 +155,27 @@ class Decoder(TextTransformer):
         cache_position: Tensor,
         attention_end: Tensor,
         query_position: Tensor,
+        position_ids: Tensor | None = None,  # for RoPE, if a token has several positions
     ) -> Outputs:
-        x = self.embed(input_ids, inputs_embeds, cache_position)
-        return self.decode(x, cache_position, attention_end, query_position)
+        hidden, deepstack = self.config.hidden_size, self.config.deepstack_layers
+        embeds = ops.slice_columns(inputs_embeds, 0, hidden) if deepstack else inputs_embeds
+        x = self.embed(input_ids, embeds, cache_position)
+        return self.decode(
+            x,
+            cache_position,
+            attention_end,
+            query_position,
+            rope_positions=position_ids if self.config.position_axes > 1 else None,
+            layer_inputs=self.layer_inputs(input_ids, inputs_embeds, x),
+        )
+
+    def layer_inputs(self, ids: Tensor, embeds: Tensor, x: Tensor) -> dict[int, Tensor]:
+        """By layer. With deepstack, an image's rows go on with features for the next few layers."""
+        hidden = self.config.hidden_size
+        return {
+            number: ops.mask_rows(ops.slice_columns(embeds, number * hidden, hidden), ids)
+            for number in range(1, self.config.deepstack_layers + 1)
+        }
 
     def decode(
         self,
@@ -115,29 +184,38 @@ class Decoder(TextTransformer):
         ends: Tensor,
         query_position: Tensor,
         cross: CrossAttention | None = None,
+        rope_positions: Tensor | None = None,
+        layer_inputs: Mapping[int, Tensor] = {},
     ) -> Outputs:
         """The outputs have only the rows that `query_position` lists."""
-        layer = self.config.layer
 
-        def attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        def attention(layer: Layer, q: Tensor, k: Tensor, v: Tensor, rows: Tensor | None) -> Tensor:
+            config = layer.config
             return ops.paged_attention(
                 q,
                 k,
                 v,
                 positions,
-                ends,
-                layer.head_dim,
-                layer.attention_scale,
-                window,
-                layer.softcap,
+                None if config.causal_images else ends,
+                config.head_dim,
+                config.attention_scale,
+                config.window,
+                config.softcap,
+                layer.cache,
+                layer.get("sinks"),
+                rows,
             )
 
-        *earlier, last = self.run_layers(x, positions, attention, cross, query_position)
+        rotated_by = positions if rope_positions is None else rope_positions
+        *states, last = self.run_layers(
+            x, rotated_by, attention, cross, query_position, layer_inputs
+        )
         head = self.lm_head or self["tokens"]
         logits = ops.linear(last, head.weight, self.final_logits_bias)
         if self.config.logit_softcap:
             logits = ops.activate(logits, "tanh", self.config.logit_softcap)
-        states = [ops.select_rows(state, query_position) for state in earlier]
+        if self.config.logit_scale != 1:
+            logits = ops.scale(logits, self.config.logit_scale)
         return numbered("hidden_states", states) | {"last_hidden_state": last, "logits": logits}
 
 
@@ -164,9 +242,13 @@ class TextEncoder(TextTransformer):
         self, x: Tensor, positions: Tensor, sequences: Tensor, cross: CrossAttention | None = None
     ) -> Outputs:
         # Attention weights are as wide as the longest text, which is too wide with RoPE's limits.
-        max_keys = None if self.config.frequencies else self.config.max_positions
+        max_keys = None if self.config.ropes else self.config.max_positions
         attention = EncoderAttention(self.config.layer, max_keys, sequences, self.config.causal)
-        states = self.run_layers(x, positions, attention, cross)
+
+        def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
+            return attention(q, k, v, layer.config.window)
+
+        states = self.run_layers(x, positions, attend, cross)
         outputs = numbered("hidden_states", states) | numbered("attentions", attention.weights)
         return outputs | {"last_hidden_state": states[-1]}
 

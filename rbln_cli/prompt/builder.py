@@ -1,6 +1,7 @@
 """Builds an artifact's prompts: from messages, from raw text, from ids or from embeddings."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,16 +10,24 @@ from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from msgspec import structs
 
 from rbln_cli.artifact.chat_format import TEMPLATE, ChatFormat
+from rbln_cli.artifact.manifest import Vision
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.escaping import unescape
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.prompt.images.processors.base import PatchProcessor
 from rbln_cli.prompt.inputs import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.rendering import Renderer
+
+# Print that is legible at all stays so at half its size, but seldom below. In a smaller image than
+# this, there is little of it.
+MAX_SHRINK, MIN_PRINT_PIXELS = 2, 600
+_Prepared = tuple[list[TiledImage], str]
 
 
 class PromptBuilder(Preprocessor):
@@ -26,7 +35,7 @@ class PromptBuilder(Preprocessor):
         super().__init__(artifact)
         assert artifact.manifest.decoder
         self._decoder = artifact.manifest.decoder
-        self._image_cache = WeakKeyDictionary[LoadedImage, tuple[list[TiledImage], str]]()
+        self._image_cache = WeakKeyDictionary[LoadedImage, tuple[Vision | None, _Prepared]]()
         try:
             self.template = self._renderer(self._format.template)
         except ValueError as error:
@@ -41,6 +50,47 @@ class PromptBuilder(Preprocessor):
         except ValueError as error:
             raise RequestError(f"the adapter's chat template is broken: {error}") from None
         return builder
+
+    def with_image_budget(self, max_tokens: int | None) -> Self:
+        """For a request's max_image_tokens. A model with tiles of one size has no use for it."""
+        vision = self._vision
+        if not (max_tokens and vision and vision.patches):
+            return self
+        processor = self._image_processor
+        assert isinstance(processor, PatchProcessor)
+        if max_tokens < processor.min_budget:
+            least = processor.min_budget
+            raise RequestError(f"max_image_tokens must be {least} or more for this model")
+        if (budget := processor.fit_budget(max_tokens)) > vision.tokens_per_tile:
+            raise RequestError(
+                f"max_image_tokens is {max_tokens}, and this artifact has room for "
+                f"{vision.tokens_per_tile}; ask for fewer, or compile with a larger "
+                "max_image_tokens and max_seq_len"
+            )
+        builder = copy.copy(self)
+        patches = structs.replace(vision.patches, default_tokens=budget)
+        builder._vision = structs.replace(vision, patches=patches)
+        return builder
+
+    def image_notes(self, images: Sequence[LoadedImage], max_tokens: int | None) -> list[str]:
+        notes = []
+        if images and max_tokens and self._vision and not self._vision.patches:
+            notes.append("max_image_tokens has no effect: this model's tiles have one size")
+        if self._vision and any(map(self._loses_print, images)):
+            advice = self._image_processor.advice_for_detail(self._vision)
+            notes.append(
+                f"An image is shrunk to under half its size, so small print may be lost; {advice}"
+            )
+        return notes
+
+    def _loses_print(self, image: LoadedImage) -> bool:
+        width, height = image.image.size
+        shapes = [tile.pixels.shape for run in self._prepare(image)[0] for tile in run.tiles]
+        if len(shapes) == 1:
+            shrink = max(height / shapes[0][0], width / shapes[0][1])
+        else:  # one is a thumbnail, and the others cover the image
+            shrink = math.sqrt(width * height / sum(h * w for h, w, _ in shapes[1:]))
+        return shrink > MAX_SHRINK and max(width, height) >= MIN_PRINT_PIXELS
 
     def _renderer(self, source: str | None) -> Renderer | None:
         return Renderer(source, self._tokens, bool(self._vision)) if source else None
@@ -89,6 +139,11 @@ class PromptBuilder(Preprocessor):
 
     def from_embeddings(self, embeds: Any) -> Prompt:
         hidden = self._decoder.hidden_size
+        if not self._decoder.takes_embeddings:
+            raise RequestError(
+                "this model's layers look up each token's id, so it takes no inputs_embeds; give "
+                "prompt_token_ids"
+            )
         try:
             embeds = embeds.detach().float().cpu() if hasattr(embeds, "detach") else embeds
             rows = np.asarray(embeds).astype(np.float32, order="C")
@@ -100,6 +155,7 @@ class PromptBuilder(Preprocessor):
                 f"inputs_embeds must be finite and [tokens, {hidden}], not {list(rows.shape)}"
             )
         self._check_length(len(rows), 0)
+        rows = np.pad(rows, ((0, 0), (0, self._decoder.embeds_width - hidden)))
         return Prompt([0] * len(rows), "", (Placeholder(0, len(rows), rows),))
 
     @property
@@ -110,17 +166,19 @@ class PromptBuilder(Preprocessor):
     def _placeholder(self) -> str:
         return self._image_processor.control_tokens(self._tokens)[0] if self._vision else ""
 
-    def _prepare(self, image: LoadedImage) -> tuple[list[TiledImage], str]:
+    def _prepare(self, image: LoadedImage) -> _Prepared:
         """An image's runs of tokens, and its text. Cached, since a chat repeats its images."""
         assert self._vision
-        if image not in self._image_cache:
+        made_for, prepared = self._image_cache.get(image, (None, ([], "")))
+        if made_for != self._vision:
             tiles, text = self._tiles(image)
             order = self._image_processor.feature_order(image.image, self._vision)
             if order is None:
-                self._image_cache[image] = [TiledImage((tile,)) for tile in tiles], text
+                prepared = [TiledImage((tile,)) for tile in tiles], text
             else:
-                self._image_cache[image] = [TiledImage(tuple(tiles), order)], text
-        return self._image_cache[image]
+                prepared = [TiledImage(tuple(tiles), order)], text
+            self._image_cache[image] = self._vision, prepared
+        return prepared
 
     def _encode(self, text: str, images: Sequence[LoadedImage], add_special_tokens: bool) -> Prompt:
         assert self.tokenizer
@@ -146,7 +204,7 @@ class PromptBuilder(Preprocessor):
     def _assemble(self, ids: list[int], text: str, runs: list[TiledImage]) -> Prompt:
         placeholders, text_ids = [], ids
         if runs and (vision := self._vision):
-            sizes = [vision.tokens_per_tile if r.order is None else len(r.order) for r in runs]
+            sizes = [run.num_tokens(vision.tokens_per_tile) for run in runs]
             positions = [i for i, id in enumerate(ids) if id == vision.image_token_id]
             starts = [positions[n] for n in accumulate([0, *sizes[:-1]]) if n < len(positions)]
             for start, size, run in zip(starts, sizes, runs, strict=False):
@@ -169,6 +227,8 @@ class PromptBuilder(Preprocessor):
             raise RequestError("the prompt is empty")
         if tokens > self._decoder.max_seq_len:
             share = f" ({image_tokens} of them for images)" if image_tokens else ""
+            if image_tokens and self._vision and self._vision.patches:
+                share = f" ({image_tokens} of them for images, which max_image_tokens can lower)"
             raise self._too_long(f"{tokens} tokens{share}")
 
     def _too_long(self, length: str) -> PromptTooLongError:

@@ -4,9 +4,13 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rbln_cli.artifact.manifest import Patches
+from rbln_cli.prompt.images.patches import patch_inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,10 +19,26 @@ class Tile:
 
     pixels: NDArray[np.uint8]  # [height, width, 3]
     lookup_table: NDArray[np.float32]  # [3, 256]: what each byte becomes once it is normalised
+    patches: Patches | None = None  # for a tower that takes any shape
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(np.ascontiguousarray(self.pixels).data).digest()
+        digest = hashlib.sha256(repr(self.pixels.shape).encode())
+        digest.update(np.ascontiguousarray(self.pixels).data)
+        return digest.digest()
+
+    @property
+    def grid(self) -> tuple[int, int] | None:
+        """Its height and width in tokens, for a tower that takes any shape."""
+        if self.patches is None:
+            return None
+        side = self.patches.size * self.patches.merge
+        return self.pixels.shape[0] // side, self.pixels.shape[1] // side
+
+    def tower_inputs(self) -> dict[str, NDArray[Any]]:
+        if self.patches:
+            return patch_inputs(self.values(), self.patches)
+        return {"pixel_values": self.values().reshape(-1, 3)}
 
     def values(self) -> NDArray[np.float32]:
         """[height, width, 3]"""
@@ -36,6 +56,11 @@ class TiledImage:
     def digest(self) -> bytes:
         order = b"" if self.order is None else self.order.tobytes()
         return hashlib.sha256(b"".join(tile.digest for tile in self.tiles) + order).digest()
+
+    def num_tokens(self, tokens_per_tile: int) -> int:
+        if grid := self.tiles[0].grid:
+            return grid[0] * grid[1]
+        return tokens_per_tile if self.order is None else len(self.order)
 
     def arrange(self, features: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
         rows = features[0] if len(features) == 1 else np.concatenate(features)

@@ -13,6 +13,8 @@ ROLES = ("system", "user", "assistant")
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
 # Where other programs attach things to a message. A template would ignore them.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
+_OTHER_MEDIA = dict.fromkeys(("video", "video_url", "input_video"), "video")
+_OTHER_MEDIA |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,13 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
     def read_part(part: Any) -> Sequence[str | LoadedImage]:
         if isinstance(part, str):
             return [part]
-        kind = part.get("type") if isinstance(part, Mapping) else None
+        kind = str(part.get("type")) if isinstance(part, Mapping) else ""
         is_text = kind == "text" and isinstance(part.get("text"), str)
+        if kind in _OTHER_MEDIA:
+            raise RequestError(
+                f"{_OTHER_MEDIA[kind]} is not supported, and a part has the type '{kind}'; give "
+                "text and images only, such as a transcript or some frames"
+            )
         if not is_text and kind not in ("image", "image_url"):
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"

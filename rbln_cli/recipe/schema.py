@@ -103,7 +103,7 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     ] = None
     image_prefill_chunk_size: Annotated[
         Count | None,
-        _doc("Tokens in a prefill step with a Gemma 3 image. Default: one image's tokens."),
+        _doc("Tokens in a prefill step with a Gemma image. Default: one image's tokens."),
     ] = None
     kvcache_block_size: Annotated[
         Count | None, _doc("Tokens in a block of the KV cache. Default: 16.")
@@ -111,6 +111,13 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
     kvcache_num_blocks: Annotated[
         Natural | None,
         _doc("Blocks for full-attention layers. Default, or 0: all that fit, up to a full batch."),
+    ] = None
+    state_snapshots: Annotated[
+        Natural | None,
+        _doc(
+            "States of recurrent layers that the prefix cache may keep. "
+            "Default: three for each request of a batch, and three more."
+        ),
     ] = None
     memory_budget: Annotated[
         Name | None,
@@ -172,6 +179,13 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     image_size: Annotated[
         Side | tuple[Side, ...] | None,
         _doc("What images are resized to: a side, or height and width. Default: the model's."),
+    ] = None
+    max_image_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=1 << 14)] | None,
+        _doc(
+            "The most tokens that an image becomes, for a model whose images keep their shape. "
+            "Default: the checkpoint's, up to 4,096 and half of `max_seq_len`."
+        ),
     ] = None
     interpolate_pos_encoding: Annotated[
         bool | None, _doc("Lets CLIP, SigLIP and BLIP-2 take another `image_size`.")

@@ -118,6 +118,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    max_image_tokens: Positive | None = None
 
     def _num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -125,7 +126,9 @@ class ChatRequest(GenerationRequest, kw_only=True):
         return self.top_logprobs if self.logprobs else None
 
     def _prompt_fields(self) -> list[dict[str, Any]]:
-        return [{"messages": _parse_messages(self.messages)}]
+        return [
+            {"messages": _parse_messages(self.messages), "max_image_tokens": self.max_image_tokens}
+        ]
 
     def has_images(self) -> bool:
         return any(part.get("type") == "image_url" for part in parts_of(self.messages))

@@ -101,6 +101,8 @@ def _decode_cases(
 ) -> Iterator[Case]:
     """Decodes token by token across each edge, from a prefix that may be cached."""
     edges = [edge for edge in inputs.edges(sides.model.decoder) if 2 <= edge <= len(ids) - 2]
+    if (limit := sides.model.decoder.long_rope_after) and len(ids) > limit:
+        edges = [edge for edge in edges if edge + 2 > limit]  # shorter ones are rotated otherwise
     if not edges and len(ids) > 3:
         edges = [len(ids) - 2]
     ours, rows = [], []

@@ -18,9 +18,12 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.prompt.images.processors import make_image_processor
+from rbln_cli.prompt.images.processors.qwen_vl import QwenVlProcessor
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.verify import sentence_model
 from rbln_cli.verify.errors import reference_errors
+from rbln_cli.verify.processors import load_processor
 
 Inputs = dict[str, torch.Tensor]
 Messages = Sequence[Mapping[str, str]]
@@ -46,6 +49,8 @@ class Reference:
             self._image_options |= {
                 k: stored[k] for k in _SIZE_OPTIONS if stored.get(k) is not None
             }
+        if ours.manifest.vision and (patches := ours.manifest.vision.patches):
+            self._image_options |= _budget_options(ours, patches.default_tokens)
         self.model: Any = None
         self.sentence_model: Any = None
 
@@ -110,9 +115,7 @@ class Reference:
     @cached_property
     def _processor(self) -> Any:
         with reference_errors(f"transformers cannot load the processor in {self.folder}"):
-            return transformers.AutoProcessor.from_pretrained(
-                self.folder, backend="pil", trust_remote_code=False
-            )
+            return load_processor(self.folder)
 
     @cached_property
     def chat_template(self) -> Any:
@@ -211,7 +214,7 @@ class Reference:
         """`images` are the processor's inputs for a prompt that `ids` start with."""
         inputs = {"input_ids": torch.tensor([ids])}
         for name, tensor in (images or {}).items():
-            if name == "token_type_ids":
+            if name in ("token_type_ids", "mm_token_type_ids"):
                 inputs[name] = torch.nn.functional.pad(tensor, (0, len(ids) - tensor.shape[1]))
             elif name.startswith(("pixel_", "image_")):
                 inputs[name] = tensor
@@ -228,6 +231,18 @@ class Reference:
         if "pixel_values" in inputs and self.recipe.get("interpolate_pos_encoding"):
             converted["interpolate_pos_encoding"] = True
         return converted
+
+
+def _budget_options(ours: LoadedModel[Any], max_tokens: int) -> dict[str, Any]:
+    """The artifact's max_image_tokens, in the terms of transformers' image processor."""
+    assert ours.manifest.vision
+    stored = ours.artifact.json("preprocessor_config.json")
+    processor = make_image_processor(ours.manifest.vision, stored)
+    if not isinstance(processor, QwenVlProcessor):
+        return {"max_soft_tokens": max_tokens}
+    least, most = processor.areas(max_tokens)
+    size = {"shortest_edge": least, "longest_edge": most}
+    return {"size": size, "min_pixels": None, "max_pixels": None}
 
 
 def _load_tokenizer(folder: Path, **tokens: str) -> Any:

@@ -78,7 +78,7 @@ def test_a_tight_batch_equals_solo_runs(keys, load, adapters):
         "kvcache_num_blocks": 24,
     }
     model = load("gemma3", adapters=adapters, **tight, **keys)
-    for cache in model.runner.executor.caches["paged_attention"]:
+    for cache in model.runner.executor.caches:
         cache["keys"][:] = cache["values"][:] = 255  # NaN in every format
     requests = list(mixed_requests(40))
     together = list(model.generate_batch(requests))

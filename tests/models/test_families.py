@@ -14,7 +14,8 @@ import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
 from rbln_cli.checkpoint.source import fetch_weights, find_source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
-from rbln_cli.models import FAMILIES
+from rbln_cli.errors import RecipeError
+from rbln_cli.models import FAMILIES, find_family
 from rbln_cli.recipe.load import load_recipe
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
@@ -59,7 +60,10 @@ def test_a_moved_artifact_of_another_task_matches_transformers(
     oracle_tasks.assert_record(json.loads(rbln("run", "moved", *flags, "--json").stdout), theirs)
 
 
-@pytest.mark.parametrize("family", [*tiny.OTHERS, "gemma2", "llava_next", "blip2"])
+@pytest.mark.parametrize(
+    "family",
+    [*tiny.OTHERS, "gemma2", "llava_next", "blip2", "smolvlm", "phi3", "gpt_oss", *tiny.ANY_SHAPE],
+)
 def test_verify_passes(family, load):
     report = verify(load(family, output_hidden_states=True))
     assert report.ok and 0 < report.max_abs_diff < oracle.TOLERANCE, report
@@ -72,11 +76,15 @@ def test_the_eager_model_matches_transformers(family, recipe, reference):
     checkpoint = CheckpointTensors(source, model.prefixes)
     checkpoint.check_and_untie(model)
     state = {
-        name: torch.tensor(to_float32(checkpoint.tensors[name])) for name in model.state_dict()
+        name: torch.tensor(to_float32(np.stack([*checkpoint.tensors[name]])))
+        for name in model.state_dict()
     }
     model.load_state_dict(state, assign=True)
     ids, rows = tiny.token_ids(30), torch.arange(30)[:, None]
-    ours = model.decoder(torch.tensor(ids)[:, None], None, rows, rows + 1, rows)
+    config = model.decoder.config
+    embeds = torch.zeros(30, config.hidden_size * (1 + config.deepstack_layers))
+    positions = rows * torch.tensor([1, 0] if config.long_rope_after else [1, 1, 1])
+    ours = model.decoder(torch.tensor(ids)[:, None], embeds, rows, rows + 1, rows, positions)
     theirs = oracle.their_logits(reference(family), ids)
     np.testing.assert_allclose(ours["logits"], theirs, atol=oracle.TOLERANCE, rtol=0)
 
@@ -116,12 +124,54 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
     ],
     ids=["float16", "bfloat16", "int8", "int4", "fp8 cache"],
 )
-@pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2"])
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2", "qwen3_5", "qwen3_vl", "gemma4"])
 def test_narrow_formats_stay_close(family, keys, max_error, load, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
     theirs = oracle.their_logits(reference(family), ids, inputs)
     assert 1e-5 < (ours - theirs).std() / theirs.std() < max_error
+
+
+@pytest.mark.parametrize(("weights", "max_error"), [("int8", 0.05), ("int4", 0.25)])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_5_moe", "gemma4_moe", "phi3"])
+def test_most_positions_of_a_quantized_model_stay_close(
+    family, weights, max_error, load, reference
+):
+    """Rounding can tip a router's close choice, and such a position is then far off."""
+    model = load(family, quantization={"weights": weights})
+    ids, ours = oracle.our_logits(model, [11, 12], prompt_token_ids=tiny.token_ids(50))
+    theirs = oracle.their_logits(reference(family), ids)
+    assert 1e-5 < np.median((ours - theirs).std(axis=1)) / theirs.std() < max_error
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("phi3", "all-linear"),
+        ("qwen3_5", ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "qkv"]),
+        ("qwen2_5_vl", ["q_proj", "gate_proj", "mlp.0"]),
+        ("gemma4", r".*(language_model.*(_proj|_gate|_projection)|\.linear)"),
+        ("gpt_oss", ["q_proj", "o_proj"]),
+    ],
+)
+def test_an_adapter_matches_peft(family, targets, checkpoint, load, tmp_path):
+    source, request, inputs = checkpoint(family), {"prompt": "What is it?"}, None
+    adapter = tiny.save_adapter(source, tmp_path / "adapter", target_modules=targets)
+    if family in tiny.VISION_FAMILIES:
+        messages, inputs = oracle.their_inputs(source, [tiny.image(), "What is it?"])
+        request = {"messages": messages}
+    theirs = tiny.load_reference(source, adapter)
+    oracle.assert_matches(load(family), theirs, inputs, adapter=adapter, **request)
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [("Qwen3NextForCausalLM", "Qwen3ForCausalLM"), ("PhiForCausalLM", "Phi3ForCausalLM")],
+)
+def test_an_unsupported_architecture_names_the_nearest(name, nearest):
+    with pytest.raises(RecipeError, match=nearest) as raised:
+        find_family("other", [name], None)
+    assert str(raised.value).count("For") == 4
 
 
 def test_choosing_a_family_imports_neither_torch_nor_transformers():

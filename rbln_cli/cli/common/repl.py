@@ -163,13 +163,16 @@ class Repl:
                 rest = rest.replace("=", " ", 1)
             key, value = _first_word(rest)
             key, value = key.lstrip("-").replace("-", "_"), value.removeprefix("= ")
-            if key not in SAMPLING_KEYS:
-                raise RequestError(f"unknown setting '{key}'; {suggest(key, SAMPLING_KEYS)}")
+            known = (*SAMPLING_KEYS, "max_image_tokens")
+            if key not in known:
+                raise RequestError(f"unknown setting '{key}'; {suggest(key, known)}")
             if not value:
                 raise RequestError(f"write /set {key} VALUE, or /set {key} default")
             change: Any = {key: None if value == "default" else value}
             self.chat.set(**change)
         settings = msgspec.to_builtins(self.chat.model.sampling(self.chat.request()))
+        if budget := self.chat.settings.get("max_image_tokens"):
+            settings["max_image_tokens"] = budget
         print_note(", ".join(f"{key} {value}" for key, value in settings.items()))
 
     def _retry(self, rest: str) -> None:

@@ -10,12 +10,13 @@ import numpy as np
 
 from rbln_cli import platform
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.manifest import WEIGHTS, Cache, Manifest
 from rbln_cli.artifact.memory import (
     CACHE_TILE,
     ELEMENT_BYTES,
     PoolShape,
     plan_memory,
+    pool_of,
     source_block_size,
 )
 from rbln_cli.artifact.reader import Artifact
@@ -92,6 +93,8 @@ class CpuExecutor:
         inputs["cache_position"][:rows, 0] = step.positions
         inputs["attention_end"][:rows, 0] = step.attention_ends
         inputs["query_position"][:wanted, 0] = step.wanted
+        if step.position_ids:
+            inputs["position_ids"][:rows] = np.concatenate(step.position_ids)
         for first, embeddings in step.embeddings:
             inputs["inputs_embeds"][first : first + len(embeddings)] = embeddings
         for name, values in step.cross_attention_inputs.items():
@@ -167,8 +170,14 @@ def bind_graphs(
     for role, module in artifact.manifest.modules.items():
         graphs = checked_graphs(artifact, role)
         tensors = artifact.weights(module)
+        for op in next(iter(graphs.values())).ops:
+            if op.kind == "lookup":
+                for table in filter(tensors.__contains__, op.tensors.values()):
+                    platform.expect_random_reads(
+                        artifact.read(module.path(WEIGHTS)), tensors[table]
+                    )
         arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
-        module_caches = caches if role == "decoder" else {}
+        module_caches = caches if role == "decoder" else []
         programs[role] = {}
         for name, graph in graphs.items():
             try:
@@ -181,23 +190,28 @@ def bind_graphs(
 def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
     decoder, text = manifest.decoder, manifest.text
     if decoder is None:
-        return {}
+        return []
 
-    def cache(num_blocks: int, block_size: int) -> dict[str, Any]:
+    def kv_cache(cache: Cache, num_blocks: int, block_size: int) -> dict[str, Any]:
         slots = round_up(num_blocks * block_size, CACHE_TILE)
-        column_bytes = slots * decoder.kv_heads * ELEMENT_BYTES[decoder.cache_format]
+        column_bytes = slots * cache.heads * ELEMENT_BYTES[decoder.cache_format]
         return {
             "num_blocks": num_blocks,
             "block_size": block_size,
             # Only cuda has a bfloat16 cache, and it binds here just to check, so float16 will do.
             "cache_format": decoder.cache_format.removeprefix("b"),
-            "keys": reserve(column_bytes * decoder.head_dim),
-            "values": reserve(column_bytes * round_up(decoder.head_dim, CACHE_TILE)),
+            "keys": reserve(column_bytes * cache.head_dim),
+            "values": reserve(column_bytes * round_up(cache.head_dim, CACHE_TILE)),
         }
 
-    pool_windows = [pool.window for pool in pools]
-    layer_pools = [pool_windows.index(window) for window in decoder.windows]
-    block_size = decoder.kvcache_block_size
-    paged = [cache(pools[pool].num_blocks, block_size) | {"pool": pool} for pool in layer_pools]
-    cross = [cache(text.batch_size, source_block_size(text)) for _ in paged] if text else []
-    return {"paged_attention": paged, "cross_attention": cross}
+    def operands(cache: Cache) -> dict[str, Any]:
+        if cache.kind == "cross":
+            return kv_cache(cache, text.batch_size, source_block_size(text)) if text else {}
+        pool = pool_of(cache, pools)
+        count, size = pools[pool].num_blocks, cache.heads * cache.head_dim
+        if cache.kind == "paged":
+            return kv_cache(cache, count, decoder.kvcache_block_size) | {"pool": pool}
+        states = reserve(4 * count * size)
+        return {"pool": pool, "num_blocks": count, "state_size": size, "states": states}
+
+    return [operands(cache) for cache in decoder.caches]

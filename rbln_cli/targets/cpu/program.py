@@ -1,6 +1,6 @@
 """Binds a graph to memory. The extension checks every operand, and raises ValueError."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import EXTENTS, Graph, Value
+from rbln_cli.graph.operands import CACHE_KINDS
 from rbln_cli.targets.cpu import _native
 
-# By kind of op, and in the order of those ops: the operands that give each one its KV cache.
-Caches = Mapping[str, list[dict[str, Any]]]
+# For each of the manifest's caches, the operands that give it to an op.
+Caches = Sequence[dict[str, Any]]
 
 
 class Program:
@@ -22,7 +23,6 @@ class Program:
         self.tensors = tensors
         self.native = _native.Program(arena)
         values = [_native_value(value) for value in graph.values]
-        unused_caches = {kind: list(layers) for kind, layers in caches.items()}
         for number, op in enumerate(graph.ops):
             try:
                 operands: dict[str, Any] = {**op.attributes, "out": values[op.out]}
@@ -30,11 +30,11 @@ class Program:
                 operands |= {name: tensors[tensor] for name, tensor in op.tensors.items()}
                 if op.kind == "linear":
                     operands["weight_name"] = op.tensors["weight"]
-                elif op.kind in ("paged_attention", "cross_attention"):
-                    if not unused_caches.get(op.kind):
-                        raise ValueError("this graph has no cache")
+                elif op.kind in CACHE_KINDS:
+                    if operands["cache"] not in range(len(caches)):
+                        raise ValueError("this graph has no such cache")
                     # Last, so that a graph cannot name the memory that the kernel writes to.
-                    operands |= unused_caches[op.kind].pop(0)
+                    operands |= caches[operands["cache"]]
                 self.native.add(op.kind, operands)
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 cause = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -43,6 +43,7 @@ class Chat:
         checked = self.model.prepare_defaults(self.model.parse(merged))
         if checked.json_schema is not None:
             merged["json_schema"] = checked.json_schema  # in place of its file's name
+        merged["max_image_tokens"] = checked.max_image_tokens  # as a number, if it came as text
         self.settings = {key: value for key, value in merged.items() if value is not None}
 
     def request(self, messages: Sequence[Message] | None = None) -> TaskRequest:

@@ -88,6 +88,7 @@ class TextGenerator(LoadedModel[Runner]):
         super().prepare_defaults(defaults)
         self.sampling(defaults)
         self.constraint(defaults.json_schema)
+        self.prompts.with_image_budget(defaults.max_image_tokens)
         return replace(defaults, images=tuple(ImageLoader().read_all(defaults.images)))
 
     def stream_request(self, request: TaskRequest) -> Stream:

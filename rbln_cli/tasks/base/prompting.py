@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.builder import PromptBuilder
-from rbln_cli.prompt.images.loading import ImageLoader
+from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage
 from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.prompt.messages import Message
 from rbln_cli.tasks.base.request import TaskRequest
@@ -14,7 +14,20 @@ _SOURCES = ("prompt", "messages", "prompt_token_ids", "inputs_embeds")
 
 
 def build_prompt(builder: PromptBuilder, request: TaskRequest, recipe_system: str | None) -> Prompt:
+    builder = builder.with_image_budget(request.max_image_tokens)
     images = ImageLoader().read_all(request.images)
+    prompt = _from_source(builder, request, images, recipe_system)
+    shown = images + [image for message in request.messages or () for image in message.images]
+    notes = builder.image_notes(shown, request.max_image_tokens)
+    return replace(prompt, notes=(*prompt.notes, *notes))
+
+
+def _from_source(
+    builder: PromptBuilder,
+    request: TaskRequest,
+    images: list[LoadedImage],
+    recipe_system: str | None,
+) -> Prompt:
     sources = [key for key in _SOURCES if getattr(request, key) is not None]
     if len(sources) > 1 or not (sources or images):
         found = f"not {' and '.join(sources)}" if sources else "and this one has none"

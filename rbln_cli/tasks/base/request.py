@@ -4,7 +4,7 @@ and `parse_request` checks them once. Everything after it trusts the `TaskReques
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from numpy.typing import ArrayLike
@@ -32,6 +32,7 @@ class TaskRequest:
     context: str | None = None
     truncate: bool = False
     images: tuple[ImageInput, ...] = ()
+    max_image_tokens: int | None = None
     prompt_token_ids: ArrayLike | None = None
     token_type_ids: ArrayLike | None = None
     position_ids: ArrayLike | None = None
@@ -51,6 +52,7 @@ class Settings(SamplingFields, total=False):
     system: str | None
     adapter: AdapterName | None
     json_schema: Mapping[str, Any] | str | PathLike[str] | None  # or the file that holds it
+    max_image_tokens: int | None  # for each image, where images keep their own shape
 
 
 class Inputs(Settings, total=False):
@@ -100,6 +102,14 @@ def _boolean(key: str, value: Any) -> bool:
     return value
 
 
+def _count(key: str, value: Any) -> int:
+    """The chat's /set gives a number as text."""
+    try:
+        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=1)], strict=False)
+    except msgspec.ValidationError:
+        raise RequestError(f"{key} must be a whole number, 1 or more, not {value!r:.40}") from None
+
+
 def _one_or_many(key: str, value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
@@ -137,6 +147,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "truncate": _boolean,
     "text": _texts,
     "images": _one_or_many,
+    "max_image_tokens": _count,
     "adapter": _adapter,
     "json_schema": _json_schema,
     "output": lambda key, value: str(value),

@@ -5,8 +5,18 @@ import numpy as np
 
 from rbln_cli.artifact.manifest import Vision
 from rbln_cli.errors import suggest
-from rbln_cli.prompt.images.processors import blip2, clip, dpt, gemma3, idefics3, llava_next, siglip
-from rbln_cli.prompt.images.processors.base import ImageProcessor, Options, Tokens
+from rbln_cli.prompt.images.processors import (
+    blip2,
+    clip,
+    dpt,
+    gemma3,
+    gemma4,
+    idefics3,
+    llava_next,
+    qwen_vl,
+    siglip,
+)
+from rbln_cli.prompt.images.processors.base import ImageProcessor, Options, PatchProcessor, Tokens
 
 IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
     "blip2": blip2.Blip2Processor,
@@ -14,8 +24,10 @@ IMAGE_PROCESSORS: dict[str, type[ImageProcessor]] = {
     "colpali": siglip.SiglipProcessor,
     "dpt": dpt.DptProcessor,
     "gemma3": gemma3.Gemma3Processor,
+    "gemma4": gemma4.Gemma4Processor,
     "idefics3": idefics3.Idefics3Processor,
     "llava_next": llava_next.LlavaNextProcessor,
+    "qwen_vl": qwen_vl.QwenVlProcessor,
     "siglip": siglip.SiglipProcessor,
 }
 
@@ -25,6 +37,8 @@ def make_image_processor(vision: Vision, options: Options) -> ImageProcessor:
     if vision.processor not in IMAGE_PROCESSORS:
         raise ValueError(f"the processor '{vision.processor}' is unknown")
     kind = IMAGE_PROCESSORS[vision.processor]
+    if issubclass(kind, PatchProcessor) != bool(vision.patches):
+        raise ValueError(f"the processor '{vision.processor}' does not suit the tower")
     options = {key: value for key, value in options.items() if value is not None}
     image_processor = msgspec.convert(kind.default_options(vision) | options, kind, strict=False)
     image_processor.check(vision)

@@ -1,7 +1,7 @@
 """What all image processors share. The fields of each are the options of its namesake in
 transformers, with the same names and defaults."""
 
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -19,6 +19,7 @@ Resample = Annotated[int, Meta(ge=0, le=5)]  # one of Pillow's filters
 Channels = float | tuple[float, float, float]
 Options = dict[str, Any]  # the keys of preprocessor_config.json
 Tokens = dict[str, str]  # a tokenizer's named tokens, such as `boi_token`
+CROP_ADVICE = "for more detail, crop it, or give it in several parts"
 
 
 class ImageProcessor(Struct, frozen=True, kw_only=True):
@@ -69,6 +70,45 @@ class ImageProcessor(Struct, frozen=True, kw_only=True):
     def feature_order(self, image: Image, vision: Vision) -> NDArray[np.int64] | None:
         """Where an image's tiles share one run of image tokens, the feature row of each token."""
         return None
+
+    def advice_for_detail(self, vision: Vision) -> str:
+        """What a user can do about an image that is shrunk too far."""
+        return CROP_ADVICE
+
+
+class PatchProcessor(ImageProcessor, frozen=True, kw_only=True):
+    """For a tower that takes any shape. An image is resized to whole tokens, within a budget."""
+
+    min_budget: ClassVar[int] = 1
+
+    def own_budget(self) -> int:
+        """The most tokens that these options give an image."""
+        raise NotImplementedError
+
+    def fit_budget(self, max_tokens: int) -> int:
+        """The largest budget that the model has, up to `max_tokens`."""
+        return max_tokens
+
+    def grid(self, image: Image, side: int, budget: int) -> tuple[int, int]:
+        """The image's height and width in tokens, which are `side` pixels a side."""
+        raise NotImplementedError
+
+    def text(self, count: int, tokens: Tokens) -> str:
+        """What replaces the placeholder of an image of `count` tokens."""
+        raise NotImplementedError
+
+    def preprocess(self, image: Image, vision: Vision, tokens: Tokens) -> tuple[list[Image], str]:
+        assert vision.patches
+        side = vision.patches.size * vision.patches.merge
+        rows, columns = self.grid(image, side, vision.patches.default_tokens)
+        return [self.resize(image, columns * side, rows * side)], self.text(rows * columns, tokens)
+
+    def advice_for_detail(self, vision: Vision) -> str:
+        assert vision.patches
+        if vision.patches.default_tokens == vision.tokens_per_tile:
+            return CROP_ADVICE
+        limit = vision.tokens_per_tile
+        return f"for more detail, raise max_image_tokens (--max-image-tokens), up to {limit}"
 
 
 def final_size(options: Options) -> tuple[int, int] | None:

@@ -6,7 +6,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from rbln_cli.artifact.manifest import Vision
-from rbln_cli.prompt.images.processors.base import Image, ImageProcessor, Side, Sizes, Tokens
+from rbln_cli.prompt.images.processors.base import (
+    CROP_ADVICE,
+    Image,
+    ImageProcessor,
+    Side,
+    Sizes,
+    Tokens,
+)
 from rbln_cli.units import ceil_div
 
 
@@ -45,6 +52,11 @@ class Gemma3Processor(ImageProcessor, frozen=True, kw_only=True):
             intro = f"Here is the original image {text} and here are some crops"
             text = f"{intro} to help you see better" + f" {text}" * len(crops)
         return tiles, text
+
+    def advice_for_detail(self, vision: Vision) -> str:
+        if self.do_pan_and_scan:
+            return CROP_ADVICE
+        return f"{CROP_ADVICE}, or compile with 'image: {{do_pan_and_scan: true}}'"
 
     def _crops(self, image: Image) -> list[Image]:
         short, long = sorted(image.size)

@@ -3,7 +3,14 @@
 from typing import Any
 
 from rbln_cli.artifact.manifest import Vision
-from rbln_cli.prompt.images.processors.base import Image, ImageProcessor, Resample, Side, Tokens
+from rbln_cli.prompt.images.processors.base import (
+    CROP_ADVICE,
+    Image,
+    ImageProcessor,
+    Resample,
+    Side,
+    Tokens,
+)
 from rbln_cli.units import round_up
 
 
@@ -46,6 +53,11 @@ class Idefics3Processor(ImageProcessor, frozen=True, kw_only=True):
                 text += "\n"
             text += "\n"
         return [*tiles, self.resize(image, side, side)], f"{text}{fake}<global-img>{tile}{fake}"
+
+    def advice_for_detail(self, vision: Vision) -> str:
+        if self.do_image_splitting:
+            return f"{CROP_ADVICE}, or compile with a larger 'image: {{size: {{longest_edge: N}}}}'"
+        return f"{CROP_ADVICE}, or compile with 'image: {{do_image_splitting: true}}'"
 
     def _resized_size(self, image: Image) -> tuple[int, int]:
         if "longest_edge" not in self.size:

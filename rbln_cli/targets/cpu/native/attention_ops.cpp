@@ -29,7 +29,7 @@ struct Qkv {
         head_dim(args.size("head_dim")),
         scale(args.number("scale")),
         softcap(args.has("softcap") ? args.number("softcap") : 0) {
-    require(head_dim <= kMaxHeadDim, "heads are wider than 256");
+    require(head_dim <= kMaxHeadDim, "heads are wider than 512");
     require(k.same_shape(v) && k.width % head_dim == 0 && q.width % k.width == 0,
             "q, k and v do not divide into heads");
     require(int64_t{q.rows} * (q.width / head_dim) <= 16 * kMaxSize, "too many queries");
@@ -87,7 +87,7 @@ struct Mask {
       : sequences(args.has("sequences") ? args.rowwise("sequences") : ArenaValue{}),
         causal(args.flag("causal")),
         window(args.has("window") ? args.size("window") : kMaxSize) {
-    require(sequences.data ? qkv.k.same_rows(qkv.q) : qkv.k.extent == Value::kFixed,
+    require(qkv.k.same_rows(qkv.q) || (!sequences.data && qkv.k.extent == Value::kFixed),
             "'k' has the wrong rows");
   }
 
@@ -112,16 +112,16 @@ struct Mask {
 };
 
 // Splits a step's rows by sequence, and checks that every position they touch has a block.
-std::vector<Segment> find_segments(const Step& step, size_t block_pool, int num_blocks,
-                                   const Attention& op) {
+std::vector<Segment> find_segments(const Step& step, const Integers& sequences, size_t block_pool,
+                                   int num_blocks, const Attention& op) {
   require(block_pool < step.block_tables.size(), "the step lacks a pool's block tables");
   std::vector<Segment> segments;
   for (int first = 0, end; first < op.q.count; first = end) {
-    const size_t sequence = step.sequences[first];
+    const size_t sequence = sequences[first];
     require(sequence < step.block_tables[block_pool].size(), "a row's sequence has no block table");
     const auto table = step.block_tables[block_pool][sequence];
     int min_begin = op.begins[first], max_end = 0;
-    for (end = first; end < op.q.count && step.sequences[end] == step.sequences[first]; ++end) {
+    for (end = first; end < op.q.count && sequences[end] == sequences[first]; ++end) {
       min_begin = std::min(min_begin, op.begins[end]);
       max_end = std::max(max_end, op.ends[end]);
     }
@@ -139,25 +139,37 @@ std::vector<Segment> find_segments(const Step& step, size_t block_pool, int num_
 Op paged_attention(Args args) {
   const Qkv qkv(args);
   const KvCache cache(args, qkv);
-  const ArenaValue row_positions = args.rowwise("positions"), row_ends = args.rowwise("ends");
+  const ArenaValue index = args.has("index") ? args.rowwise("index") : ArenaValue{};
+  const ArenaValue row_positions = args.input("positions");
+  const ArenaValue row_ends = args.has("ends") ? args.input("ends") : ArenaValue{};
   const int window = args.has("window") ? args.size("window") : kMaxSize;
-  const int block_pool = args.size("pool", 0);
-  require(qkv.k.same_rows(qkv.q), "'k' has the wrong rows");
+  const int block_pool = args.size("pool", 0), heads = qkv.q.width / qkv.head_dim;
+  const float* sinks = args.has("sinks") ? args.tensor<const float>("sinks", heads) : nullptr;
+  require(index.data || qkv.k.same_rows(qkv.q), "'k' has the wrong rows");
+  require(row_positions.same_rows(qkv.k) && (!row_ends.data || row_ends.same_rows(qkv.k)),
+          "'positions' or 'ends' has the wrong rows");
   return [=](const Context& c) {
     Attention op = qkv.kernel_args(c.step);
-    const size_t count = op.q.count;
-    require(c.step.sequences.size() == count, "the step lacks rows");
-    Integers positions(count), begins(count), ends(count);
+    const size_t count = op.q.count, step_rows = op.k.count;
+    require(c.step.sequences.size() == step_rows, "the step lacks rows");
+    if (count == 0) return;
+    if (index.data) op.k.count = 0;  // an earlier op has stored them
+    op.sinks = sinks;
+    Integers sequences(count), positions(count), begins(count), ends(count);
     for (size_t row = 0; row < count; ++row) {
-      positions[row] = row_positions.integer(row);
-      ends[row] = row_ends.integer(row);
+      const size_t source = index.data ? index.integer(row) : row;
+      require(source < step_rows, "a wanted row is missing");
+      sequences[row] = c.step.sequences[source];
+      positions[row] = row_positions.integer(source);
+      ends[row] = row_ends.data ? row_ends.integer(source) : int64_t{positions[row]} + 1;
       require(positions[row] >= 0 && positions[row] < ends[row] && ends[row] <= kMaxSize,
               "a position is out of range");
       begins[row] = std::max(0, positions[row] - window + 1);
     }
     op.positions = positions.data(), op.begins = begins.data(), op.ends = ends.data();
     cache.attach_to(op);
-    const std::vector<Segment> segments = find_segments(c.step, block_pool, cache.num_blocks, op);
+    const std::vector<Segment> segments =
+        find_segments(c.step, sequences, block_pool, cache.num_blocks, op);
     op.segments = op.key_segments = segments.data(), op.num_segments = segments.size();
     c.kernels.attention(op, c.pool);
   };
@@ -202,6 +214,7 @@ Op attention(Args args) {
   require(
       !quantized || !(mask.causal || args.has("window") || qkv.softcap || !qkv.k.same_rows(qkv.q)),
       "quantized attention takes no mask");
+  require(!quantized || qkv.head_dim <= kMaxInt16HeadDim, "quantized heads are wider than 256");
   return [=](const Context& c) {
     Attention op = qkv.kernel_args(c.step);
     if (op.q.count == 0) return;

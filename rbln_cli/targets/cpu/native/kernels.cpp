@@ -8,11 +8,13 @@
 #include "kernels/bandwidth.h"
 #include "kernels/int16_attention.h"
 #include "kernels/linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace rbln::RBLN_ISA {
 
-extern const Kernels kernels = {linear, attention,     int16_attention, norm,
-                                rotary, activate_rows, unpack_row,      read_through};
+extern const Kernels kernels = {
+    linear,     attention,    int16_attention,    norm,       rotary, activate_rows,
+    unpack_row, read_through, causal_convolution, gated_delta};
 
 }  // namespace rbln::RBLN_ISA

@@ -19,7 +19,12 @@ constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 // The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
 // [kv_heads][slots][head_dim, padded to kKeyTile], where slot = block * block_size + offset.
 constexpr int kKeyTile = 16;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxInt16HeadDim = 256;
+
+// A recurrent head's state is [value_dim / kStateStripe][key_dim][kStateStripe], so that a stripe
+// stays in L1 through a whole chunk. models/delta_net.py sizes the cache by the same number.
+constexpr int kStateStripe = 32;
 
 // Elements in one task of a rowwise op: enough that a decode step stays on the calling thread.
 constexpr int kRowGrain = 16384;
@@ -86,6 +91,7 @@ struct Linear {
   Activation activation;
   bool gated;                             // out = activation(a panel's first half) * its second
   const Lora* const* adapters = nullptr;  // if any row has one: each row's adapter, or null
+  float gate_limit = 0;  // if not 0, gpt-oss's gate: both halves are clamped, and the second is + 1
 };
 
 // Consecutive rows of one sequence, and that sequence's block table.
@@ -105,7 +111,33 @@ struct Attention {
   void *keys, *values;           // the KV cache
   Format format;
   int block_size;
-  size_t slots;  // a multiple of kKeyTile
+  size_t slots;        // a multiple of kKeyTile
+  const float* sinks;  // for each query head, a score that joins its softmax; or null
+};
+
+// Consecutive rows of one sequence in a recurrent op. The state is read from one place and written
+// to another, so a snapshot is never changed, and a step can be taken back.
+struct StateSegment {
+  int first_row, rows;
+  const float* before;  // null at the start of a sequence, where the state is zeros
+  float* after;
+};
+
+struct CausalConvolution {
+  Rows x, out;
+  const float* weight;  // [taps][width]; the state is the last [taps - 1][width] inputs
+  int taps;
+  Activation activation;
+  const StateSegment* segments;
+  int num_segments;
+};
+
+struct GatedDelta {
+  Rows x, a, b, out;  // x holds q, k and v
+  const float *a_log, *dt_bias;
+  int key_heads, key_dim;
+  const StateSegment* segments;
+  int num_segments;
 };
 
 struct Norm {
@@ -120,10 +152,12 @@ struct Kernels {
   void (*attention)(const Attention&, ThreadPool&);
   void (*int16_attention)(const Attention&, ThreadPool&);  // unmasked, and with no cache
   void (*norm)(const Norm&, ThreadPool&);
-  void (*rotary)(Rows x, Rows angles, Rows out, ThreadPool&);
+  void (*rotary)(Rows x, Rows angles, int head_dim, int start, Rows out, ThreadPool&);
   void (*activate)(Rows x, Activation, float scale, Rows out, ThreadPool&);
   void (*unpack_row)(const Matrix&, int index, int width, float scale, float* out);
   void (*read_through)(const uint8_t* memory, size_t bytes, ThreadPool&);
+  void (*causal_convolution)(const CausalConvolution&, ThreadPool&);
+  void (*gated_delta)(const GatedDelta&, ThreadPool&);
 };
 
 }  // namespace rbln

@@ -32,7 +32,9 @@ struct ArenaValue {
     }
     return {reinterpret_cast<float*>(data), count, width, stride};
   }
-  int32_t integer(size_t row) const { return reinterpret_cast<const int32_t*>(data)[row * stride]; }
+  int32_t integer(size_t row, size_t column = 0) const {
+    return reinterpret_cast<const int32_t*>(data)[row * stride + column];
+  }
 };
 
 class OperandReader {

@@ -2,7 +2,6 @@
 #include "ops.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace rbln {
 
@@ -23,7 +22,11 @@ const float* read_bias(Args args, int columns) {
   return args.has("bias") ? args.tensor<const float>("bias", round_up(columns, kPanel)) : nullptr;
 }
 
-namespace {
+const float* read_input_factors(Args args, Format format, int depth) {
+  if (!args.has("input_factors")) return nullptr;
+  require(is_quantized(format), "only quantized weights take input factors");
+  return args.tensor<const float>("input_factors", round_up(depth, kGroup));
+}
 
 Activation read_activation(Args args) {
   static const std::map<std::string, Activation> kinds = {
@@ -35,6 +38,8 @@ Activation read_activation(Args args) {
   require(kinds.contains(args.text("activation")), "unknown activation");
   return kinds.at(args.text("activation"));
 }
+
+namespace {
 
 // Each row's LoRA update to the weight with this id, or null. Empty if no row has one.
 std::vector<const Lora*> find_lora_updates(const Step& step, int extent, size_t weight,
@@ -66,11 +71,7 @@ Op linear(Args args) {
   const float* bias = read_bias(args, columns);
   require(!weight.remainder || !(gated || args.has("activation")),
           "a remainder cannot be added after an activation");
-  const float* factors = nullptr;
-  if (args.has("input_factors")) {
-    require(is_quantized(weight.format), "only quantized weights take input factors");
-    factors = args.tensor<const float>("input_factors", round_up(x.width, kGroup));
-  }
+  const float* factors = read_input_factors(args, weight.format, x.width);
   return [=, activation = read_activation(args),
           id = weight_id(args.text("weight_name"))](const Context& c) {
     Linear op{
@@ -118,14 +119,19 @@ Op norm(Args args, bool is_layer_norm) {
 Op rotary_angles(Args args) {
   const ArenaValue positions = args.rowwise("positions"), out = args.out;
   const int half = out.width / 2;
-  const float* frequencies = args.tensor<const float>("frequencies", half);
+  const float* frequencies =
+      args.tensor<const float>("frequencies", size_t(positions.width) * half);
+  const float scale = args.has("scale") ? args.number("scale") : 1;
   return [=](const Context& c) {
     const Rows rows = out.view(c.step);
     c.pool.run(rows.count, [&](int row, void*) {
       for (int i = 0; i < half; ++i) {
-        const float angle = positions.integer(row) * frequencies[i];
-        rows[row][i] = std::cos(angle);
-        rows[row][half + i] = std::sin(angle);
+        float angle = 0;
+        for (size_t axis = 0; axis < size_t(positions.width); ++axis) {
+          angle += positions.integer(row, axis) * frequencies[axis * half + i];
+        }
+        rows[row][i] = std::cos(angle) * scale;
+        rows[row][half + i] = std::sin(angle) * scale;
       }
     });
   };
@@ -133,9 +139,12 @@ Op rotary_angles(Args args) {
 
 Op rotary(Args args) {
   const ArenaValue x = args.like_output("x"), angles = args.rowwise("angles"), out = args.out;
-  require(angles.width % 2 == 0 && x.width % angles.width == 0, "the angles do not fit the heads");
+  const int dim = args.has("head_dim") ? args.size("head_dim") : angles.width;
+  const int start = args.has("start") ? args.size("start", 0) : 0;
+  require(angles.width % 2 == 0 && x.width % dim == 0 && start + angles.width <= dim,
+          "the angles do not fit the heads");
   return [=](const Context& c) {
-    c.kernels.rotary(x.view(c.step), angles.view(c.step), out.view(c.step), c.pool);
+    c.kernels.rotary(x.view(c.step), angles.view(c.step), dim, start, out.view(c.step), c.pool);
   };
 }
 
@@ -146,82 +155,62 @@ Op activate(Args args) {
   };
 }
 
+template <class Function>
+Op map_elements(Args args, Function function) {
+  return [=, x = args.like_output("x"), out = args.out](const Context& c) {
+    const Rows a = x.view(c.step), rows = out.view(c.step);
+    for_each_row(rows, c.pool,
+                 [&](int row) { std::transform(a[row], a[row] + a.width, rows[row], function); });
+  };
+}
+
+Op scale(Args args) {
+  const float factor = args.number("factor"), offset = args.number("offset");
+  return map_elements(args, [=](float x) { return x * factor + offset; });
+}
+
+Op clamp(Args args) {
+  const float low = *args.tensor<const float>("low", 1), high = *args.tensor<const float>("high", 1);
+  return map_elements(args, [=](float x) { return std::min(std::max(x, low), high); });
+}
+
 template <class Combine>
 Op elementwise(Args args, Combine combine) {
   const ArenaValue x = args.like_output("x"), y = args.input("y"), out = args.out;
-  const bool broadcast = y.rows == 1 && y.extent == Value::kFixed;
-  require(y.width == out.width && (broadcast || y.same_rows(out)), "'y' does not fit the output");
+  const bool one_row = y.rows == 1 && y.extent == Value::kFixed;
+  require((y.width == 1 || y.width == out.width) && (one_row || y.same_rows(out)),
+          "'y' does not fit the output");
   return [=](const Context& c) {
     const Rows a = x.view(c.step), b = y.view(c.step), rows = out.view(c.step);
     for_each_row(rows, c.pool, [&](int row) {
-      std::transform(a[row], a[row] + a.width, b[broadcast ? 0 : row], rows[row], combine);
+      const float* other = b[one_row ? 0 : row];
+      if (b.width == 1) {
+        const auto with_number = [&, number = *other](float x) { return combine(x, number); };
+        std::transform(a[row], a[row] + a.width, rows[row], with_number);
+      } else {
+        std::transform(a[row], a[row] + a.width, other, rows[row], combine);
+      }
     });
   };
 }
 
 Op add_positions(Args args) {
   const ArenaValue x = args.like_output("x"), index = args.rowwise("index"), out = args.out;
+  const ArenaValue factors = args.has("factors") ? args.rowwise("factors") : ArenaValue{};
   const auto table = args.tensor<const float>("table");
-  return [=, offset = int64_t{args.size("offset", 0)}](const Context& c) {
-    const Rows a = x.view(c.step), rows = out.view(c.step);
+  const int64_t offset = args.size("offset", 0);
+  const int64_t stride = args.has("stride") ? args.size("stride") : 1;
+  return [=](const Context& c) {
+    const Rows a = x.view(c.step), by_row = factors.view(c.step), rows = out.view(c.step);
+    const auto table_row = [&](int row) -> size_t { return index.integer(row) * stride + offset; };
     for (int row = 0; row < rows.count; ++row) {
-      require(size_t(index.integer(row) + offset) < table.size() / a.width,
-              "a position is past its table");
+      require(table_row(row) < table.size() / a.width, "a position is past its table");
     }
     for_each_row(rows, c.pool, [&](int row) {
-      std::transform(a[row], a[row] + a.width, &table[(index.integer(row) + offset) * a.width],
-                     rows[row], std::plus());
+      const float factor = by_row.data ? *by_row[row] : 1.f;
+      std::transform(a[row], a[row] + a.width, &table[table_row(row) * a.width], rows[row],
+                     [=](float x, float position) { return x + position * factor; });
     });
-  };
-}
-
-Op constant(Args args) {
-  const ArenaValue out = args.out;
-  const uint32_t* table = args.tensor<const uint32_t>("table", size_t(out.rows) * out.width);
-  return [=](const Context& c) {
-    const Rows rows = out.view(c.step);
-    for_each_row(rows, c.pool, [&](size_t row) {
-      std::memcpy(rows[row], table + row * rows.width, 4 * rows.width);
-    });
-  };
-}
-
-Op slice_rows(Args args) {
-  const ArenaValue x = args.fixed("x"), out = args.out;
-  const int start = args.size("start", 0);
-  require(x.width == out.width && start + out.rows <= x.rows, "the slice does not fit");
-  return [=](const Context& c) {
-    const Rows from = x.view(c.step), rows = out.view(c.step);
-    for_each_row(rows, c.pool,
-                 [&](int row) { std::copy_n(from[start + row], rows.width, rows[row]); });
-  };
-}
-
-Op concat(Args args) {
-  const ArenaValue x = args.fixed("x"), y = args.fixed("y"), out = args.out;
-  const bool by_columns = args.flag("axis");
-  require(by_columns ? x.same_rows(out) && y.same_rows(out) && x.width + y.width == out.width
-                     : x.width == out.width && y.width == out.width && x.rows + y.rows == out.rows,
-          "the parts do not make the output");
-  return [=](const Context& c) {
-    const Rows a = x.view(c.step), b = y.view(c.step), rows = out.view(c.step);
-    for_each_row(a, c.pool, [&](int row) { std::copy_n(a[row], a.width, rows[row]); });
-    for_each_row(b, c.pool, [&](int row) {
-      std::copy_n(b[row], b.width, by_columns ? rows[row] + a.width : rows[a.count + row]);
-    });
-  };
-}
-
-Op select_rows(Args args) {
-  const ArenaValue x = args.input("x"), index = args.rowwise("index"), out = args.out;
-  require(x.width == out.width, "'x' has another width than the output");
-  return [=](const Context& c) {
-    const Rows from = x.view(c.step), rows = out.view(c.step);
-    for (int row = 0; row < rows.count; ++row) {
-      require(index.integer(row) >= 0 && index.integer(row) < from.count,
-              "a wanted row is missing");
-      std::copy_n(from[index.integer(row)], rows.width, rows[row]);
-    }
   };
 }
 
@@ -235,21 +224,30 @@ Op bind_op(const std::string& kind, const Operands& operands, Bytes arena) {
       {"attention", attention},
       {"attention_weights", attention_weights},
       {"average_pool", average_pool},
+      {"causal_convolution", causal_convolution},
+      {"clamp", clamp},
       {"concat", concat},
       {"constant", constant},
       {"convolution", convolution},
       {"cross_attention", cross_attention},
       {"depth_to_space", depth_to_space},
       {"embed", embed},
+      {"experts", experts},
+      {"gated_delta", gated_delta},
       {"layer_norm", [](Args args) { return norm(args, true); }},
       {"linear", linear},
+      {"lookup", lookup},
+      {"mask_rows", mask_rows},
+      {"merge_rows", merge_rows},
       {"multiply", [](Args args) { return elementwise(args, std::multiplies()); }},
       {"paged_attention", paged_attention},
       {"resize", resize},
       {"rms_norm", [](Args args) { return norm(args, false); }},
       {"rotary", rotary},
       {"rotary_angles", rotary_angles},
+      {"scale", scale},
       {"select_rows", select_rows},
+      {"slice_heads", slice_heads},
       {"slice_rows", slice_rows},
       {"space_to_depth", space_to_depth},
   };

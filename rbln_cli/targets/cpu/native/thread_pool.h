@@ -30,7 +30,7 @@ class Scratch {
 
 class ThreadPool {
  public:
-  static constexpr size_t kLocalBytes = 1 << 20;
+  static constexpr size_t kLocalBytes = 2 << 20;
 
   explicit ThreadPool(int threads);
   ~ThreadPool();
@@ -48,6 +48,7 @@ class ThreadPool {
 
   Scratch inputs;    // an op's input, rearranged for its kernel
   Scratch partials;  // results that one phase of an op hands to the next
+  Scratch gathered;  // rows that an op gathers for the kernels that it calls
   size_t l2_bytes;   // the size of one core's L2 cache
 
  private:

@@ -21,7 +21,8 @@ constexpr int kSpanTiles = kSpan / kKeyTile;
 constexpr int kBlockQueries = 8 * kFloatRows;
 // Rows of queries and scores are a cache line longer than needed, to fall in different L1 sets.
 constexpr int kStride = 256 + 16;
-static_assert(kSpan < kStride && kMaxHeadDim < kStride);
+constexpr int kQueryStride = kMaxHeadDim + 16;
+static_assert(kSpan < kStride && kMaxInt16HeadDim < kStride);
 
 // The state of one query's online softmax. Its result is values / sum_exp.
 struct alignas(64) SoftmaxState {
@@ -47,8 +48,8 @@ struct alignas(64) SoftmaxState {
     max_score = next.max_score > max_score ? next.max_score : max_score;
   }
 
-  void write(float* out, int width) const {
-    const float inverse = 1.f / sum_exp;
+  void write(float* out, int width, const float* sink = nullptr) const {
+    const float inverse = 1.f / (sink ? sum_exp + exp(splat(*sink - max_score))[0] : sum_exp);
     for (int i = 0; i < width; i += kLanes) store(out + i, load(values + i) * inverse, width - i);
   }
 };
@@ -68,7 +69,7 @@ class AttentionJob {
   };
 
   struct Workspace {
-    float queries[kBlockQueries][kStride];
+    float queries[kBlockQueries][kQueryStride];
     float scores[kFloatRows][kStride];
     SoftmaxState merged[kBlockQueries];  // over the spans so far
     SoftmaxState current[kFloatRows];    // over this span
@@ -215,7 +216,9 @@ class AttentionJob {
   }
 
   void write(const QueryBlock& block, int i, const SoftmaxState& result) const {
-    result.write(op_.out[row_of(block, i)] + column_of(block, i), dim_);
+    const int column = column_of(block, i);
+    const float* sink = op_.sinks ? op_.sinks + column / dim_ : nullptr;
+    result.write(op_.out[row_of(block, i)] + column, dim_, sink);
   }
 
   void attend(const QueryBlock& block, Range keys, Workspace& work) const {
@@ -283,7 +286,7 @@ class AttentionJob {
       Prefetcher values{reinterpret_cast<uintptr_t>(work.values[key / kKeyTile]),
                         C * kLanes * sizeof(T)};
       Tile<R, C> tile;
-      tile.template accumulate<kStride, 1>(
+      tile.template accumulate<kQueryStride, 1>(
           queries, dim_, values, [&](int k, int c) { return load(keys[c] + k * kKeyTile); });
       tile.write(work.scores[0] + key, kStride);
     }

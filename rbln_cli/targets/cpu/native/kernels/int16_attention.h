@@ -74,7 +74,7 @@ class Int16Attention {
     for (int i = 0; i < dim_; i += kLanes)
       squares = fma(load(x + i, dim_ - i), load(x + i, dim_ - i), squares);
     const float scale = __builtin_sqrtf(reduce_sum(squares) + 1e-30f) / kNorm;
-    int32_t pairs[kMaxHeadDim / 2];
+    int32_t pairs[kMaxInt16HeadDim / 2];
     for (int i = 0; i < dim_; i += kLanes)
       store_int16(pairs + i / 2, round_scaled(load(x + i, dim_ - i), splat(1 / scale)));
     for (int i = 0; i < pairs_; ++i) out[i * stride] = pairs[i];

@@ -37,6 +37,17 @@ constexpr int kTasksPerThread = 8, kLongTasksPerThread = 2;
   });
 }
 
+// gpt-oss's gate, before it is activated: min(gate, limit), and clamp(up, -limit, limit) + 1.
+[[gnu::noinline]] void limit_gates(float* sums, int rows, float limit) {
+  for (float* row = sums; row < sums + rows * kPanel; row += kPanel) {
+    for (int i = 0; i < kHalfPanel; i += kLanes) {
+      const V up = max(splat(-limit), min(splat(limit), load(row + kHalfPanel + i)));
+      store(row + i, min(splat(limit), load(row + i)));
+      store(row + kHalfPanel + i, up + 1.f);
+    }
+  }
+}
+
 template <class Panels>
 class LinearJob {
   using Inputs = typename Panels::Inputs;
@@ -147,6 +158,7 @@ class LinearJob {
         add(sums + r * kPanel, updates(first_row + r) + panel * kPanel);
       if (op_.bias) add(sums + r * kPanel, op_.bias + panel * kPanel);
     }
+    if (op_.gate_limit) limit_gates(sums, rows, op_.gate_limit);
     if (op_.activation != Activation::none || op_.gated)
       activate_panels(sums, rows, op_.activation, op_.gated);
     for (int r = 0; r < rows; ++r) {

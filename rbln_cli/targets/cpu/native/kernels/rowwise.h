@@ -43,11 +43,13 @@ void norm(const Norm& op, ThreadPool& pool) {
   });
 }
 
-// Rotates each head's pairs (i, i + half). A row of `angles` holds the cosines, then the sines.
-void rotary(Rows x, Rows angles, Rows out, ThreadPool& pool) {
+// Rotates each head's pairs (start + i, start + i + half), and copies the rest of the head. A row of
+// `angles` holds the cosines, then the sines.
+void rotary(Rows x, Rows angles, int head_dim, int start, Rows out, ThreadPool& pool) {
   const int half = angles.width / 2;
   for_each_row(x, pool, [&](int row) {
-    for (int head = 0; head < x.width; head += angles.width) {
+    if (angles.width < head_dim) std::memcpy(out[row], x[row], x.width * sizeof(float));
+    for (int head = start; head < x.width; head += head_dim) {
       for (int i = 0; i < half; i += kLanes) {
         const int left = half - i;
         const V cos = load(angles[row] + i, left), sin = load(angles[row] + half + i, left);
