@@ -21,7 +21,7 @@ def test_the_version_is_the_package_s(rbln):
 
 
 def test_the_shell_completes_commands_and_recipes(rbln, here):
-    for words, expected in (("rbln co", "compile"), ("rbln compile smolv", "smolvlm.yaml")):
+    for words, expected in (("rbln co", "compile"), ("rbln compile llav", "llava-next.yaml")):
         env = {
             "_RBLN_COMPLETE": "complete_bash",
             "COMP_WORDS": words,
