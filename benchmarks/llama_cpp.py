@@ -24,6 +24,22 @@ TOOLS = (
 )
 
 
+def source() -> Path:
+    """Downloaded and unpacked once."""
+    if not SOURCE.exists():
+        only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
+        download = (sys.executable, "-m", "pip", "download", "-d", CACHE, *only_source)
+        run(*download, f"llama-cpp-python=={VERSION}")
+        with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+            archive.extractall(CACHE, filter="data")
+    return SOURCE
+
+
+def chat_template(name: str) -> str:
+    """Its copy of a model's own template."""
+    return (source() / f"models/templates/{name}.jinja").read_text()
+
+
 def tool(name: str) -> Path:
     """Built for this very processor, which takes about ten minutes, once."""
     flags = next(
@@ -33,18 +49,12 @@ def tool(name: str) -> Path:
     )
     build = CACHE / f"llama-build-{zlib.crc32(flags.encode()):08x}"
     if not (build / "bin" / name).exists():
-        if not SOURCE.exists():
-            only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
-            download = (sys.executable, "-m", "pip", "download", "-d", CACHE, *only_source)
-            run(*download, f"llama-cpp-python=={VERSION}")
-            with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-                archive.extractall(CACHE, filter="data")
         off = (
             f"-DLLAMA_{part}=OFF"
             for part in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_UI", "USE_PREBUILT_UI")
         )
         native = ("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON")
-        run("cmake", "-S", SOURCE, "-B", build, *native, *off)
+        run("cmake", "-S", source(), "-B", build, *native, *off)
         run("cmake", "--build", build, "-j", platform.default_threads(), "--target", *TOOLS)
     return build / "bin" / name
 

@@ -1,9 +1,10 @@
-"""Gemma 3's true shapes with random weights, for where the real ones cannot be had."""
+"""Random weights and made-up tokenizers of true sizes, for where the real ones cannot be had.
+Gemma 3's shapes are here, and those of later models in published.py."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import CACHE
-from rbln_cli.artifact.tensors import BFLOAT16, Array, Planned, serialize, to_bfloat16
+from rbln_cli.artifact.tensors import Array, Planned, serialize, to_bfloat16
+
+Shapes = dict[str, tuple[int, ...]]  # by a tensor's name
 
 _TEXT: dict[str, dict[str, Any]] = {
     "270m": {"hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
@@ -87,26 +90,45 @@ def write_noise(settings: Any, folder: Path) -> None:
         shapes = {name: tuple(tensor.shape) for name, tensor in kind(settings).named_parameters()}
     # Gemma adds 1 to its own norms' weights.
     centred = r"layer_norm.*weight" if "gemma" in str(settings) else r"(?i)norm[^.]*\.weight"
+    write_tensors(shapes, lambda name: float(bool(re.search(centred, name))), folder)
+
+
+def write_tensors(shapes: Shapes, centre: Callable[[str], float], folder: Path) -> None:
+    """Noise around each tensor's `centre`. MXFP4's blocks and scales are known by their names."""
     generator = np.random.default_rng(0)
     pool = generator.standard_normal(1 << 24, np.float32) * 0.02  # drawing billions takes minutes
-    narrowed = [to_bfloat16(pool + centre) for centre in (0, 1)]
+    narrowed = {value: to_bfloat16(pool + value) for value in set(map(centre, shapes))}
+    mxfp4 = {
+        "blocks": generator.integers(256, size=len(pool), dtype=np.uint8),
+        "scales": generator.integers(119, 122, size=len(pool), dtype=np.uint8),  # about 2 ** -7
+    }
+
+    def numbers(name: str) -> Array:
+        return mxfp4.get(name.rpartition("_proj_")[2], narrowed[centre(name)])
 
     def noise(name: str) -> Iterator[Array]:
-        left, centre = int(np.prod(shapes[name])), bool(re.search(centred, name))
+        left = int(np.prod(shapes[name]))
         while left:
             count, start = min(left, 1 << 20), generator.integers(15 << 20)
-            yield narrowed[centre][start : start + count]
+            yield numbers(name)[start : start + count]
             left -= count
 
     planned = {
-        name: Planned(BFLOAT16, shape, partial(noise, name)) for name, shape in shapes.items()
+        name: Planned(numbers(name).dtype, shape, partial(noise, name))
+        for name, shape in shapes.items()
     }
     with (folder / "model.safetensors").open("wb") as file:
         file.writelines(serialize(planned))
 
 
 def _tokenizer() -> Any:
-    """As large as Gemma's, so that it loads as slowly and takes as much memory."""
+    placed = dict(enumerate(_IMAGE_TOKENS.values(), _FIRST_IMAGE_TOKEN))
+    return large_tokenizer(max(placed) + 1, placed, _TEMPLATE, _IMAGE_TOKENS)
+
+
+def large_tokenizer(size: int, placed: dict[int, str], template: str, named: dict[str, str]) -> Any:
+    """As large as a real one, so that it loads as slowly and takes as much memory. `placed` has
+    the control tokens that must have a certain id."""
     import transformers as tf
 
     pieces = [
@@ -115,20 +137,22 @@ def _tokenizer() -> Any:
         *"▁abcdefghijklmnopqrstuvwxyz",
     ]
     merges, stem = [], len(pieces) - 27
-    while len(pieces) < _FIRST_IMAGE_TOKEN:
+    while len(pieces) < size:
         merges += [(pieces[stem], letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
         pieces += [a + b for a, b in merges[-26:]]
         stem += 1
-    vocab = {
-        piece: id
-        for id, piece in enumerate([*pieces[:_FIRST_IMAGE_TOKEN], *_IMAGE_TOKENS.values()])
-    }
+    vocab = {placed.get(id, piece): id for id, piece in enumerate(pieces[:size])}
     tokenizer: Any = tf.GemmaTokenizer(
         vocab=vocab,
         merges=[merge for merge in merges if "".join(merge) in vocab],  # type: ignore[misc]
         mask_token=None,  # type: ignore[arg-type]
-        extra_special_tokens=_IMAGE_TOKENS,
-        chat_template=_TEMPLATE,
+        extra_special_tokens=named,
+        chat_template=template,
     )
-    tokenizer.add_tokens(_CONTROLS, special_tokens=True)
+    tokenizer.add_tokens([*_CONTROLS, *placed.values()], special_tokens=True)
     return tokenizer
+
+
+def plain_template(image: str) -> str:
+    """A chat template that writes `image` for each image."""
+    return _TEMPLATE.replace("<start_of_image>", image)

@@ -24,7 +24,7 @@ TOKENIZER_HARMLESS = words("""
     pad_token_type_id errors do_basic_tokenize never_split sp_model_kwargs vocab_size use_fast
     spaces_between_special_tokens use_default_system_prompt special_tokens_map_file tokenizer_file
     full_tokenizer_file response_template response_schema sanitize_control_tokens
-    chat_control_tokens
+    chat_control_tokens fast
 """)
 _CLEAN_UP = "clean_up_tokenization_spaces"
 _CLEAN_UP_BPE = f"{_CLEAN_UP}_for_bpe_even_though_it_will_corrupt_output"
