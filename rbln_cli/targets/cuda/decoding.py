@@ -51,16 +51,14 @@ class DecoderRunner:
         # At most two: one without adapters, and one for the latest set of them.
         self.cuda_graphs: dict[AdapterSet | None, torch.cuda.CUDAGraph] = {}
         self._device = program.weights.device
-        self._num_pools = len(pools)
+        self.can_capture = self._device.type == "cuda"
         self._max_seq_len = decoder.max_seq_len
         self._source_block_size = source_block_size(manifest.text) if manifest.text else None
         capacity = graph.values[graph.inputs["input_ids"]].rows
-        self._buffers = InputBuffers(capacity, decoder, pools, self._device)
+        tile_rows = program.max_tile_rows()
+        self._buffers = InputBuffers(capacity, decoder, pools, tile_rows, self._device)
         for name in graph.inputs.keys() & self._buffers.views.keys():
             program.views[graph.inputs[name]] = self._buffers.views[name]
-        attention = next(op for op in graph.ops if op.kind == "paged_attention")
-        gqa_ratio = graph.values[attention.out].width // (decoder.kv_heads * decoder.head_dim)
-        self._max_tile_rows = program.backend.max_tile_rows(gqa_ratio, decoder.head_dim)
 
     def run(
         self, step: Step, adapters: AdapterSet | None, after_each_op: Callable[[Op], None] | None
@@ -69,14 +67,15 @@ class DecoderRunner:
         buffers = self._buffers
         decode = is_decode(step)
         rows = len(step.token_ids)
-        tile_rows = 1 if rows == len(step.block_tables) else min(self._max_tile_rows, rows)
-        num_tiles = buffers.fill(step, decode, tile_rows, adapters)
+        layout = buffers.fill(step, decode, adapters)
+        for table in self.program.host_tables:
+            table.fetch(step.token_ids)
         for first, embeddings in step.embeddings:
             self.program.upload("inputs_embeds", embeddings, first)
         source_rows = len(step.cross_attention_inputs.get(ENCODER_STATES, ()))
         if source_rows:
             self.program.upload(ENCODER_STATES, step.cross_attention_inputs[ENCODER_STATES])
-        use_cuda_graph = decode and after_each_op is None and self._device.type == "cuda"
+        use_cuda_graph = decode and after_each_op is None and self.can_capture
         if use_cuda_graph and adapters in self.cuda_graphs:
             self.cuda_graphs[adapters].replay()
             return
@@ -93,12 +92,12 @@ class DecoderRunner:
 
         def context(max_seq_len: int) -> Context:
             pools = {
-                pool: buffers.paged_attention(pool, num_tiles, tile_rows, max_seq_len)
-                for pool in range(self._num_pools)
+                pool: buffers.paged_attention(pool, layout.tiles, max_seq_len)
+                for pool in range(len(buffers.pools))
             }
             if block_size := self._source_block_size:
-                pools[CROSS_POOL] = buffers.cross_attention(num_tiles, block_size, source_rows)
-            return Context(counts, adapters, adapter_ids, pools)
+                pools[CROSS_POOL] = buffers.cross_attention(layout.tiles, block_size, source_rows)
+            return Context(counts, adapters, adapter_ids, pools, layout, decode)
 
         self.program.run(context(max(step.attention_ends)), after_each_op)
         if use_cuda_graph:  # the eager run above has compiled every kernel

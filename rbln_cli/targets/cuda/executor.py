@@ -25,6 +25,7 @@ from rbln_cli.targets.cuda import devices
 from rbln_cli.targets.cuda.adapters import AdapterSet
 from rbln_cli.targets.cuda.caches import allocate_caches
 from rbln_cli.targets.cuda.decoding import DecoderRunner, is_decode
+from rbln_cli.targets.cuda.lookup import check_lookups
 from rbln_cli.targets.cuda.program import Context, Program
 from rbln_cli.targets.cuda.torch_backend import product_dtype
 from rbln_cli.targets.cuda.weights import Weights
@@ -39,6 +40,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
     # The CPU's executor checks every operand as it binds, and touches no memory until it runs.
     checked, _ = bind_graphs(artifact, plan_memory(manifest, 1).pools)
     graphs = {role: {n: p.graph for n, p in by_name.items()} for role, by_name in checked.items()}
+    check_lookups(artifact, graphs)
     # The memory plan counts only the activations that are touched, but a device holds whole arenas.
     planned_bytes = sum(module.activation_bytes for module in manifest.modules.values())
     unplanned_bytes = sum(map(_arena_bytes, graphs.values())) - planned_bytes

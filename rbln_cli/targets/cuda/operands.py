@@ -1,6 +1,6 @@
 """The arguments of the heavy ops, which the torch and Triton backends share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,6 +32,10 @@ class Matrix:
         """The number of weights in one element of `values`."""
         return 1 if self.scales is None else self.scales.shape[1] * GROUP // self.values.shape[1]
 
+    def rows(self, index: slice | Tensor) -> "Matrix":
+        scales = None if self.scales is None else self.scales[index]
+        return replace(self, values=self.values[index], scales=scales)
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -39,6 +43,21 @@ class Linear:
     bias: Tensor | None
     activation: str | None
     gated: bool
+
+
+@dataclass(frozen=True)
+class LinearStack:
+    """One linear for each expert, end to end. Each is padded from `outputs` to `stride` rows."""
+
+    matrix: Matrix
+    bias: Tensor | None  # [experts * stride]
+    outputs: int
+    stride: int
+
+    def linear(self, expert: int) -> Linear:
+        rows = slice(expert * self.stride, (expert + 1) * self.stride)
+        bias = None if self.bias is None else self.bias[rows]
+        return Linear(self.matrix.rows(rows), bias, None, False)
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,7 @@ class Attention:
     scale: float
     softcap: float | None
     dtype: torch.dtype  # of the products
+    sinks: Tensor | None = None  # [heads]
 
 
 @dataclass(frozen=True)
@@ -71,3 +91,19 @@ class AttentionMetadata:
     max_seq_len: int  # no end is past this
     block_tables: Tensor | None = None  # [sequences, blocks]; if None, a key's position is its row
     block_size: int = 1
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Each sequence's rows in a step, and the slots of its recurrent states."""
+
+    # [sequences, 4]: the first row, the number of rows, the slot to read (negative for zeros), and
+    # the slot to write
+    table: Tensor
+    max_rows: int  # of one sequence
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    key_heads: int
+    states: Tensor  # [slots, heads, key_dim, at least a value head's width]

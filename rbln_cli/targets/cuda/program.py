@@ -5,8 +5,8 @@ Heavy ops run on a backend. Every other op runs as its definition in `models.ops
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,8 +17,11 @@ from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import Extent, Graph, Op, Value
 from rbln_cli.models import ops
 from rbln_cli.targets.cuda.adapters import AdapterSet
-from rbln_cli.targets.cuda.caches import KvCache
-from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, Linear, Norm
+from rbln_cli.targets.cuda.caches import Caches
+from rbln_cli.targets.cuda.experts import Experts
+from rbln_cli.targets.cuda.input_buffers import StepLayout, Tiles
+from rbln_cli.targets.cuda.lookup import HostTable
+from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, GatedDelta, Linear, Norm
 from rbln_cli.targets.cuda.torch_backend import TorchBackend, dequantize, product_dtype, rotate
 from rbln_cli.targets.cuda.weights import Weights
 
@@ -32,6 +35,8 @@ class Context:
     adapter_ids: Mapping[Extent | None, Tensor]  # [rows, 1], or [1, 1] for all rows
     # For each block pool: the slots that this step's keys go to, and what its rows attend to.
     pools: Mapping[int, tuple[Tensor, AttentionMetadata]] = field(default_factory=dict)
+    layout: StepLayout | None = None  # of a decoder's step
+    is_decode: bool = False  # if so, no op may wait for the device, or take a shape from its data
 
 
 BoundOp = Callable[..., None]  # takes the context, `out`, and the op's inputs by name
@@ -45,7 +50,7 @@ class Program:
         arena: Tensor,
         backend: TorchBackend,
         attention_dtype: torch.dtype,
-        caches: Mapping[str, list[KvCache]],
+        caches: Caches,
     ) -> None:
         """The graph's operands must have been checked already."""
         self.graph = graph
@@ -53,14 +58,19 @@ class Program:
         self.backend = backend
         self.views = [_view(arena, value) for value in graph.values]
         self._attention_dtype = attention_dtype
-        self._unused_caches = {kind: iter(layers) for kind, layers in caches.items()}
+        self.host_tables: list[HostTable] = []  # each must fetch a step's rows before it runs
+        self._caches = caches
         binders = {
             "attention": self._bind_attention,
+            "causal_convolution": self._bind_causal_convolution,
             "convolution": self._bind_convolution,
             "cross_attention": self._bind_cached_attention,
             "embed": self._bind_embed,
+            "experts": self._bind_experts,
+            "gated_delta": self._bind_gated_delta,
             "layer_norm": self._bind_norm,
             "linear": self._bind_linear,
+            "lookup": self._bind_lookup,
             "paged_attention": self._bind_cached_attention,
             "rms_norm": self._bind_norm,
             "rotary": self._bind_rotary,
@@ -84,6 +94,15 @@ class Program:
                 run(context, out, **inputs)
             if after_each_op:
                 after_each_op(op)
+
+    def max_tile_rows(self) -> int:
+        """The most rows in a tile that suits every paged attention in the graph."""
+        limits = []
+        for op in self.graph.ops:
+            if op.kind == "paged_attention":
+                q, k = (self.graph.values[op.inputs[name]].width for name in "qk")
+                limits.append(self.backend.max_tile_rows(q // k, int(op.attributes["head_dim"])))
+        return min(limits, default=1)
 
     def _bind_definition(self, op: Op) -> BoundOp:
         function = getattr(ops, op.kind)
@@ -123,6 +142,43 @@ class Program:
 
         return run
 
+    def _bind_lookup(self, op: Op) -> BoundOp:
+        table = HostTable(op, self.graph.values[op.out], self.weights)
+        self.host_tables.append(table)
+        return lambda _, out, ids: out.copy_(table.rows[: len(out)])
+
+    def _bind_experts(self, op: Op) -> BoundOp:
+        experts = Experts(op, self.graph, self.weights, self.backend)
+        return lambda context, out, x, logits: experts.run(x, logits, context.is_decode, out)
+
+    def _bind_causal_convolution(self, op: Op) -> BoundOp:
+        width = self.graph.values[op.out].width
+        weight = self.weights.tensor(op.tensors["weight"]).view(width, -1).T
+        states = self._caches.states[int(op.attributes["cache"])]
+        states = states.view(len(states), -1, width)
+        activate = ops.ACTIVATIONS[str(op.attributes["activation"])]
+
+        def run(context: Context, out: Tensor, x: Tensor) -> None:
+            assert context.layout
+            segments = context.layout.segments
+            out.copy_(activate(self.backend.causal_convolution(x, weight, states, segments)))
+
+        return run
+
+    def _bind_gated_delta(self, op: Op) -> BoundOp:
+        rates = -self.weights.tensor(op.tensors["a_log"]).exp()
+        dt_bias = self.weights.tensor(op.tensors["dt_bias"])
+        states = self._caches.states[int(op.attributes["cache"])]
+        states = states.view(len(states), len(rates), int(op.attributes["key_dim"]), -1)
+        rule = GatedDelta(int(op.attributes["key_heads"]), states)
+
+        def run(context: Context, out: Tensor, x: Tensor, a: Tensor, b: Tensor) -> None:
+            assert context.layout
+            decay = (rates * F.softplus(a + dt_bias)).exp()
+            self.backend.gated_delta(x, decay, b.sigmoid(), rule, context.layout.segments, out)
+
+        return run
+
     def _bind_convolution(self, op: Op) -> BoundOp:
         outputs = self.graph.values[op.out].width
         inputs = self.graph.values[op.inputs["x"]].width
@@ -147,20 +203,30 @@ class Program:
         return lambda _, out, x, residual=None: self.backend.norm(x, norm, residual, out)
 
     def _bind_rotary(self, op: Op) -> BoundOp:
-        return lambda _, out, x, angles: self.backend.rotary(x, angles, out)
+        head_dim = int(op.attributes.get("head_dim", self.graph.values[op.inputs["angles"]].width))
+        start = int(op.attributes.get("start", 0))
+        return lambda _, out, x, angles: self.backend.rotary(x, angles, head_dim, start, out)
 
     def _attention(self, op: Op) -> Attention:
         head_dim, scale = int(op.attributes["head_dim"]), float(op.attributes["scale"])
         softcap = cast(float | None, op.attributes.get("softcap"))
-        return Attention(head_dim, scale, softcap, self._attention_dtype)
+        sinks = self.weights.optional(op, "sinks")
+        return Attention(head_dim, scale, softcap, self._attention_dtype, sinks)
 
     def _bind_cached_attention(self, op: Op) -> BoundOp:
-        cache = next(self._unused_caches[op.kind])
+        cache = self._caches.kv[int(op.attributes["cache"])]
         attention = self._attention(op)
 
-        def run(context: Context, out: Tensor, q: Tensor, k: Tensor, v: Tensor, **_: Any) -> None:
+        def run(
+            context: Context, out: Tensor, q: Tensor, k: Tensor, v: Tensor, **more: Tensor
+        ) -> None:
+            assert context.layout
             slots, metadata = context.pools[cache.pool]
-            if len(k):
+            if "ends" not in more:
+                metadata = replace(metadata, ends=more["positions"][:, 0] + 1)
+            if "index" in more:
+                metadata = _select_rows(metadata, more["index"][:, 0], context.layout.wanted_tiles)
+            elif len(k):
                 self.backend.store_kv(k, v, slots[: len(k)], cache.keys, cache.values)
             self.backend.attention(q, cache.keys, cache.values, attention, metadata, out)
 
@@ -177,7 +243,8 @@ class Program:
                 rows.to(attention.dtype).unflatten(1, (-1, head_dim)).transpose(0, 1)[None]
                 for rows in (q, k, v)
             )
-            result = F.scaled_dot_product_attention(q, k, v, scale=attention.scale)
+            gqa = q.shape[1] != k.shape[1]
+            result = F.scaled_dot_product_attention(q, k, v, scale=attention.scale, enable_gqa=gqa)
             out.unflatten(1, (-1, head_dim)).copy_(result[0].transpose(0, 1))
 
         def run_packed(
@@ -188,6 +255,11 @@ class Program:
             self.backend.attention(q, k, v, attention, metadata, out)
 
         return run_packed if "sequences" in op.inputs else run_unmasked
+
+
+def _select_rows(metadata: AttentionMetadata, rows: Tensor, tiles: Tiles) -> AttentionMetadata:
+    begins, ends = metadata.begins[rows], metadata.ends[rows]
+    return replace(metadata, begins=begins, ends=ends, tiles=tiles.table, tile_rows=tiles.max_rows)
 
 
 def _packed_metadata(

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from rbln_cli.artifact.packing import GROUP
 from rbln_cli.models import ops
-from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, Linear, Matrix, Norm
+from rbln_cli.targets.cuda.operands import (
+    Attention,
+    AttentionMetadata,
+    GatedDelta,
+    Linear,
+    LinearStack,
+    Matrix,
+    Norm,
+    Segments,
+)
 from rbln_cli.targets.cuda.weights import unpack_int4
 
 MAX_DEQUANTIZED_WEIGHTS = 1 << 26  # at a time, of a matrix that is stored narrower than its product
@@ -69,14 +78,29 @@ class TorchBackend:
             result = result * y[:, 1::2]
         _add_residual(result, residual, out)
 
+    def stacked_linear(self, x: Tensor, op: LinearStack, experts: Tensor, out: Tensor) -> None:
+        """Each row goes through the linear that `experts` names for it."""
+        matrix = op.matrix
+        dtype = product_dtype(matrix.compute_dtype, x.device)
+        x = rotate(x, matrix, matrix.input_factors).to(dtype)
+        rows = experts[:, None] * op.stride + torch.arange(op.stride, device=x.device)
+        depth = x.shape[1]
+        step = max(1, MAX_DEQUANTIZED_WEIGHTS // (op.stride * depth))
+        for first in range(0, len(x), step):
+            part = slice(first, first + step)
+            weights = dequantize(matrix, rows[part].flatten(), dtype)[:, :depth]
+            out[part] = _matmul(x[part, None], weights.unflatten(0, (-1, op.stride)))[:, 0]
+        if op.bias is not None:
+            out += op.bias[rows]
+
     def norm(self, x: Tensor, op: Norm, residual: Tensor | None, out: Tensor) -> None:
         if op.bias is None:
             _add_residual(ops.rms_norm(x, op.weight, op.eps, op.offset), residual, out)
         else:
             _add_residual(ops.layer_norm(x, op.weight, op.bias, op.eps), residual, out)
 
-    def rotary(self, x: Tensor, angles: Tensor, out: Tensor) -> None:
-        out.copy_(ops.rotary(x, angles))
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int, start: int, out: Tensor) -> None:
+        out.copy_(ops.rotary(x, angles, head_dim, start))
 
     def store_kv(self, k: Tensor, v: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         limit = torch.finfo(keys.dtype).max
@@ -104,12 +128,66 @@ class TorchBackend:
         scores = (q.to(op.dtype) @ k.mT).float() * op.scale
         if op.softcap:
             scores = ops.activate(scores, "tanh", op.softcap)
-        weights = scores.masked_fill(~visible[:, None, None], -math.inf).softmax(-1)
+        scores = scores.masked_fill(~visible[:, None, None], -math.inf)
+        if op.sinks is not None:
+            sinks = op.sinks.view(*scores.shape[1:3], 1, 1).expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(-1)[..., : meta.max_seq_len]
         out[rows] = (weights.to(op.dtype) @ v).permute(0, 3, 1, 2, 4).flatten(2).float()
+
+    def causal_convolution(
+        self, x: Tensor, weight: Tensor, states: Tensor, segments: Segments
+    ) -> Tensor:
+        """`weight` is [taps, width], and a state is the `taps` - 1 latest rows of `x`."""
+        first, count, source, target = segments.table.T
+        kept = states.shape[1]
+        history = torch.cat([x, _read_states(states, source).flatten(0, 1)])
+        rows = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
+        sequences = torch.searchsorted(first.contiguous(), rows, right=True) - 1
+        tapped = rows + torch.arange(-kept, 1, device=x.device)
+        offsets = tapped - first[sequences]  # negative for a row of an earlier step
+        in_state = len(x) + (sequences + 1) * kept + offsets
+        windows = history[torch.where(offsets < 0, in_state, tapped)]  # [rows, taps, width]
+        states[target] = windows[first + count - 1, 1:]
+        return (windows * weight).sum(1)
+
+    def gated_delta(
+        self,
+        x: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        op: GatedDelta,
+        segments: Segments,
+        out: Tensor,
+    ) -> None:
+        """`decay` and `beta` are [rows, heads]. The sequences advance together, a row at a time."""
+        first, count, source, target = segments.table.T
+        _, heads, key_dim, _ = op.states.shape
+        qk, v = x.tensor_split([2 * op.key_heads * key_dim], dim=1)
+        qk, v = qk.unflatten(1, (-1, key_dim)), v.unflatten(1, (heads, -1))
+        qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
+        q, k = qk[:, :, None].expand(-1, -1, heads // op.key_heads, -1).flatten(1, 2).chunk(2, 1)
+        states = op.states[..., : v.shape[2]]
+        state = _read_states(states, source)  # [sequences, heads, key_dim, value_dim]
+        for step in range(segments.max_rows):
+            # A sequence that has ended repeats its last row, and leaves its state as it is.
+            rows, ended = first + (count - 1).clamp(max=step), (count <= step)[:, None]
+            key = k[rows, :, None]
+            state *= decay[rows].masked_fill(ended, 1)[..., None, None]
+            error = v[rows, :, None] - key @ state
+            state += key.mT * (beta[rows].masked_fill(ended, 0)[..., None, None] * error)
+            out[rows] = (q[rows, :, None] @ state).flatten(1) * key_dim**-0.5
+        states[target] = state
 
     def max_tile_rows(self, gqa_ratio: int, head_dim: int) -> int:
         """`gqa_ratio` is the number of query heads for each KV head."""
         return 1 << 24
+
+
+def _read_states(states: Tensor, slots: Tensor) -> Tensor:
+    """A copy of each slot, or zeros for a negative one."""
+    is_new = (slots < 0).view(-1, *[1] * (states.ndim - 1))
+    return states[slots.clamp(min=0)].masked_fill_(is_new, 0)
 
 
 def _gather_heads(cache: Tensor, slots: Tensor, op: Attention) -> Tensor:
@@ -121,8 +199,9 @@ def _gather_heads(cache: Tensor, slots: Tensor, op: Attention) -> Tensor:
 def _matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x W^T in float32. On a GPU the float32 sums are not rounded to the dtype of `x` first."""
     if x.is_cuda and x.dtype != torch.float32:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return (x @ weight.T).float()
+        multiply = torch.mm if x.ndim == 2 else torch.bmm
+        return multiply(x, weight.mT, out_dtype=torch.float32)
+    return (x @ weight.mT).float()
 
 
 def _add_residual(y: Tensor, residual: Tensor | None, out: Tensor) -> None:

@@ -5,16 +5,29 @@ import triton.language as tl
 from torch import Tensor
 
 from rbln_cli.artifact.packing import GROUP
-from rbln_cli.targets.cuda.kernels import attention, linear, rowwise
-from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, Linear, Norm
+from rbln_cli.targets.cuda.kernels import attention, linear, recurrent, rowwise
+from rbln_cli.targets.cuda.operands import (
+    Attention,
+    AttentionMetadata,
+    GatedDelta,
+    Linear,
+    LinearStack,
+    Matrix,
+    Norm,
+    Segments,
+)
 from rbln_cli.targets.cuda.torch_backend import TorchBackend
 from rbln_cli.units import ceil_div
 
 MAX_GEMV_ROWS = 2  # past these, reading the weights again for each row costs more than a GEMM tile
 GEMV_COLUMNS = 8
+GEMV_GROUPS = 8
 GEMM_COLUMNS = 64
 TARGET_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 MAX_KV_SPLITS = 32
+STATE_COLUMNS = (
+    32  # with keys of 128, a program of four warps holds 32 of a state's numbers a thread
+)
 MAX_NORM_SIZE = 1 << 14  # that fits in a program's registers
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -26,6 +39,18 @@ def _strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
 
 def _ceil_pow2(number: int) -> int:
     return 1 << (number - 1).bit_length()
+
+
+def _rotated(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """`x` after a quantized matrix's Hadamard rotation. For any other matrix it is `x` itself."""
+    if matrix.scales is None:
+        return x
+    groups = ceil_div(x.shape[1], GROUP)
+    rotated = x.new_empty(len(x), groups * GROUP, dtype=dtype)
+    linear.rotate[len(x), groups](
+        *_strided(x), matrix.input_factors, matrix.hadamard, *_strided(rotated), x.shape[1]
+    )
+    return rotated
 
 
 class TritonBackend(TorchBackend):
@@ -42,13 +67,7 @@ class TritonBackend(TorchBackend):
         if matrix.scales is None and not use_gemv:
             super().linear(x, op, update, residual, out)
             return
-        if matrix.scales is not None:
-            dtype = x.dtype if use_gemv else self.gemm_dtype
-            rotated = x.new_empty(rows, groups * GROUP, dtype=dtype)
-            linear.rotate[rows, groups](
-                *_strided(x), matrix.input_factors, matrix.hadamard, *_strided(rotated), x.shape[1]
-            )
-            x = rotated
+        x = _rotated(x, matrix, x.dtype if use_gemv else self.gemm_dtype)
         arguments = (
             *_strided(x), rows, matrix.values, matrix.scales, op.bias, update,
             *_strided(residual), *_strided(out), x.shape[1], groups, outputs,
@@ -56,11 +75,21 @@ class TritonBackend(TorchBackend):
         )  # fmt: skip
         if use_gemv:
             grid = (rows * ceil_div(outputs, GEMV_COLUMNS),)
-            linear.gemv[grid](*arguments, BLOCK_N=GEMV_COLUMNS, BLOCK_GROUPS=8, num_warps=4)
+            linear.gemv[grid](*arguments, GEMV_COLUMNS, GEMV_GROUPS, experts=None, num_warps=4)
         else:
             block_m = min(128, max(16, _ceil_pow2(rows)))
             grid = (ceil_div(rows, block_m) * ceil_div(outputs, GEMM_COLUMNS),)
             linear.gemm[grid](*arguments, BLOCK_N=GEMM_COLUMNS, BLOCK_M=block_m, num_stages=4)
+
+    def stacked_linear(self, x: Tensor, op: LinearStack, experts: Tensor, out: Tensor) -> None:
+        matrix = op.matrix
+        x = _rotated(x, matrix, x.dtype)
+        linear.gemv[(len(x) * ceil_div(op.stride, GEMV_COLUMNS),)](
+            *_strided(x), len(x), matrix.values, matrix.scales, op.bias, None,
+            *_strided(None), *_strided(out), x.shape[1], ceil_div(x.shape[1], GROUP), op.stride,
+            matrix.pack_factor, matrix.zero_point, "", False,
+            GEMV_COLUMNS, GEMV_GROUPS, experts=experts, num_warps=4,
+        )  # fmt: skip
 
     def norm(self, x: Tensor, op: Norm, residual: Tensor | None, out: Tensor) -> None:
         size = len(op.weight)
@@ -73,11 +102,11 @@ class TritonBackend(TorchBackend):
             op.eps, op.offset, size, block, num_warps=min(16, max(1, block // 256)),
         )  # fmt: skip
 
-    def rotary(self, x: Tensor, angles: Tensor, out: Tensor) -> None:
-        half = angles.shape[1] // 2
-        rowwise.rotary[len(x), x.shape[1] // (2 * half)](
-            *_strided(x), *_strided(angles), *_strided(out), half, _ceil_pow2(half), num_warps=1
-        )
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int, start: int, out: Tensor) -> None:
+        rowwise.rotary[len(x), x.shape[1] // head_dim](
+            *_strided(x), *_strided(angles), *_strided(out),
+            head_dim, start, angles.shape[1] // 2, _ceil_pow2(head_dim), num_warps=1,
+        )  # fmt: skip
 
     def store_kv(self, k: Tensor, v: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         width = k.shape[1]
@@ -94,7 +123,8 @@ class TritonBackend(TorchBackend):
         heads = kv_heads * gqa_ratio
         block_m = max(16, _ceil_pow2(meta.tile_rows * gqa_ratio))
         block_d = max(16, _ceil_pow2(op.head_dim))
-        # Two pipeline stages of keys and values must fit in the shared memory of a small GPU.
+        # The pipeline's stages of keys and values must fit in the shared memory of a small GPU.
+        stages = 1 if block_d > 256 else 2
         block_n = min(64, max(16, (1 << 14) // (block_d * max(2, k.element_size()))))
         splits = 1
         if meta.tile_rows == 1:
@@ -103,14 +133,32 @@ class TritonBackend(TorchBackend):
         partials = q.new_empty(len(q), heads, splits, block_d + 4) if splits > 1 else None
         attention.attention[len(meta.tiles), kv_heads, splits](
             *_strided(q), *_strided(k), *_strided(v), meta.begins, meta.ends, meta.tiles,
-            *_strided(meta.block_tables), *_strided(out), partials, op.scale,
+            *_strided(meta.block_tables), *_strided(out), partials, op.sinks, op.scale,
             op.softcap or 0.0, gqa_ratio, op.head_dim, meta.block_size, _DTYPES[op.dtype],
-            BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=2,
+            BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=stages,
         )  # fmt: skip
         if splits > 1:
             attention.merge_splits[len(q), heads](
                 partials, *_strided(out), op.head_dim, block_d, splits
             )
 
+    def gated_delta(
+        self,
+        x: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        op: GatedDelta,
+        segments: Segments,
+        out: Tensor,
+    ) -> None:
+        _, heads, key_dim, state_width = op.states.shape
+        value_dim = out.shape[1] // heads
+        recurrent.gated_delta[len(segments.table), heads, ceil_div(value_dim, STATE_COLUMNS)](
+            *_strided(x), decay.contiguous(), beta.contiguous(), segments.table,
+            op.states, *_strided(out), key_dim**-0.5,
+            op.key_heads, key_dim, value_dim, state_width, _ceil_pow2(key_dim), STATE_COLUMNS,
+        )  # fmt: skip
+
     def max_tile_rows(self, gqa_ratio: int, head_dim: int) -> int:
-        return max(1, (32 if head_dim > 128 else 64) // gqa_ratio)
+        queries = 64 if head_dim <= 128 else 32 if head_dim <= 256 else 16
+        return max(1, queries // gqa_ratio)

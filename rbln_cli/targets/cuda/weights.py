@@ -10,7 +10,7 @@ from rbln_cli.artifact import packing
 from rbln_cli.artifact.packing import GROUP, HALF_PANEL, PANEL
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import Op
-from rbln_cli.targets.cuda.operands import Matrix
+from rbln_cli.targets.cuda.operands import LinearStack, Matrix
 from rbln_cli.units import ceil_div, round_up
 
 PIECE_BYTES = 1 << 26  # rearranged at a time, so that loading needs little extra memory
@@ -22,13 +22,13 @@ class Weights:
     def __init__(self, arrays: Mapping[str, Array], device: torch.device) -> None:
         self.device = device
         self.matrices: dict[tuple[str, int, int, bool], Matrix] = {}
-        self._arrays = arrays
+        self.arrays = arrays
         self._tensors: dict[str, Tensor] = {}
         self._hadamard = self._upload(packing.hadamard())
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
-            self._tensors[name] = self._upload(self._arrays[name])
+            self._tensors[name] = self._upload(self.arrays[name])
         return self._tensors[name]
 
     def optional(self, op: Op, operand: str) -> Tensor | None:
@@ -45,6 +45,19 @@ class Weights:
             self.matrices[key] = self._load_matrix(op, outputs, ceil_div(depth, GROUP))
         return self.matrices[key]
 
+    def stack(self, op: Op, part: str, count: int, outputs: int, depth: int) -> LinearStack:
+        """The experts' `gate_up` or `down`, which are packed as one tall linear would be."""
+        gated = part == "gate_up"
+        operands = {"weight": part, "bias": f"{part}_bias"}
+        if gated:
+            operands["input_factors"] = "input_factors"
+        tensors = {new: op.tensors[old] for new, old in operands.items() if old in op.tensors}
+        format = op.attributes["format" if gated else "down_format"]
+        linear = Op("linear", op.out, {}, tensors, {"format": format, "gated": gated})
+        stride = round_up(outputs, PANEL)
+        matrix = self.matrix(linear, count * stride, depth)
+        return LinearStack(matrix, self.bias(linear, count * stride), outputs, stride)
+
     def _upload(self, array: Array) -> Tensor:
         with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only
             return torch.from_numpy(array).to(self.device, copy=True)
@@ -55,10 +68,10 @@ class Weights:
         has_remainder = "remainder" in op.tensors
 
         def read_rows(operand: str, panels: slice) -> list[Tensor]:
-            packed = self._arrays[op.tensors[operand]].view("uint8").reshape(num_panels, -1)
+            packed = self.arrays[op.tensors[operand]].view("uint8").reshape(num_panels, -1)
             return _panels_to_rows(self._upload(packed[panels]), format, groups)
 
-        step = max(1, PIECE_BYTES // (self._arrays[op.tensors["weight"]].nbytes // num_panels))
+        step = max(1, PIECE_BYTES // (self.arrays[op.tensors["weight"]].nbytes // num_panels))
         tensors: list[Tensor] = []  # the values, and the scales if there are any
         for first in range(0, num_panels, step):
             pieces = read_rows("weight", slice(first, first + step))

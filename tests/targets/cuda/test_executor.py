@@ -55,7 +55,7 @@ def test_rows_with_their_own_adapters_join_and_leave_a_padded_batch(
         tiny.save_adapter(source, tmp_path / str(n), n, **own) for n, own in enumerate(options)
     ]
     model = on_device("gemma3_text", batch_size=4, decoder_batch_sizes=[1, 4])
-    for cache in model.runner.executor.caches["paged_attention"]:
+    for cache in model.runner.executor.caches.kv.values():
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     asked = [(30, adapters[0]), (5, None), (17, None), (9, adapters[0]), (21, adapters[1])]
     requests = [

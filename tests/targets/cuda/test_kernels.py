@@ -7,7 +7,14 @@ import torch
 from rbln_cli.artifact import packing
 from rbln_cli.graph import Op
 from rbln_cli.models import ops
-from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, Linear, Norm
+from rbln_cli.targets.cuda.operands import (
+    Attention,
+    AttentionMetadata,
+    GatedDelta,
+    Linear,
+    Norm,
+    Segments,
+)
 from rbln_cli.targets.cuda.torch_backend import TorchBackend, dequantize, rotate
 from rbln_cli.targets.cuda.weights import Weights
 
@@ -86,14 +93,61 @@ def test_norm_and_rotary(triton_backend, size, layer_norm):
         for b in (triton_backend, TorchBackend())
     )
     np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=0)
-    ours = result(lambda out: triton_backend.rotary(x, residual[:, :size], out), 3, 40)
+    ours = result(lambda out: triton_backend.rotary(x, residual[:, :size], size, 0, out), 3, 40)
     np.testing.assert_allclose(ours, ops.rotary(x, residual[:, :size]).cpu(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("start", [0, 5, 14])
+def test_rotary_over_part_of_a_head(triton_backend, start):
+    x, angles = noise(0, 3, 40), noise(1, 3, 6)
+    ours = result(lambda out: triton_backend.rotary(x, angles, 20, start, out), 3, 40)
+    np.testing.assert_allclose(ours, ops.rotary(x, angles, 20, start).cpu(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["float32", "int8", "int4"])
+def test_each_row_takes_its_own_expert(triton_backend, format):
+    weight = np.random.default_rng(0).standard_normal((3 * 32, 70), np.float32) / 8
+    bias = noise(1, 1, 3 * 32)[0].contiguous()
+    arrays = {"w": packing.pack(weight, format), "b": bias.cpu().numpy()}
+    op = Op("experts", 0, {}, {"down": "w", "down_bias": "b"}, {"down_format": format})
+    stack = Weights(arrays, DEVICE).stack(op, "down", 3, 21, 70)
+    x, experts = noise(2, 4, 70), torch.tensor([2, 0, 2, 1], device=DEVICE)
+    dense = torch.from_numpy(packing.unpack(arrays["w"], format, 70)).to(DEVICE)
+    theirs = (x @ dense.T + bias).view(4, 3, 32)[range(4), experts].cpu()
+    ours = result(lambda out: triton_backend.stacked_linear(x, stack, experts, out), 4, 32)
+    np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)
+
+
+def test_gated_delta_goes_on_from_a_state_and_leaves_it_as_it_was(triton_backend):
+    x, a, b, (a_log, dt_bias) = (
+        noise(0, 9, 40 + 152),
+        noise(1, 9, 4),
+        noise(2, 9, 4),
+        noise(3, 2, 4),
+    )
+    theirs = ops.gated_delta(x, a, b, a_log - 3, dt_bias, 2, 10).cpu()
+    decay = (-(a_log - 3).exp() * torch.nn.functional.softplus(a + dt_bias)).exp()
+
+    def check(backend, op, rows, table):
+        segments = Segments(torch.tensor(table, device=DEVICE).int(), max(n for _, n, *_ in table))
+        operands = x[rows], decay[rows], b[rows].sigmoid(), op, segments
+        ours = result(lambda out: backend.gated_delta(*operands, out), len(rows), 152)
+        np.testing.assert_allclose(ours, theirs[rows], atol=1e-5, rtol=0)
+
+    for backend in (triton_backend, TorchBackend()):
+        op = GatedDelta(2, torch.full((4, 4, 10, 64), torch.nan, device=DEVICE))
+        check(backend, op, [0, 1, 2, 3, 4], [(0, 5, -1, 2)])
+        check(backend, op, [0, 5, 6, 7], [(0, 1, -1, 0), (1, 3, 2, 1)])
+        check(backend, op, [5, 8], [(0, 1, 2, 0), (1, 1, 1, 3)])
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize(
     ("rows", "window", "softcap"), [(1, None, None), (1, 70, 2.0), (25, 9, None)]
 )
-def test_paged_attention_reads_only_unmasked_slots(triton_backend, rows, window, softcap):
+def test_paged_attention_reads_only_unmasked_slots(
+    triton_backend, rows, window, softcap, has_sinks
+):
     q, k, v = noise(0, 150, 3 * 12), noise(1, 150, 12), noise(2, 150, 12)
     positions = torch.arange(150, device=DEVICE, dtype=torch.int32)
     table = torch.tensor(np.random.default_rng(0).permutation(40), device=DEVICE).int()
@@ -106,9 +160,10 @@ def test_paged_attention_reads_only_unmasked_slots(triton_backend, rows, window,
         [(row, min(size, rows - row), 0) for row in range(0, rows, size)], device=DEVICE
     ).int()
     metadata = AttentionMetadata(begins, positions[-rows:] + 1, tiles, size, 150, table[None], 5)
-    op = Attention(12, 0.3, softcap, torch.float32)
+    sinks = noise(3, 1, 3)[0] + 3 if has_sinks else None
+    op = Attention(12, 0.3, softcap, torch.float32, sinks)
     theirs = ops.paged_attention(
-        q, k, v, positions[:, None], positions[:, None] + 1, 12, 0.3, window, softcap
+        q, k, v, positions[:, None], positions[:, None] + 1, 12, 0.3, window, softcap, sinks=sinks
     )
     for backend in (triton_backend, TorchBackend()):
         ours = result(

@@ -22,7 +22,7 @@ def attention(
     begins: tl.tensor, ends: tl.tensor, tiles: tl.tensor,
     block_tables: tl.tensor, block_tables_stride: tl.tensor,
     out: tl.tensor, out_stride: tl.tensor,
-    partials: tl.tensor, scale: tl.tensor,
+    partials: tl.tensor, sinks: tl.tensor, scale: tl.tensor,
     SOFTCAP: tl.constexpr, GQA_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, DTYPE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -46,6 +46,9 @@ def attention(
 
     max_score = tl.full([BLOCK_M], INITIAL_MAX, tl.float32)
     sum_exp = tl.zeros([BLOCK_M], tl.float32)
+    if sinks is not None:  # a score with no value, which only the first split counts
+        max_score = tl.where(split == 0, tl.load(sinks + heads), max_score)
+        sum_exp = tl.where(split == 0, 1.0, sum_exp)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for start in range(low, high, BLOCK_N):
         positions = start + tl.arange(0, BLOCK_N)

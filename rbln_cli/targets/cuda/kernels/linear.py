@@ -81,13 +81,21 @@ def gemv(
     DEPTH: tl.constexpr, GROUPS: tl.constexpr, OUTPUTS: tl.constexpr,
     PACK_FACTOR: tl.constexpr, ZERO_POINT: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_GROUPS: tl.constexpr, experts: tl.tensor,
 ) -> None:  # fmt: skip
-    """For a row or two. A program computes BLOCK_N outputs of one row, BLOCK_GROUPS at a time."""
+    """For a row or two. A program computes BLOCK_N outputs of one row, BLOCK_GROUPS at a time.
+
+    With `experts`, the weights are a stack of matrices, and it says which is each row's.
+    """
     WIDTH: tl.constexpr = GROUP // PACK_FACTOR  # the stored elements in a group
     row = (tl.program_id(0) % num_rows).to(tl.int64)
     first = tl.program_id(0) // num_rows * BLOCK_N
     columns = tl.minimum(first + tl.arange(0, BLOCK_N), OUTPUTS - 1).to(tl.int64)[:, None, None]
+    if experts is not None:
+        expert_start = tl.load(experts + row) * OUTPUTS
+        columns += expert_start
+        if bias is not None:
+            bias += expert_start
     offsets = tl.arange(0, WIDTH)[None, None, :]
     acc = tl.zeros([BLOCK_N, BLOCK_GROUPS, WIDTH], tl.float32)
     for start in range(0, GROUPS, BLOCK_GROUPS):

@@ -65,20 +65,22 @@ def rotary(
     x: tl.tensor, x_stride: tl.tensor,
     angles: tl.tensor, angles_stride: tl.tensor,
     out: tl.tensor, out_stride: tl.tensor,
-    HALF: tl.constexpr, BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rotates the pairs (i, i + HALF). One program for each row and head."""
+    """Rotates the pairs (i, i + HALF) from START on, and copies the rest of the head. One program
+    for each row and head."""
     row = tl.program_id(0).to(tl.int64)
     offsets = tl.arange(0, BLOCK)
-    columns = tl.program_id(1) * 2 * HALF + offsets
-    mask = offsets < HALF
+    columns = tl.program_id(1) * HEAD_DIM + offsets
+    in_head = offsets < HEAD_DIM
+    rotated = (offsets >= START) & (offsets < START + 2 * HALF)
+    is_second = offsets >= START + HALF
     x = x + row * x_stride + columns
-    angles = angles + row * angles_stride + offsets
-    out = out + row * out_stride + columns
-    first, second = tl.load(x, mask), tl.load(x + HALF, mask)
-    cos, sin = tl.load(angles, mask), tl.load(angles + HALF, mask)
-    tl.store(out, first * cos - second * sin, mask)
-    tl.store(out + HALF, second * cos + first * sin, mask)
+    angles = angles + row * angles_stride + offsets - tl.where(is_second, START + HALF, START)
+    own, other = tl.load(x, in_head), tl.load(x + tl.where(is_second, -HALF, HALF), rotated, 0.0)
+    cos, sin = tl.load(angles, rotated, 1.0), tl.load(angles + HALF, rotated, 0.0)
+    result = own * cos + tl.where(is_second, other, -other) * sin
+    tl.store(out + row * out_stride + columns, result, in_head)
 
 
 @triton.jit
