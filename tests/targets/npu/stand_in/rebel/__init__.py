@@ -19,6 +19,8 @@ from rebel import ops  # noqa: F401
 
 RUNTIMES = []  # each one made, for tests to look at
 _STATE = {}  # the static tensors of each compile context
+# optimum-rbln expects the compiler to drop these inputs from Qwen3.5's decode graph.
+_UNREAD_IN_DECODE = ("conv_state_mask", "recurrent_state_mask", "valid_mask")
 
 # Depth Anything's backbone has hooks that refer to this, which can be pickled only by its name.
 _COLLECTOR = "transformers.utils.output_capturing:_active_collector"
@@ -108,23 +110,30 @@ class Runtime:
         self.state = _STATE.setdefault(compiled.context, {})
         for name in set(compiled.static) - set(self.state):
             shape, dtype = compiled.inputs[name]
-            self.state[name] = torch.full(shape, torch.nan, dtype=getattr(torch, dtype))
+            # A recurrent state is cleared by multiplying it by zero, so it must start finite.
+            stale = 7.0 if name.startswith(("conv_state", "recurrent_state")) else torch.nan
+            self.state[name] = torch.full(shape, stale, dtype=getattr(torch, dtype))
+        self.dropped = _UNREAD_IN_DECODE if compiled.phase == "decode" else ()
+        fed = (name for name in compiled.inputs if name not in (*compiled.static, *self.dropped))
+        self._index_to_input_name = dict(enumerate(fed))
         RUNTIMES.append(self)
 
     @torch.inference_mode()
     def __call__(self, *positional, out=None, **named):
         compiled = self.compiled
-        open_names = [name for name in compiled.inputs if name not in (*compiled.static, *named)]
+        open_names = [name for name in self._index_to_input_name.values() if name not in named]
         given = dict(zip(open_names, positional, strict=True)) | named | self.state
         found = {
             name: (list(given[name].shape), str(given[name].dtype).removeprefix("torch."))
-            for name in compiled.inputs
+            if name not in self.dropped
+            else declared
+            for name, declared in compiled.inputs.items()
         }
         assert found in compiled.buckets, f"{found} is none of {compiled.buckets}"
         if compiled.phase:
             compiled.module.phase = compiled.phase
         self.calls.append(next(iter(found.values()))[0])
-        results = _flatten(compiled.module(*(given[name] for name in compiled.inputs)))
+        results = _flatten(compiled.module(*map(given.get, compiled.inputs)))
         for buffer, result in zip(
             [out] if torch.is_tensor(out) else out or (), results, strict=False
         ):
