@@ -19,6 +19,8 @@ REBEL = Chip("REBEL", 512, 8192, 16384, 16384, 32767, (144 << 30) - (1 << 30))
 CHIPS = {"RBLN-CA": ATOM, "RBLN-CR": REBEL}  # by the start of a device's name
 MIN_PARTITION_LEN = 1024
 CHUNK_MULTIPLE = 64
+IMAGE_BUCKET_MULTIPLE = 128
+MAX_DELTA_CHUNK_SIZE = 128  # the rows that a recurrent layer solves at once
 
 
 def find_chip(npu: str) -> Chip | None:

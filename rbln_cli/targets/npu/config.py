@@ -64,6 +64,12 @@ def weight_format(module: Config) -> Any:
     return (module.get("quantization") or {}).get("weights") or module.get("dtype")
 
 
+def image_chunk_sizes(module: Config) -> list[int]:
+    """Gemma 3 has one, and Gemma 4 a list."""
+    sizes = module.get("image_prefill_chunk_size") or []
+    return sorted(sizes) if isinstance(sizes, list) else [sizes]
+
+
 def max_blocks(module: Config) -> int:
     """The blocks that a full batch of the longest sequences uses."""
     return module["batch_size"] * (module["max_seq_len"] // module["kvcache_block_size"])

@@ -15,17 +15,25 @@ class NpuFamily:
     name: str  # for messages
     task: str | None = None  # of a class with a head, for `inspect` on a folder with no manifest
     alternative: str | None = None  # what to do instead, if optimum-rbln has no such class
-    unproved: bool = False  # optimum-rbln has the class, and we do not call it
     halves: bool = False  # the text and vision models are separate vendor folders, under our root
     host_files: tuple[str, ...] = ()  # tensors that the vendor saves beside the graphs
     root_switches: tuple[str, ...] = ()  # recipe keys that the root takes as well as its submodule
-    patch: Literal["head_bias", "tower_size", "image_tokens"] | None = None  # compile/patches.py
+    # See compile/patches.py.
+    patch: (
+        Literal["head_bias", "tower_size", "image_tokens", "partial_rope", "patch_size"] | None
+    ) = None
 
     # Language models.
     switches_adapters: bool = True  # otherwise its layers fail when given an adapter's id
     image_phase: bool = False  # it needs image_prefill, embeddings and a mask, even for text alone
     one_window: bool = False  # every layer gets the same sliding window
     scales_embeddings: bool = False  # the graph also scales rows that are not from its table
+    image_buckets: bool = False  # image_prefill has sizes of its own, and a graph for each
+    takes_mask: bool = True  # otherwise use_attention_mask fails, or is not causal
+    takes_windows: bool = True
+    plain_rope: bool = False  # it ignores any scaling of RoPE
+    needs_mxfp4: bool = False  # it reads its experts in no other format
+    expert_activation: str | None = None  # that of its experts, whatever the checkpoint says
 
     # Text encoders. See run/encoder.py.
     text_encoder: Literal["prefill", "masked", "unmasked"] = "prefill"
@@ -35,7 +43,9 @@ class NpuFamily:
     outputs: tuple[str, ...] = ()  # the graph's first outputs
 
     # Towers. See run/towers.py.
-    tower: Literal["plain", "tile_axis", "layer_concat", "qformer", "depth"] = "plain"
+    tower: Literal[
+        "plain", "tile_axis", "layer_concat", "qformer", "depth", "patch_grid", "patch_positions"
+    ] = "plain"
     square_images: bool = False
     layer_outputs: bool = False  # it takes output_hidden_states, and a tower all TOWER_SWITCHES
 
@@ -50,6 +60,16 @@ _LANGUAGE_MODELS = {
     "Gemma2": NpuFamily("Gemma 2", scales_embeddings=True),
     "Gemma3": NpuFamily("Gemma 3", switches_adapters=False, image_phase=True),
 }
+_CHAT = NpuFamily("", "chat", switches_adapters=False)
+_QWEN_VL = replace(_CHAT, takes_windows=False, tower="patch_grid")
+_QWEN3_VL = replace(_QWEN_VL, name="Qwen3-VL", takes_mask=False, expert_activation="silu")
+_GEMMA4 = replace(
+    _CHAT, name="Gemma 4", image_phase=True, image_buckets=True, expert_activation="gelu_tanh"
+)
+_PATCH_TOWERS = (
+    "Qwen2_5_VisionTransformerPretrainedModel",
+    *(f"{stem}VisionModel" for stem in ("Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Gemma4")),
+)
 _BERT = NpuFamily("BERT", text_encoder="masked", max_inputs=4)
 _BART = NpuFamily("BART", text_encoder="masked")
 _CLIP = NpuFamily("CLIP", text_encoder="unmasked", layer_outputs=True)
@@ -64,18 +84,22 @@ _ABSENT = {
     "Gemma4UnifiedForCausalLM": USE_CPU,
     "Gemma4UnifiedForConditionalGeneration": USE_CPU,
 }
-_UNPROVED = [
-    f"{stem}ForCausalLM" for stem in ("Qwen3Moe", "Mixtral", "GptOss", "Qwen3_5", "Gemma4")
-]
-_UNPROVED += [
-    f"{stem}ForConditionalGeneration"
-    for stem in ("Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Gemma4")
-]
 
 # By the name of transformers' class.
 NPU_FAMILIES = {
     **{f"{stem}ForCausalLM": replace(row, task="chat") for stem, row in _LANGUAGE_MODELS.items()},
     **{f"{stem}Model": row for stem, row in _LANGUAGE_MODELS.items()},
+    "MixtralForCausalLM": replace(_CHAT, name="Mixtral", expert_activation="silu"),
+    "Qwen3MoeForCausalLM": replace(_CHAT, name="Qwen3-MoE", expert_activation="silu"),
+    "GptOssForCausalLM": replace(_CHAT, name="gpt-oss", takes_mask=False, needs_mxfp4=True),
+    "Qwen3_5ForCausalLM": replace(_CHAT, name="Qwen3.5", patch="partial_rope", plain_rope=True),
+    "Qwen3_5ForConditionalGeneration": replace(_QWEN_VL, name="Qwen3.5", patch="partial_rope"),
+    "Qwen2_5_VLForConditionalGeneration": replace(_QWEN_VL, name="Qwen2.5-VL", patch="patch_size"),
+    "Qwen3VLForConditionalGeneration": _QWEN3_VL,
+    "Qwen3VLMoeForConditionalGeneration": _QWEN3_VL,
+    "Gemma4ForCausalLM": _GEMMA4,
+    "Gemma4ForConditionalGeneration": replace(_GEMMA4, tower="patch_positions"),
+    **{name: NpuFamily(name, host_files=(HOST_TENSORS,)) for name in _PATCH_TOWERS},
     "Gemma3ForConditionalGeneration": NpuFamily("Gemma 3", "chat", image_phase=True),
     "Idefics3ForConditionalGeneration": NpuFamily("Idefics3", "chat", tower="tile_axis"),
     "Idefics3VisionTransformer": NpuFamily("Idefics3", host_files=(HOST_TENSORS,)),
@@ -116,7 +140,6 @@ NPU_FAMILIES = {
     "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", "depth", tower="depth"),
     "Dinov2Model": NpuFamily("DINOv2", alternative=f"{USE_CPU}, or embed with siglip.yaml"),
     **{name: NpuFamily(name, "chat", alternative=way_out) for name, way_out in _ABSENT.items()},
-    **{name: NpuFamily(name, "chat", unproved=True) for name in _UNPROVED},
 }
 
 

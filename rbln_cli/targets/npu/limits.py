@@ -4,11 +4,12 @@ and that we cannot correct. A language model's sizes are checked in `compile.rul
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rbln_cli.checkpoint.experts import is_mxfp4
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES
 from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.targets.npu.families import USE_CPU, npu_family
+from rbln_cli.targets.npu.families import USE_CPU, NpuFamily, npu_family
 
 
 def language_config(model: TorchModel, architecture: str) -> TextConfig | None:
@@ -22,6 +23,13 @@ def rope_settings(hf_config: Any) -> list[dict[str, Any]]:
     """A language model has one set, or one for each type of layer, or none."""
     settings = getattr(hf_config, "rope_parameters", None) or {}
     return [settings] if "rope_type" in settings else list(filter(None, settings.values()))
+
+
+def has_causal_image_layers(model: TorchModel) -> bool:
+    """Whether an image's tokens look ahead in some layers, and not in others."""
+    if not (model.decoder and model.vision and model.vision.spec.bidirectional):
+        return False
+    return any(layer.causal_images for layer in model.decoder.config.layers)
 
 
 class ProjectorInput(NamedTuple):
@@ -44,14 +52,14 @@ def projector_input(model: TorchModel, architecture: str) -> ProjectorInput | No
     return None
 
 
-def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
+def model_errors(model: TorchModel, architecture: str, hf_config: Any) -> Iterator[str]:
     family = npu_family(architecture)
     if family.alternative:
         yield f"optimum-rbln has no class for {architecture}; {family.alternative}"
         return
-    if family.unproved:
-        yield f"rbln does not yet run {architecture} through optimum-rbln; {USE_CPU}"
     vision = model.vision
+    if family.tower == "patch_positions" and not vision:
+        yield f"optimum-rbln's {architecture} needs a vision tower, and this has none; {USE_CPU}"
     if (
         family.square_images
         and isinstance(vision, ImageEncoder)
@@ -69,13 +77,30 @@ def model_errors(model: TorchModel, architecture: str) -> Iterator[str]:
         )
     if not config.causal and not model.vision:
         yield f"optimum-rbln's {architecture} cannot be bidirectional (is_causal); {USE_CPU}"
-    if config.long_rope_after:
-        yield (
-            "optimum-rbln's LongRoPE keeps one set of frequencies, where this model changes them "
-            f"after {config.long_rope_after} tokens; {USE_CPU}"
-        )
     if family.one_window and len(set(config.windows)) > 1:
         yield f"optimum-rbln gives every layer of {family.name} one window (layer_types); {USE_CPU}"
+    for feature in _missing_features(config, family, hf_config.get_text_config()):
+        yield f"optimum-rbln's {family.name} has no {feature}; {USE_CPU}"
+    if family.needs_mxfp4 and not is_mxfp4(hf_config):
+        yield (
+            f"optimum-rbln reads {family.name}'s experts only in MXFP4, and this checkpoint's are "
+            f"not; name one that is as it was published, or {USE_CPU}"
+        )
+
+
+def _missing_features(config: TextConfig, family: NpuFamily, hf_config: Any) -> Iterator[str]:
+    if length := config.long_rope_after:
+        yield f"LongRoPE that changes its frequencies after {length} tokens, as this model's does"
+    kinds = {rope["rope_type"] for rope in rope_settings(hf_config)} - {"default", "dynamic"}
+    if family.plain_rope and kinds:
+        yield f"scaled RoPE, and this model's rope_type is {min(kinds)}"
+    if any(config.windows) and not family.takes_windows:
+        yield "sliding window, and this model has one"
+    if any(layer.shares_kv_of is not None for layer in config.layers):
+        yield "layers that share keys and values (num_kv_shared_layers), as E2B's and E4B's do"
+    activations = {layer.activation for layer in config.layers if layer.experts}
+    if family.expert_activation and activations - {family.expert_activation}:
+        yield f"experts with the activation {min(activations)}"
 
 
 def caveats(model: TorchModel, architecture: str) -> list[str]:

@@ -7,8 +7,10 @@ from rbln_cli.compiler import decoder_rules
 from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
 from rbln_cli.targets.npu import config as vendor
+from rbln_cli.targets.npu.families import npu_family
 
 _BITS = {"float32": 32, "int8": 8, "fp8": 8, "int4": 4}  # and 16 for the rest
+_MXFP4_BITS = 4.25
 _SEQ2SEQ_GRAPHS = {"text": ["encoder"], "decoder": ["decoder"]}
 
 
@@ -27,14 +29,18 @@ def manifest_fields(
     for role, folder in folders(model).items():
         module = by_folder[folder]
         is_seq2seq = "dec_max_seq_len" in module
-        count = sum(parameter.numel() for parameter in model.get_submodule(role).parameters())
+        parameters = list(model.get_submodule(role).parameters())
+        count = sum(parameter.numel() for parameter in parameters)
+        packed = 0
+        if npu_family(vendor.architecture(module)).needs_mxfp4:  # its experts' stacks of matrices
+            packed = sum(parameter.numel() for parameter in parameters if parameter.ndim == 3)
         format = vendor.weight_format(module)
         modules[role] = Module(
             folder=folder,
             graphs=_SEQ2SEQ_GRAPHS[role] if is_seq2seq else vendor.graph_names(module),
             parameters=count,
             format="float16" if format == "fp16" else format,
-            weights_bytes=count * _BITS.get(format, 16) // 8,
+            weights_bytes=int((count - packed) * _BITS.get(format, 16) + packed * _MXFP4_BITS) // 8,
             activation_bytes=0,
         )
         if role == "decoder" and model.decoder:
@@ -66,7 +72,7 @@ def _decoder(config: TextConfig, module: vendor.Config, memory_budget: str | Non
         batch_size=module["batch_size"],
         decoder_batch_sizes=module["decoder_batch_sizes"],
         prefill_chunk_size=module["prefill_chunk_size"],
-        image_prefill_chunk_size=module.get("image_prefill_chunk_size"),
+        image_prefill_chunk_size=max(vendor.image_chunk_sizes(module), default=None),
         kvcache_block_size=module["kvcache_block_size"],
         kvcache_num_blocks=module["kvcache_num_blocks"] or None,
         memory_budget=memory_budget,

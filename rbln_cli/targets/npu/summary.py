@@ -39,7 +39,7 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
         budget = parse_budget(manifest.decoder.memory_budget, budget)
     free_bytes = (budget - weights_bytes) * num_devices
     cache = _paged_cache(language, free_bytes) if language else _seq2seq_cache(config)
-    cache_bytes = sum(pool["size_bytes"] for pool in cache["pools"]) // num_devices if cache else 0
+    cache_bytes = _cache_bytes(cache) // num_devices if cache else 0
     return {
         "path": str(path),
         "model": manifest.source.model if manifest else None,
@@ -70,6 +70,11 @@ def _summarize(path: Path, manifest: Manifest | None, config: vendor.Config) -> 
     }
 
 
+def _cache_bytes(cache: Record) -> int:
+    states = cache.get("states", {}).get("size_bytes", 0)
+    return states + sum(pool["size_bytes"] for pool in cache["pools"])
+
+
 def _seq2seq_cache(config: vendor.Config) -> Record | None:
     """Each row has a block for self-attention, and one for cross-attention."""
     if "dec_max_seq_len" not in config:
@@ -88,7 +93,18 @@ def _paged_cache(module: vendor.Config, free_bytes: int) -> Record:
     """An automatic count is estimated. Otherwise the count is trusted over the shapes, which show
     one block when it was automatic, and stay as they were when the cache is resized."""
     pools: list[Record] = []
-    metas = module["cache_metas"]
+    record: Record = {"max_seq_len": module["max_seq_len"], "batch_size": module["batch_size"]}
+    metas = [meta for meta in module["cache_metas"] if meta["layer_type"] != "linear_attention"]
+    if states := [meta for meta in module["cache_metas"] if meta not in metas]:
+        size_bytes = sum(math.prod(t["shape"]) * _element_bytes(t["dtype"]) for t in states)
+        free_bytes -= size_bytes
+        record["states"] = {
+            "layers": len(states) // 2,
+            "num_states": module["batch_size"],
+            "snapshots": 0,
+            "format": states[0]["dtype"],
+            "size_bytes": size_bytes,
+        }
     for layer_type in ("sliding_attention", "full_attention"):
         tensors = [meta for meta in metas if meta["layer_type"] == layer_type]
         if not tensors:
@@ -101,8 +117,7 @@ def _paged_cache(module: vendor.Config, free_bytes: int) -> Record:
         free_bytes -= blocks * block_bytes
         window = module["sliding_window"] if is_sliding else None
         pools.insert(0, _pool(window, [t["shape"] for t in tensors], blocks, blocks * block_bytes))
-    sizes = {"max_seq_len": module["max_seq_len"], "batch_size": module["batch_size"]}
-    return sizes | {"format": metas[-1]["dtype"] if metas else None, "pools": pools}
+    return record | {"format": metas[-1]["dtype"] if metas else None, "pools": pools}
 
 
 def _pool(window: int | None, shapes: list[list[int]], num_blocks: int, size_bytes: int) -> Record:

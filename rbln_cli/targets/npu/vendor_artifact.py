@@ -11,10 +11,11 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import assets
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import encoder_settings
+from rbln_cli.compiler.decoder_rules import is_recurrent
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.hub import client as hub
 from rbln_cli.models import FAMILIES
-from rbln_cli.models.family import TorchModel
+from rbln_cli.models.family import PatchEncoder, TorchModel
 from rbln_cli.recipe.schema import Recipe
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import limits
@@ -37,11 +38,13 @@ class VendorArtifact(Artifact):
         source = _source(path, vendor.architecture(config))
         model_config = source.config()
         model = source.family.build(model_config)
-        if error := next(_errors(model, config), None):
+        if error := next(_errors(model, config, model_config), None):
             raise ArtifactError(f"{path} cannot give right answers as it was compiled: {error}")
         keys = _recipe_keys(source, model, config)
         recipe = Recipe(model=str(path), target="npu", **keys)
         encoder_settings.resize_tower(recipe, source, model)
+        if isinstance(model.vision, PatchEncoder):
+            _fit_image_budget(model.vision, dict(vendor.modules(config))[model.folders["vision"]])
         entries = vendor.adapters(vendor.language_model(config))
         sentence = encoder_settings.sentence_settings(recipe, source, model)
         self.manifest = Manifest(
@@ -78,9 +81,9 @@ def _source(path: Path, architecture: str) -> Source:
     )
 
 
-def _errors(model: TorchModel, config: vendor.Config) -> Iterator[str]:
+def _errors(model: TorchModel, config: vendor.Config, hf_config: Any) -> Iterator[str]:
     architecture = vendor.architecture(config)
-    yield from limits.model_errors(model, architecture)
+    yield from limits.model_errors(model, architecture, hf_config)
     if npu_family(architecture).max_inputs:
         yield from limits.input_name_errors(config["model_input_names"], architecture)
     if needed := limits.projector_input(model, architecture):
@@ -104,6 +107,29 @@ def _errors(model: TorchModel, config: vendor.Config) -> Iterator[str]:
     # An encoder needs every row, and a decoder with a sliding window gives only one.
     if keeps_one_row if model.text else (slides and not keeps_one_row):
         yield f"its prefill does not give the rows that logits_to_keep promises; {_RECOMPILE}"
+    if module["use_attention_mask"] and not npu_family(architecture).takes_mask:
+        yield f"its prefill's mask is not causal; {_RECOMPILE}"
+    if limits.has_causal_image_layers(model):
+        yield f"an image's tokens look ahead in its full-attention layers too; {_RECOMPILE}"
+    if is_recurrent(text_config):
+        yield from _state_errors(module, hf_config.get_text_config())
+
+
+def _state_errors(module: vendor.Config, hf_config: Any) -> Iterator[str]:
+    if module["batch_size"] > 1 and module.get("_requires_batch_sort"):
+        yield f"its batch must be sorted, and a recurrent state cannot leave its row; {_RECOMPILE}"
+    if module["logits_to_keep"] != 1:
+        yield f"its recurrent layers need logits_to_keep to be 1; {_RECOMPILE}"
+    fraction = hf_config.rope_parameters.get("partial_rotary_factor", 1.0)
+    if getattr(hf_config, "partial_rotary_factor", 1.0) != fraction:
+        yield f"it does not rotate the {fraction} of each head that its config says; {_RECOMPILE}"
+
+
+def _fit_image_budget(tower: PatchEncoder, module: vendor.Config) -> None:
+    patches = tower.spec.patches
+    assert patches
+    room = max(module.get("max_soft_tokens") or [max(module["max_seq_len"]) // patches.merge**2])
+    tower.set_budget(min(patches.default_tokens, room), room)
 
 
 def _recipe_keys(source: Source, model: TorchModel, config: vendor.Config) -> dict[str, Any]:

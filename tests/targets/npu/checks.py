@@ -2,9 +2,12 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
 
 from rbln_cli.cli.main import app
 from rbln_cli.engine.job import ForwardJob
@@ -15,10 +18,35 @@ FLASH = {"max_seq_len": 2048, "kvcache_partition_len": 1024}
 REFUSED = {"dinov2": "no class for Dinov2Model", "opt_350m": "as OPT-350m does"}
 ABSENT = ("smolvlm", "phi3", "smollm3", "granite", "qwen3_5_moe", "qwen3_5_moe_text")
 REFUSED |= dict.fromkeys([*ABSENT, "gemma4_unified"], "no class for")
-UNPROVED = ("mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text", "qwen2_5_vl")
-UNPROVED += ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_moe")
-REFUSED |= dict.fromkeys(UNPROVED, "does not yet run")
 IMAGES = [tiny.image(0), tiny.image(1)]
+
+
+def to_mxfp4(folder):
+    """Gives a gpt-oss checkpoint random experts in the format that it is published in."""
+    tensors, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if re.search(r"experts\.\w+_proj$", name)]:
+        count, inputs, outputs = tensors.pop(name).shape
+        shape, drawn = (
+            (count, outputs, inputs // 32),
+            {"generator": generator, "dtype": torch.uint8},
+        )
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **drawn)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, shape, **drawn)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    tiny.amend(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+
+
+def load_reference(checkpoint):
+    """transformers unpacks MXFP4 into bfloat16, whatever it is asked for."""
+    if "mxfp4" not in (checkpoint / "config.json").read_text():
+        return tiny.load_reference(checkpoint)
+    unpacked = tf.Mxfp4Config(dequantize=True)
+    return tf.GptOssForCausalLM.from_pretrained(
+        checkpoint,
+        dtype=torch.float32,
+        quantization_config=unpacked,
+        experts_implementation="eager",
+    ).float()
 
 
 def assert_matches(model, reference, tolerance, inputs=None, forced=(11, 12, 13), **request):

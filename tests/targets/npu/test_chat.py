@@ -14,10 +14,13 @@ from tests.targets.npu.checks import (
     assert_matches,
     assert_replies_match,
     in_process,
+    load_reference,
 )
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "opt", "gemma2", "gemma3", "idefics3"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "opt", "gemma2", "gemma3", "idefics3", "qwen3_5", "gemma4_moe"]
+)
 def test_flash_attention_matches_across_a_partition(family, npu, npu_recipe, npu_checkpoint):
     """Images may touch, and the batch may be larger than one."""
     model = rbln_cli.load(npu_recipe(family, batch_size=2, **FLASH))
@@ -57,6 +60,9 @@ def test_plain_optimum_rbln_loads_our_artifact(family, npu, npu_recipe, npu_chec
         ("mistral", {}),  # every layer slides
         ("qwen2", {"use_attention_mask": True}),
         ("opt", {}),
+        ("gpt_oss", {"decoder_batch_sizes": [1, 3]}),
+        ("qwen3_5_text", {}),
+        ("qwen3_vl", {"decoder_batch_sizes": [2]}),
     ],
 )
 def test_requests_join_and_leave_a_batch(family, keys, npu, npu_recipe, npu_checkpoint):
@@ -65,7 +71,7 @@ def test_requests_join_and_leave_a_batch(family, keys, npu, npu_recipe, npu_chec
     prompts = [tiny.token_ids(length, length % 2) for length in lengths]
     requests = [{"prompt_token_ids": ids, "max_new_tokens": 3 + len(ids) % 11} for ids in prompts]
     replies = model.generate_batch(requests, logprobs=0, ignore_eos=True)
-    assert_replies_match(replies, prompts, [tiny.load_reference(npu_checkpoint(family))] * 7, npu)
+    assert_replies_match(replies, prompts, [load_reference(npu_checkpoint(family))] * 7, npu)
 
 
 def test_rows_are_sorted_where_the_device_needs_it(
@@ -79,6 +85,20 @@ def test_rows_are_sorted_where_the_device_needs_it(
         [{"prompt_token_ids": p} for p in prompts], logprobs=0, max_new_tokens=4
     )
     assert_replies_match(replies, prompts, [tiny.load_reference(npu_checkpoint("llama"))] * 2, 1e-4)
+
+
+def test_recurrent_states_keep_their_rows_and_are_never_reused(
+    stand_in, npu_recipe, npu_checkpoint, monkeypatch
+):
+    monkeypatch.setenv("REBEL_STAND_IN_DEVICES", "RBLN-CR13")
+    outcome = rbln_cli.compile(npu_recipe("qwen3_5_text", batch_size=2, **FLASH))
+    assert not outcome.vendor_config["_requires_batch_sort"]
+    model, prompts = rbln_cli.load(outcome), [tiny.token_ids(n) for n in (70, 140, 150)]
+    requests = [{"prompt_token_ids": ids} for ids in prompts]
+    replies = model.generate_batch(requests, logprobs=0, max_new_tokens=4)
+    references = [tiny.load_reference(npu_checkpoint("qwen3_5_text"))] * 3
+    assert_replies_match(replies, prompts, references, 1e-4)
+    assert not any(reply.usage.cached_tokens for reply in replies)
 
 
 @pytest.mark.parametrize("family", ["llama", "idefics3"])

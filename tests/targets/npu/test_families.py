@@ -8,7 +8,7 @@ import pytest
 import rbln_cli
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
-from tests.targets.npu.checks import IMAGES, REFUSED, assert_matches, in_process
+from tests.targets.npu.checks import IMAGES, REFUSED, assert_matches, in_process, load_reference
 
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES | tiny.OTHERS if f not in REFUSED])
@@ -24,7 +24,7 @@ def test_a_compiled_and_moved_artifact_matches_transformers(
         flags, theirs = oracle_tasks.example(outcome.manifest, source)
         oracle_tasks.assert_record(in_process(capsys, "run", "moved", *flags), theirs, npu)
     else:
-        reference = tiny.load_reference(source)
+        reference = load_reference(source)
         for length in (1, 63, 64, 65, 129):
             assert_matches(model, reference, npu, prompt_token_ids=tiny.token_ids(length, length))
     if family in tiny.VISION_FAMILIES:

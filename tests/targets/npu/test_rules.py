@@ -7,6 +7,7 @@ import pytest
 import transformers as tf
 
 import rbln_cli
+from benchmarks import published
 from rbln_cli import RblnError, RecipeError
 from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import shipped_recipes
@@ -96,6 +97,14 @@ def test_a_dry_run_estimates_memory_per_device(npu_recipe, long_llama):
         ("blip2", {"image_size": [32, 24], "interpolate_pos_encoding": True}, "only square"),
         ("mistral", {"use_attention_mask": True}, "leave use_attention_mask out"),
         ("qwen2", {"logits_to_keep": 0}, "must be 1 with a sliding window"),
+        ("gpt_oss", {"use_attention_mask": True}, "use_attention_mask must be false"),
+        ("qwen3_vl", {"use_attention_mask": True}, "use_attention_mask must be false"),
+        ("qwen3_5", {"logits_to_keep": 0}, "must be 1 with recurrent layers"),
+        ("qwen3_5", {"batch_size": 2, "decoder_batch_sizes": [1]}, "decode a whole batch"),
+        ("mixtral", {"quantization": {"weights": "fp8"}}, "move quantization under"),
+        ("qwen3_moe", {"quantization": {"weights": "fp8"}}, "for experts or recurrent layers"),
+        ("gemma4_moe", {"image_prefill_chunk_size": 64}, "must be 128"),
+        ("gemma4_moe", FLASH | {"max_image_tokens": 1120}, "hold an image's chunk of 1152"),
         ("llama_bare", {"logits_to_keep": 1}, "must be 0 for a model with no head"),
         ("llama_bare", {"max_seq_len": 100}, "such as 64"),
         ("llama_bare", {"quantization": {"weights": "fp8"}}, "only text models that chat"),
@@ -116,6 +125,29 @@ def test_a_dry_run_estimates_memory_per_device(npu_recipe, long_llama):
 def test_what_the_vendor_lacks_is_refused_in_the_plan(family, keys, message, npu_recipe):
     with pytest.raises(RecipeError, match=message):
         rbln_cli.compile(npu_recipe(family, **keys), dry_run=True)
+
+
+LONG_ROPE = {"short_factor": [1.0] * 5, "long_factor": [2.0] * 5, "factor": 8.0}
+LONG_ROPE = tiny.rope("longrope", original_max_position_embeddings=64, **LONG_ROPE)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gemma4", {}, "no layers that share keys and values"),
+        ("gemma4_text", {}, "no layers that share keys and values"),
+        ("gpt_oss", {}, "only in MXFP4"),
+        ("llama", LONG_ROPE, "no LongRoPE"),
+        ("qwen3_5_text", tiny.rope("linear", factor=2.0), "no scaled RoPE.*linear"),
+        ("qwen2_5_vl", tiny.SLIDING | {"use_sliding_window": True}, "no sliding window"),
+        ("mixtral", {"hidden_act": "relu"}, "no experts with the activation relu"),
+    ],
+)
+def test_what_a_vendor_class_lacks_is_refused_by_name(family, changes, message, npu_recipe, here):
+    folder = tiny.save(family, here / "model", **changes)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(RecipeError, match=f"{message}.*--target cpu"):
+        rbln_cli.compile(npu_recipe(folder))
 
 
 def test_every_family_has_a_row_that_allows_or_refuses_it():
@@ -175,17 +207,26 @@ def test_unused_keys_are_named(npu_recipe, notes):
     ]
 
 
+DOWNLOADED = [name for name in shipped_recipes() if "smol" in name and name not in published.MODELS]
+REFUSED_RECIPES = REFUSED | {"gemma4": "share keys and values"}
+REFUSED_RECIPES |= dict.fromkeys(["smolvlm2", "phi4-mini", "qwen3.5-moe"], "no class for")
+del REFUSED_RECIPES["smolvlm"]  # that recipe's model is an Idefics3
+
+
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.real if "smol" in n else ()) for n in shipped_recipes()],
+    [pytest.param(n, marks=pytest.mark.real if n in DOWNLOADED else ()) for n in shipped_recipes()],
 )
 def test_every_shipped_recipe_passes_a_dry_run(name, here):
     overrides = {}
-    if "smol" not in name:
+    if name in published.MODELS:
+        overrides["model"] = str(published.folder(name))
+    elif name not in DOWNLOADED:
         true_shapes.config(name).save_pretrained(here / "shape")
         overrides["model"] = "./shape"
     for npu in ("RBLN-CA22", "RBLN-CR03"):
-        with pytest.raises(RecipeError, match=REFUSED[name]) if name in REFUSED else nullcontext():
+        cause = REFUSED_RECIPES.get(name)
+        with pytest.raises(RecipeError, match=cause) if cause else nullcontext():
             summary = rbln_cli.compile(
                 name, target="npu", dry_run=True, overrides=overrides | {"npu": npu}
             ).summary()

@@ -1,18 +1,24 @@
 """Turns a checked recipe into optimum-rbln's options for each folder of an artifact, with as much
 of each graph's inputs and caches as `--dry-run` shows."""
 
+import math
+
 import msgspec
 
+from rbln_cli.artifact.manifest import Patches
 from rbln_cli.compiler import vendor_config
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES, num_beams, summary_length
 from rbln_cli.compiler.plan import ModelPlan
 from rbln_cli.compiler.vendor_config import Config, Inputs, VendorModule
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder
 from rbln_cli.targets.npu.compile.rules import LanguageModel
 from rbln_cli.targets.npu.config import TOWER_SWITCHES
 from rbln_cli.targets.npu.families import npu_family
-from rbln_cli.units import parse_budget
+from rbln_cli.units import ceil_div, parse_budget
+
+MIN_BUCKET_TOKENS = 256
 
 
 def plan_modules(
@@ -27,7 +33,9 @@ def plan_modules(
     modules[""].options = {key: bool(getattr(base.recipe, key)) for key in family.root_switches}
     for role, folder in model.folders.items():
         name = model.classes.get(role, architecture)
-        if role == "vision":
+        if role == "vision" and base.vision and base.vision.patches:
+            modules[folder] = _patch_tower(base, name, dtype)
+        elif role == "vision":
             modules[folder] = _tower(base, name, dtype)
         elif language:
             modules[folder] = _language_model(language, name, dtype)
@@ -59,20 +67,63 @@ def _language_model(language: LanguageModel, architecture: str, dtype: str) -> V
             return [["inputs_embeds", [batch_size, length, config.hidden_size], dtype]]
         return [["input_ids", [batch_size, length], "int64"]]
 
-    prefills = [phase for phase in options["phases"] if phase != "decode"]
-    graphs = {phase: inputs(1, options["prefill_chunk_size"]) for phase in prefills}
+    graphs = {"prefill": inputs(1, options["prefill_chunk_size"])}
+    if bucket := language.image_bucket:
+        graphs[f"image_prefill_{bucket}"] = inputs(1, bucket)
+    elif "image_prefill" in options["phases"]:
+        graphs["image_prefill"] = graphs["prefill"]
     graphs |= {f"decoder_batch_{n}": inputs(n, 1) for n in options.get("decoder_batch_sizes", ())}
     metas = []
-    for window in config.windows:
-        block_size = window or options["kvcache_block_size"]
+    for layer in config.layers:
+        if layer.delta_net:
+            metas += _state_metas(layer, options["batch_size"], dtype)
+            continue
+        block_size = layer.window or options["kvcache_block_size"]
         meta = {
-            "shape": [1, config.layer.kv_heads, block_size, config.layer.head_dim],
-            "layer_type": "sliding_attention" if window else "full_attention",
+            "shape": [1, layer.kv_heads, block_size, layer.head_dim],
+            "layer_type": "sliding_attention" if layer.window else "full_attention",
             "dtype": "float8_e4m3fn" if quantization.get("kv_caches") == "fp8" else dtype,
         }
         metas += [meta, meta]  # keys, then values
     cache = vendor_config.cache_options(config.windows) | {"cache_metas": metas}
     return VendorModule(architecture, options, graphs, derived=cache)
+
+
+def _state_metas(layer: LayerConfig, batch_size: int, dtype: str) -> list[Config]:
+    """A recurrent layer keeps its convolution's last inputs, and a matrix for each head."""
+    assert layer.delta_net
+    key_dim = layer.delta_net.key_dim
+    channels = 2 * layer.delta_net.key_heads * key_dim + layer.heads * layer.head_dim
+    shapes = [layer.delta_net.taps - 1, channels], [layer.heads * key_dim, layer.head_dim]
+    meta = {"layer_type": "linear_attention", "dtype": dtype}
+    return [meta | {"shape": [batch_size, *shape]} for shape in shapes]
+
+
+def _patch_tower(base: ModelPlan, architecture: str, dtype: str) -> VendorModule:
+    """An image is padded to a size that was compiled."""
+    assert base.vision and base.vision.patches
+    patches, tokens = base.vision.patches, base.vision.tokens_per_tile
+    width = base.config.vision_config.hidden_size
+    asked = base.recipe.vision_tower
+    options: Config = {"num_devices": (asked and asked.num_devices) or 1}  # or it takes the root's
+    if npu_family(base.source.architecture).tower == "patch_positions":
+        options["max_soft_tokens"] = [tokens]
+        inputs: Inputs = [["inputs_embeds", [1, tokens * patches.merge**2, width], dtype]]
+    else:
+        sizes = [tokens]
+        while sizes[-1] // 4 >= MIN_BUCKET_TOKENS:
+            sizes.append(sizes[-1] // 4)
+        options["max_seq_len"] = [_padded_patches(size, patches) for size in sizes]
+        inputs = [["hidden_states", [options["max_seq_len"][0], width], dtype]]
+    return VendorModule(architecture, options, {"compiled_model": inputs})
+
+
+def _padded_patches(tokens: int, patches: Patches) -> int:
+    """Each window is padded too. This holds any image up to four times as long as it is broad."""
+    side = patches.window or 1
+    heights = range(max(1, math.isqrt(tokens) // 2), math.isqrt(tokens) + 1)
+    windows = max(ceil_div(rows, side) * ceil_div(tokens // rows, side) for rows in heights)
+    return max(windows, ceil_div(tokens, side**2)) * (side * patches.merge) ** 2
 
 
 def _tower(base: ModelPlan, architecture: str, dtype: str) -> VendorModule:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.tensors import tensor_names
+from rbln_cli.checkpoint.experts import is_mxfp4
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models
 from rbln_cli.compiler.plan import ModelPlan, Plan, plan_adapters
 from rbln_cli.compiler.vendor_config import VendorModule, render
 from rbln_cli.errors import RecipeError
+from rbln_cli.models.family import PatchEncoder
 from rbln_cli.models.layers import Linear
 from rbln_cli.recipe import RUNTIME_KEYS
 from rbln_cli.recipe.schema import Keys
@@ -24,7 +26,9 @@ from rbln_cli.targets.npu.compile.modules import plan_modules
 from rbln_cli.targets.npu.compile.rules import INPUT_SWITCHES, LanguageModel
 from rbln_cli.targets.npu.manifest import manifest_fields
 
-_SUBMODULES = ("language_model", "text_model", "vision_tower", "vision_model", "qformer", "vlm")
+_SUBMODULES = (
+    *("language_model", "text_model", "vision_tower", "vision_model", "visual", "qformer", "vlm"),
+)
 _LANGUAGE_MODEL_KEYS = (
     *("attn_impl", "kvcache_partition_len", "kvcache_block_size", "kvcache_num_blocks"),
     *("decoder_batch_sizes", "prefill_chunk_size", "logits_to_keep", "phases", *INPUT_SWITCHES),
@@ -40,8 +44,12 @@ class NpuPlan(Plan):
 
 def plan_artifact(base: ModelPlan) -> NpuPlan:
     recipe, model, architecture = base.recipe, base.model, base.source.architecture
-    if errors := list(limits.model_errors(model, architecture)):
+    if errors := list(limits.model_errors(model, architecture, base.config)):
         raise RecipeError("\n".join(errors))
+    if isinstance(model.vision, PatchEncoder) and (patches := model.vision.spec.patches):
+        # Images are padded to the compiled size, so no room is kept beyond the recipe's budget.
+        model.vision.set_budget(patches.default_tokens, patches.default_tokens)
+        base = replace(base, vision=model.vision.spec)
     npu = recipe.npu or next(iter(sdk.devices()), None)
     is_quantized = bool(msgspec.to_builtins(recipe.quantization))
     text_config = limits.language_config(model, architecture)
@@ -68,7 +76,7 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
     if errors:
         raise RecipeError("\n".join(errors))
 
-    dtype = "float32" if is_quantized else base.declared_dtype or "float32"
+    dtype = "float32" if is_quantized else base.declared_dtype or _implied_dtype(base)
     modules = plan_modules(base, language, dtype)
     config = render(modules, dtype, npu)[""]
     used_keys = {key for module in modules.values() for key in module.options}
@@ -102,11 +110,19 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
     )
 
 
+def _implied_dtype(base: ModelPlan) -> str:
+    """Qwen's configs state it only for the language model, and gpt-oss's not at all."""
+    stated = str(base.config.get_text_config().dtype).removeprefix("torch.")
+    if stated in ("bfloat16", "float16", "float32"):
+        return stated
+    return "bfloat16" if is_mxfp4(base.config) else "float32"
+
+
 def _quantization_errors(base: ModelPlan) -> Iterator[str]:
     source, decoder = base.source, base.model.decoder
     asked = msgspec.to_builtins(base.recipe.quantization)
     is_declared = bool(getattr(base.config, "quantization_config", None))
-    if is_declared and not asked:
+    if is_declared and not asked and not is_mxfp4(base.config):
         yield f"{source.name} is quantized; say how, with quantization.weights"
     if not asked:
         return
@@ -116,6 +132,11 @@ def _quantization_errors(base: ModelPlan) -> Iterator[str]:
         yield (
             "the NPU quantizes only text models that chat and have no sliding window; move "
             "quantization under targets.cpu"
+        )
+    elif any(layer.experts or layer.delta_net for layer in decoder.config.layers):
+        yield (
+            "rbln does not pass quantization to optimum-rbln for experts or recurrent layers; move "
+            "the key under targets.cpu"
         )
     if not (is_declared or source.has("hf_quant_config.json") or _has_scales(source)):
         yield (
@@ -149,6 +170,8 @@ def _unused_keys(base: ModelPlan, language: LanguageModel | None, used: set[str]
     yield from (key for key in _LANGUAGE_MODEL_KEYS if getattr(recipe, key) and key not in used)
     if language:
         yield from decoder_rules.unused_keys(recipe, language.config)
+        if language.is_recurrent and recipe.state_snapshots is not None:
+            yield "state_snapshots"
     runs_singly = (language and not language.has_head) or model.roles == ["vision"]
     if (recipe.batch_size or 1) > 1 and runs_singly:
         yield "batch_size"

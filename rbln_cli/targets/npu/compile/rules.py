@@ -9,7 +9,14 @@ from msgspec.structs import replace
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.plan import ModelPlan
 from rbln_cli.models.config import TextConfig
-from rbln_cli.targets.npu.chips import CHUNK_MULTIPLE, MIN_PARTITION_LEN, Chip
+from rbln_cli.targets.npu.chips import (
+    CHUNK_MULTIPLE,
+    IMAGE_BUCKET_MULTIPLE,
+    MAX_DELTA_CHUNK_SIZE,
+    MIN_PARTITION_LEN,
+    REBEL,
+    Chip,
+)
 from rbln_cli.targets.npu.config import Config, max_blocks, min_blocks
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
 from rbln_cli.units import round_up
@@ -25,8 +32,14 @@ class LanguageModel:
         if base.text:  # the vendor prefills a batch row by row, so more rows would only add cache
             sizes = {"batch_size": 1, "decoder_batch_sizes": None}
             self.recipe = replace(base.recipe, max_seq_len=base.text.max_seq_len, **sizes)
-        self.image_phase = npu_family(base.source.architecture).image_phase
+        self.family = npu_family(base.source.architecture)
+        self.image_phase = self.family.image_phase
+        self.is_recurrent = decoder_rules.is_recurrent(config)
         self.image_tokens = decoder_rules.bidirectional_tokens(base.vision)
+        self.image_bucket = 0  # the size of image_prefill, where it is not the text's
+        if self.family.image_buckets:
+            tokens = base.vision.tokens_per_tile if base.vision else 1
+            self.image_tokens, self.image_bucket = None, round_up(tokens, IMAGE_BUCKET_MULTIPLE)
         self.options = self._options(takes_embeddings=bool(base.vision) or self.image_phase)
 
     def _options(self, takes_embeddings: bool) -> Config:
@@ -38,6 +51,10 @@ class LanguageModel:
         default_blocks = 0 if flash else options["batch_size"]  # 0 lets the vendor fit them
         chunk = recipe.prefill_chunk_size or self._default_chunk_size(options["max_seq_len"])
         masked = self.image_phase or not self.config.causal
+        # With no mask, REBEL's flash attention needs a batch sorted by length, and a recurrent
+        # state cannot leave its row.
+        unsorted = self.is_recurrent and flash and self.chip is REBEL and options["batch_size"] > 1
+        wants_mask = bool(recipe.use_attention_mask) and self.family.takes_mask
         options |= {
             "attn_impl": "flash_attn" if flash else "eager",
             "kvcache_partition_len": partition if flash else None,
@@ -45,14 +62,19 @@ class LanguageModel:
             "kvcache_num_blocks": recipe.kvcache_num_blocks or default_blocks,
             "prefill_chunk_size": chunk,
             "use_inputs_embeds": takes_embeddings or bool(recipe.use_inputs_embeds),
-            "use_attention_mask": masked or bool(recipe.use_attention_mask),
+            "use_attention_mask": masked or unsorted or wants_mask,
             "use_position_ids": masked,
             "logits_to_keep": 1 if self.has_head and recipe.logits_to_keep != 0 else 0,
             "output_hidden_states": bool(recipe.output_hidden_states),
             "phases": decoder_rules.phases(self.image_phase) if self.has_head else ["prefill"],
         }
         if self.image_phase:  # without one, even a text-only Gemma 3's prefill is bidirectional
-            options["image_prefill_chunk_size"] = chunk
+            options["image_prefill_chunk_size"] = (
+                [self.image_bucket] if self.image_bucket else chunk
+            )
+        if self.is_recurrent:  # a decode step updates every row's state
+            options["decoder_batch_sizes"] = [options["batch_size"]]
+            options["gdn_chunk_size"] = math.gcd(chunk, MAX_DELTA_CHUNK_SIZE)
         if not self.has_head:
             del options["decoder_batch_sizes"]
         if None not in self.config.windows:  # no layer is paged, so blocks cost nothing
@@ -62,7 +84,8 @@ class LanguageModel:
     def _default_chunk_size(self, max_seq_len: int) -> int:
         if not self.config.causal:
             return max_seq_len
-        usual = IMAGE_PHASE_CHUNK_SIZE if self.image_phase else self.chip.default_chunk_size
+        shares_chunk = self.image_phase and not self.image_bucket
+        usual = IMAGE_PHASE_CHUNK_SIZE if shares_chunk else self.chip.default_chunk_size
         return self.image_tokens or usual
 
     def notes(self) -> Iterator[str]:
@@ -72,7 +95,9 @@ class LanguageModel:
     def errors(self) -> Iterator[str]:
         yield from decoder_rules.errors(self.recipe, self.config, self.options["phases"])
         yield from self._chunk_errors()
+        yield from self._bucket_errors()
         yield from self._window_errors()
+        yield from self._state_errors()
         yield from self._attention_errors()
         yield from self._block_errors()
         for key in INPUT_SWITCHES:
@@ -106,8 +131,28 @@ class LanguageModel:
                         f"{max(chunk, size // chunk * chunk)}"
                     )
         asked, needed = self.recipe.image_prefill_chunk_size, image or chunk
-        if self.image_phase and asked not in (None, needed):
+        if self.image_phase and not self.image_bucket and asked not in (None, needed):
             yield f"image_prefill_chunk_size {asked} must equal the text's; set it to {needed}"
+
+    def _bucket_errors(self) -> Iterator[str]:
+        if not (bucket := self.image_bucket):
+            return
+        if (asked := self.recipe.image_prefill_chunk_size) not in (None, bucket):
+            yield f"image_prefill_chunk_size {asked} must be {bucket} for this model; leave it out"
+        key = "kvcache_partition_len" if self.options["kvcache_partition_len"] else "max_seq_len"
+        if self.options[key] < bucket:
+            yield (
+                f"{key} {self.options[key]} must hold an image's chunk of {bucket}; raise it, or "
+                "lower max_image_tokens"
+            )
+
+    def _state_errors(self) -> Iterator[str]:
+        if not self.is_recurrent:
+            return
+        if set(self.recipe.decoder_batch_sizes or ()) - {self.options["batch_size"]}:
+            yield "recurrent layers always decode a whole batch; leave decoder_batch_sizes out"
+        if self.recipe.logits_to_keep == 0:
+            yield "logits_to_keep must be 1 with recurrent layers, or their prefill fails"
 
     def _bidirectional_errors(self) -> Iterator[str]:
         """Tokens see those after them only within a chunk, so a whole text must be one."""

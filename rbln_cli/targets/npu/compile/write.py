@@ -99,7 +99,8 @@ def _compile(plan: NpuPlan, source: Source, options: vendor.Config, folder: Path
             _compile_halves(plan, hf_model, options, folder)
         else:
             vendor_class = patches.patched_class(model, architecture)
-            vendor_class.from_model(hf_model, rbln_config=options, model_save_dir=folder)
+            with patches.causal_image_layers(model, architecture):
+                vendor_class.from_model(hf_model, rbln_config=options, model_save_dir=folder)
     except (RuntimeError, TypeError, ValueError) as error:
         raise RecipeError(f"optimum-rbln cannot compile {source.name}: {error}") from None
 
@@ -109,6 +110,12 @@ def _load(source: Source, options: vendor.Config, dtype: torch.dtype) -> Any:
         vendor_class = sdk.vendor_class(source.architecture)
         config, _ = vendor_class.prepare_rbln_config(rbln_config=copy.deepcopy(options))
         return vendor_class.get_pytorch_model(model_id=str(source.path), rbln_config=config)
+    if npu_family(source.architecture).needs_mxfp4:  # transformers would unpack the experts
+        hf_model = sdk.vendor_class(source.architecture).get_pytorch_model(
+            str(source.path), dtype=dtype
+        )
+        hf_model.tie_weights()
+        return hf_model
     # The default attention gives no weights, and the vendor would not notice until a run.
     eager = any(o.get("output_attentions") for o in (options, options.get("vision_model", {})))
     return getattr(transformers, source.architecture).from_pretrained(

@@ -42,8 +42,9 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> NpuDevice:
     elif manifest.text:
         runner = NpuSeq2Seq(loaded[""], manifest.text.batch_size)
     else:
-        decoder = VendorDecoder(loaded[""], manifest.modules["decoder"].folder)
-        runner = NpuRunner(decoder, manifest.decoder)
+        decoder = VendorDecoder(loaded[""], manifest.modules["decoder"].folder, manifest.decoder)
+        image_chunks = vendor.image_chunk_sizes(vendor.language_model(config))
+        runner = NpuRunner(decoder, manifest.decoder, image_chunks)
     runner.files = links
     return runner
 
@@ -112,6 +113,8 @@ def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str
         if folder:
             parent, _, name = folder.rpartition("/")
             by_folder[parent][name] = by_folder[folder]
+            if "device_map" in by_folder[parent]:  # a tower inherits it from a decoder at the root
+                by_folder[parent]["device_map"] |= placed
     return by_folder
 
 

@@ -30,25 +30,28 @@ def _resume(job: Job) -> _Sequence | None:
 
 
 def _prefill_slots(
-    length: int, placeholders: Sequence[Placeholder], settings: Decoder
+    length: int, placeholders: Sequence[Placeholder], settings: Decoder, image_chunks: list[int]
 ) -> tuple[int, int]:
     """The cache slots that a prefill reaches, and how many it skips. Every chunk is padded, a
     bidirectional image starts a chunk of its own, and no chunk crosses a partition."""
-    chunk, block = settings.prefill_chunk_size, settings.kvcache_block_size
-    edges = [edge for p in placeholders if p.bidirectional for edge in (p.start, p.end)]
+    block = settings.kvcache_block_size
+    images = [p for p in placeholders if p.bidirectional]
+    edges = [edge for p in images for edge in (p.start, p.end)]
+    chunks = {p.start: min(n for n in image_chunks if n >= p.end - p.start) for p in images}
     position = skipped = reached = 0
     while position < length:
+        chunk = chunks.get(position, settings.prefill_chunk_size)
         room = block - (position + skipped) % block
         if room < chunk and block < settings.max_seq_len:
             skipped += room
-        reached = position + skipped + chunk
+        reached = max(reached, position + skipped + chunk)
         position = min([position + chunk, *(edge for edge in edges if edge > position)])
     return reached, skipped
 
 
 class NpuRunner(device.NpuDevice):
-    def __init__(self, decoder: VendorDecoder, settings: Decoder) -> None:
-        self._decoder, self._settings = decoder, settings
+    def __init__(self, decoder: VendorDecoder, settings: Decoder, image_chunks: list[int]) -> None:
+        self._decoder, self._settings, self._image_chunks = decoder, settings, image_chunks
         self.batch_size = settings.batch_size
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
@@ -129,11 +132,14 @@ class NpuRunner(device.NpuDevice):
     def _blocks_needed(self, job: Job, length: int) -> int:
         """Also refuses a prompt that cannot run, and lowers `max_length` to fit the cache."""
         settings, prompt = self._settings, job.prompt
-        if any(p.bidirectional and p.end > length for p in prompt.placeholders):
+        # A decode step neither looks ahead, nor adds an image's deepstack rows.
+        unread = [p for p in prompt.placeholders if p.end > length]
+        has_image = any(isinstance(p.content, TiledImage) for p in unread)
+        if any(p.bidirectional for p in unread) or (has_image and settings.deepstack_layers):
             raise RequestError("target npu gives outputs only from the last image on; list those")
         if prompt.placeholders and not self._decoder.takes_embeddings:
             raise RequestError("inputs_embeds needs 'use_inputs_embeds: true' in the recipe on npu")
-        needed, skipped = _prefill_slots(length, prompt.placeholders, settings)
+        needed, skipped = _prefill_slots(length, prompt.placeholders, settings, self._image_chunks)
         needed = max(needed, len(prompt.token_ids) + skipped)
         slots = min(settings.max_seq_len, self._usable_blocks * settings.kvcache_block_size)
         if needed > slots:
@@ -193,6 +199,8 @@ class NpuRunner(device.NpuDevice):
         rows = [sequence.row for sequence in batch if sequence.row]
         tokens = [seq.tokens[len(row.tokens)] for seq, row in zip(batch, rows, strict=True)]
         size = min(size for size in self._settings.decoder_batch_sizes if size >= len(rows))
+        if self._decoder.is_recurrent:  # its graphs update every row's state
+            size = self.batch_size
         padding = [BatchRow(row.index) for row in self._idle_rows[: size - len(rows)]]
         padding_block = self._padding_block(rows + padding)
         results = self._decoder.decode(rows + padding, tokens + [0] * len(padding), padding_block)
