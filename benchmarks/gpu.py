@@ -34,7 +34,7 @@ def ours(source: Path, weights: str | None) -> tuple[Any, int]:
     outcome = rbln_cli.compile("gemma3", output=output, target="cuda", overrides=keys)
     before = torch.cuda.memory_allocated()
     model: Any = rbln_cli.load(outcome)
-    cache = sum(c.keys.nbytes * 2 for c in model.runner.executor.caches["paged_attention"])
+    cache = sum(c.keys.nbytes * 2 for c in model.runner.executor.caches.kv.values())
     return model, torch.cuda.memory_allocated() - before - cache
 
 

@@ -161,7 +161,7 @@ def smolvlm(**changes):
     sizes = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
     # In optimum-rbln's transformers its own class needs torchvision.
     is_missing = getattr(tf.SmolVLMImageProcessorPil, "is_dummy", False)
-    images = tf.Idefics3ImageProcessorPil if is_missing else tf.SmolVLMImageProcessorPil
+    images = Idefics3ImageProcessorPil if is_missing else tf.SmolVLMImageProcessorPil
     parts = Parts(images(**sizes), byte_level_tokenizer(), image_seq_len=9)
     return tf.SmolVLMForConditionalGeneration(config), parts
 
@@ -229,7 +229,8 @@ GEMMA4_SMALL = {
     "vocab_size_per_layer_input": 386,
 }
 GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-GEMMA4_LARGE |= {"use_bidirectional_attention": "vision"}
+GEMMA4_LARGE |= {"use_bidirectional_attention": "vision", "num_hidden_layers": 4}
+GEMMA4_LARGE |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4_MOE = GEMMA4_LARGE | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
 GEMMA4_MOE |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22}
 GEMMA4_TOWER = TOWER | {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 150}
@@ -472,6 +473,9 @@ def save(family, folder, shard_size="1GB", **changes):
     torch.manual_seed(0)  # some vectors start out random, and `randomize` only adds to them
     model, processor = (FAMILIES | OTHERS)[family](**changes)
     randomize(model.named_parameters())
+    for name, tensor in model.named_parameters() if family.startswith("gemma4") else ():
+        if name.endswith("q_norm.weight"):  # its scores are scaled by this alone
+            tensor.data *= len(tensor) ** -0.5
     if family.startswith("qwen") and family in ANY_SHAPE:  # so that no reply has an image token
         model.lm_head.weight.data[model.config.image_token_id] = 0
     if family.startswith(("gemma3", "gemma4")):

@@ -35,7 +35,7 @@ IMAGE_KNOWN = words("""
     image_processor_type feature_extractor_type processor_class default_to_square data_format
     input_data_format device return_tensors disable_grouping image_seq_length return_row_col_info
     do_reduce_labels ensure_multiple_of aspect_ratio_setting do_pad pad_size size_divisor
-    do_center_crop crop_size _valid_processor_keys video_sampling
+    do_center_crop crop_size size _valid_processor_keys video_sampling
 """)
 # The figures among these repeat config.json's, and transformers fails where they disagree.
 PROCESSOR_KNOWN = words("""

@@ -131,7 +131,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         rows.append((kind, cache["format"], *counts, _size(pool)))
     if cache and (states := cache.get("states")):
         kind = f"recurrent, {states['snapshots']} snapshots"
-        rows.append((kind, "float32", states["layers"], states["num_states"], "-", _size(states)))
+        counts = states["layers"], states["num_states"], "-"
+        rows.append((kind, states.get("format", "float32"), *counts, _size(states)))
     _print_section(rows, ("KV cache", "Format", "Layers", "Blocks", "Block size", "Size"), right=4)
 
     rows = [

@@ -106,6 +106,7 @@ class Qwen25Tower(QwenTower):
         window = tower.window_size // tower.spatial_merge_size // tower.patch_size
         layer = _layer(tower, QWEN25_MLP, rms_offset=0.0)
         super().__init__(config, layer, bias=False, window=window)
+        self.hf_class = "Qwen2_5_VisionTransformerPretrainedModel"
         self.global_layers = tower.fullatt_block_indexes
         self.merger = Merger(tower, QWEN25_MERGER, RMSNorm(tower.hidden_size, EPS, 0.0))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,11 +18,13 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.escaping import unescape
 from rbln_cli.prompt.images.loading import LoadedImage
-from rbln_cli.prompt.images.processors.base import PatchProcessor
 from rbln_cli.prompt.inputs import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.rendering import Renderer
+
+if TYPE_CHECKING:
+    from rbln_cli.prompt.images.processors.base import PatchProcessor
 
 # Print that is legible at all stays so at half its size, but seldom below. In a smaller image than
 # this, there is little of it.
@@ -56,8 +58,7 @@ class PromptBuilder(Preprocessor):
         vision = self._vision
         if not (max_tokens and vision and vision.patches):
             return self
-        processor = self._image_processor
-        assert isinstance(processor, PatchProcessor)
+        processor = cast("PatchProcessor", self._image_processor)
         if max_tokens < processor.min_budget:
             least = processor.min_budget
             raise RequestError(f"max_image_tokens must be {least} or more for this model")

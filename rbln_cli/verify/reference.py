@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.utils.quantization_config import Mxfp4Config
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.prompt.images.loading import LoadedImage
@@ -50,6 +51,8 @@ class Reference:
                 k: stored[k] for k in _SIZE_OPTIONS if stored.get(k) is not None
             }
         if ours.manifest.vision and (patches := ours.manifest.vision.patches):
+            for key in ("min_pixels", "max_pixels"):  # the budget's `size` takes these in
+                self._image_options.pop(key, None)
             self._image_options |= _budget_options(ours, patches.default_tokens)
         self.model: Any = None
         self.sentence_model: Any = None
@@ -59,6 +62,9 @@ class Reference:
         soft_cap = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         if soft_cap or self.recipe.get("output_attentions"):  # SDPA supports neither
             options["attn_implementation"] = "eager"
+        options["experts_implementation"] = "eager"  # the grouped one takes only some sizes
+        if (getattr(self.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
         if self.has_sentence_files and sentence_model.is_installed():
             with reference_errors(f"sentence-transformers cannot load {self.folder}"):
                 self.sentence_model = sentence_model.load(self.folder, options, self.recipe)
@@ -67,6 +73,9 @@ class Reference:
         with reference_errors(f"transformers cannot load {self.folder}"):
             loader = self._model_class().from_pretrained
             self.model = loader(self.folder, trust_remote_code=False, **options).eval()
+        if "quantization_config" in options:  # transformers 5.15 unpacks MXFP4 to bfloat16
+            for weight in self.model.parameters():
+                weight.data = weight.data.to(options["dtype"])
 
     def _model_class(self) -> Any:
         declared = (self.config.architectures or [""])[0]
@@ -241,8 +250,7 @@ def _budget_options(ours: LoadedModel[Any], max_tokens: int) -> dict[str, Any]:
     if not isinstance(processor, QwenVlProcessor):
         return {"max_soft_tokens": max_tokens}
     least, most = processor.areas(max_tokens)
-    size = {"shortest_edge": least, "longest_edge": most}
-    return {"size": size, "min_pixels": None, "max_pixels": None}
+    return {"size": {"shortest_edge": least, "longest_edge": most}}
 
 
 def _load_tokenizer(folder: Path, **tokens: str) -> Any:

@@ -17,13 +17,21 @@ def test_the_sliding_pool_does_not_grow_with_the_context(recipe):
     assert long[0].size_bytes == 4 * short[0].size_bytes and long[1] == short[1]
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_the_estimate_covers_states_and_caches_of_several_shapes(family, load):
+    model = load(family, batch_size=2, kvcache_block_size=16)
+    parts, caches = plan_memory(model.manifest).parts, model.runner.executor.caches
+    for part, names in (("kv_cache", ("keys", "values")), ("states", ("states",))):
+        reserved = sum(cache[name].nbytes for cache in caches for name in names if name in cache)
+        assert parts.get(part, 0) == reserved
+
+
 def test_the_estimate_of_the_cache_is_what_is_reserved(load):
     model = load(
         "gemma3_text", batch_size=3, kvcache_block_size=16, quantization={"kv_caches": "fp8"}
     )
     reserved = sum(
-        cache["keys"].nbytes + cache["values"].nbytes
-        for cache in model.runner.executor.caches["paged_attention"]
+        cache["keys"].nbytes + cache["values"].nbytes for cache in model.runner.executor.caches
     )
     assert plan_memory(model.manifest).parts["kv_cache"] == reserved
 

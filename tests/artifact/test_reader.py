@@ -29,6 +29,17 @@ def test_each_truncated_or_missing_file_is_named(own_artifact):
     assert rbln_cli.load(folder).generate("Hi", max_new_tokens=1).token_ids
 
 
+@pytest.mark.parametrize(
+    ("family", "version"),
+    [
+        *[(family, 1) for family in ("llama", "smollm3", "smolvlm", "bart")],
+        *[(family, 2) for family in ("llama_yarn", "phi3", "granite", "mixtral", "qwen2_5_vl")],
+    ],
+)
+def test_format_2_is_written_only_where_the_first_release_would_go_wrong(family, version, load):
+    assert load(family).manifest.format_version == version
+
+
 def test_a_newer_format_names_both_versions(own_artifact):
     folder = own_artifact("llama")
     newer = {"format_version": 7, "decoder": "new", "caches": []}

@@ -27,6 +27,15 @@ ADDED = {
     "rms_norm": {"residual"},
     "layer_norm": {"residual"},
     "attention": {"quantized"},
+    "lookup": {"format", "scales"},
+    "experts": {
+        "gate_up",
+        "gate_up_bias",
+        "input_factors",
+        "format",
+        "down_format",
+        "intermediate_size",
+    },
 }
 # Keys of a recipe that say where its files go, or that are other spellings of recorded keys.
 NEVER_RECORDED = {
@@ -44,6 +53,7 @@ def test_the_table_of_operands_matches_the_definitions():
     }
     del definitions["slice_columns"]  # compiled to a view
     definitions["linear"].remove("axes")  # applied when the weight is packed
+    definitions["experts"] -= {"gate", "up", "gate_bias", "up_bias"}  # packed together
     expected = {kind: names | ADDED.get(kind, set()) for kind, names in definitions.items()}
     assert {kind: set(" ".join(known).split()) for kind, known in OPERANDS.items()} == expected
     assert set(CHOICES["activation"]) == set(ops.ACTIVATIONS)
@@ -53,6 +63,7 @@ def test_the_table_of_operands_is_what_the_compiler_writes(recipe):
     int8, int4 = ({"quantization": {"weights": weights}} for weights in ("int8", "int4"))
     cases = [(family, {}) for family in (*tiny.FAMILIES, *tiny.OTHERS)]
     cases += [("gemma3", int4 | {"vision_tower": int8}), ("clip", {"output_attentions": True})]
+    cases += [("mixtral", int4), ("gemma4_text", int8)]
     written = {("layer_norm", "inputs", "residual")}  # fused if it arises, as in no family yet
     for family, keys in cases:
         for graphs in rbln_cli.compile(recipe(family, **keys), dry_run=True).graphs.values():
@@ -91,7 +102,7 @@ def test_the_reader_knows_the_keys_of_the_recipe_schema():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda op: op.update(kind="experts"), "the kind 'experts' in op 3"),
+        (lambda op: op.update(kind="wavelet"), "the kind 'wavelet' in op 3"),
         (lambda op: op["inputs"].update(mask=0), "the linear input 'mask' in op 3"),
         (lambda op: op["tensors"].update(zeros="norm.weight"), "the linear tensor 'zeros' in op 3"),
         (lambda op: op["attributes"].update(clip=8), "the linear attribute 'clip' in op 3"),

@@ -72,8 +72,8 @@ def test_a_wrong_tensor_is_named(change, cause, own_checkpoint, load):
             "SequenceClassification.*not supported",
         ),
         (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "dynamic",
+            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+            "rotates whole heads",
         ),
         ({"hidden_act": "mish"}, "mish"),
         ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),

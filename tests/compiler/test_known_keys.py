@@ -85,7 +85,16 @@ def test_the_processors():
             theirs,
             processor_config.IMAGE_KNOWN | set(IMAGE_PROCESSORS[image_processor].__struct_fields__),
         )
-    for kind in ("Gemma3", "Idefics3", "LlavaNext", "Blip2", "ColPali", "CLIP"):
+    for kind in (
+        "Gemma3",
+        "Idefics3",
+        "LlavaNext",
+        "Blip2",
+        "ColPali",
+        "CLIP",
+        "Qwen3VL",
+        "Gemma4",
+    ):
         theirs = inspect.signature(getattr(tf, f"{kind}Processor")).parameters
         assert_classified(theirs, processor_config.PROCESSOR_KNOWN | {"tokenizer", "kwargs"})
 

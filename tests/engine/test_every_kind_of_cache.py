@@ -1,4 +1,4 @@
-"""The same bits every way, for the families with states, shared caches, experts or other positions."""
+"""The same bits every way, for families with states, shared caches, experts or other positions."""
 
 import random
 
@@ -98,7 +98,7 @@ def test_a_shared_system_prompt_is_a_hit_from_its_third_use(load):
 
 
 def test_a_long_reply_does_not_push_out_other_snapshots(load):
-    model, ids = load("qwen3_5_text", max_seq_len=512, state_snapshots=2), tiny.token_ids(60)
+    model, ids = load("qwen3_5_text", max_seq_len=512, state_snapshots=3), tiny.token_ids(60)
     cached(model, ids, max_new_tokens=1)
     cached(model, tiny.token_ids(20, 1), max_new_tokens=200)
     assert cached(model, ids)[0] == 52

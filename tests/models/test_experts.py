@@ -11,6 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import rbln_cli
 from rbln_cli.errors import RecipeError
+from rbln_cli.verify.check import verify
 from tests import oracle, tiny
 
 IDS = tiny.token_ids(20)
@@ -61,7 +62,10 @@ def test_mxfp4_matches_transformers_widening_of_it(tmp_path, load):
 
     rewrite(folder, quantized)
     tiny.amend(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
-    oracle.assert_matches(load(folder), theirs, prompt_token_ids=IDS)
+    model = load(folder)
+    oracle.assert_matches(model, theirs, prompt_token_ids=IDS)
+    report = verify(model)
+    assert report.ok and report.max_abs_diff < oracle.TOLERANCE, report
 
 
 def test_a_step_reads_only_the_chosen_experts(load, reference, monkeypatch):

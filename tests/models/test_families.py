@@ -124,7 +124,7 @@ def test_a_context_of_several_attention_spans_matches(family, load, reference):
     ],
     ids=["float16", "bfloat16", "int8", "int4", "fp8 cache"],
 )
-@pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2", "qwen3_5", "qwen3_vl", "gemma4"])
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "blip2", "qwen3_vl", "gemma4"])
 def test_narrow_formats_stay_close(family, keys, max_error, load, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint(family), [tiny.image(), "What is it?"])
     ids, ours = oracle.our_logits(load(family, **keys), tiny.token_ids(8), messages=messages)
@@ -132,16 +132,28 @@ def test_narrow_formats_stay_close(family, keys, max_error, load, reference, che
     assert 1e-5 < (ours - theirs).std() / theirs.std() < max_error
 
 
-@pytest.mark.parametrize(("weights", "max_error"), [("int8", 0.05), ("int4", 0.25)])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_5_moe", "gemma4_moe", "phi3"])
-def test_most_positions_of_a_quantized_model_stay_close(
-    family, weights, max_error, load, reference
-):
-    """Rounding can tip a router's close choice, and such a position is then far off."""
-    model = load(family, quantization={"weights": weights})
-    ids, ours = oracle.our_logits(model, [11, 12], prompt_token_ids=tiny.token_ids(50))
-    theirs = oracle.their_logits(reference(family), ids)
-    assert 1e-5 < np.median((ours - theirs).std(axis=1)) / theirs.std() < max_error
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5", {}),
+        ("phi3", {}),
+        *[(name, {"num_experts_per_tok": 5}) for name in ("mixtral", "gpt_oss", "qwen3_5_moe")],
+        ("gemma4_moe", {"top_k_experts": 5}),
+    ],
+)
+def test_quantized_states_and_experts_stay_as_close(family, changes, load, tmp_path):
+    """Some random models magnify any error, so ours is measured against what rounding the weights
+    to bfloat16 costs transformers. The limits above are 6 and 30 times that, for Gemma 3. Every
+    expert is chosen, because rounding can tip a router's close choice."""
+    source = tiny.save(family, tmp_path, **changes)
+    ids, model = tiny.token_ids(50), tiny.load_reference(source)
+    theirs = oracle.their_logits(model, ids)
+    for matrix in (tensor for tensor in model.parameters() if tensor.ndim > 1):
+        matrix.data = matrix.data.bfloat16().float()
+    unit = (oracle.their_logits(model, ids) - theirs).std()
+    for weights, times in (("int8", 6), ("int4", 30)):
+        ours = load(source, quantization={"weights": weights}).forward(prompt_token_ids=ids).logits
+        assert unit < (ours - theirs).std() < times * unit, weights
 
 
 @pytest.mark.parametrize(

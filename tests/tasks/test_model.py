@@ -19,7 +19,13 @@ IDS = tiny.token_ids(21)
 
 def test_every_public_name_resolves_and_every_setting_is_typed():
     assert all(getattr(rbln_cli, name) for name in rbln_cli.__all__)
-    assert set(Settings.__annotations__) == {"system", "adapter", "json_schema", *SAMPLING_KEYS}
+    assert set(Settings.__annotations__) == {
+        "system",
+        "adapter",
+        "json_schema",
+        "max_image_tokens",
+        *SAMPLING_KEYS,
+    }
     assert tuple(SearchFields.__annotations__) == SAMPLING_KEYS + SEARCH_KEYS
 
 

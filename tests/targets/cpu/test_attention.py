@@ -54,6 +54,7 @@ def paged(isa, qkv, head_dim, cuts, block=16, window=None, format="float32", end
         (37, 4, 2, 10, 5, 8),
         (290, 9, 3, 64, 16, None),
         (300, 2, 1, 256, 32, 33),
+        (260, 2, 1, 512, 7, None),
     ],
 )
 def test_paged_attention_matches_its_twin(

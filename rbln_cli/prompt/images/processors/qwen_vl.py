@@ -6,7 +6,6 @@ from typing import Annotated
 from msgspec import Meta, field
 
 from rbln_cli.artifact.manifest import Vision
-from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.processors.base import (
     Channels,
     Image,
@@ -18,7 +17,6 @@ from rbln_cli.prompt.images.processors.base import (
 )
 
 Area = Annotated[int, Meta(ge=1, le=1 << 40)]
-MAX_ASPECT_RATIO = 200  # as in transformers
 
 
 class QwenVlProcessor(PatchProcessor, frozen=True, kw_only=True):
@@ -65,11 +63,6 @@ class QwenVlProcessor(PatchProcessor, frozen=True, kw_only=True):
 
     def grid(self, image: Image, side: int, budget: int) -> tuple[int, int]:
         width, height = image.size
-        if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-            raise RequestError(
-                f"an image of {width} by {height} pixels is more than {MAX_ASPECT_RATIO} times as "
-                "long as it is broad, which this model does not take; crop it or pad it"
-            )
         least, most = self.areas(budget)
         rows, columns = round(height / side), round(width / side)
         if rows * columns * side**2 > most:

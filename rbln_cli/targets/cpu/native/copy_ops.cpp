@@ -42,7 +42,8 @@ Op lookup(Args args) {
       };
       switch (format) {
         case Format::int8:
-          return fill([&](int i) { return int8_t(bytes[i]) * scales[id_of(row) * groups + i / kGroup]; });
+          return fill(
+              [&](int i) { return int8_t(bytes[i]) * scales[id_of(row) * groups + i / kGroup]; });
         case Format::bfloat16:
           return fill([&](int i) { return std::bit_cast<float>(uint32_t{halves[i]} << 16); });
         case Format::float16:
@@ -99,7 +100,8 @@ Op merge_rows(Args args) {
       for (int i = 0; i < count; ++i) {
         const float* part = from[index.integer(row) + i];
         if (average) {
-          for (int column = 0; column < from.width; ++column) merged[column] += part[column] / count;
+          for (int column = 0; column < from.width; ++column)
+            merged[column] += part[column] / count;
         } else {
           std::copy_n(part, from.width, merged + i * from.width);
         }

@@ -1,6 +1,6 @@
-// A mixture of experts. Rows are grouped by the experts that they chose, and each group goes through
-// the linear kernel, so an expert that no row chose is never read. A row's experts are added up in
-// the order of their numbers, and so its result does not depend on the other rows.
+// A mixture of experts. Rows are grouped by the experts that they chose, and each group goes
+// through the linear kernel, so an expert that no row chose is never read. A row's experts are
+// added up in the order of their numbers, and so its result does not depend on the other rows.
 #include "ops.h"
 
 namespace rbln {

@@ -170,7 +170,8 @@ Op scale(Args args) {
 }
 
 Op clamp(Args args) {
-  const float low = *args.tensor<const float>("low", 1), high = *args.tensor<const float>("high", 1);
+  const float low = *args.tensor<const float>("low", 1),
+              high = *args.tensor<const float>("high", 1);
   return map_elements(args, [=](float x) { return std::min(std::max(x, low), high); });
 }
 

@@ -1,6 +1,6 @@
-// The two ops of a gated DeltaNet layer, in float32. Both take a sequence's rows one at a time, so a
-// row's result has the same bits wherever a chunk ends. A decode step is bound by moving the state,
-// and a prefill by the FMA units.
+// The two ops of a gated DeltaNet layer, in float32. Both take a sequence's rows one at a time, so
+// a row's result has the same bits wherever a chunk ends. A decode step is bound by moving the
+// state, and a prefill by the FMA units.
 #pragma once
 
 #include "rowwise.h"

@@ -43,8 +43,8 @@ void norm(const Norm& op, ThreadPool& pool) {
   });
 }
 
-// Rotates each head's pairs (start + i, start + i + half), and copies the rest of the head. A row of
-// `angles` holds the cosines, then the sines.
+// Rotates each head's pairs (start + i, start + i + half), and copies the rest of the head. A row
+// of `angles` holds the cosines, then the sines.
 void rotary(Rows x, Rows angles, int head_dim, int start, Rows out, ThreadPool& pool) {
   const int half = angles.width / 2;
   for_each_row(x, pool, [&](int row) {
