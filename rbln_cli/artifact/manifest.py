@@ -43,7 +43,9 @@ class Module(Strict, frozen=True, kw_only=True):
     format: str
     weights_bytes: Offset
     activation_bytes: Offset  # what a step touches, unless it wants every row's logits
-    unread: list[str] = []  # linears that no output depends on, which an adapter may still change
+    # Linears that no output depends on, which an adapter may still change. A name that ends in a
+    # dot stands for all that start with it.
+    unread: list[str] = []
     lookup_bytes: Offset = 0  # of the weights: tables that stay on disk, but for the rows in use
 
     def path(self, name: str) -> str:
@@ -95,6 +97,8 @@ class Decoder(Strict, frozen=True, kw_only=True):
             parse_budget(self.memory_budget, 1)
         if any(cache.window and cache.kind != "paged" for cache in self.caches):
             raise ValueError("only a paged cache has a window")
+        if (self.position_axes == 2) != bool(self.long_rope_after):
+            raise ValueError("LongRoPE, and nothing else, has two position axes")
 
 
 class Text(Strict, frozen=True, kw_only=True):

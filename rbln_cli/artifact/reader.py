@@ -210,7 +210,7 @@ class Artifact:
         for number, op in enumerate(graph.ops):
             if unknown := find_unknown(op):
                 raise self.unknown(name, f"{unknown} in op {number}")
-        return format1.with_cache_numbers(graph) if self.manifest.format_version == 1 else graph
+        return format1.with_cache_numbers(graph)
 
     def all_graphs(self) -> dict[str, dict[str, Graph]]:
         """By role and name. The vendor's graphs are opaque, and are left out."""

@@ -130,6 +130,8 @@ def read_lora(
             pairs.setdefault(match[1], {})[match[2]] = tensor
     shapes = {_POOLER: None, **shapes}
     layers = {module: _layer_name(module, shapes, prefixes) for module in pairs}
+    left_out = tuple(name for name in shapes if name.endswith("."))
+    shapes |= {layer: None for layer in layers.values() if f"{layer}.".startswith(left_out)}
     if unknown := [module for module, layer in layers.items() if layer not in shapes]:
         raise refuse(
             f"changes layers that this model lacks or cannot adapt: {listing(unknown)}; check "

@@ -119,12 +119,13 @@ def _plan_module(
     }
     linears = {name for name, part in module.named_modules(prefix=role) if isinstance(part, Linear)}
     used = {name for parts in weights.parts.values() for name in parts}
+    left_out = [start for start in base.model.left_out if start.startswith(f"{role}.")]
     activation_bytes = max(touched_bytes(graph, batch_size) for graph in graphs.values())
     if role == "vision" and base.vision and base.vision.patches:  # an image touches only its rows
         share = base.vision.patches.default_tokens / base.vision.tokens_per_tile
         activation_bytes = int(activation_bytes * share)
     entry = Module(
-        unread=sorted(linears - used),
+        unread=sorted(linears - used) + left_out,
         folder=base.model.folders[role],
         graphs=list(graphs),
         parameters=sum(parameter.numel() for parameter in module.parameters()),

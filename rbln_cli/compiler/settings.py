@@ -19,7 +19,7 @@ from rbln_cli.recipe.schema import Recipe, VisionTower
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
 MAX_HEAD_DIM = 512
-SNAPSHOTS_PER_REQUEST = 3  # engine/state_cache.py says which
+SNAPSHOTS_PER_REQUEST = 3  # the most useful of those that engine/state_cache.py lists
 MAX_STEP_ROWS = 1 << 16
 _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
 _NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)

@@ -70,6 +70,9 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """None if there is nothing to do, or nothing until an image or a token mask is ready."""
+        if self.kv_cache.states:
+            for seq in self.running:  # a step that was interrupted never completed
+                self.kv_cache.states.roll_back(seq)
         self._admit_for_fairness()
         decodes = []
         for seq in list(self.running):

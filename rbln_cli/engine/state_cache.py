@@ -2,11 +2,13 @@
 
 A state stands for a whole prefix, and cannot be cut back to a shorter one. So a step reads one
 state and writes another, which lets the step be taken back. A state that ends on a block's edge can
-stay behind as a snapshot, under that block's hash. A sequence leaves at most three:
+stay behind as a snapshot, under that block's hash. A sequence leaves one:
 
 - near the end of its prompt, where the next turn of a chat will part from it;
 - where its prompt parted from the keys and values in the cache, as after a shared system prompt;
-- at the last edge that it reached, for a preemption or a chat that keeps the reply as it was.
+- at the last edge that it reached, for a preemption or a chat that keeps the reply as it was;
+- in a server, three quarters of the way through a long prompt, since a preemption by a short
+  request evicts the keys and values after that, and the later snapshots are no use without them.
 
 Snapshots live in the states that nothing is using, and the least recently used is replaced first.
 """
@@ -18,6 +20,7 @@ from rbln_cli.engine.sequence import NO_BLOCK, Sequence
 
 # A template may open a reply with tokens, such as an empty thought, that it drops from the history.
 PROMPT_TAIL = 8
+LONG_PROMPT = 256  # a shorter one is quick to compute again
 
 
 class StateCache:
@@ -35,13 +38,16 @@ class StateCache:
         seq.state = self._snapshot(seq, num_hits) if num_hits else None
         if seq.state is not None:
             self.pool.add_ref(seq.state)
-        tail = (len(seq.token_ids) - PROMPT_TAIL) // size
-        seq.snapshot_positions = sorted({n * size for n in (num_shared, tail) if n > num_hits})
+        length = len(seq.token_ids)
+        counts = {num_shared, (length - PROMPT_TAIL) // size}  # of blocks
+        if seq.group and length >= LONG_PROMPT and seq.num_cached_tokens is None:
+            counts.add(length * 3 // 4 // size)
+        seq.snapshot_positions = sorted(count * size for count in counts if count > num_hits)
         seq.latest_snapshot = None
 
     def begin_step(self, seq: Sequence) -> None:
-        if seq.next_state is None:  # or else an interrupted step has left one
-            seq.next_state = self.pool.allocate()
+        assert seq.next_state is None
+        seq.next_state = self.pool.allocate()
 
     def table(self, seq: Sequence) -> "array[int]":
         """For an executor: the state that this step reads, and the one that it writes."""

@@ -68,7 +68,9 @@ def with_windows(text: TextConfig, config: Any, layer_types: list[str] | None = 
     """Gives each layer the sliding window, and the RoPE, of its type."""
     sizes = {"full_attention": None, "sliding_attention": config.sliding_window}
     windows = [sizes[layer_type] for layer_type in layer_types or config.layer_types]
-    ropes = {size: read_rope(config, text.layer.head_dim, size, True) for size in set(windows)}
+    head_dim = text.layer.head_dim
+    is_partial = bool(text.layer.rope and text.layer.rope.width < head_dim)
+    ropes = {size: read_rope(config, head_dim, size, is_partial) for size in set(windows)}
     return text.with_layers(lambda n, _: {"window": windows[n], "rope": ropes[windows[n]]})
 
 

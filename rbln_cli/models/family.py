@@ -1,5 +1,6 @@
 """What a family hands to the compiler."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -89,6 +90,7 @@ class TorchModel(nn.Module):
         fallbacks: Mapping[str, tuple[str, ...]] = {},
         embedding: Embedding | None = None,
         interpolation: Literal["never", "when asked", "always"] = "never",
+        left_out: Sequence[str] = (),
         notes: Sequence[str] = (),
     ) -> None:
         """Our name for a tensor is its role (decoder, text or vision), then its path in there.
@@ -98,6 +100,7 @@ class TorchModel(nn.Module):
         - `unused` is a regex for tensors that a checkpoint may hold and the model does not read.
         - `fallbacks` list the names to try for a missing tensor. An empty list means zeros.
         - `interpolation` says when the tower takes another size than it was trained on.
+        - `left_out` are the starts of more such names, of layers that an adapter too may hold.
         - `notes` tell the user what the compile leaves out of the checkpoint.
         """
         super().__init__()
@@ -106,7 +109,8 @@ class TorchModel(nn.Module):
         self.folders = {role: submodules.get(role, ("",))[0] for role in self.roles}
         self.classes = {role: name for role, (_, name) in submodules.items()}
         self.prefixes, self.fallbacks = dict(prefixes), fallbacks
-        self.unused = f"{_NEVER_READ}|{unused}"
+        self.left_out = left_out
+        self.unused = "|".join([_NEVER_READ, unused, *(f"{re.escape(s)}.*" for s in left_out)])
         self.embedding, self.interpolation, self.notes = embedding, interpolation, notes
         self.tie: tuple[str, str] | None = None  # a tied head's name, then its token table's
         if decoder and decoder.lm_head is None:

@@ -33,7 +33,7 @@ EXPERTS = {
     "dense_update_norm": "post_feedforward_layernorm_1",
     "experts_update_norm": "post_feedforward_layernorm_2",
 }
-_AUDIO = r"decoder\.(audio_tower|embed_audio)\..*"
+AUDIO = ("decoder.audio_tower.", "decoder.embed_audio.")
 
 
 class Gemma4Layer(Layer):
@@ -129,6 +129,7 @@ def read_config(config: Any) -> TextConfig:
         window = config.sliding_window if types[number] == "sliding_attention" else None
         fields = {"window": window, "head_dim": own.head_dim, "kv_heads": own.num_key_value_heads}
         fields["rope"] = read_rope(config, own.head_dim, window)
+        # As in each class's forward: only the unified model's images look ahead in every layer.
         fields["causal_images"] = not (window or is_unified)
         if number >= first_sharing:
             fields["shares_kv_of"] = max(
@@ -154,7 +155,8 @@ def build(config: Any, family: Family) -> TorchModel:
     decoder = Gemma4Decoder(text, config.tie_word_embeddings)
     # Checkpoints keep the k and v of the layers that share, which transformers ignores too.
     sharing = [n for n, layer in enumerate(decoder.config.layers) if layer.shares_kv_of is not None]
-    unused = [_AUDIO, *(rf"decoder\.layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in sharing)]
+    parts = ("k_proj", "v_proj", "k_norm", "v_norm")
+    shared = [f"decoder.layers.{n}.self_attn.{part}." for n in sharing for part in parts]
     vision, submodules = None, {}
     if getattr(config, "vision_config", None):
         vision = UnifiedEmbedder(config) if "unified" in family.model_type else Gemma4Tower(config)
@@ -168,6 +170,6 @@ def build(config: Any, family: Family) -> TorchModel:
         decoder=decoder,
         vision=vision,
         submodules=submodules,
-        unused="|".join(unused),
+        left_out=[*AUDIO, *shared],
         notes=[note] if getattr(config, "audio_config", None) else [],
     )

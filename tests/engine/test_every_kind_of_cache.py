@@ -1,6 +1,7 @@
 """The same bits every way, for families with states, shared caches, experts or other positions."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -141,3 +142,28 @@ def test_a_reply_that_passes_long_ropes_trained_length_matches_transformers(load
         assert abs(step.logprob - theirs.max()) < oracle.TOLERANCE
         ids = [*ids, step.token_id]
     assert len(ids) == 70
+
+
+def test_an_interrupted_step_gives_its_states_back(load, monkeypatch):
+    model = load("qwen3_5_text", state_snapshots=0)
+    requests = [EXACT | {"prompt_token_ids": tiny.token_ids(6, seed)} for seed in range(2)]
+    replies = [model.prepare(model.parse(request)) for request in requests]
+    for group, reply in enumerate(replies, 1):
+        reply.group = group
+        model.submit(reply)
+    for _ in range(5):
+        model.step()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model.runner.executor, "run", Mock(side_effect=KeyboardInterrupt))
+        model.step()
+    for reply, request in zip(replies, requests, strict=True):
+        model.finish(reply)
+        assert answer(reply.completion()) == cold(model, request)
+
+
+def test_a_served_long_prompt_keeps_a_snapshot_well_before_its_end(load):
+    model, ids = load("qwen3_5_text", max_seq_len=512), tiny.token_ids(400)
+    reply = model.prepare(model.parse(EXACT | {"prompt_token_ids": ids}))
+    reply.group = 1
+    list(model.pieces(reply))
+    assert cached(model, ids[:350])[0] == 300

@@ -184,3 +184,10 @@ def test_graphs_share_one_copy_of_the_weights(recipe):
     }
     stored = load_file(outcome.path / "language_model/weights.safetensors")
     assert not any("lm_head" in name for name in stored)
+
+
+def test_partial_rope_on_the_sliding_layers_is_refused(tmp_path, load):
+    ropes = tiny.GEMMA["rope_parameters"]
+    sliding = {"sliding_attention": ropes["sliding_attention"] | {"partial_rotary_factor": 0.5}}
+    with pytest.raises(RecipeError, match="rotates whole heads"):
+        load(tiny.save("gemma3_text", tmp_path, rope_parameters=ropes | sliding))

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import rbln_cli
+from rbln_cli.artifact.lora import WEIGHTS
 from rbln_cli.artifact.memory import plan_memory
 from tests import oracle, tiny
 from tests.models.test_experts import rewrite
@@ -39,6 +41,19 @@ def test_audio_is_left_out_with_a_note(own_checkpoint, recipe, rbln, reference):
     assert "audio tensors are left out" in rbln("compile", path).stderr
     model = rbln_cli.load(rbln_cli.compile(path).path)
     oracle.assert_matches(model, reference("gemma4"), prompt_token_ids=tiny.token_ids(20))
+
+
+def test_an_adapter_may_hold_layers_that_are_left_out(checkpoint, load, tmp_path):
+    adapter = tiny.save_adapter(
+        checkpoint("gemma4"), tmp_path, target_modules=r".*language.*v_proj"
+    )
+    theirs, path = tiny.load_reference(checkpoint("gemma4"), adapter), tmp_path / WEIGHTS[0]
+    tensors = load_file(path)
+    for layer in ("language_model.layers.4.self_attn.v_proj", "audio_tower.output_proj"):
+        for matrix in "AB":
+            tensors[f"base_model.model.model.{layer}.lora_{matrix}.weight"] = torch.ones(4, 4)
+    save_file(tensors, path)
+    oracle.assert_matches(load("gemma4"), theirs, adapter=adapter, prompt_token_ids=[11, 12, 13])
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_vl"])
