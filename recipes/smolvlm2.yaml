@@ -13,10 +13,11 @@ image:
 generation:
   max_new_tokens: 512
 
+# An int8 decoder strays too far on images for `rbln verify` to pass, so it keeps 16 bits.
 targets:
   cpu:
-    quantization: {weights: int8}
-    # The tower is much of the wait for a first word. `rbln verify` shows what int8 costs.
+    dtype: float16
+    # The tower is most of the wait for a first word.
     vision_tower: {quantization: {weights: int8}}
   cuda:
-    quantization: {weights: int8}
+    dtype: bfloat16

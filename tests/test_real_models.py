@@ -15,9 +15,10 @@ import transformers as tf
 from PIL import Image
 
 import rbln_cli
+from benchmarks.common import downloaded
 from examples.train_adapter import STYLES, train
 from rbln_cli.verify.check import verify
-from tests import oracle_tasks, tiny
+from tests import oracle, oracle_tasks, tiny
 
 pytestmark = pytest.mark.real
 
@@ -48,6 +49,24 @@ def test_smolvlm_s_split_tiles_equal_its_processor_s(cat, here):
     assert ours.token_ids == theirs["input_ids"][0].tolist() and len(ours.tiles) == 13
     assert np.array_equal(
         [tile.values() for tile in ours.tiles], theirs["pixel_values"][0].transpose(0, 2, 3, 1)
+    )
+
+
+def test_smolvlm2_sees_the_cat_and_matches_transformers(cat, rbln, here):
+    rbln("compile", "smolvlm2.yaml")
+    record = json.loads(rbln("run", "--image", cat, "--max-new-tokens", 20, "--json").stdout)
+    assert "cat" in record["text"].lower() and record["usage"]["image_tokens"] == 64
+    assert json.loads(rbln("verify", "--image", cat, "--json").stdout)["ok"]
+
+
+def test_smolvlm2_s_split_tiles_equal_its_processor_s(cat, here):
+    overrides = {"image.do_image_splitting": True}
+    model = rbln_cli.load(rbln_cli.compile("smolvlm2", overrides=overrides))
+    messages, theirs = oracle.their_inputs(downloaded("smolvlm2"), [Image.open(cat), "What is it?"])
+    ours = model.build_prompt(messages=messages)
+    assert ours.token_ids == theirs["input_ids"][0].tolist() and len(ours.tiles) == 13
+    assert np.array_equal(
+        [tile.values() for tile in ours.tiles], theirs["pixel_values"][0].permute(0, 2, 3, 1)
     )
 
 
