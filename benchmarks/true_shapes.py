@@ -1,16 +1,23 @@
 """Compiles and runs each shipped recipe whose weights are not at hand, over random weights of its
-true shape. Those that are small are verified too. Name recipes to run only those."""
+true shape. Those that are small are verified too. For those whose settings are in tests/published,
+the memory estimate is measured instead. Name shapes to run only those."""
 
 import json
+import mmap
+import os
 import shutil
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers as tf
+from PIL import Image
 
-from benchmarks import shapes
-from benchmarks.common import CACHE, RBLN, print_table, run
+import rbln_cli
+from benchmarks import published, shapes
+from benchmarks.common import CACHE, RBLN, Ran, print_table, run
 from rbln_cli.units import format_bytes
 from tests import vocabularies
 
@@ -62,6 +69,14 @@ PROCESSORS: dict[str, dict[str, Any]] = {
     "clip": {"image_processor_type": "CLIPImageProcessor"},
     "depth-anything": {"image_processor_type": "DPTImageProcessor"},
 }
+# The published shapes that are cut down, and how many of their layers are kept.
+LAYERS = {"gpt-oss": 3, "qwen3-moe": 3, "qwen3-vl-moe": 4, "qwen3.5-moe": 4, "gemma4-moe": 3}
+LAYERS |= {"mixtral": 2, "gemma4-12b": 4, "gemma4-31b": 3}
+LAYERS |= {"qwen2.5-vl": 8, "phi4-mini": 8, "smollm3": 8, "granite": 8, "phi3.5": 4}
+# The estimate is for a full cache and the largest image. This context is quick to fill, and holds
+# Gemma 4's largest.
+CONTEXT = 1280
+CHAT_TOKENS = 2000
 
 
 def write(name: str, folder: Path) -> bool:
@@ -102,8 +117,127 @@ def measure(name: str) -> list[str]:
     return [name, *cells, f"{ran.seconds:.1f} s", format_bytes(ran.peak_bytes), "Yes" * verified]
 
 
+def measure_published(name: str, remarks: list[str]) -> list[object]:
+    scratch = CACHE / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    source, artifact = scratch / "checkpoint", scratch / "artifact"
+    published.write(name, source, LAYERS.get(name))
+    compile = (*RBLN, "compile", published.MODELS[name][0], "--set", f"model={source}")
+    built = run(*compile, "--set", f"max_seq_len={CONTEXT}", "-o", artifact)
+    memory = json.loads(run(*RBLN, "inspect", artifact, "--json").stdout)["memory"]
+    filled = fill(artifact, has_tower="vision_config" in (source / "config.json").read_text())
+    if name == "qwen3.5":
+        run(*compile, "-o", artifact)  # with the recipe's own context
+        remarks.append(f"{name}: {next_turn(artifact)}")
+    if name == "gemma4":
+        remarks.append(f"{name}: {resident_table(artifact)}")
+    shutil.rmtree(scratch)
+    # The estimate counts every weight, but a run maps in only the experts, the rows of an untied
+    # table and the low bits of an int4 head that it uses. With few layers, the rest looms large.
+    estimate, mapped = memory["total_bytes"], filled.peak_bytes - filled.peak_unmapped_bytes
+    unread = format_bytes(max(0, memory["weights_bytes"] - mapped))
+    unmapped = (built.peak_unmapped_bytes, filled.peak_unmapped_bytes)
+    peaks = map(format_bytes, (*unmapped, estimate, filled.peak_bytes))
+    error = f"{estimate / filled.peak_bytes - 1:+.1%}"
+    return [name, LAYERS.get(name, "All"), f"{built.seconds:.0f} s", *peaks, error, unread]
+
+
+def fill(artifact: Path, has_tower: bool) -> Ran:
+    """A text as long as the context, and an image that nearly is."""
+    ids = np.random.default_rng(0).integers(300, 30_000, size=CONTEXT - 8).tolist()
+    lines: list[dict[str, Any]] = [{"prompt_token_ids": ids}]
+    if has_tower:
+        image = artifact.parent / "large.jpg"
+        Image.open("cat.jpg").resize((1600, 1200)).save(image)
+        lines.append({"prompt": "a", "images": [str(image)], "max_image_tokens": CONTEXT - 64})
+    requests = artifact.parent / "requests.jsonl"
+    requests.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return run(*RBLN, "run", artifact, "--input", requests, "--max-new-tokens", 8, "--ignore-eos")
+
+
+def next_turn(artifact: Path, rounds: int = 3) -> str:
+    """Times a chat's next turn, and then the same messages on a model that has just been loaded."""
+    letters, samples = np.random.default_rng(0), []
+    for _ in range(rounds):
+        with rbln_cli.load(artifact) as model:
+            text = ""
+            while len(model.build_prompt(text or "a").token_ids) < CHAT_TOKENS:
+                text += "".join(letters.choice(list("abcdefghijklmnopqrstuvwxyz     "), 20))
+            chat = model.chat(max_new_tokens=32, ignore_eos=True)
+            chat.send(text)
+            warm = chat.send("and what then")
+            messages = chat.messages[:-1]
+        with rbln_cli.load(artifact) as model:
+            model.generate("a", max_new_tokens=1)  # so that the weights are mapped in for both
+            cold = model.generate(messages=messages, max_new_tokens=1)
+        assert cold.usage.prompt_tokens == warm.usage.prompt_tokens
+        samples.append((warm.timings.ttft_ms, cold.timings.ttft_ms))
+    warm_ms, cold_ms = map(statistics.median, zip(*samples, strict=True))
+    return (
+        f"the next turn starts in {warm_ms:.0f} ms, {warm_ms / cold_ms:.3f} of a cold start's "
+        f"{cold_ms:.0f} ms, with {warm.usage.cached_tokens} of {warm.usage.prompt_tokens} tokens "
+        "cached"
+    )
+
+
+def resident_table(artifact: Path, tokens: int = 500) -> str:
+    """How much of the per-layer table a prompt of distinct tokens maps in. Where the file is in
+    the page cache, Linux maps the pages around each row too, so it is measured both ways."""
+    ids = np.random.default_rng(0).choice(250_000, tokens, replace=False).tolist()
+    for path in artifact.resolve().rglob("*.safetensors"):
+        if spans := _table_spans(path):
+            break
+    resident = []
+    for is_cached in (True, False):
+        if not is_cached:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with rbln_cli.load(artifact) as model:
+            model.generate(prompt_token_ids=ids, max_new_tokens=8, ignore_eos=True)
+            resident.append(format_bytes(sum(_resident_bytes(path, span) for span in spans)))
+    return (
+        f"{tokens} distinct tokens leave {resident[1]} of the per-layer table's "
+        f"{format_bytes(sum(map(len, spans)))} resident, or {resident[0]} if its file is cached"
+    )
+
+
+def _table_spans(path: Path) -> list[range]:
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
+    offsets = (
+        entry["data_offsets"] for name, entry in header.items() if "tokens_per_layer" in name
+    )
+    return [range(start + begin, start + end) for begin, end in offsets]
+
+
+def _resident_bytes(path: Path, span: range) -> int:
+    """The pages of that part of a file that this process has mapped in."""
+    pages = 0
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith(str(path)):
+            addresses, _, offset = line.split()[:3]
+            begin, end = (int(address, 16) for address in addresses.split("-"))
+            origin = begin - int(offset, 16)
+            first, last = max(begin, origin + span.start), min(end, origin + span.stop)
+            with Path("/proc/self/pagemap").open("rb") as file:
+                file.seek(8 * (first // mmap.PAGESIZE))
+                entries = file.read(8 * max(0, (last - first) // mmap.PAGESIZE))
+            pages += int((np.frombuffer(entries, np.uint64) >> 63).sum())  # the bit for "present"
+    return pages * mmap.PAGESIZE
+
+
 if __name__ == "__main__":
     tf.logging.set_verbosity_error()
     tf.logging.disable_progress_bar()
-    header = ("Recipe", "Compile", "Its peak, mapped files aside", "Run", "Its peak", "Verified")
-    print_table(header, map(measure, sys.argv[1:] or [*SHAPES, "gemma3"]))
+    # SmolVLM2's own weights are at hand, and tests/test_real_models.py runs them.
+    names = sys.argv[1:] or [*SHAPES, "gemma3", *(n for n in published.MODELS if n != "smolvlm2")]
+    if earlier := [name for name in names if name not in published.MODELS]:
+        header = ["Recipe", "Compile", "Its peak, mapped files aside", "Run", "Its peak"]
+        print_table([*header, "Verified"], map(measure, earlier))
+    if later := [name for name in names if name in published.MODELS]:
+        remarks: list[str] = []
+        header = ["Shape", "Layers", "Compile", "Its peak, mapped files aside", "A run's"]
+        header += [f"Estimate at {CONTEXT} tokens", "Measured peak", "Error", "Weights unread"]
+        print_table(header, (measure_published(name, remarks) for name in later))
+        print(*remarks, sep="\n")
