@@ -177,7 +177,11 @@ def _unsupported(config: dict[str, Any], tensors: dict[str, Array]) -> str | Non
     if config.get("peft_type", "LORA") != "LORA":
         return f"is {config['peft_type']}, and only LORA is supported"
     if options := [option for option in UNSUPPORTED if config.get(option)]:
-        options = [option.replace("use_dora", "DoRA (use_dora)") for option in options]
+        names = {
+            "use_dora": "DoRA (use_dora)",
+            "target_parameters": "target_parameters (as on experts)",
+        }
+        options = [names.get(option, option) for option in options]
         return f"uses {listing(options)}, which is not supported"
     init = config.get("init_lora_weights")
     if str(init).lower() not in SUPPORTED_INITS:

@@ -63,6 +63,15 @@ def _set_image_budget(
         raise RecipeError(
             "this model's images keep their own shape; set max_image_tokens, not image_size"
         )
+    options = recipe.image or {}
+    own_keys: list[str] = [key for key in ("max_pixels", "max_soft_tokens") if key in options]
+    if isinstance(options.get("size"), dict) and "longest_edge" in options["size"]:
+        own_keys.append("size.longest_edge")
+    if recipe.max_image_tokens and own_keys:
+        raise RecipeError(
+            f"max_image_tokens and image.{own_keys[0]} both limit an image's size; keep only "
+            "max_image_tokens"
+        )
     processor = make_image_processor(tower.spec, image_settings(source, recipe, tower.spec))
     assert isinstance(processor, PatchProcessor)
     length = recipe.max_seq_len or model.decoder.config.max_positions
@@ -71,6 +80,11 @@ def _set_image_budget(
     default = recipe.max_image_tokens or max(least, min(processor.own_budget(), room, length // 2))
     if default < least:
         raise RecipeError(f"max_image_tokens must be {least} or more for this model")
+    if recipe.max_image_tokens and processor.fit_budget(default) >= length:
+        raise RecipeError(
+            f"max_image_tokens {default} leaves no room for text in max_seq_len {length}; lower "
+            "the first, or raise the second"
+        )
     if processor.fit_budget(default) > limit:
         raise RecipeError(
             f"an image of more tokens than this model's sliding window is not supported; set "

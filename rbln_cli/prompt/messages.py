@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage
+from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage, other_medium
 
 ROLES = ("system", "user", "assistant")
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
 # Where other programs attach things to a message. A template would ignore them.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
-_OTHER_MEDIA = dict.fromkeys(("video", "video_url", "input_video"), "video")
-_OTHER_MEDIA |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
+OTHER_MEDIA = dict.fromkeys(("video", "video_url", "input_video"), "video")
+OTHER_MEDIA |= dict.fromkeys(("audio", "audio_url", "input_audio"), "audio")
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,8 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
             return [part]
         kind = str(part.get("type")) if isinstance(part, Mapping) else ""
         is_text = kind == "text" and isinstance(part.get("text"), str)
-        if kind in _OTHER_MEDIA:
-            raise RequestError(
-                f"{_OTHER_MEDIA[kind]} is not supported, and a part has the type '{kind}'; give "
-                "text and images only, such as a transcript or some frames"
-            )
+        if kind in OTHER_MEDIA:
+            raise RequestError(other_medium(OTHER_MEDIA[kind], f"a part of type '{kind}'"))
         if not is_text and kind not in ("image", "image_url"):
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"

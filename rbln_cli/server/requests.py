@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rbln_cli.errors import suggest
-from rbln_cli.prompt.images.loading import ImageLoader
-from rbln_cli.prompt.messages import Message, parts_of, read_messages
+from rbln_cli.prompt.images.loading import ImageLoader, other_medium
+from rbln_cli.prompt.messages import OTHER_MEDIA, Message, parts_of, read_messages
 from rbln_cli.sampling import Sampling, explain
 from rbln_cli.server import bodies, limits
 from rbln_cli.server.limits import ApiError
@@ -261,7 +261,9 @@ def _parse_messages(messages: list[dict[str, Any]]) -> list[Message]:
 
 
 def _parse_part(fields: dict[str, Any], prefix: str) -> dict[str, str]:
-    if fields.get("type") not in ("text", "image_url"):
+    if (kind := str(fields.get("type"))) in OTHER_MEDIA:
+        raise ApiError(other_medium(OTHER_MEDIA[kind], prefix.rstrip(".")), f"{prefix}type")
+    if kind not in ("text", "image_url"):
         raise ApiError(f"{prefix}type must be 'text' or 'image_url'", f"{prefix}type")
     if fields["type"] == "text":
         return {"type": "text", "text": _convert(fields, _Text, prefix).text}

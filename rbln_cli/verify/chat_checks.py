@@ -47,7 +47,8 @@ def _prompt_fault(sides: Sides[Model]) -> str | None:
     for messages in (first + turns, instructed) if reference.chat_template else ():
         try:
             theirs = reference.chat_inputs(messages)["input_ids"][0].tolist()
-            ours = model.build_prompt(messages=messages, adapter=sides.adapter).token_ids
+            given = reference.as_given(messages)
+            ours = model.build_prompt(messages=given, adapter=sides.adapter).token_ids
         except (ReferenceFailure, PromptTooLongError):
             continue  # such as a template that has no place for a system prompt
         if fault := _ids_fault(sides, ours, theirs):

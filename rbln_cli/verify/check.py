@@ -15,6 +15,7 @@ from rbln_cli import platform
 from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import ELEMENT_BYTES
+from rbln_cli.artifact.packing import QUANTIZED
 from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
 from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_pages
 from rbln_cli.tasks.base.encoder import EncoderModel
@@ -94,6 +95,8 @@ def verify(
             cases, task_checks = _compare(sides, text, pages)
         checks += task_checks
 
+    if not all(case.ok for case in cases):
+        _note_rounding(sides)
     judged = cases[:1] if text else cases
     library = "sentence-transformers" if reference.sentence_model else "transformers"
     return Report(
@@ -107,6 +110,16 @@ def verify(
         checks=checks,
         notes=sides.notes,
     )
+
+
+def _note_rounding(sides: Sides[Any]) -> None:
+    decoder = sides.model.manifest.modules.get("decoder")
+    if decoder and decoder.format in QUANTIZED:
+        sides.note(
+            f"The weights are {decoder.format}, and some models magnify rounding, as when it tips "
+            "a close choice of experts; to tell that from a fault, verify a compile without "
+            "quantization"
+        )
 
 
 def _compare(
@@ -146,7 +159,9 @@ def _hash_checks(sides: Sides[Any]) -> list[Check]:
 def _load_reference(sides: Sides[Any]) -> None:
     model, reference, name = sides.model, sides.reference, sides.adapter
     if getattr(reference.config, "auto_map", None):
-        sides.note("The checkpoint names code of its own, which is not run: transformers' class is")
+        sides.note(
+            "The checkpoint names code of its own, which is not run; transformers' class is used"
+        )
     _note_changes(sides, "The checkpoint", reference.folder, model.manifest.source.files)
     if not (sides.lora and name):
         reference.load()

@@ -141,6 +141,16 @@ class Reference:
         template = processor_template or self.base_tokenizer.chat_template
         return template["default"] if isinstance(template, dict) else template
 
+    def as_given(self, messages: Messages) -> list[Any]:
+        """A processor takes each content as a list of parts, which a template may render otherwise
+        than the same text alone."""
+        if not self._has_vision:
+            return list(messages)
+        return [
+            {"role": message["role"], "content": [{"type": "text", "text": message["content"]}]}
+            for message in messages
+        ]
+
     def chat_inputs(self, messages: Messages, images: Sequence[LoadedImage] = ()) -> Inputs:
         """The images open the last message. A model with no template takes only that one."""
         pil_images = [image.image for image in images]
@@ -157,10 +167,7 @@ class Reference:
             options["chat_template"] = self.chat_template
             if not self._has_vision:
                 return dict(self.tokenizer.apply_chat_template(list(messages), **options))
-            with_parts: Any = [
-                {"role": message["role"], "content": [{"type": "text", "text": message["content"]}]}
-                for message in messages
-            ]
+            with_parts = self.as_given(messages)
             with_parts[-1]["content"][:0] = [
                 {"type": "image", "image": image} for image in pil_images
             ]

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import rbln_cli
+from rbln_cli.cli.common.attachments import read_files
 from rbln_cli.errors import RecipeError, RequestError
+from rbln_cli.verify.check import verify
 from rbln_cli.verify.processors import load_processor
 from tests import oracle, tiny
 
@@ -133,6 +135,8 @@ def test_a_budget_that_cannot_be_met_is_refused_or_named(load, recipe):
         ask("gemma3", 5)
     for family, keys, message in [
         ("qwen3_vl", {"image_size": 48}, "set max_image_tokens, not image_size"),
+        ("qwen3_vl", {"max_image_tokens": 256}, "no room for text"),
+        ("qwen3_vl", {"max_image_tokens": 9, "image": {"max_pixels": 900}}, "keep only"),
         ("gemma4", {"max_image_tokens": 10}, "70 or more"),
         ("gemma4_unified", {"max_image_tokens": 140}, "75 or less"),
     ]:
@@ -154,6 +158,22 @@ def test_video_and_audio_are_refused_by_name(kind, load):
     messages = [{"role": "user", "content": [{"type": kind, kind: "clip"}]}]
     with pytest.raises(RequestError, match=r"^(video|audio) is not supported"):
         load("qwen3_vl").generate(messages=messages)
+
+
+def test_video_and_audio_files_are_refused_by_name(load, here):
+    for name in ("clip.mp4", "talk.wav"):
+        (here / name).write_bytes(bytes(range(256)))
+    with pytest.raises(RequestError, match=r"^video is not supported.*frames"):
+        load("qwen3_vl").generate("?", images=["clip.mp4"])
+    with pytest.raises(RequestError, match=r"^audio is not supported.*transcript"):
+        read_files(["talk.wav"])
+
+
+def test_verify_gives_both_sides_the_same_shape_of_message(own_checkpoint, load):
+    """Gemma 4's template ends a system prompt with a space only if it comes in parts."""
+    path = own_checkpoint("gemma4") / "chat_template.jinja"
+    path.write_text(path.read_text().replace("part.text | trim", "part.text | trim ~ ' '"))
+    assert verify(load(path.parent)).ok
 
 
 def test_embeddings_stand_in_for_ids_unless_the_layers_need_the_ids(load, reference):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rbln_cli.cli.common import stdin
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
+from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES, refuse_other_media
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.tasks.base.task import Task
 from rbln_cli.textfile import read_text, user_path
@@ -30,7 +30,12 @@ def _read_file(name: str) -> Attachment:
     elif (path := user_path(name)).suffix.lower() in IMAGE_SUFFIXES:
         raise RequestError(f"{name} is an image, and --file takes text; pass it with --image")
     else:
-        text = read_text(path, MAX_PROMPT_CHARACTERS, RequestError)
+        try:
+            text = read_text(path, MAX_PROMPT_CHARACTERS, RequestError)
+        except RequestError:
+            if path.is_file():
+                refuse_other_media(name)
+            raise
     if not text.strip():
         raise RequestError(f"{name} holds no text; check it, or drop its --file")
     return Attachment(name, text.removesuffix("\n"))

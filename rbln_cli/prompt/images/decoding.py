@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images import color, sources
+from rbln_cli.prompt.images.loading import refuse_other_media
 
 MAX_PIXELS, MAX_PAGES = 170_000_000, 128
 # Pillow knows more, some of which it reads by running another program.
@@ -95,6 +96,7 @@ def _as_request_errors(name: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except UnidentifiedImageError:
+        refuse_other_media(name)
         raise RequestError(
             f"{name} is not an image; use JPEG, PNG, WebP, GIF, TIFF or AVIF"
         ) from None

@@ -38,6 +38,21 @@ class LoadedImage:
 ImageInput: TypeAlias = "str | os.PathLike[str] | bytes | Image | NDArray[Any] | LoadedImage"
 
 
+def other_medium(medium: str, what: str) -> str:
+    """The error for video or audio."""
+    instead = "some of its frames as images" if medium == "video" else "a transcript"
+    return f"{medium} is not supported, so {what} cannot be used; give {instead}"
+
+
+def refuse_other_media(name: str) -> None:
+    """For a file that turned out to be neither an image nor text, going by its name."""
+    import mimetypes
+
+    medium = (mimetypes.guess_type(name)[0] or "").partition("/")[0]
+    if medium in ("video", "audio"):
+        raise RequestError(other_medium(medium, name)) from None
+
+
 def load_pages(source: ImageInput, max_pixels: int = MAX_REQUEST_PIXELS) -> list[LoadedImage]:
     """Takes a path, a data: URL, a file's bytes, a PIL image or an array. `max_pixels` is for all
     the pages together."""
