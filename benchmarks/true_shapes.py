@@ -72,9 +72,7 @@ PROCESSORS: dict[str, dict[str, Any]] = {
 # The published shapes that are cut down, and how many of their layers are kept.
 LAYERS = {"gpt-oss": 3, "qwen3-moe": 3, "qwen3-vl-moe": 4, "qwen3.5-moe": 4, "gemma4-moe": 3}
 LAYERS |= {"mixtral": 2, "gemma4-12b": 4, "gemma4-31b": 3}
-LAYERS |= {"qwen2.5-vl": 8, "phi4-mini": 8, "smollm3": 8, "granite": 8, "phi3.5": 4}
-# The estimate is for a full cache and the largest image. This context is quick to fill, and holds
-# Gemma 4's largest.
+# The estimate is for a full cache. This context is quick to fill, and holds a Qwen recipe's image.
 CONTEXT = 1280
 CHAT_TOKENS = 2000
 
@@ -143,13 +141,13 @@ def measure_published(name: str, remarks: list[str]) -> list[object]:
 
 
 def fill(artifact: Path, has_tower: bool) -> Ran:
-    """A text as long as the context, and an image that nearly is."""
+    """A text as long as the context, and an image that takes all of the recipe's budget."""
     ids = np.random.default_rng(0).integers(300, 30_000, size=CONTEXT - 8).tolist()
     lines: list[dict[str, Any]] = [{"prompt_token_ids": ids}]
     if has_tower:
         image = artifact.parent / "large.jpg"
         Image.open("cat.jpg").resize((1600, 1200)).save(image)
-        lines.append({"prompt": "a", "images": [str(image)], "max_image_tokens": CONTEXT - 64})
+        lines.append({"prompt": "a", "images": [str(image)]})
     requests = artifact.parent / "requests.jsonl"
     requests.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return run(*RBLN, "run", artifact, "--input", requests, "--max-new-tokens", 8, "--ignore-eos")

@@ -90,4 +90,16 @@ def touched_bytes(graph: Graph, wanted: int) -> int:
     if "logits" not in graph.outputs:
         return graph.arena_bytes
     logits = graph.values[graph.outputs["logits"]]
-    return graph.arena_bytes - 4 * max(0, logits.rows - wanted) * logits.stride
+    # Logits that are capped or scaled are in the arena twice, and the first may share its start.
+    copies = [v for v in graph.values if (v.extent, v.width) == (logits.extent, logits.width)]
+    others = [value for value in graph.values if value not in copies]
+
+    def end(value: Value, rows: int) -> int:
+        return value.offset_bytes + 4 * min(rows, value.rows) * value.stride
+
+    untouched = 0
+    for copy in copies:
+        last = end(copy, copy.rows)
+        shared = (end(other, other.rows) for other in others if other.offset_bytes < last)
+        untouched += max(0, last - max([end(copy, wanted), *shared]))
+    return graph.arena_bytes - untouched
