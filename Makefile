@@ -108,7 +108,8 @@ test-threads: install
 	$(call with_variant,thread) TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 		TOKENIZERS_PARALLELISM=false \
 		setarch -R env $(call preload,libtsan) $(BIN)/python -m pytest -q --capture=sys tests/targets/cpu \
-		tests/engine/test_same_answer.py -k "not thousand and not interrupt and not fork"
+		tests/engine/test_same_answer.py tests/engine/test_every_kind_of_cache.py \
+		-k "not thousand and not interrupt and not fork"
 
 # The NEON kernels under qemu-user. On Debian 12, needs qemu-user and g++-aarch64-linux-gnu.
 test-neon: install

@@ -134,8 +134,8 @@ def expect_random_reads(buffer: Buffer, part: "NDArray[Any]") -> None:
     """Stops the system from reading ahead in one part of a mapped file."""
     import numpy as np
 
-    if isinstance(buffer, mmap.mmap):
-        offset = part.ctypes.data - np.frombuffer(buffer, np.uint8).ctypes.data
+    offset = part.ctypes.data - np.frombuffer(buffer, np.uint8).ctypes.data
+    if isinstance(buffer, mmap.mmap) and 0 <= offset < len(buffer):
         into_page = offset % mmap.PAGESIZE
         buffer.madvise(mmap.MADV_RANDOM, offset - into_page, part.nbytes + into_page)
 
