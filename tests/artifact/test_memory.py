@@ -4,6 +4,7 @@ import pytest
 import rbln_cli
 from rbln_cli import RblnError, RecipeError, platform
 from rbln_cli.artifact.memory import plan_memory
+from tests import tiny
 
 LARGE = {"batch_size": 64, "max_seq_len": 512}
 
@@ -24,6 +25,12 @@ def test_the_estimate_covers_states_and_caches_of_several_shapes(family, load):
     for part, names in (("kv_cache", ("keys", "values")), ("states", ("states",))):
         reserved = sum(cache[name].nbytes for cache in caches for name in names if name in cache)
         assert parts.get(part, 0) == reserved
+
+
+def test_capped_logits_count_only_for_the_wanted_rows(tmp_path, load):
+    folder = tiny.save("gemma3_text", tmp_path, vocab_size=20_000)
+    module = load(folder, prefill_chunk_size=200).manifest.modules["decoder"]
+    assert module.activation_bytes < 0.1 * 4 * 200 * 20_000
 
 
 def test_the_estimate_of_the_cache_is_what_is_reserved(load):
