@@ -74,7 +74,7 @@ def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trac
     examples: dict[fx.Node, torch.Tensor] = {}  # meta tensors, from which the ops infer shapes
     for step in _Tracer(autowrap_modules=(ops,)).trace(module).nodes:
         if step.op == "placeholder":
-            if step.target not in inputs:  # an optional one, which this model does not read
+            if step.args and step.target not in inputs:  # optional, and not read by this model
                 continue
             spec = inputs[step.target]
             rows = spec.rows if isinstance(spec.rows, int) else 2
