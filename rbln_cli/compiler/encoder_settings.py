@@ -81,9 +81,9 @@ def _set_image_budget(
     if default < least:
         raise RecipeError(f"max_image_tokens must be {least} or more for this model")
     if recipe.max_image_tokens and processor.fit_budget(default) >= length:
-        raise RecipeError(
-            f"max_image_tokens {default} leaves no room for text in max_seq_len {length}; lower "
-            "the first, or raise the second"
+        model.notes.append(
+            f"An image of max_image_tokens {default} would not fit max_seq_len {length}, and its "
+            "prompt would be refused; lower the first, or raise the second"
         )
     if processor.fit_budget(default) > limit:
         raise RecipeError(

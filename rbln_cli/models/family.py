@@ -101,7 +101,7 @@ class TorchModel(nn.Module):
         - `fallbacks` list the names to try for a missing tensor. An empty list means zeros.
         - `interpolation` says when the tower takes another size than it was trained on.
         - `left_out` are the starts of more such names, of layers that an adapter too may hold.
-        - `notes` tell the user what the compile leaves out of the checkpoint.
+        - `notes` tell the user what the compile leaves out, or cannot do.
         """
         super().__init__()
         self.decoder, self.text, self.vision = decoder, text, vision
@@ -111,7 +111,7 @@ class TorchModel(nn.Module):
         self.prefixes, self.fallbacks = dict(prefixes), fallbacks
         self.left_out = left_out
         self.unused = "|".join([_NEVER_READ, unused, *(f"{re.escape(s)}.*" for s in left_out)])
-        self.embedding, self.interpolation, self.notes = embedding, interpolation, notes
+        self.embedding, self.interpolation, self.notes = embedding, interpolation, [*notes]
         self.tie: tuple[str, str] | None = None  # a tied head's name, then its token table's
         if decoder and decoder.lm_head is None:
             self.tie = ("decoder.lm_head.weight", f"decoder.{decoder.names['tokens']}.weight")

@@ -135,13 +135,17 @@ def test_a_budget_that_cannot_be_met_is_refused_or_named(load, recipe):
         ask("gemma3", 5)
     for family, keys, message in [
         ("qwen3_vl", {"image_size": 48}, "set max_image_tokens, not image_size"),
-        ("qwen3_vl", {"max_image_tokens": 256}, "no room for text"),
         ("qwen3_vl", {"max_image_tokens": 9, "image": {"max_pixels": 900}}, "keep only"),
         ("gemma4", {"max_image_tokens": 10}, "70 or more"),
         ("gemma4_unified", {"max_image_tokens": 140}, "75 or less"),
     ]:
         with pytest.raises(RecipeError, match=message):
             rbln_cli.compile(recipe(family, **keys))
+
+
+def test_a_budget_that_fills_the_context_is_noted(recipe, rbln):
+    done = rbln("compile", recipe("qwen3_vl", max_image_tokens=256), "--dry-run")
+    assert "would not fit max_seq_len 256" in done.stderr
 
 
 def test_the_flag_sets_the_budget_and_inspect_shows_it(artifact, rbln, here):
