@@ -75,6 +75,7 @@ LAYERS |= {"mixtral": 2, "gemma4-12b": 4, "gemma4-31b": 3}
 # The estimate is for a full cache. This context is quick to fill, and holds a Qwen recipe's image.
 CONTEXT = 1280
 CHAT_TOKENS = 2000
+VARIED_REQUESTS, VARIED_TOKENS = 400, 16
 
 
 def write(name: str, folder: Path) -> bool:
@@ -123,34 +124,49 @@ def measure_published(name: str, remarks: list[str]) -> list[object]:
     compile = (*RBLN, "compile", published.MODELS[name][0], "--set", f"model={source}")
     built = run(*compile, "--set", f"max_seq_len={CONTEXT}", "-o", artifact)
     memory = json.loads(run(*RBLN, "inspect", artifact, "--json").stdout)["memory"]
-    filled = fill(artifact, has_tower="vision_config" in (source / "config.json").read_text())
+    config = tf.AutoConfig.from_pretrained(source)
+    lines = filling_requests(scratch, has_tower=hasattr(config, "vision_config"))
+    runs = [answer(artifact, lines)]
+    if name in LAYERS:
+        runs.append(answer(artifact, varied_requests(config.get_text_config().vocab_size) + lines))
     if name == "qwen3.5":
         run(*compile, "-o", artifact)  # with the recipe's own context
         remarks.append(f"{name}: {next_turn(artifact)}")
     if name == "gemma4":
         remarks.append(f"{name}: {resident_table(artifact)}")
     shutil.rmtree(scratch)
-    # The estimate counts every weight, but a run maps in only the experts, the rows of an untied
-    # table and the low bits of an int4 head that it uses. With few layers, the rest looms large.
-    estimate, mapped = memory["total_bytes"], filled.peak_bytes - filled.peak_unmapped_bytes
-    unread = format_bytes(max(0, memory["weights_bytes"] - mapped))
-    unmapped = (built.peak_unmapped_bytes, filled.peak_unmapped_bytes)
-    peaks = map(format_bytes, (*unmapped, estimate, filled.peak_bytes))
-    error = f"{estimate / filled.peak_bytes - 1:+.1%}"
-    return [name, LAYERS.get(name, "All"), f"{built.seconds:.0f} s", *peaks, error, unread]
+    estimate = memory["total_bytes"]
+    errors = [f"{estimate / ran.peak_bytes - 1:+.1%}" for ran in runs]
+    unread = max(0, memory["weights_bytes"] - (runs[-1].peak_bytes - runs[-1].peak_unmapped_bytes))
+    peaks = map(format_bytes, (built.peak_unmapped_bytes, runs[0].peak_unmapped_bytes, estimate))
+    cells = [name, LAYERS.get(name, "All"), f"{built.seconds:.0f} s", *peaks]
+    return [*cells, errors[0], "".join(errors[1:]), format_bytes(unread)]
 
 
-def fill(artifact: Path, has_tower: bool) -> Ran:
+def filling_requests(scratch: Path, has_tower: bool) -> list[dict[str, Any]]:
     """A text as long as the context, and an image that takes all of the recipe's budget."""
     ids = np.random.default_rng(0).integers(300, 30_000, size=CONTEXT - 8).tolist()
-    lines: list[dict[str, Any]] = [{"prompt_token_ids": ids}]
+    lines: list[dict[str, Any]] = [{"prompt_token_ids": ids, "max_new_tokens": 8}]
     if has_tower:
-        image = artifact.parent / "large.jpg"
+        image = scratch / "large.jpg"
         Image.open("cat.jpg").resize((1600, 1200)).save(image)
-        lines.append({"prompt": "a", "images": [str(image)]})
+        lines.append({"prompt": "a", "images": [str(image)], "max_new_tokens": 8})
+    return lines
+
+
+def varied_requests(vocab_size: int) -> list[dict[str, Any]]:
+    """The estimate counts every weight, but a run maps in only the experts, the rows of an untied
+    table and the low bits of an int4 head that it uses. Short prompts from the whole vocabulary
+    come to use most of them, as a server does. They leave out the control tokens at either end."""
+    generator = np.random.default_rng(0)
+    prompts = generator.integers(300, int(0.97 * vocab_size), (VARIED_REQUESTS, VARIED_TOKENS))
+    return [{"prompt_token_ids": ids, "max_new_tokens": 2} for ids in prompts.tolist()]
+
+
+def answer(artifact: Path, lines: list[dict[str, Any]]) -> Ran:
     requests = artifact.parent / "requests.jsonl"
     requests.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return run(*RBLN, "run", artifact, "--input", requests, "--max-new-tokens", 8, "--ignore-eos")
+    return run(*RBLN, "run", artifact, "--input", requests, "--ignore-eos")
 
 
 def next_turn(artifact: Path, rounds: int = 3) -> str:
@@ -236,6 +252,7 @@ if __name__ == "__main__":
     if later := [name for name in names if name in published.MODELS]:
         remarks: list[str] = []
         header = ["Shape", "Layers", "Compile", "Its peak, mapped files aside", "A run's"]
-        header += [f"Estimate at {CONTEXT} tokens", "Measured peak", "Error", "Weights unread"]
+        header += [f"Estimate at {CONTEXT} tokens", "Its error"]
+        header += [f"After {VARIED_REQUESTS} more requests", "Weights still unread"]
         print_table(header, (measure_published(name, remarks) for name in later))
         print(*remarks, sep="\n")
