@@ -97,7 +97,7 @@ def _join_siblings(trace: Trace) -> None:
     """Linears over one input, such as q, k and v, become one whose output is read in slices."""
     groups = defaultdict(list)
     for node in filter(_is_plain_linear, trace.nodes):
-        is_unquantized = node.sensitivity is Sensitivity.HIGH
+        is_unquantized = node.sensitivity >= Sensitivity.HIGH
         groups[node.inputs["x"], "bias" in node.weights, is_unquantized].append(node)
     slices: dict[Node, View] = {}  # where each sibling's output now is
     for siblings in groups.values():

@@ -231,6 +231,8 @@ def _is_unmasked(node: Node) -> bool:
 
 def _format_for(node: Node, format: str, dtype: str) -> str:
     """The matrices that quantizing hurts most stay wider than was asked."""
+    if node.sensitivity is Sensitivity.EXACT:
+        return "float32"
     if format in packing.QUANTIZED and node.sensitivity is Sensitivity.HIGH:
         return dtype
     return _INT4_FORMATS[node.sensitivity] if format == "int4" else format

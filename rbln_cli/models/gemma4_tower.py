@@ -11,7 +11,14 @@ from rbln_cli.models import ops
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.decoders import ATTENTION, LLAMA, MLP, QK_NORMS, SANDWICH_NORMS
 from rbln_cli.models.family import PatchEncoder
-from rbln_cli.models.layers import LayerNorm, Linear, SensitiveLinear, UnitRMSNorm, parameter
+from rbln_cli.models.layers import (
+    LayerNorm,
+    Linear,
+    SensitiveLinear,
+    Sensitivity,
+    UnitRMSNorm,
+    parameter,
+)
 from rbln_cli.models.rope import plain_frequencies
 from rbln_cli.models.transformer import Layer, Outputs
 
@@ -76,7 +83,9 @@ class Gemma4Tower(Embedder):
         if layer.head_dim % 4:
             raise RecipeError("the vision tower's head_dim must be a multiple of 4")
         linear = partial(ClippedLinear, tower.use_clipped_linears)
-        self.input_proj = SensitiveLinear(3 * size**2, width, bias=False)
+        self.input_proj = Linear(3 * size**2, width, bias=False)
+        # The tower magnifies rounding, and these two are small enough to keep whole.
+        self.input_proj.sensitivity = self.embedding_projection.sensitivity = Sensitivity.EXACT
         self.position_embedding_table = parameter(2, self.table_size, width)
         self.layers = nn.ModuleList(Layer(layer, 0, linear) for _ in range(tower.num_hidden_layers))
         self.std_bias = parameter(width) if tower.standardize else None

@@ -20,6 +20,7 @@ class Sensitivity(IntEnum):
     MEDIUM = 1  # int8 at the least
     VOCABULARY = 2  # the head and the token table: int8, or int4 with a remainder
     HIGH = 3  # never quantized: routers, a tower's first and last linears, and a depth head
+    EXACT = 4  # float32 whatever the dtype, so that its inputs are not rounded either
 
 
 def parameter(*shape: int) -> nn.Parameter:

@@ -63,3 +63,18 @@ def test_hidden_states_match_transformers(family, load, reference, checkpoint):
     with torch.no_grad():
         theirs = reference(family)(**inputs, output_hidden_states=True).hidden_states
     np.testing.assert_allclose(ours, torch.cat(theirs), atol=oracle.TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "format"),
+    [
+        ({"dtype": "bfloat16"}, "bfloat16"),
+        ({"dtype": "bfloat16", "vision_tower": {"quantization": {"weights": "int8"}}}, "int8"),
+    ],
+)
+def test_the_towers_first_and_last_linears_stay_in_float32(keys, format, load):
+    (program,) = load("gemma4", **keys).runner.executor.programs["vision"].values()
+    first, *rest, last = (
+        op.attributes["format"] for op in program.graph.ops if op.kind == "linear"
+    )
+    assert first == last == "float32" and set(rest) == {format}
