@@ -22,6 +22,13 @@ TOOLS = (
     "llama-quantize",
     "llama-server",
 )
+# The converter refuses a BPE tokenizer that it does not know, as a made-up one is.
+_WITH_SENTENCEPIECE = """
+import convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel._set_vocab_gpt2 = TextModel._set_vocab_sentencepiece
+convert_hf_to_gguf.main()
+"""
 
 
 def source() -> Path:
@@ -62,8 +69,10 @@ def tool(name: str) -> Path:
 def convert(checkpoint: Path, output: Path, kind: str, *more: str) -> Ran:
     tool("llama-quantize")
     output.parent.mkdir(parents=True, exist_ok=True)
-    script = SOURCE / "convert_hf_to_gguf.py"
-    return run(sys.executable, script, checkpoint, "--outfile", output, "--outtype", kind, *more)
+    is_made_up = checkpoint.name.endswith("-sentencepiece")
+    script = ("-c", _WITH_SENTENCEPIECE) if is_made_up else ("convert_hf_to_gguf.py",)
+    flags = ("--outfile", output, "--outtype", kind, *more)
+    return run(sys.executable, *script, checkpoint, *flags, cwd=SOURCE)
 
 
 def quantize(source: Path, output: Path, kind: str) -> Ran:
@@ -85,7 +94,7 @@ def gguf(name: str, checkpoint: Path, kind: str) -> Path:
 
 
 def with_sentencepiece(checkpoint: Path) -> Path:
-    """The converter reads Gemma's vocabulary from a tokenizer.model, which our shapes lack."""
+    """A shape with its made-up vocabulary in a tokenizer.model too, for the converter."""
     folder = checkpoint.with_name(f"{checkpoint.name}-sentencepiece")
     if not (folder / "tokenizer.model").exists():
         shutil.copytree(checkpoint, folder, copy_function=lambda a, b: Path(b).hardlink_to(a))

@@ -105,6 +105,10 @@ def write(name: str, output: Path, layers: int | None = None) -> None:
     shapes.write_tensors(stored_shapes(config), _centre, output)
 
 
+def cached(name: str, layers: int | None = None) -> Path:
+    return shapes.cached(f"{name}-{layers or 'whole'}", lambda output: write(name, output, layers))
+
+
 def _centre(name: str) -> float:
     if name.endswith(("_min", "_max")):  # the limits of Gemma 4's clipped linears
         return 8.0 if name.endswith("_max") else -8.0

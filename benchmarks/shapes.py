@@ -1,5 +1,5 @@
 """Random weights and made-up tokenizers of true sizes, for where the real ones cannot be had.
-Gemma 3's shapes are here, and those of later models in published.py."""
+The shapes of Gemma 3 and Llama 3.2 are here, and those of later models in published.py."""
 
 import json
 import re
@@ -27,6 +27,9 @@ _TEXT: dict[str, dict[str, Any]] = {
     | {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": 1024}
     | {"vocab_size": 262_208, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
+_LLAMA: dict[str, Any] = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_LLAMA |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256}
+_LLAMA |= {"max_position_embeddings": 131_072, "tie_word_embeddings": True, "dtype": "bfloat16"}
 _TOWER: dict[str, Any] = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
 _TOWER |= {"num_attention_heads": 16, "image_size": 896, "patch_size": 14, "vision_use_head": False}
 _CONTROLS = ["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"]
@@ -44,15 +47,33 @@ _TEMPLATE = (
 )
 
 
-def gemma3(size: str) -> Path:
-    """`size` is 270m, 1b or 4b. It is written once, in bfloat16, with a made-up tokenizer."""
-    folder = CACHE / f"gemma3-{size}"
+def cached(name: str, write: Callable[[Path], None]) -> Path:
+    """A checkpoint in the cache, which is written only once."""
+    folder, draft = CACHE / name, CACHE / f"{name}.draft"
     if not folder.exists():
-        draft = folder.with_suffix(".draft")
         shutil.rmtree(draft, ignore_errors=True)
-        _write(size, draft)
+        write(draft)
         draft.rename(folder)
     return folder
+
+
+def gemma3(size: str) -> Path:
+    """`size` is 270m, 1b or 4b. It is in bfloat16, with a made-up tokenizer."""
+    return cached(f"gemma3-{size}", partial(_write, size))
+
+
+def llama_1b() -> Path:
+    """Llama 3.2 1B. Its widths are multiples of 256, which llama.cpp's k-quants need."""
+
+    def write(folder: Path) -> None:
+        import transformers as tf
+
+        settings: Any = tf.LlamaConfig(**_LLAMA, architectures=["LlamaForCausalLM"])
+        large_tokenizer(settings.vocab_size, {}, _TEMPLATE, {}).save_pretrained(folder)
+        settings.save_pretrained(folder)
+        write_noise(settings, folder)
+
+    return cached("llama-1b", write)
 
 
 def config(size: str) -> Any:

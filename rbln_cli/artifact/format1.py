@@ -32,6 +32,7 @@ def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
         or embedding.pooling == "weighted_mean"
         or not embedding.include_prompt
         or any(adapter.has_chat_format for adapter in manifest.adapters.values())
+        or any(module.budget for module in manifest.modules.values())
         or (manifest.vision and manifest.vision.patches)
         or (manifest.decoder and manifest.decoder.position_axes > 1)
         or (manifest.decoder and manifest.decoder.caches != _caches(manifest))

@@ -14,6 +14,7 @@ FORMAT_VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
+MIXED = "mixed"
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,19 +35,29 @@ class Provenance(Strict, frozen=True, kw_only=True):
     adapters: dict[str, dict[str, str]] = {}  # the same, for each adapter
 
 
+class Budget(Strict, frozen=True, kw_only=True):
+    """How a decoder spent `quantization.bits`. Its graphs say the same of each op, for the run."""
+
+    bits: float  # the most that the recipe allowed
+    mean_bits: float
+    estimated_kl: float | None  # None until it is calibrated, as in a dry run
+    formats: dict[str, str]  # by the name of each matrix's first part
+
+
 class Module(Strict, frozen=True, kw_only=True):
     """A folder with graphs over one weights file."""
 
     folder: str
     graphs: list[str]
     parameters: Offset
-    format: str
+    format: str  # MIXED if it has a budget
     weights_bytes: Offset
     activation_bytes: Offset  # what a step touches, unless it wants every row's logits
     # Linears that no output depends on, which an adapter may still change. A name that ends in a
     # dot stands for all that start with it.
     unread: list[str] = []
     lookup_bytes: Offset = 0  # of the weights: tables that stay on disk, but for the rows in use
+    budget: Budget | None = None
 
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}" if self.folder else name

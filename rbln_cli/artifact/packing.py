@@ -9,15 +9,20 @@ and never sums across lanes:
     int8               bfloat16 scales [group][column], then [depth / 4][column][4], each plus 128
     int4               the same scales, then [depth / 8][column][4]: each byte has input i in its
                        low nibble and i + 4 in its high one, plus 8
+    int5, int6         the same scales, then for each group the low four bits as in int4, and the
+                       high one or two: a byte has those of inputs i, i + 4, i + 8 and so on, from
+                       its lowest bit up. The codes are plus 16, or plus 32
 
-An int4 head is two int4 matrices that add up to 8-bit weights: `weight`, and its `remainder`.
+A screened head is two matrices that add up to its weights: `weight` is int4, and its `remainder` is
+int4, or else int2, which lies as the high bits of int6 do. Such a format is written "int4+int2".
 
 Before it is quantized, each group is rotated by a Hadamard matrix; the kernels rotate their
 inputs likewise. The product is the same, but outliers are spread thin on both sides.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,19 +33,40 @@ from rbln_cli.units import ceil_div, round_up
 PANEL = 32
 HALF_PANEL = 16
 GROUP = 64
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
-QUANTIZED = ("int8", "int4")
+# The planes in which an integer format keeps its bits, from the lowest up.
+_PLANES = {"int8": (8,), "int6": (4, 2), "int5": (4, 1), "int4": (4,), "int2": (2,)}
+BITS = {"float32": 32, "float16": 16, "bfloat16": 16} | {f: sum(p) for f, p in _PLANES.items()}
+QUANTIZED = ("int8", "int6", "int5", "int4")
 # The kernels sum eight products in 16 bits (native/kernels/quantize.h), which limits the L2 norm of
 # those eight weights. Rounding adds under 1.5.
 MAX_WEIGHT_NORM = 214.5
-# Where int4 may put a group's largest weight. Clipping it a little makes the steps finer.
-INT4_PEAKS = (7.8, 8.4, 9.2)
+# Where a group's largest weight may go, in steps past half of the codes. Clipping it a little makes
+# the steps finer.
+PEAKS = (-0.2, 0.4, 1.2)
+
+
+class Grid(NamedTuple):
+    """The lowest and the highest multiple of its scale that a weight can be."""
+
+    low: int
+    high: int
+
+
+# The formats that are narrow enough for a search for the best scale, and for error feedback.
+GRIDS = {
+    "int4": Grid(-8, 7),
+    "int5": Grid(-16, 15),
+    "int6": Grid(-32, 31),
+    "int4+int2": Grid(-34, 29),
+}
+# From rotated rows to bfloat16 scales [rows, groups], and codes that count from the grid's lowest.
+Rounding = Callable[[Array, Grid], tuple[Array, Array]]
 
 
 def panel_bytes(format: str, depth: int, width: int = PANEL) -> int:
     groups = ceil_div(depth, GROUP)
-    scales = round_up(2 * groups * width, 64) if format in QUANTIZED else 0
-    return scales + groups * GROUP * width * _BITS[format] // 8
+    scales = round_up(2 * groups * width, 64) if format in _PLANES else 0
+    return scales + groups * GROUP * width * BITS[format] // 8
 
 
 def part_columns(widths: Sequence[int], gated: bool) -> list[NDArray[np.int64]]:
@@ -86,7 +112,37 @@ def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
         return _interleave(to_bfloat16(rows), width, np.uint32)
     if format == "float16":
         return _interleave(_to_float16(rows), width, np.uint16)
-    return _quantize(rows, _to_int8 if format == "int8" else _to_int4, width)
+    return pack_integers(rows, format, width=width)
+
+
+def pack_integers(
+    rows: Array,
+    format: str,
+    remainder: bool = False,
+    rounding: Rounding | None = None,
+    width: int = PANEL,
+) -> NDArray[np.uint8]:
+    """Of a format in two parts, this gives the high bits, or else the `remainder`. A format that
+    has a grid may be given its own `rounding`."""
+    groups = to_float32(_padded(rows)).reshape(-1, GROUP) @ hadamard(1 / GROUP)
+    if format not in GRIDS:
+        scales, codes = _to_int8(groups) if format == "int8" else _to_two_nibbles(groups)
+    elif rounding:
+        scales, codes = rounding(groups.reshape(len(rows), -1), GRIDS[format])
+    else:
+        scales, codes = round_to_grid(groups, GRIDS[format])
+    format, _, low_format = format.partition("+")
+    if low_format and remainder:
+        format, codes = low_format, codes & (1 << BITS[low_format]) - 1
+    elif low_format:
+        scales = to_bfloat16(to_float32(scales) * (1 << BITS[low_format]))
+        codes = codes >> BITS[low_format]
+    if not np.isfinite(to_float32(scales)).all():
+        raise ValueError("it holds a NaN or an infinity")
+    planes = _to_planes(codes.reshape(-1, GROUP), format)
+    weights = _interleave(planes.reshape(len(rows), -1), width, np.uint32)
+    head = _interleave(scales.reshape(len(rows), -1), width, np.uint16)
+    return np.hstack([np.pad(head, ((0, 0), (0, -head.shape[1] % 64))), weights])
 
 
 def unpack(panels: NDArray[np.uint8], format: str, depth: int) -> NDArray[np.float32]:
@@ -96,23 +152,16 @@ def unpack(panels: NDArray[np.uint8], format: str, depth: int) -> NDArray[np.flo
         units = np.ascontiguousarray(packed).view(unit).reshape(len(panels), -1, PANEL)
         return np.ascontiguousarray(units.transpose(0, 2, 1)).reshape(len(panels) * PANEL, -1)
 
-    if format not in QUANTIZED:
+    if format not in _PLANES:
         unit = np.uint16 if format == "float16" else np.uint32
         kind = BFLOAT16 if format == "bfloat16" else np.dtype(format)
         return to_float32(rows(panels, unit).view(kind))[:, :depth]
     head = 2 * ceil_div(depth, GROUP) * PANEL
     scales = to_float32(rows(panels[:, :head], np.uint16).view(BFLOAT16))
-    codes = rows(panels[:, round_up(head, 64) :], np.uint32)
-    if format == "int4":
-        codes = np.stack([codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F], axis=-1)
-    zero = np.float32(8 if format == "int4" else 128)
-    groups = (codes.view(np.uint8).reshape(-1, GROUP) - zero) * scales.reshape(-1, 1)
+    planes = rows(panels[:, round_up(head, 64) :], np.uint32).reshape(scales.size, -1)
+    zero = np.float32(1 << BITS[format] - 1)
+    groups = (_from_planes(planes, format) - zero) * scales.reshape(-1, 1)
     return (groups @ hadamard()).reshape(len(scales), -1)[:, :depth]
-
-
-def pack_split(rows: Array, remainder: bool) -> NDArray[np.uint8]:
-    """The high four bits of each weight, or the low four."""
-    return _quantize(_padded(rows), partial(_to_half_of_int8, low=remainder), PANEL)
 
 
 def pack_table(rows: Array, format: str) -> list[Array]:
@@ -141,17 +190,6 @@ def _padded(rows: Array) -> Array:
     return np.pad(rows, ((0, 0), (0, padding))) if padding else rows
 
 
-def _quantize(
-    rows: Array, round_groups: Callable[[Array], tuple[Array, Array]], width: int
-) -> NDArray[np.uint8]:
-    scales, codes = round_groups(to_float32(rows).reshape(-1, GROUP) @ hadamard(1 / GROUP))
-    if not np.isfinite(to_float32(scales)).all():
-        raise ValueError("it holds a NaN or an infinity")
-    weights = _interleave(codes.reshape(len(rows), -1), width, np.uint32)
-    head = _interleave(scales.reshape(len(rows), -1), width, np.uint16)
-    return np.hstack([np.pad(head, ((0, 0), (0, -head.shape[1] % 64))), weights])
-
-
 @np.errstate(all="ignore")
 def _to_int8(groups: NDArray[np.float32]) -> tuple[Array, Array]:
     index = np.arange(GROUP)
@@ -166,29 +204,29 @@ def _to_int8(groups: NDArray[np.float32]) -> tuple[Array, Array]:
 
 
 @np.errstate(all="ignore")
-def _to_int4(groups: NDArray[np.float32]) -> tuple[Array, Array]:
-    """Codes run from -8 to 7, so a scale takes the sign that puts the largest weight at -8."""
+def round_to_grid(groups: NDArray[np.float32], grid: Grid) -> tuple[Array, Array]:
+    """A grid is longer below zero, so a scale takes the sign that puts the largest weight there."""
     peaks = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
     unit = groups / np.where(np.abs(peaks) < 1e-18, 1e-18, -peaks)
+    places = np.array(PEAKS, np.float32) + (grid.high - grid.low + 1) // 2
 
-    def codes_for(peak: float | Array) -> Array:
-        return np.rint(unit * peak).clip(-8, 7)
+    def codes_for(place: Array) -> Array:
+        return np.rint(unit * place).clip(*grid)
 
-    fits = [(np.vecdot(c, unit), np.vecdot(c, c) + 1e-9) for c in map(codes_for, INT4_PEAKS)]
+    fits = [(np.vecdot(c, unit), np.vecdot(c, c) + 1e-9) for c in map(codes_for, places)]
     best = np.argmax([along**2 / length for along, length in fits], axis=0)
     steps = np.choose(best, [along / length for along, length in fits])
-    codes = codes_for(np.array(INT4_PEAKS, np.float32)[best][:, None]) + 8
-    return to_bfloat16(-peaks[:, 0] * steps), _nibbles(codes.astype(np.uint8))
+    codes = codes_for(places[best][:, None]) - grid.low
+    return to_bfloat16(-peaks[:, 0] * steps), codes.astype(np.uint8)
 
 
 @np.errstate(all="ignore")
-def _to_half_of_int8(groups: NDArray[np.float32], low: bool) -> tuple[Array, Array]:
+def _to_two_nibbles(groups: NDArray[np.float32]) -> tuple[Array, Array]:
     """A weight is 16 * high + low steps. Each half runs from -8 to 7, so the maximum is 119."""
-    steps = to_float32(_rounded_up(np.abs(groups).max(axis=1) / 119))
-    groups /= steps[:, None]
+    scales = _rounded_up(np.abs(groups).max(axis=1) / 119)
+    groups /= to_float32(scales)[:, None]
     groups += 16 * 8 + 8.5  # converting truncates
-    codes = groups.astype(np.uint8)
-    return to_bfloat16(steps if low else 16 * steps), _nibbles(codes & 15 if low else codes >> 4)
+    return scales, groups.astype(np.uint8)
 
 
 def _rounded_up(steps: Array) -> Array:
@@ -196,9 +234,30 @@ def _rounded_up(steps: Array) -> Array:
     return ((np.maximum(steps, 1e-18).view(np.uint32) + 0xFFFF) >> 16).astype(BFLOAT16)
 
 
-def _nibbles(codes: Array) -> Array:
-    quads = codes.view(np.uint32)
-    return quads[:, 0::2] | quads[:, 1::2] << 4
+def _to_planes(codes: Array, format: str) -> Array:
+    """From [groups, GROUP] bytes to each group's planes, in units of four bytes."""
+    if format == "int8":
+        return codes
+    quads, planes = codes.view(np.uint32), []
+    for bits in _PLANES[format]:
+        fields, per_byte = quads & _field_mask(bits), 8 // bits
+        planes.append(sum(fields[:, i::per_byte] << bits * i for i in range(per_byte)))
+        quads = quads >> bits
+    return np.hstack(planes)
+
+
+def _from_planes(planes: Array, format: str) -> Array:
+    quads, low = np.zeros((len(planes), GROUP // 4), np.uint32), 0
+    for bits in _PLANES[format]:
+        plane, per_byte = planes[:, 2 * low : 2 * (low + bits)], 8 // bits
+        for i in range(per_byte):
+            quads[:, i::per_byte] |= (plane >> bits * i & _field_mask(bits)) << low
+        low += bits
+    return quads.view(np.uint8)
+
+
+def _field_mask(bits: int) -> int:
+    return ((1 << bits) - 1) * 0x01010101
 
 
 def _interleave(rows: Array, width: int, unit: type[np.unsignedinteger]) -> NDArray[np.uint8]:

@@ -16,7 +16,7 @@ def _section(keys: str, **sections: Any) -> Any:
     return defstruct("Section", fields, forbid_unknown_fields=True)
 
 
-_QUANTIZATION = _section("weights kv_caches activations format dynamic")
+_QUANTIZATION = _section("weights bits kv_caches activations format dynamic")
 _RECIPE = _section(
     """model revision subfolder target task dtype max_seq_len buckets enc_max_seq_len
     dec_max_seq_len batch_size decoder_batch_sizes prefill_chunk_size image_prefill_chunk_size

@@ -100,6 +100,7 @@ def describe_modules(manifest: Manifest) -> list[Record]:
             "parameters": module.parameters,
             "weights": module.format,
             "size_bytes": module.weights_bytes,
+            "budget": msgspec.to_builtins(module.budget),
         }
         for role, module in manifest.modules.items()
     ]

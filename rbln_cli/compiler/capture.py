@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 
 from rbln_cli.artifact.signature import TensorSpec
+from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import Attribute, Extent
 from rbln_cli.models import ops
 from rbln_cli.models.layers import Sensitivity
@@ -102,6 +103,11 @@ def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trac
                 trace.nodes.append(_node(step.target.__name__, arguments, examples[step]))
                 operands[step] = trace.nodes[-1].whole()
     return trace
+
+
+def as_matrix(tensor: Array, axes: tuple[int, ...] | None, depth: int) -> Array:
+    """A linear's stored weight, with a row for each output."""
+    return (tensor.transpose(axes) if axes else tensor).reshape(-1, depth)
 
 
 def _node(kind: str, arguments: dict[str, Any], example: torch.Tensor) -> Node:

@@ -1,22 +1,22 @@
 """The backend for cpu and cuda: captures, fuses and lays out graphs, then packs their weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from rbln_cli.artifact import lora
-from rbln_cli.artifact.manifest import VENDOR_CONFIG, WEIGHTS, Manifest, Module
+from rbln_cli.artifact.manifest import MIXED, VENDOR_CONFIG, WEIGHTS, Budget, Manifest, Module
 from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import Signature, signatures
-from rbln_cli.artifact.tensors import Array, serialize
+from rbln_cli.artifact.tensors import serialize
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.checkpoint import experts
-from rbln_cli.compiler import settings
+from rbln_cli.compiler import budget, sensitivity, settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
-from rbln_cli.compiler.calibrate import input_factors, input_power
+from rbln_cli.compiler.calibrate import column_squares, input_factors, input_power
 from rbln_cli.compiler.capture import capture
 from rbln_cli.compiler.fuse import fuse, prune
 from rbln_cli.compiler.plan import (
@@ -28,7 +28,7 @@ from rbln_cli.compiler.plan import (
     write_assets,
 )
 from rbln_cli.compiler.vendor_config import vendor_configs
-from rbln_cli.compiler.weights import WeightPlan
+from rbln_cli.compiler.weights import SPLIT, WeightPlan
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.models.layers import Linear
@@ -41,6 +41,7 @@ class ModulePlan:
     signature: Signature
     graphs: dict[str, Graph]
     weights: WeightPlan
+    candidates: list[budget.Candidate]  # the matrices that share a budget, if there is one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,8 @@ class GraphPlan(Plan):
     vendor_configs: dict[str, dict[str, Any]]  # by folder
 
 
-def plan_artifact(base: ModelPlan) -> GraphPlan:
+def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
+    """Until calibration has `spent` a budget of bits, the plan spreads it evenly."""
     recipe, source, model = base.recipe, base.source, base.model
     is_mxfp4 = experts.is_mxfp4(base.config)
     if getattr(base.config, "quantization_config", None) and not is_mxfp4:
@@ -63,7 +65,7 @@ def plan_artifact(base: ModelPlan) -> GraphPlan:
     batch_size = batched.batch_size if batched else 1
     by_role = signatures(decoder, base.text, base.vision)
     modules = {
-        role: _plan_module(base, role, by_role[role], dtype, batch_size) for role in model.roles
+        role: _plan_module(base, role, by_role[role], dtype, batch_size, spent) for role in model.roles
     }
     entries = {role: module.entry for role, module in modules.items()}
     graphs = {role: module.graphs for role, module in modules.items()}
@@ -101,7 +103,7 @@ def plan_artifact(base: ModelPlan) -> GraphPlan:
 
 
 def _plan_module(
-    base: ModelPlan, role: str, signature: Signature, dtype: str, batch_size: int
+    base: ModelPlan, role: str, signature: Signature, dtype: str, batch_size: int, spent: Budget | None
 ) -> ModulePlan:
     recipe, module = base.recipe, base.model.get_submodule(role)
     format = settings.weight_format(recipe, base.model, role, dtype)
@@ -113,7 +115,16 @@ def _plan_module(
     prune(trace, lambda name: bool(optional_outputs.get(name.partition(".")[0], True)))
     fuse(trace)
     buffers = {name: buffer.numpy() for name, buffer in module.named_buffers(role)}
-    weights = WeightPlan(trace, format, dtype, buffers)
+    candidates, chosen = [], {}
+    if format == MIXED:
+        assert recipe.quantization and recipe.quantization.bits
+        candidates = budget.find_candidates(trace, recipe.target, dtype)
+        spent = spent or budget.spend(recipe.quantization.bits, candidates)
+        chosen = spent.formats
+    elif (format, recipe.target, role) == ("int8", "cpu", "decoder") and not base.text:
+        head = budget.screened_head(trace)
+        chosen = {head: SPLIT} if head else {}
+    weights = WeightPlan(trace, "int8" if format == MIXED else format, dtype, buffers, chosen)
     graphs = {
         name: lay_out(trace, weights, name, rows) for name, rows in signature.capacities.items()
     }
@@ -133,22 +144,56 @@ def _plan_module(
         weights_bytes=weights.size_bytes,
         lookup_bytes=weights.lookup_bytes,
         activation_bytes=activation_bytes,
+        budget=spent if format == MIXED else None,
     )
-    return ModulePlan(entry, signature, graphs, weights)
+    return ModulePlan(entry, signature, graphs, weights, candidates)
 
 
-def calibrate(plan: GraphPlan, weights: WeightSources, progress: Progress) -> dict[str, Array]:
-    """Only an int4 decoder is calibrated, and only if its weights have to be packed."""
+def calibrate(
+    plan: GraphPlan, weights: WeightSources, progress: Progress
+) -> tuple[GraphPlan, WeightSources]:
+    """Only a decoder in int4 or with a budget is calibrated, and only if it has to be packed."""
     decoder, planned = plan.base.model.decoder, plan.modules.get("decoder")
-    if not (decoder and planned and planned.weights.calibrated) or "decoder" in weights.kept:
-        return {}
+    if not (decoder and planned):
+        return plan, weights
+    if planned.entry.budget:
+        spent = weights.kept_budget
+        if spent is None:
+            spent, weights = _spend_budget(plan, weights, progress)
+        for note in budget.report(spent, planned.candidates):
+            progress.note(note)
+        return plan_artifact(plan.base, spent), weights
+    if not planned.weights.calibrated or "decoder" in weights.kept:
+        return plan, weights
     tokenizer = plan.base.assets.get("tokenizer.json")
     with progress.task("Calibrating for int4"):
         power = input_power(decoder, planned.signature.inputs, weights.tensors, tokenizer)
-        return {
-            first: input_factors(power[first], [weights.tensors[name] for name in names])
+        factors = {
+            first: input_factors(power[first], column_squares(weights.tensors[n] for n in names))
             for first, names in planned.weights.calibrated.items()
         }
+    return plan, replace(weights, input_factors=factors)
+
+
+def _spend_budget(
+    plan: GraphPlan, weights: WeightSources, progress: Progress
+) -> tuple[Budget, WeightSources]:
+    decoder, planned = plan.base.model.decoder, plan.modules["decoder"]
+    assert decoder and planned.entry.budget
+    bits, tokenizer = planned.entry.budget.bits, plan.base.assets.get("tokenizer.json")
+    with progress.task(f"Calibrating for {bits:g} bits", 100) as update:
+        measured = sensitivity.measure(
+            decoder,
+            planned.signature.inputs,
+            weights.tensors,
+            tokenizer,
+            planned.candidates,
+            lambda done: update(round(100 * done)),
+        )
+    spent = budget.spend(bits, planned.candidates, {name: m.cost for name, m in measured.items()})
+    factors = {name: m.factors for name, m in measured.items() if m.factors is not None}
+    hessians = {name: m.hessian for name, m in measured.items() if m.hessian}
+    return spent, replace(weights, input_factors=factors, hessians=hessians)
 
 
 def write(

@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -90,8 +90,10 @@ def compile_recipe(
             if plan.base.declared_dtype and not old:
                 _check_disk_space(output, plan.manifest)
             plan, tensors = open_checkpoint(backend, plan, source)
-            weights = WeightSources(source, tensors, staleness.weights_to_keep(old, plan.manifest))
-            weights = replace(weights, input_factors=backend.calibrate(plan, weights, progress))
+            kept = staleness.weights_to_keep(old, plan.manifest)
+            kept_budget = old.modules["decoder"].budget if old and "decoder" in kept else None
+            weights = WeightSources(source, tensors, kept, kept_budget)
+            plan, weights = backend.calibrate(plan, weights, progress)
 
             staging = Staging(output)
             manifest = backend.write(plan, weights, staging, progress)

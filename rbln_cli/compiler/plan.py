@@ -17,7 +17,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from rbln_cli.artifact import chat_format, lora
-from rbln_cli.artifact.manifest import Adapter, Embedding, File, Manifest, Text, Vision
+from rbln_cli.artifact.manifest import Adapter, Budget, Embedding, File, Manifest, Text, Vision
 from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.checkpoint import assets, audit, peft, peft_base
@@ -25,6 +25,7 @@ from rbln_cli.checkpoint.files import TextFiles
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.compiler import encoder_settings
+from rbln_cli.compiler.feedback import Hessian
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.models.family import TorchModel
@@ -93,7 +94,10 @@ class WeightSources:
     source: Source  # with its weight files
     tensors: Mapping[str, Array]  # by our names; empty unless the plan `checks_tensors`
     kept: Mapping[str, File]  # by role: the old artifact's packed weights that would not change
-    input_factors: Mapping[str, Array] = field(default_factory=dict)  # from calibration
+    kept_budget: Budget | None = None  # how the decoder's kept weights spent their bits
+    # From calibration, by the name of a matrix's first part.
+    input_factors: Mapping[str, Array] = field(default_factory=dict)
+    hessians: Mapping[str, Hessian] = field(default_factory=dict)
 
 
 P = TypeVar("P", bound=Plan)
@@ -106,8 +110,8 @@ class Backend(Generic[P]):
     plan: Callable[[ModelPlan], P]
     # Refuses, before any weights are fetched, if this machine lacks a tool that `write` needs.
     check_tools: Callable[[P], None] = lambda plan: None
-    # Returns the `WeightSources.input_factors` for `write`.
-    calibrate: Callable[[P, WeightSources, Progress], Mapping[str, Array]] = lambda *_: {}
+    # Returns the arguments for `write`, with whatever only the weights could tell.
+    calibrate: Callable[[P, WeightSources, Progress], tuple[P, WeightSources]] = lambda p, w, _: (p, w)
     # Writes every file but the manifest, which it returns.
     write: Callable[[P, WeightSources, Staging, Progress], Manifest]
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from rbln_cli.artifact.manifest import Decoder, Text
+from rbln_cli.artifact.manifest import MIXED, Decoder, Text
 from rbln_cli.artifact.memory import blocks_per_sequence
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
@@ -32,11 +32,18 @@ def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> s
             quantization = recipe.vision_tower.quantization
         elif model.vision.spec.image_token_id is not None:
             quantization = None  # a tower that feeds a language model is not quantized with it
-    format = quantization.weights if quantization else None
+    format: str | None = quantization.weights if quantization else None
+    if quantization and quantization.bits:
+        format = MIXED
     if format == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
-    if format == "int4" and (role != "decoder" or model.text):
+    if format in ("int4", MIXED) and (role != "decoder" or model.text):
         part = "a vision tower" if role == "vision" else "an encoder"
+        if format == MIXED:
+            raise RecipeError(
+                f"{part} is bound by arithmetic, so `bits` gains nothing; leave it out, and use "
+                "'weights: int8'"
+            )
         raise RecipeError(f"{part} is bound by arithmetic, so int4 gains nothing; use int8")
     return "float16" if format == "fp16" else format or dtype
 

@@ -125,6 +125,8 @@ def weights_to_keep(old: Manifest | None, new: Manifest) -> dict[str, File]:
 def _packing(manifest: Manifest, role: str) -> tuple[object, ...]:
     module = manifest.modules[role]
     dtype = manifest.dtype if role == "vision" else None  # a quantized tower has matrices in it
+    if module.budget:  # its size is known only after calibration, and its routers are in the dtype
+        return manifest.architecture, module.folder, module.budget.bits, manifest.dtype
     return manifest.architecture, module.folder, module.format, module.weights_bytes, dtype
 
 

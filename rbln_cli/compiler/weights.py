@@ -3,7 +3,7 @@ a few panels at a time, so memory does not grow with the model."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +13,8 @@ import numpy as np
 from rbln_cli import platform
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.tensors import Array, Planned, to_float32
-from rbln_cli.compiler.capture import Node, Trace, Weight
+from rbln_cli.compiler.capture import Node, Trace, Weight, as_matrix
+from rbln_cli.compiler.feedback import Feedback
 from rbln_cli.compiler.plan import WeightSources
 from rbln_cli.errors import RecipeError
 from rbln_cli.graph import Attribute
@@ -21,7 +22,8 @@ from rbln_cli.models.layers import Sensitivity
 from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
-SPLIT = "int4, with a remainder"  # a second int4 matrix holds the first one's rounding errors
+FEEDBACK_ELEMENTS = 1 << 22  # feedback takes one input at a time, and needs many rows to be quick
+SPLIT = "int4+int4"  # eight bits, of which a screened head reads four
 _INT4_FORMATS = {Sensitivity.LOW: "int4", Sensitivity.MEDIUM: "int8", Sensitivity.VOCABULARY: SPLIT}
 BYTE, FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -39,7 +41,17 @@ class _Tensor(NamedTuple):
 class WeightPlan:
     """The tensors of a module's weights file, and what each node of its graphs says of them."""
 
-    def __init__(self, trace: Trace, format: str, dtype: str, buffers: dict[str, Array]) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        format: str,
+        dtype: str,
+        buffers: dict[str, Array],
+        chosen: Mapping[str, str] = {},
+    ) -> None:
+        """`chosen` gives some matrices a format of their own, by the name of their first part."""
+        self._chosen = chosen
+        self._tables = {n.weights["weight"][0].name for n in trace.nodes if n.kind == "embed"}
         self._tensors: dict[str, _Tensor] = {}
         self.names: dict[Node, dict[str, str]] = {node: {} for node in trace.nodes}
         self.attributes: dict[Node, dict[str, Attribute]] = {node: {} for node in trace.nodes}
@@ -53,7 +65,8 @@ class WeightPlan:
             elif node.kind == "lookup":
                 self._plan_lookup(node, "int8" if format in packing.QUANTIZED else format)
             elif node.kind in ("linear", "embed", "convolution"):
-                self._plan_matrix(node, _format_for(node, format, dtype))
+                name = node.weights["weight"][0].name
+                self._plan_matrix(node, chosen.get(name) or _format_for(node, format, dtype))
             elif format in packing.QUANTIZED and _is_unmasked(node):
                 self.attributes[node]["quantized"] = True
             else:
@@ -87,12 +100,14 @@ class WeightPlan:
         widths = [math.prod(part.shape) // depth for part in parts]
         columns = packing.part_columns(widths, bool(node.attributes.get("gated")))
         panels = packing.count_panels(columns)
-        stored_format = "int4" if format == SPLIT else format
+        stored_format, _, remainder_format = format.partition("+")
+        has_factors = format in packing.GRIDS and first.name not in self._tables
 
         def pack(weights: WeightSources, remainder: bool = False) -> Iterator[Array]:
-            matrices = [_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
-            factors = weights.input_factors[first.name] if format == "int4" else None
-            return _pack(first.name, matrices, columns, format, factors, remainder)
+            matrices = [as_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
+            factors = weights.input_factors[first.name] if has_factors else None
+            rounding = _rounding(first.name, format, weights)
+            return _pack(first.name, matrices, columns, format, factors, rounding, remainder)
 
         def bias(weights: WeightSources) -> list[Array]:
             biases = [to_float32(weights.tensors[part.name]) for part in node.weights["bias"]]
@@ -105,9 +120,12 @@ class WeightPlan:
         self._add(node, "weight", _Tensor(BYTE, shape, pack))
         if "bias" in node.weights:
             self._add(node, "bias", _Tensor(FLOAT, (panels * packing.PANEL,), bias))
-        if format == SPLIT:
+        if remainder_format:
+            shape = (panels, packing.panel_bytes(remainder_format, depth))
             self._add(node, "remainder", _Tensor(BYTE, shape, partial(pack, remainder=True)))
-        if format == "int4":
+            if remainder_format != "int4":
+                self.attributes[node]["remainder_format"] = remainder_format
+        if has_factors:
             self.calibrated[first.name] = [part.name for part in parts]
             padded = round_up(depth, packing.GROUP)
             self._add(node, "input_factors", _Tensor(FLOAT, (padded,), factors))
@@ -119,12 +137,14 @@ class WeightPlan:
             self.parts[node] = dict(zip(layers, widths, strict=True))
 
     def _plan_experts(self, node: Node, format: str) -> None:
-        """Each expert is packed as a dense MLP would be: gate and up together, and down no
-        narrower than int8. All the experts see the same inputs, and share their factors."""
+        """Each expert is packed as a dense MLP would be: gate and up together, and then down. All
+        the experts see the same inputs, and share their factors."""
         (gate,), (up,), (down,) = (node.weights[part] for part in ("gate", "up", "down"))
         count, inner, hidden = gate.shape
         prefix = gate.name.partition(".")[2].removesuffix("gate")
-        down_format = "int8" if format == "int4" else format
+        down_format = self._chosen.get(down.name, "int8" if format == "int4" else format)
+        format = self._chosen.get(gate.name, format)
+        has_factors = format in packing.GRIDS
         self.attributes[node] = {"format": format, "down_format": down_format}
         self.attributes[node]["intermediate_size"] = inner
 
@@ -138,10 +158,12 @@ class WeightPlan:
             panels = packing.count_panels(columns)
 
             def pack(weights: WeightSources) -> Iterator[Array]:
-                factors = weights.input_factors[gate.name] if format == "int4" else None
+                name = parts[0].name
+                factors = weights.input_factors[name] if has_factors and name == gate.name else None
+                rounding = _rounding(name, format, weights)
                 for expert in range(count):
                     matrices = [weights.tensors[part.name][expert] for part in parts]
-                    yield from _pack(parts[0].name, matrices, columns, format, factors)
+                    yield from _pack(name, matrices, columns, format, factors, rounding)
 
             def biases(weights: WeightSources) -> Iterator[Array]:
                 for expert in range(count):
@@ -156,7 +178,7 @@ class WeightPlan:
         add_stack("down", [down], down_format)
         if "scales" in node.weights:
             add("scales", _unpacked(node.weights["scales"][0], {}))
-        if format == "int4":
+        if has_factors:
             self.calibrated[gate.name] = [gate.name, up.name]
             shape = (round_up(hidden, packing.GROUP),)
             add("input_factors", _Tensor(FLOAT, shape, lambda w: [w.input_factors[gate.name]]))
@@ -186,25 +208,32 @@ class WeightPlan:
         self.attributes[node]["format"] = format
 
 
+def _rounding(name: str, format: str, weights: WeightSources) -> packing.Rounding | None:
+    if format in packing.GRIDS and name in weights.hessians:
+        return Feedback(weights.hessians[name]).round
+    return None
+
+
 def _pack(
     name: str,
     matrices: list[Array],
     columns: list[Array],
     format: str,
     input_factors: Array | None,
+    rounding: packing.Rounding | None,
     remainder: bool = False,
 ) -> Iterator[Array]:
     """The panels of one fused linear, a few at a time."""
     depth, panels = matrices[0].shape[1], packing.count_panels(columns)
-    step = max(1, PIECE_ELEMENTS // (packing.PANEL * depth))
+    step = max(1, (FEEDBACK_ELEMENTS if rounding else PIECE_ELEMENTS) // (packing.PANEL * depth))
 
     def pack_piece(panel: int) -> Array:
         count = min(step, panels - panel) * packing.PANEL
         rows = packing.gather(matrices, columns, panel * packing.PANEL, count)
-        if format == SPLIT:
-            return packing.pack_split(rows, remainder)
         if input_factors is not None:
             rows = to_float32(rows) / input_factors[:depth]
+        if format.partition("+")[0] in packing.QUANTIZED:
+            return packing.pack_integers(rows, format, remainder, rounding)
         return packing.pack(rows, format)
 
     try:
@@ -217,10 +246,6 @@ def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:
     if (buffer := buffers.get(weight.name)) is not None:
         return _Tensor(buffer.dtype, buffer.shape, lambda _: [buffer])
     return _Tensor(FLOAT, weight.shape, lambda weights: [to_float32(weights.tensors[weight.name])])
-
-
-def _matrix(tensor: Array, axes: tuple[int, ...] | None, depth: int) -> Array:
-    return (tensor.transpose(axes) if axes else tensor).reshape(-1, depth)
 
 
 def _is_unmasked(node: Node) -> bool:

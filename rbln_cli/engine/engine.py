@@ -195,7 +195,9 @@ class Engine:
                     step.embeddings.append((rows.start, embeddings))
                     if span.bidirectional:
                         step.attention_ends[rows] = [span.end] * (high - low)
-            step.wanted += [offset + position for position in _output_positions(chunk, state.job)]
+            wanted = _output_positions(chunk, state.job)
+            step.wanted += [offset + position for position in wanted]
+            step.screened += [state.job.needs_only_top_logits] * len(wanted)
         return step
 
     def _process_outputs(self, plan: StepPlan, outputs: Outputs) -> None:

@@ -18,6 +18,7 @@ class Job:
         self.prompt, self.lora = prompt, lora
         self.max_length = max_length  # with the last token, which is not fed; a runner may lower it
         self.output_positions: Collection[int] = ()  # whose outputs go to `record_outputs`
+        self.needs_only_top_logits = False  # so the head may be screened
         self.use_caches, self.speculate = True, False
         self.group = 0  # a group's jobs are served in order, and groups share the engine fairly
         self.token_ids: list[int] = []  # those generated so far

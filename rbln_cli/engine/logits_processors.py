@@ -59,6 +59,12 @@ class GenerationRules:
             early_stopping_never=config.get("early_stopping") == "never",
         )
 
+    @property
+    def can_reorder(self) -> bool:
+        """Whether it may favour a token that the model did not. Banning the end ids is too few."""
+        banned = self.suppress_tokens or self.begin_suppress_tokens or self.no_repeat_ngram_size
+        return bool(self.sequence_bias or banned)
+
     def with_end_ids(self, *ids: int | None) -> Self:
         ends = dict.fromkeys(id for id in (*self.end_ids, *ids) if id is not None)
         return replace(self, end_ids=tuple(ends))

@@ -19,6 +19,10 @@ from rbln_cli.prompt.inputs import Prompt, TiledImage
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
+# A screened head gives exact logits for the 256 runs of 32 tokens whose rough ones are highest. The
+# likeliest tokens are among those, up to about this many.
+MAX_SCREENED_TOP_K = 64
+
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int  # image and cached tokens included
@@ -97,6 +101,14 @@ class Reply(Job):
         self.finish_reason: Literal["stop", "length"] = "length"
         self.started = self.first_token_at = self.last_token_at = started
         self._replay()
+        self.needs_only_top_logits = self._picks_among_top_logits()
+
+    def _picks_among_top_logits(self) -> bool:
+        """Whether nothing can bring an unlikely token's logit into the reply or its record."""
+        sampling = self._sampling
+        is_truncated = not sampling.temperature or 0 < (sampling.top_k or 0) <= MAX_SCREENED_TOP_K
+        is_reordered = sampling.repetition_penalty not in (None, 1) or self._rules.can_reorder
+        return is_truncated and not (is_reordered or self._constraint) and self.logprobs is None
 
     def resume(self) -> list[int] | None:
         if self._is_updating and not self.error:

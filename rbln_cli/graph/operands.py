@@ -19,10 +19,10 @@ class Operands(NamedTuple):
 
 OPERANDS = {
     "linear": Operands(
-        "x residual", "weight bias remainder input_factors", "format activation gated"
+        "x residual", "weight bias remainder input_factors", "format remainder_format activation gated"
     ),
     "convolution": Operands("x", "weight bias", "format columns stride"),
-    "embed": Operands("ids given", "weight remainder", "format count scale"),
+    "embed": Operands("ids given", "weight remainder", "format remainder_format count scale"),
     "lookup": Operands("ids", "table scales", "format scale default_id"),
     "mask_rows": Operands("x ids"),
     "constant": Operands("", "table"),
@@ -68,12 +68,13 @@ CACHE_KINDS = {
     "causal_convolution": "state",
     "gated_delta": "state",
 }
-_FORMATS = ("float32", "float16", "bfloat16", "fp8", "int8", "int4")
+_FORMATS = ("float32", "float16", "bfloat16", "fp8", "int8", "int6", "int5", "int4")
 # The values of the attributes that are text.
 CHOICES = {
     "activation": ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"),
     "format": _FORMATS,
     "down_format": _FORMATS,
+    "remainder_format": ("int4", "int2"),
     "mode": ("bilinear", "bicubic"),
 }
 _SETS = {kind: [set(names.split()) for names in known] for kind, known in OPERANDS.items()}

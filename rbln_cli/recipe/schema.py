@@ -13,6 +13,7 @@ Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
 Side = Annotated[int, Meta(ge=1, le=4096)]
 BASE_NAMES = ("base", "none")  # adapter names that select the base model
+MAX_BITS = 9  # int8 takes 8.25 with its scales, and a screened head 8.5
 
 
 def _doc(text: str) -> Meta:
@@ -27,6 +28,10 @@ class Quantization(Section, frozen=True, kw_only=True):
     weights: Annotated[
         Literal["int8", "int4", "fp8", "fp16"] | None,
         _doc("The format of weight matrices. Default: `dtype`."),
+    ] = None
+    bits: Annotated[
+        Annotated[float, Meta(ge=4, le=MAX_BITS)] | None,
+        _doc("A chat model's mean bits a weight, at most. It takes the place of `weights`."),
     ] = None
     kv_caches: Annotated[
         Literal["fp8", "fp16"] | None,

@@ -106,7 +106,8 @@ class CpuExecutor:
             adapters = [by_row, [by_row[row] for row in step.wanted], by_row[:1] * source_rows]
         by_pool = zip(*step.block_tables, strict=True)
         tables = [[np.array(table) for table in pool] for pool in by_pool]
-        native_step = _native.Step((rows, wanted, source_rows), step.sequences, tables, adapters)
+        extents = (rows, wanted, source_rows)
+        native_step = _native.Step(extents, step.sequences, tables, adapters, step.screened)
         for _ in self._run_ops("decoder", program, native_step):
             pass
         return {name: output[:wanted] for name, output in program.outputs.items()}

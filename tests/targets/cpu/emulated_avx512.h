@@ -39,6 +39,12 @@ V vdpbf16ps(V sum, I a, I b) {
 }  // namespace
 
 #define RBLN_ACCUMULATE(instruction, sum, a, b) sum = instruction(sum, a, b)
+#define RBLN_MULTIPLY_ADD(multiply, add, sum, a, b) \
+  sum = I(add(__m512i(sum), multiply(__m512i(a), __m512i(b))))
+#define vpmaddubsw simde_mm512_maddubs_epi16
+#define vpmaddwd simde_mm512_madd_epi16
+#define vpaddw simde_mm512_add_epi16
+#define vpaddd simde_mm512_add_epi32
 #define _mm512_cvtepi32_epi16(x) __m256i(__builtin_convertvector(__v16si(x), __v16hi))
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(x, rounding) to_halves(x)

@@ -61,8 +61,9 @@ struct KvCache {
         slots(round_up(int64_t{block_size} * num_blocks, kKeyTile)) {
     require(!is_quantized(format) && format != Format::bfloat16, "unknown cache format");
     require(slots <= 64 * kMaxSize, "the cache has too many slots");
-    keys = args.tensor<uint8_t>("keys", qkv.key_elements(slots) * element_bytes(format));
-    values = args.tensor<uint8_t>("values", qkv.value_elements(slots) * element_bytes(format));
+    const size_t bytes = element_bits(format) / 8;
+    keys = args.tensor<uint8_t>("keys", qkv.key_elements(slots) * bytes);
+    values = args.tensor<uint8_t>("values", qkv.value_elements(slots) * bytes);
   }
 
   void attach_to(Attention& op) const {

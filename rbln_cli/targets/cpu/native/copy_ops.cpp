@@ -19,9 +19,9 @@ float from_float16(uint16_t bits) {
 Op lookup(Args args) {
   const ArenaValue ids = args.rowwise("ids"), out = args.out;
   const Format format = parse_format(args.text("format"));
-  require(format != Format::int4 && format != Format::fp8, "a table cannot have this format");
+  require(format < Format::fp8 || format == Format::int8, "a table cannot have this format");
   const auto table = args.tensor<const uint8_t>("table");
-  const size_t row_bytes = out.width * element_bytes(format), count = table.size() / row_bytes;
+  const size_t row_bytes = out.width * element_bits(format) / 8, count = table.size() / row_bytes;
   const size_t groups = ceil_div(out.width, kGroup);
   const float* scales =
       format == Format::int8 ? args.tensor<const float>("scales", count * groups) : nullptr;

@@ -14,7 +14,6 @@ namespace rbln {
 constexpr int kPanel = 32;        // output columns stored side by side
 constexpr int kHalfPanel = 16;    // the gate or up half of a gated panel; a LoRA panel
 constexpr int kGroup = 64;        // inputs that share a scale; depths are padded to whole groups
-constexpr int kNibbleOffset = 8;  // int4 weights are stored plus this
 
 // The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
 // [kv_heads][slots][head_dim, padded to kKeyTile], where slot = block * block_size + offset.
@@ -29,29 +28,28 @@ constexpr int kStateStripe = 32;
 // Elements in one task of a rowwise op: enough that a decode step stays on the calling thread.
 constexpr int kRowGrain = 16384;
 
-enum class Format { float32, float16, bfloat16, int8, int4, fp8 };
+// int2 is only for the remainder of an LM head.
+enum class Format { float32, float16, bfloat16, fp8, int8, int6, int5, int4, int2 };
 enum class Activation { none, silu, gelu_tanh, gelu, quick_gelu, relu, sigmoid, tanh };
 
 // These are `static`, or the linker could keep a copy that was built for a wider instruction set.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-static constexpr size_t element_bytes(Format format) {
-  return format == Format::float32 ? 4 : format == Format::int8 || format == Format::fp8 ? 1 : 2;
+static constexpr int element_bits(Format format) {
+  constexpr int kBits[] = {32, 16, 16, 8, 8, 6, 5, 4, 2};
+  return kBits[static_cast<int>(format)];
 }
 
-static constexpr bool is_quantized(Format format) {
-  return format == Format::int8 || format == Format::int4;
-}
+static constexpr bool is_quantized(Format format) { return format >= Format::int8; }
 
 static constexpr size_t scale_bytes(Format format, int groups, int width) {
   return is_quantized(format) ? round_up(int64_t{2} * groups * width, 64) : 0;
 }
 
 static constexpr size_t panel_bytes(Format format, int groups, int width) {
-  const size_t count = size_t{kGroup} * groups * width;
   return scale_bytes(format, groups, width) +
-         (format == Format::int4 ? count / 2 : count * element_bytes(format));
+         size_t{kGroup} / 8 * groups * width * element_bits(format);
 }
 
 // Float rows in the arena. A null `data` marks an optional operand that is absent.
@@ -67,7 +65,8 @@ struct Matrix {
   const uint8_t* panels;
   Format format;
   int columns;               // outputs, before padding to whole panels
-  const uint8_t* remainder;  // an int4 LM head's low four bits (kernels/lm_head.h), or null
+  const uint8_t* remainder = nullptr;  // an int4 LM head's low bits (kernels/lm_head.h)
+  Format remainder_format = Format::int4;
 };
 
 // One LoRA adapter's update to one linear op: up(down(x)), where down is lora_A and up is lora_B.
@@ -83,6 +82,11 @@ struct Lora {
   const RankRange* rank_ranges;  // one for each half panel of the output
 };
 
+// Consecutive rows of a linear that are multiplied by one matrix of a stack: an expert's tokens.
+struct RowGroup {
+  int first_row, rows, matrix;
+};
+
 struct Linear {
   Rows x, out, residual;
   Matrix weight;
@@ -92,6 +96,11 @@ struct Linear {
   bool gated;                             // out = activation(a panel's first half) * its second
   const Lora* const* adapters = nullptr;  // if any row has one: each row's adapter, or null
   float gate_limit = 0;  // if not 0, gpt-oss's gate: both halves are clamped, and the second is + 1
+  const uint8_t* screened = nullptr;  // for each row: whether it needs only its top logits exact
+  // With `groups`, the weight and the bias are stacks, and the groups cover the rows of `out`.
+  const RowGroup* groups = nullptr;
+  int num_groups = 1;
+  const int32_t* sources = nullptr;  // if given, each row of `out` comes from this row of `x`
 };
 
 // Consecutive rows of one sequence, and that sequence's block table.

@@ -62,8 +62,9 @@ struct PyStep {
   nb::list adapters;
 
   PyStep(std::vector<int> extents, std::vector<int32_t> sequences,
-         std::vector<std::vector<BlockTable>> block_tables, const nb::list& row_adapters)
-      : step{std::move(extents), std::move(sequences), {}, {}}, tables(std::move(block_tables)) {
+         std::vector<std::vector<BlockTable>> block_tables, const nb::list& row_adapters,
+ const std::vector<bool>& screened)
+      : step{std::move(extents), std::move(sequences), {}, {}, {screened.begin(), screened.end()}}, tables(std::move(block_tables)) {
     for (const std::vector<BlockTable>& pool : tables) {
       auto& spans = step.block_tables.emplace_back();
       for (const BlockTable& table : pool) spans.emplace_back(table.data(), table.size());
@@ -82,7 +83,7 @@ struct Threads {
   ThreadPool pool;
   std::mutex mutex;
   const pid_t process = getpid();
-  explicit Threads(int count) : pool(count) {}
+  Threads(int count, const std::vector<int>& cpus) : pool(count, cpus) {}
 };
 
 // One instruction set's kernels, and the threads that run them.
@@ -92,9 +93,10 @@ struct Threads {
 struct Machine {
   std::unique_ptr<Threads> threads;
   const int count;
+  const std::vector<int> cpus;
   const Kernels* kernels = nullptr;
 
-  Machine(const std::string& isa, int num_threads) : count(std::max(1, num_threads)) {
+  Machine(const std::string& isa, int num_threads, std::vector<int> pinned) : count(std::max(1, num_threads)), cpus(std::move(pinned)) {
     for (const Isa& candidate : supported_isas()) {
       if (candidate.name == isa) kernels = candidate.kernels;
     }
@@ -111,7 +113,7 @@ struct Machine {
   // Called with the GIL held.
   Threads& ensure_threads() {
     forget_inherited_threads();
-    if (!threads) threads = std::make_unique<Threads>(count);
+    if (!threads) threads = std::make_unique<Threads>(count, cpus);
     return *threads;
   }
 
@@ -120,6 +122,18 @@ struct Machine {
     nb::gil_scoped_release released;
     std::lock_guard lock(current.mutex);
     return program.program.run({*kernels, current.pool, step.step}, first, seconds);
+  }
+
+  // Runs one op on this thread alone, divided as for all of them. Gives each job's seconds by task.
+  std::vector<std::vector<double>> time_tasks(const PyProgram& program, const PyStep& step, size_t op) {
+    Threads& current = ensure_threads();
+    std::lock_guard lock(current.mutex);
+    std::vector<std::vector<double>> seconds;
+    current.pool.task_seconds = &seconds;
+    const auto stop = [](ThreadPool* pool) { pool->task_seconds = nullptr; };
+    const std::unique_ptr<ThreadPool, decltype(stop)> timing(&current.pool);
+    program.program.run({*kernels, current.pool, step.step}, op, 0);
+    return seconds;
   }
 
   void read_through(const Array& memory) {
@@ -165,10 +179,12 @@ NB_MODULE(_native, m) {
 
   nb::class_<PyStep>(m, "Step").def(
       nb::init<std::vector<int>, std::vector<int32_t>, std::vector<std::vector<BlockTable>>,
-               const nb::list&>());
+               const nb::list&, const std::vector<bool>&>(),
+      "extents"_a, "sequences"_a, "block_tables"_a, "adapters"_a, "screened"_a = std::vector<bool>());
 
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, std::vector<int>>(), "isa"_a, "threads"_a, "cpus"_a = std::vector<int>())
+      .def("time_tasks", &Machine::time_tasks)
       .def("run", &Machine::run)
       .def("read_through", &Machine::read_through);
 }

@@ -5,17 +5,28 @@
 
 namespace rbln {
 
+Format read_weight_format(Args args, const char* name) {
+  const Format format = parse_format(args.text(name));
+  require(format != Format::fp8 && format != Format::int2, "weights cannot be fp8 or int2");
+  return format;
+}
+
 Matrix read_matrix(Args args, int columns, int depth) {
-  const Format format = parse_format(args.text("format"));
-  require(format != Format::fp8, "weights cannot be fp8");
-  const size_t bytes =
-      ceil_div(columns, kPanel) * panel_bytes(format, ceil_div(depth, kGroup), kPanel);
-  const uint8_t* remainder = nullptr;
+  const auto panels = [&](const char* name, Format format) {
+    return args.tensor<const uint8_t>(
+        name, ceil_div(columns, kPanel) * panel_bytes(format, ceil_div(depth, kGroup), kPanel));
+  };
+  const Format format = read_weight_format(args, "format");
+  Matrix matrix{panels("weight", format), format, columns};
   if (args.has("remainder")) {
     require(format == Format::int4, "only int4 weights have a remainder");
-    remainder = args.tensor<const uint8_t>("remainder", bytes);
+    if (args.has("remainder_format")) {
+      matrix.remainder_format = parse_format(args.text("remainder_format"));
+    }
+    require(matrix.remainder_format >= Format::int4, "a remainder is int4 or int2");
+    matrix.remainder = panels("remainder", matrix.remainder_format);
   }
-  return {args.tensor<const uint8_t>("weight", bytes), format, columns, remainder};
+  return matrix;
 }
 
 const float* read_bias(Args args, int columns) {
@@ -80,6 +91,10 @@ Op linear(Args args) {
     if (op.x.count == 0) return;
     const std::vector<const Lora*> updates = find_lora_updates(c.step, x.extent, id, op);
     if (!updates.empty()) op.adapters = updates.data();
+    if (weight.remainder && !c.step.screened.empty()) {
+      require(c.step.screened.size() == size_t(op.x.count), "the step screens other rows");
+      op.screened = c.step.screened.data();
+    }
     c.kernels.linear(op, c.pool);
   };
 }

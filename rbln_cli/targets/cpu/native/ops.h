@@ -12,6 +12,7 @@ namespace rbln {
 using Args = const OperandReader&;
 
 // ops.cpp, which also has the table of all binders.
+Format read_weight_format(Args args, const char* name);
 Matrix read_matrix(Args args, int columns, int depth);
 const float* read_bias(Args args, int columns);
 const float* read_input_factors(Args args, Format format, int depth);

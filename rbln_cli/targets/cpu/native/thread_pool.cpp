@@ -1,13 +1,17 @@
 #include "thread_pool.h"
 
+#include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <new>
 
 namespace rbln {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 // Longer than Python takes between two decode steps, so that workers stay awake through a reply.
 constexpr int kWorkerSpinUs = 2000;
@@ -30,6 +34,21 @@ size_t level2_cache_bytes() {
   return 512 << 10;
 }
 
+// A failure is ignored: pinning only saves the caches that a move to another core would lose.
+void pin_this_thread([[maybe_unused]] int cpu) {
+#ifdef __linux__
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(cpu, &set);
+  sched_setaffinity(0, sizeof set, &set);
+#endif
+}
+
+// Where a thread's run of tasks starts. With fewer tasks than threads, the first threads get them.
+int first_task(int thread, int threads, int count) {
+  return thread * (count / threads) + std::min(thread, count % threads);
+}
+
 }  // namespace
 
 Scratch::~Scratch() { std::free(data_); }
@@ -45,10 +64,16 @@ void* Scratch::reserve(size_t bytes) {
   return data_;
 }
 
-ThreadPool::ThreadPool(int threads) : l2_bytes(level2_cache_bytes()), locals_(threads) {
-  for (Scratch& local : locals_) local.reserve(kLocalBytes);
+ThreadPool::ThreadPool(int threads, const std::vector<int>& cpus)
+    : l2_bytes(level2_cache_bytes()), num_threads_(threads), threads_(threads) {
+  for (Thread& thread : threads_) thread.local.reserve(kLocalBytes);
   try {
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { worker_loop(i); });
+    for (size_t i = 1; i < threads_.size(); ++i) {
+      workers_.emplace_back([this, i, cpu = i < cpus.size() ? cpus[i] : -1] {
+        if (cpu >= 0) pin_this_thread(cpu);
+        worker_loop(i);
+      });
+    }
   } catch (...) {
     stop();
     throw;
@@ -59,47 +84,77 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  wake();
+  for (Thread& thread : threads_) wake(thread);
   for (std::thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::dispatch(int count, const void* closure, Call call) {
-  if (count <= 1 || workers_.empty()) {
-    for (int task = 0; task < count; ++task) call(closure, task, locals_[0].reserve(0));
-    return;
-  }
+  if (count <= 1 || workers_.empty() || task_seconds) return run_alone(count, closure, call);
   closure_ = closure;
   call_ = call;
   count_ = count;
-  unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = count;
-  wake();
+  dealt_ += count;
+  // These stores are not fenced, so that they overlap. A worker that is just falling asleep may
+  // miss its tasks, and others then steal them.
+  const int busy = std::min(count, num_threads_);
+  for (int i = 0; i < busy; ++i) {
+    const int tasks = first_task(i + 1, num_threads_, count) - first_task(i, num_threads_, count);
+    threads_[i].unclaimed.store(tasks, std::memory_order_release);
+  }
+  for (int i = 1; i < busy; ++i) wake(threads_[i]);
   run_tasks(0);
-  wait([this] { return unfinished_ == 0; }, kCallerSpinUs);
+  const auto all_finished = [this] {
+    int64_t finished = 0;
+    for (const Thread& thread : threads_) finished += thread.finished;
+    return finished == dealt_;
+  };
+  while (!all_finished()) wait(threads_[0], all_finished, kCallerSpinUs);
+}
+
+void ThreadPool::run_alone(int count, const void* closure, Call call) {
+  void* local = threads_[0].local.reserve(0);
+  if (!task_seconds) {
+    for (int task = 0; task < count; ++task) call(closure, task, local);
+    return;
+  }
+  std::vector<double>& seconds = task_seconds->emplace_back(count);
+  for (int task = 0; task < count; ++task) {
+    const auto started = Clock::now();
+    call(closure, task, local);
+    seconds[task] = std::chrono::duration<double>(Clock::now() - started).count();
+  }
 }
 
 void ThreadPool::run_tasks(int thread) {
-  void* local = locals_[thread].reserve(0);
-  int done = 0;
-  for (int left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    call_(closure_, count_ - left, local);
-    ++done;
-    --left;
+  Thread& self = threads_[thread];
+  void* local = self.local.reserve(0);
+  for (int step = 0; step < num_threads_; ++step) {
+    const int owner = (thread + step) % num_threads_;
+    std::atomic<int>& unclaimed = threads_[owner].unclaimed;
+    int done = 0;
+    for (int left = unclaimed; left > 0;) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      call_(closure_, first_task(owner + 1, num_threads_, count_) - left, local);
+      ++done;
+      --left;
+    }
+    if (done == 0) continue;
+    self.finished += done;
+    if (thread != 0) wake(threads_[0]);
   }
-  if (done && unfinished_.fetch_sub(done) == done && thread != 0) wake();
 }
 
 void ThreadPool::worker_loop(int thread) {
+  Thread& self = threads_[thread];
   while (!stopping_) {
     run_tasks(thread);
-    wait([this] { return unclaimed_ > 0 || stopping_; }, kWorkerSpinUs);
+    wait(self, [&] { return self.unclaimed > 0 || stopping_; }, kWorkerSpinUs);
   }
 }
 
+// Returns once `ready`, or once woken: a worker whose tasks were stolen as it woke spins again.
 template <class Ready>
-void ThreadPool::wait(const Ready& ready, int spin_us) {
-  using Clock = std::chrono::steady_clock;
+void ThreadPool::wait(Thread& self, const Ready& ready, int spin_us) {
   const auto spin = [&] {
     for (int i = 0; i < 128; ++i) {
       if (ready()) return true;
@@ -112,16 +167,17 @@ void ThreadPool::wait(const Ready& ready, int spin_us) {
     if (spin()) return;
     std::this_thread::yield();  // with more threads than cores, the one we wait for needs this one
   }
-  std::unique_lock lock(mutex_);
-  ++sleepers_;
-  changed_.wait(lock, ready);
-  --sleepers_;
+  std::unique_lock lock(self.mutex);
+  self.asleep = true;
+  if (!ready()) self.woken.wait(lock, [&] { return !self.asleep; });
+  self.asleep = false;
 }
 
-void ThreadPool::wake() {
-  if (sleepers_ == 0) return;
-  std::lock_guard lock(mutex_);
-  changed_.notify_all();
+void ThreadPool::wake(Thread& sleeper) {
+  if (!sleeper.asleep) return;
+  std::lock_guard lock(sleeper.mutex);
+  sleeper.asleep = false;
+  sleeper.woken.notify_one();
 }
 
 }  // namespace rbln

@@ -17,8 +17,10 @@ namespace {
 // Keys in a span: enough to hide the cost of a merge, few enough that a tile's scores stay in L1.
 constexpr int kSpan = 256;
 constexpr int kSpanTiles = kSpan / kKeyTile;
-// Queries that reuse one span while it is in L2.
+// The most queries that reuse one span while it is in L2.
 constexpr int kBlockQueries = 8 * kFloatRows;
+// Blocks are made smaller until each thread has this many. Their costs differ, by the causal mask.
+constexpr int kBlocksPerThread = 6;
 // Rows of queries and scores are a cache line longer than needed, to fall in different L1 sets.
 constexpr int kStride = 256 + 16;
 constexpr int kQueryStride = kMaxHeadDim + 16;
@@ -88,22 +90,27 @@ class AttentionJob {
         kv_heads_(op.k.width / dim_),
         gqa_ratio_(op.q.width / op.k.width) {}
 
-  void run() const {
+  void run() {
     store_kv();
-    int blocks = 0, spans = 0, queries = 0;
+    int spans = 0, queries = 0;
     for (const Segment* segment = op_.segments; segment < op_.segments + op_.num_segments;
          ++segment) {
       Range keys = {op_.begins[segment->first_row], 0};
       for (int row = segment->first_row; row < segment->first_row + segment->rows; ++row) {
         keys = {imin(keys.begin, op_.begins[row]), imax(keys.end, op_.ends[row])};
       }
-      blocks += blocks_in(*segment);
       spans = imax(spans, ceil_div(keys.end, kSpan) - keys.begin / kSpan);
       queries = imax(queries, segment->rows * gqa_ratio_);
     }
-    if (queries <= kBlockQueries && spans > 1 && blocks < 4 * pool_.threads()) {
-      return run_split_kv(blocks, spans, queries);
+    const int wanted = pool_.threads() > 1 ? kBlocksPerThread * pool_.threads() : 1;
+    while (block_queries_ > kFloatRows && count_blocks() < wanted) block_queries_ -= kFloatRows;
+    // A tile of queries reads the keys once, so it is divided only for threads that would be idle.
+    block_queries_ = imin(block_queries_, queries);
+    while (block_queries_ > 1 && 2 * int64_t{count_blocks()} * spans <= pool_.threads()) {
+      block_queries_ = ceil_div(block_queries_, 2);
     }
+    const int blocks = count_blocks();
+    if (spans > 1 && blocks < wanted) return run_split_kv(blocks, spans);
     // Later rows see more keys, so they go first and the short tasks fill in at the end.
     pool_.run(blocks, [&](int task, void* local) {
       Workspace& work = *static_cast<Workspace*>(local);
@@ -114,43 +121,52 @@ class AttentionJob {
   }
 
  private:
-  // Flash-decoding, for too few queries to occupy the threads: each span is a task of its own.
-  void run_split_kv(int blocks, int spans, size_t max_queries) const {
+  // Flash-decoding, for too few queries to occupy the threads: each span is a task of its own. The
+  // thread that ends a block's last span merges them all.
+  void run_split_kv(int blocks, int spans) const {
+    const size_t stride = block_queries_;
     auto* partials = static_cast<SoftmaxState*>(
-        pool_.partials.reserve(sizeof(SoftmaxState) * blocks * spans * max_queries));
+        pool_.split.reserve(sizeof(SoftmaxState) * blocks * spans * stride));
+    constexpr int kLine = 16;  // ints, so that each block's count has a cache line
+    int* spans_done = static_cast<int*>(pool_.partials.reserve(sizeof(int) * blocks * kLine));
+    for (int index = 0; index < blocks; ++index) spans_done[index * kLine] = 0;
     pool_.run(blocks * spans, [&](int task, void* local) {
       Workspace& work = *static_cast<Workspace*>(local);
-      const QueryBlock block = block_at(task / spans);
+      const int index = task / spans;
+      const QueryBlock block = block_at(index);
       const Range keys = load_queries(block, work);
       const int start = (keys.begin / kSpan + task % spans) * kSpan;
       attend(block, keys.intersect({start, start + kSpan}), work);
       for (int i = 0; i < block.count; ++i) {
-        partials[task * max_queries + i].sum_exp = 0;
-        partials[task * max_queries + i].merge(work.merged[i], padded_dim_);
+        partials[task * stride + i].sum_exp = 0;
+        partials[task * stride + i].merge(work.merged[i], padded_dim_);
       }
-    });
-    for (int index = 0; index < blocks; ++index) {
-      const QueryBlock block = block_at(index);
+      if (__atomic_add_fetch(spans_done + index * kLine, 1, __ATOMIC_ACQ_REL) < spans) return;
       for (int i = 0; i < block.count; ++i) {
-        SoftmaxState* first = partials + index * spans * max_queries + i;
-        for (int span = 1; span < spans; ++span)
-          first->merge(first[span * max_queries], padded_dim_);
+        SoftmaxState* first = partials + index * spans * stride + i;
+        for (int span = 1; span < spans; ++span) first->merge(first[span * stride], padded_dim_);
         write(block, i, *first);
       }
-    }
+    });
   }
 
   int blocks_in(const Segment& segment) const {
-    return kv_heads_ * ceil_div(segment.rows * gqa_ratio_, kBlockQueries);
+    return kv_heads_ * ceil_div(segment.rows * gqa_ratio_, block_queries_);
+  }
+
+  int count_blocks() const {
+    int blocks = 0;
+    for (int i = 0; i < op_.num_segments; ++i) blocks += blocks_in(op_.segments[i]);
+    return blocks;
   }
 
   QueryBlock block_at(int index) const {
     const Segment* segment = op_.segments;
     while (index >= blocks_in(*segment)) index -= blocks_in(*segment++);
     const int per_head = blocks_in(*segment) / kv_heads_;
-    const int first = index % per_head * kBlockQueries;
+    const int first = index % per_head * block_queries_;
     return {segment, index / per_head, first,
-            imin(kBlockQueries, segment->rows * gqa_ratio_ - first)};
+            imin(block_queries_, segment->rows * gqa_ratio_ - first)};
   }
 
   int row_of(const QueryBlock& block, int i) const {
@@ -178,13 +194,16 @@ class AttentionJob {
     }
   }
 
+  // A task has a tile's worth of rows of one head. A decode step's few rows are one task.
   void store_kv() const {
-    const int grain = 2 * kKeyTile;
-    pool_.run(ceil_div(op_.k.count, grain), [&](int task, void*) {
+    const int ranges = ceil_div(op_.k.count, kKeyTile);
+    const int heads = op_.k.count < kKeyTile ? kv_heads_ : 1;
+    pool_.run(kv_heads_ / heads * ranges, [&](int task, void*) {
+      const int first = task % ranges * kKeyTile, first_head = task / ranges * heads;
       const Segment* segment = op_.key_segments;
-      for (int row = task * grain; row < imin(op_.k.count, (task + 1) * grain); ++row) {
+      for (int row = first; row < imin(op_.k.count, first + kKeyTile); ++row) {
         while (row >= segment->first_row + segment->rows) ++segment;
-        for (int head = 0; head < kv_heads_; ++head) {
+        for (int head = first_head; head < first_head + heads; ++head) {
           const size_t slot = slot_of(*segment, head, op_.positions[row]);
           T key[kMaxHeadDim], *stored = key_at(slot);
           to_cache_format(op_.k[row] + head * dim_, key);
@@ -342,6 +361,7 @@ class AttentionJob {
   ThreadPool& pool_;
   const int dim_, padded_dim_, kv_heads_;
   const int gqa_ratio_;  // query heads for each KV head
+  int block_queries_ = kBlockQueries;
 };
 
 void attention(const Attention& op, ThreadPool& pool) {

@@ -13,6 +13,7 @@ namespace {
 template <class T>
 struct FloatPanels {
   static constexpr int kRows = kFloatRows;
+  static constexpr bool kWidens = false;
   static constexpr bool kIsBf16 = std::is_same_v<T, Bf16>;
   static constexpr int kStepsPerGroup = kIsBf16 ? kGroup / 2 : kGroup;
 
@@ -25,20 +26,20 @@ struct FloatPanels {
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
   struct Inputs {
     float x[kRows][kGroup];
-
-    void set(int row, const float* values, const float* /*factors*/, int left) {
-      for (int i = 0; i < kGroup; i += kLanes) store(x[row] + i, load(values + i, left - i));
-#ifdef RBLN_BF16_DOT
-      if constexpr (kIsBf16) {  // rounds the inputs to bfloat16, packed into the row's first half
-        for (int i = 0; i < kGroup; i += kLanes) {
-          const I bits = I(load(x[row] + i));
-          store_int16(reinterpret_cast<int32_t*>(x[row] + i / 2),
-                      (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-        }
-      }
-#endif
-    }
   };
+
+  static void pack(Inputs& inputs, int row, const float* values, const float* /*factors*/, int left) {
+    float* x = inputs.x[row];
+    for (int i = 0; i < kGroup; i += kLanes) store(x + i, load(values + i, left - i));
+#ifdef RBLN_BF16_DOT
+    if constexpr (kIsBf16) {  // rounds the inputs to bfloat16, packed into the row's first half
+      for (int i = 0; i < kGroup; i += kLanes) {
+        const I bits = I(load(x + i));
+        store_int16(reinterpret_cast<int32_t*>(x + i / 2), (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+      }
+    }
+#endif
+  }
 
   static constexpr int passes(int rows, int width) {
     return width / kLanes / tile_vectors(rows, kFloatSums, width);

@@ -1,6 +1,6 @@
-// out = sum over groups of dot(x_int8, w) * x_scale * w_scale, for one panel of int8 or int4
-// weights. A panel is bfloat16 scales [group][column], then weights [depth / 4][column][4]; an int4
-// byte holds inputs i and i + 4. Sums are exact integers within a group, and float32 across groups.
+// out = sum over groups of dot(x_int8, w) * x_scale * w_scale, for one panel of integer weights. A
+// panel is bfloat16 scales [group][column], then each group's codes, which artifact/packing.py
+// describes. Sums are exact integers within a group, and float32 across groups.
 //
 // One row is bound by memory bandwidth, and more than a few rows by the vector units.
 #pragma once
@@ -32,6 +32,26 @@ struct IntTile {
   }
 };
 
+// From a plane of `Bits` a weight, the fields of inputs k to k + 3, moved up to bit `To`.
+template <int Bits, int To, int Width>
+RBLN_INLINE I load_plane(const uint8_t* plane, int k) {
+  const I bytes = read<I>(plane + k * Bits / 32 * 4 * Width);
+  const int from = k / 4 * Bits % 8;
+  return (from >= To ? bytes >> (from - To) : bytes << (To - from)) &
+         (((1 << Bits) - 1) << To) * 0x01010101;
+}
+
+// The codes of inputs k to k + 3 of a group, a byte each, for a vector of columns.
+template <int Bits, int Width>
+RBLN_INLINE I load_codes(const uint8_t* group, int k) {
+  if constexpr (Bits <= 4) {
+    return load_plane<Bits, 0, Width>(group, k);
+  } else {
+    return load_plane<4, 0, Width>(group, k) |
+           load_plane<Bits - 4, 4, Width>(group + kGroup / 2 * Width, k);
+  }
+}
+
 template <Format kFormat>
 struct IntegerPanels {
   using Inputs = QuantizedInputs;
@@ -39,11 +59,17 @@ struct IntegerPanels {
   using Up = int8_t;
   static constexpr Format kStored = kFormat;
   static constexpr int kRows = kInt8Rows;
-  static constexpr int kInputsPerStep = kFormat == Format::int4 ? 8 : 4;
-  static constexpr int kStepsPerGroup = kGroup / kInputsPerStep;
+  static constexpr int kBits = element_bits(kFormat), kZeroPoint = 1 << (kBits - 1);
+  static constexpr int kStepsPerGroup = 2 * kBits;  // of four bytes for each column
+  // Whether many rows are faster over a copy of the panel that has been widened to int8.
+  static constexpr bool kWidens = kBits < 8 && !(kSumsAre16Bit && sums_whole_groups(kBits));
 
   static constexpr int passes(int rows, int width) {
     return width / kLanes / tile_vectors(rows, kInt8Sums, width);
+  }
+
+  static void pack(Inputs& inputs, int row, const float* values, const float* factors, int left) {
+    inputs.set<kBits>(row, values, factors, left);
   }
 
   // Writes out[r][0..Streams * Width) for R rows of the tile, from panels `gap` bytes apart.
@@ -67,22 +93,68 @@ struct IntegerPanels {
             tile.sums[r][c] = fma(scaled, splat(inputs[g].scale[first + r]), tile.sums[r][c]);
           }
         }
-        if constexpr (kSumsAre16Bit && R * C > 4) spill(tile);
+        if constexpr ((kSumsAre16Bit || kLanes == 8) && R * C > 4) spill(tile);
       }
       tile.write(out + column, stride);
     }
     caller_prefetcher = prefetcher;
   }
 
+  // `multiply` for one row, in two steps, so that threads can share a panel and give the same bits.
+  // This one writes terms[g][0..kPanel) for the groups from `first` to `end`.
+  static void write_terms(const Inputs* inputs, int groups, const uint8_t* panel, int first,
+                          int end, float* terms) {
+    using P = PanelPass<1, kPanel / kLanes, kPanel, 1>;
+    constexpr size_t kGroupBytes = kStepsPerGroup * 4 * kPanel;
+    const uint8_t* w = panel + scale_bytes(kFormat, groups, kPanel) + first * kGroupBytes;
+    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(w) + kPrefetchDistance, 4 * kPanel};
+    for (int g = first; g < end; ++g, w += kGroupBytes) {
+      const auto dots = group_dots<1, P, kPanel>(inputs[g], 0, w, 0, prefetcher);
+      RBLN_UNROLL for (int c = 0; c < P::kCount; ++c) {
+        const int at = g * kPanel + c * kLanes;
+        const V scale = load(reinterpret_cast<const Bf16*>(panel) + at);
+        store(terms + at, scale_dot(dots.sums[0][c], scale));
+      }
+    }
+  }
+
+  static void add_terms(const Inputs* inputs, int groups, const float* terms, float* out) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      V sum = {};
+      for (int g = 0; g < groups; ++g) {
+        sum = fma(load(terms + g * kPanel + column), splat(inputs[g].scale[0]), sum);
+      }
+      store(out + column, sum);
+    }
+  }
+
+  // Writes the same weights as an int8 panel.
+  [[gnu::noinline]] static void widen(const uint8_t* panel, int groups, uint8_t* out) {
+    const size_t head = scale_bytes(kFormat, groups, kPanel);
+    std::memcpy(out, panel, head);
+    panel += head, out += head;
+    for (int g = 0; g < groups; ++g, panel += kStepsPerGroup * 4 * kPanel, out += kGroup * kPanel) {
+      for (int column = 0; column < kPanel; column += kLanes) {
+        RBLN_UNROLL for (int k = 0; k < kGroup; k += 4) {
+          const I codes = load_codes<kBits, kPanel>(panel + 4 * column, k);
+          write(out + k * kPanel + 4 * column, codes + (128 - kZeroPoint) * 0x01010101);
+        }
+      }
+    }
+  }
+
   static void unpack(const uint8_t* panel, int groups, int group, int column, float* out) {
     const float scale = to_float(reinterpret_cast<const Bf16*>(panel)[group * kPanel + column]);
     const uint8_t* w = panel + scale_bytes(kFormat, groups, kPanel) +
                        size_t{kStepsPerGroup} * 4 * kPanel * group + 4 * column;
+    const auto field = [](const uint8_t* plane, int bits, int k) {
+      return plane[k / 4 * bits / 8 * 4 * kPanel + k % 4] >> k / 4 * bits % 8 & ((1 << bits) - 1);
+    };
     for (int k = 0; k < kGroup; ++k) {
-      const int byte = w[k / kInputsPerStep * 4 * kPanel + k % 4];
-      const int weight =
-          kFormat == Format::int4 ? (byte >> (k & 4) & 15) - kNibbleOffset : byte - 128;
-      out[k] = scale * weight;
+      const int code = kBits == 5 || kBits == 6
+                           ? field(w, 4, k) | field(w + kGroup / 2 * kPanel, kBits - 4, k) << 4
+                           : field(w, kBits, k);
+      out[k] = scale * (code - kZeroPoint);
     }
     V rotated[kGroupVectors];
     std::memcpy(rotated, out, sizeof rotated);
@@ -95,40 +167,38 @@ struct IntegerPanels {
   RBLN_INLINE static IntTile<R, C> group_dots(const Inputs& in, int first, const uint8_t* w,
                                               size_t gap, Prefetcher& prefetcher) {
     constexpr int kPrefetchBytes = 4 * P::kPrefetched;
-    Quads quads[C];
-    if constexpr (kFormat == Format::int4) {
-      // 32 products of at most 8 * 127 always fit a 16-bit sum.
-      IntTile<R, C> dots([&](int r) { return in.int4_correction[first + r]; });
-      RBLN_UNROLL for (int k = 0; k < kGroup; k += 4) {
-        const uint8_t* packed = w + k / 8 * 4 * Width;
-        RBLN_UNROLL for (int c = 0; c < C; ++c) {
-          quads[c] = load_nibbles(P::at(packed, gap, c, 4), k % 8);
-        }
-        if (k % 8 == 0) prefetcher.advance<kPrefetchBytes>();
-        dots.add(quads, &in.x[first][k]);
-      }
-      RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
-        dots.sums[i / C][i % C] = widen_sum(dots.sums[i / C][i % C]);
-      }
-      return dots;
-    } else {
-      IntTile<R, C> total([](int) { return 0; });
-      RBLN_UNROLL for (int part = 0; part < kParts; ++part) {
-        IntTile<R, C> dots([&](int r) { return in.correction[first + r][part]; });
-        _Pragma("GCC unroll 4") for (int k = part * kPart; k < (part + 1) * kPart; k += 4) {
+    constexpr int kSummed = kBits < 8 && sums_whole_groups(kBits) ? kGroup : kPart;
+    constexpr bool kCorrectsTotal = kBits < 8 && kSummed < kGroup;
+    IntTile<R, C> total([&](int r) { return kCorrectsTotal ? in.narrow_correction[first + r] : 0; });
+    RBLN_UNROLL for (int part = 0; part < kGroup / kSummed; ++part) {
+      IntTile<R, C> dots([&](int r) {
+        if constexpr (kBits == 8) return in.correction[first + r][part];
+        return kCorrectsTotal ? 0 : in.narrow_correction[first + r];
+      });
+      Quads quads[C];
+      if constexpr (kBits == 8) {
+        _Pragma("GCC unroll 4") for (int k = part * kSummed; k < (part + 1) * kSummed; k += 4) {
           RBLN_UNROLL for (int c = 0; c < C; ++c) {
             quads[c] = load_quads(P::at(w + k * Width, gap, c, 4));
           }
           prefetcher.advance<kPrefetchBytes>();
           dots.add(quads, &in.x[first][k]);
         }
-        RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
-          total.sums[i / C][i % C] += widen_sum(dots.sums[i / C][i % C]);
+      } else {
+        RBLN_UNROLL for (int k = part * kSummed; k < (part + 1) * kSummed; k += 4) {
+          RBLN_UNROLL for (int c = 0; c < C; ++c) {
+            quads[c] = Quads(load_codes<kBits, Width>(P::at(w, gap, c, 4), k));
+          }
+          if (k * kBits % 32 < 4 * kBits) prefetcher.advance<kPrefetchBytes>();
+          dots.add(quads, &in.x[first][k]);
         }
-        if (R * C > 4 && part < kParts - 1) spill(total);
       }
-      return total;
+      RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
+        total.sums[i / C][i % C] += widen_sum(dots.sums[i / C][i % C]);
+      }
+      if (R * C > 4 && part < kGroup / kSummed - 1) spill(total);
     }
+    return total;
   }
 
   RBLN_INLINE static V scale_dot(I dot, V scale) {

@@ -3,9 +3,11 @@
 // the sums. One row is bound by memory bandwidth, and more than a few rows by the vector units.
 //
 // The rows of x are first copied, or quantized, into tiles. A task then takes a block of tiles that
-// fits in L2 through a range of panels, prefetching the next panel while it works on this one.
+// fits in L2 through a range of panels, prefetching the next panel while it works on this one. All
+// the experts of a mixture are one job, in which each has its own rows and tiles.
 #pragma once
 
+#include "epilogue.h"
 #include "float_panels.h"
 #include "integer_panels.h"
 #include "lm_head.h"
@@ -14,195 +16,200 @@
 namespace rbln {
 namespace {
 
-// Bytes to prefetch ahead in a panel that is read only once: memory latency times one core's
-// bandwidth, with room to spare.
-constexpr size_t kPrefetchDistance = 4096;
 // Panels that a single row reads at once: as many as keep its sums within eight registers.
 constexpr int kStreams = imax(2, imin(4, 8 * kLanes / kPanel));
 // Input elements in one packing task. Fewer are not worth waking a second thread for.
 constexpr int kPackGrain = 8192;
 // Tasks for each thread: enough to balance the load, few enough to keep sequential reads long.
 constexpr int kTasksPerThread = 8, kLongTasksPerThread = 2;
-
-// Activates [rows][kPanel] sums in place. If gated, activation(gate) * up goes in the first half.
-[[gnu::noinline]] void activate_panels(float* sums, int rows, Activation kind, bool gated) {
-  dispatch_activation(kind, [&]<Activation Kind>() {
-    for (float* row = sums; row < sums + rows * kPanel; row += kPanel) {
-      RBLN_UNROLL for (int i = 0; i < kHalfPanel; i += kLanes) {
-        const V first = activate(load(row + i), Kind), second = load(row + kHalfPanel + i);
-        store(row + i, gated ? first * second : first);
-        if (!gated) store(row + kHalfPanel + i, activate(second, Kind));
-      }
-    }
-  });
-}
-
-// gpt-oss's gate, before it is activated: min(gate, limit), and clamp(up, -limit, limit) + 1.
-[[gnu::noinline]] void limit_gates(float* sums, int rows, float limit) {
-  for (float* row = sums; row < sums + rows * kPanel; row += kPanel) {
-    for (int i = 0; i < kHalfPanel; i += kLanes) {
-      const V up = max(splat(-limit), min(splat(limit), load(row + kHalfPanel + i)));
-      store(row + i, min(splat(limit), load(row + i)));
-      store(row + kHalfPanel + i, up + 1.f);
-    }
-  }
-}
+// The fewest groups for which a part of a panel is worth a task: 16 KB of int8.
+constexpr int kMinSplitGroups = 8;
 
 template <class Panels>
 class LinearJob {
   using Inputs = typename Panels::Inputs;
   static constexpr int kRows = Panels::kRows;
 
+  // Some consecutive tiles of one row group.
+  struct Block {
+    const Inputs* inputs;
+    int first_row, rows, matrix;
+  };
+
  public:
   LinearJob(const Linear& op, ThreadPool& pool)
       : op_(op),
         pool_(pool),
+        all_rows_{0, op.out.count, 0},
+        row_groups_(op.groups ? op.groups : &all_rows_),
         groups_(ceil_div(op.x.width, kGroup)),
-        tiles_(ceil_div(op.x.count, kRows)),
+        panels_(ceil_div(op.weight.columns, kPanel)),
         panel_bytes_(panel_bytes(op.weight.format, groups_, kPanel)),
-        inputs_(static_cast<Inputs*>(pool.inputs.reserve(sizeof(Inputs) * tiles_ * groups_))) {}
+        inputs_(static_cast<Inputs*>(pool.inputs.reserve(
+            sizeof(Inputs) * (op.out.count / kRows + op.num_groups) * groups_))) {}
 
   void run() {
     pack_inputs();
-    if (op_.adapters) compute_lora_updates();
-    const int panels = ceil_div(op_.weight.columns, kPanel);
-    const int blocks =
-        imin(tiles_, ceil_div(sizeof(Inputs) * tiles_ * groups_, pool_.l2_bytes / 2));
-    const int tasks = pool_.threads() * (tiles_ > 2 ? kTasksPerThread : kLongTasksPerThread);
-    const int ranges = imin(panels, ceil_div(tasks, blocks));
-    pool_.run(blocks * ranges, [&](int task, void*) {
-      const int64_t block = task / ranges, range = task % ranges;
-      int panel = range * panels / ranges;
-      const int end = (range + 1) * panels / ranges;
-      if (op_.x.count == 1) panel += gemv_panels(panel, (end - panel) / kStreams);
-      for (; panel < end; ++panel)
-        multiply_panel(panel, block * tiles_ / blocks, (block + 1) * tiles_ / blocks);
-    });
+    if (op_.adapters) lora_.project_down(op_, inputs_, groups_, pool_);
+    if (!multiply_split_depth()) multiply();
     if constexpr (Panels::kStored == Format::int4) {
-      if (op_.weight.remainder) refine_top_logits(op_, inputs_, groups_, pool_);
+      if (op_.weight.remainder) add_remainder(op_, inputs_, groups_, pool_);
     }
   }
 
  private:
-  Inputs* tile_inputs(int tile) const { return inputs_ + size_t(tile) * groups_; }
-  int tile_rows(int tile) const { return imin(kRows, op_.x.count - tile * kRows); }
+  // Each row group starts a tile of its own.
+  Inputs* tiles_of(int row_group) const {
+    return inputs_ + size_t(row_groups_[row_group].first_row / kRows + row_group) * groups_;
+  }
 
   void pack_inputs() const {
-    const int grain = ceil_div(kPackGrain, op_.x.width);
-    pool_.run(ceil_div(op_.x.count, grain), [&](int task, void*) {
-      for (int row = task * grain; row < imin(op_.x.count, (task + 1) * grain); ++row) {
+    const int grain = ceil_div(kPackGrain, op_.x.width), count = op_.out.count;
+    pool_.run(ceil_div(count, grain), [&](int task, void*) {
+      int index = 0;
+      for (int row = task * grain; row < imin(count, (task + 1) * grain); ++row) {
+        while (row >= row_groups_[index].first_row + row_groups_[index].rows) ++index;
+        const int place = row - row_groups_[index].first_row;
+        Inputs* tile = tiles_of(index) + size_t(place / kRows) * groups_;
+        const float* x = op_.x[op_.sources ? op_.sources[row] : row];
         for (int g = 0; g < groups_; ++g) {
           const float* factors = op_.input_factors ? op_.input_factors + g * kGroup : nullptr;
-          tile_inputs(row / kRows)[g].set(row % kRows, op_.x[row] + g * kGroup, factors,
-                                          op_.x.width - g * kGroup);
+          Panels::pack(tile[g], place % kRows, x + g * kGroup, factors, op_.x.width - g * kGroup);
         }
       }
     });
   }
 
-  void multiply_panel(int panel, int first_tile, int end_tile) const {
-    const uint8_t* weights = op_.weight.panels + panel * panel_bytes_;
-    const int passes = (end_tile - 1 - first_tile) * Panels::passes(kRows, kPanel) +
-                       Panels::passes(tile_rows(end_tile - 1), kPanel);
-    const size_t steps = size_t(passes) * groups_ * Panels::kStepsPerGroup;
-    Prefetcher prefetcher{
-        reinterpret_cast<uintptr_t>(weights) + (passes > 1 ? panel_bytes_ : kPrefetchDistance),
-        size_t(ceil_div(panel_bytes_, steps))};
-    for (int tile = first_tile; tile < end_tile; ++tile) {
-      alignas(64) float sums[kRows][kPanel];
-      if (tiles_ > 2) prefetch_outputs(tile, panel);
-      dispatch_count<kRows>(tile_rows(tile), [&]<int R>() {
-        Panels::template multiply<R, kPanel>(tile_inputs(tile), 0, groups_, weights, 0, prefetcher,
-                                             sums[0], kPanel);
-      });
-      epilogue(tile * kRows, tile_rows(tile), panel, sums[0]);
-    }
-  }
-
-  // Multiplies a single row by kStreams ranges of `length` panels. Returns the panels covered.
-  int gemv_panels(int first, int length) const {
-    for (int panel = first; panel < first + length; ++panel) {
-      alignas(64) float sums[kStreams][kPanel];
-      Prefetcher no_prefetch{};
-      Panels::template multiply<1, kPanel, kStreams>(
-          inputs_, 0, groups_, op_.weight.panels + panel * panel_bytes_, length * panel_bytes_,
-          no_prefetch, sums[0], 0);
-      for (int i = 0; i < kStreams; ++i) epilogue(0, 1, panel + i * length, sums[i]);
-    }
-    return kStreams * length;
-  }
-
-  int panel_width() const { return op_.gated ? kHalfPanel : kPanel; }
-
-  // A panel's outputs and residuals are a row stride apart, which no hardware prefetcher follows.
-  RBLN_INLINE void prefetch_outputs(int tile, int panel) const {
-    for (int row = tile * kRows; row < tile * kRows + tile_rows(tile); ++row) {
-      for (int column = panel * panel_width(); column < (panel + 1) * panel_width(); column += 16) {
-        __builtin_prefetch(op_.out[row] + column, 1);
-        if (op_.residual.data) __builtin_prefetch(op_.residual[row] + column);
+  void multiply() const {
+    int most_rows = 0;
+    for (int i = 0; i < op_.num_groups; ++i) most_rows = imax(most_rows, row_groups_[i].rows);
+    const int tiles = ceil_div(most_rows, kRows);
+    // The largest row group gets its share of the tasks, and the others are divided like it.
+    const int64_t in_all = pool_.threads() * (tiles > 2 ? kTasksPerThread : kLongTasksPerThread);
+    const int tasks = ceil_div(in_all * most_rows, op_.out.count);
+    const int to_fit_l2 = ceil_div(sizeof(Inputs) * tiles * groups_, pool_.l2_bytes / 2);
+    const int blocks = imin(tiles, imax(to_fit_l2, ceil_div(tasks, panels_)));
+    const int ranges = imin(panels_, ceil_div(tasks, blocks));
+    pool_.run(op_.num_groups * blocks * ranges, [&](int task, void* local) {
+      const Block block = block_at(task / ranges / blocks, task / ranges % blocks, tiles, blocks);
+      const int64_t range = task % ranges;
+      const int first = range * panels_ / ranges, end = (range + 1) * panels_ / ranges;
+      if (block.rows == 1) return multiply_row(block, first, end);
+      for (int panel = first; panel < end && block.rows > 0; ++panel) {
+        multiply_panel(block, panel, static_cast<uint8_t*>(local));
       }
-    }
-  }
-
-  // Adds the LoRA update and the bias, activates, and adds the residual. Each is a loop of its own
-  // over the tile's sums, to keep branches out of the inner loops.
-  RBLN_INLINE void epilogue(int first_row, int rows, int panel, float* sums) const {
-    const int width = panel_width(), left = op_.out.width - panel * width;
-    const auto add = [](float* to, const float* terms) {
-      RBLN_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
-        store(to + i, load(to + i) + load(terms + i));
-      }
-    };
-    for (int r = 0; r < rows; ++r) {
-      if (op_.adapters && op_.adapters[first_row + r])
-        add(sums + r * kPanel, updates(first_row + r) + panel * kPanel);
-      if (op_.bias) add(sums + r * kPanel, op_.bias + panel * kPanel);
-    }
-    if (op_.gate_limit) limit_gates(sums, rows, op_.gate_limit);
-    if (op_.activation != Activation::none || op_.gated)
-      activate_panels(sums, rows, op_.activation, op_.gated);
-    for (int r = 0; r < rows; ++r) {
-      float* out = op_.out[first_row + r] + panel * width;
-      const float* residual =
-          op_.residual.data ? op_.residual[first_row + r] + panel * width : nullptr;
-      for (int i = 0; i < width; i += kLanes) {
-        const V y = load(sums + r * kPanel + i);
-        store(out + i, residual ? y + load(residual + i, left - i) : y, left - i);
-      }
-    }
-  }
-
-  float* updates(int row) const { return updates_ + row * update_stride_; }
-
-  // Consecutive rows of a tile that share an adapter are one task, which reads that adapter once.
-  void compute_lora_updates() {
-    int rank = 0;
-    for (int row = 0; row < op_.x.count; ++row)
-      rank = imax(rank, op_.adapters[row] ? op_.adapters[row]->rank : 0);
-    const size_t columns = round_up(op_.weight.columns, kPanel), count = op_.x.count;
-    update_stride_ = columns + kHalfPanel;
-    updates_ = static_cast<float*>(
-        pool_.partials.reserve(count * (update_stride_ + rank) * sizeof(float)));
-    pool_.run(count, [&](int row, void*) {
-      const Lora* adapter = op_.adapters[row];
-      if (!adapter || (row % kRows && op_.adapters[row - 1] == adapter)) return;
-      int rows = 1;
-      while (row % kRows + rows < tile_rows(row / kRows) && op_.adapters[row + rows] == adapter)
-        ++rows;
-      dispatch_count<kRows>(rows, [&]<int R>() {
-        lora_update<Panels, R>(*adapter, tile_inputs(row / kRows), row % kRows, groups_, columns,
-                               updates(count) + size_t(row) * rank, updates(row), update_stride_);
-      });
     });
+  }
+
+  // A row group with fewer tiles than `most_tiles` has fewer blocks, and the rest have no rows.
+  Block block_at(int row_group, int64_t index, int most_tiles, int most_blocks) const {
+    const RowGroup& group = row_groups_[row_group];
+    const int64_t tiles = ceil_div(group.rows, kRows);
+    const int blocks = ceil_div(tiles * most_blocks, most_tiles);
+    if (index >= blocks) return {};
+    const int first = index * tiles / blocks, end = (index + 1) * tiles / blocks;
+    return {tiles_of(row_group) + size_t(first) * groups_, group.first_row + first * kRows,
+            imin(group.rows, end * kRows) - first * kRows, group.matrix};
+  }
+
+  const uint8_t* weights_of(const Block& block, int panel) const {
+    return op_.weight.panels + (size_t(block.matrix) * panels_ + panel) * panel_bytes_;
+  }
+
+  void multiply_panel(const Block& block, int panel, uint8_t* scratch) const {
+    const uint8_t* weights = weights_of(block, panel);
+    if constexpr (Panels::kWidens) {
+      if (block.rows > 2 * kRows &&
+          panel_bytes(Format::int8, groups_, kPanel) <= ThreadPool::kLocalBytes) {
+        Panels::widen(weights, groups_, scratch);
+        return multiply_tiles<IntegerPanels<Format::int8>>(block, panel, scratch);
+      }
+    }
+    multiply_tiles<Panels>(block, panel, weights);
+  }
+
+  template <class Kernel>
+  void multiply_tiles(const Block& block, int panel, const uint8_t* weights) const {
+    const int tiles = ceil_div(block.rows, kRows);
+    const int passes = (tiles - 1) * Kernel::passes(kRows, kPanel) +
+                       Kernel::passes(block.rows - (tiles - 1) * kRows, kPanel);
+    const size_t steps = size_t(passes) * groups_ * Kernel::kStepsPerGroup;
+    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights_of(block, panel)) +
+                              (passes > 1 ? panel_bytes_ : kPrefetchDistance),
+                          size_t(ceil_div(panel_bytes_, steps))};
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int first_row = block.first_row + tile * kRows;
+      const int rows = imin(kRows, block.rows - tile * kRows);
+      alignas(64) float sums[kRows][kPanel];
+      if (tiles > 2) prefetch_outputs(op_, first_row, rows, panel);
+      dispatch_count<kRows>(rows, [&]<int R>() {
+        Kernel::template multiply<R, kPanel>(block.inputs + size_t(tile) * groups_, 0, groups_,
+                                             weights, 0, prefetcher, sums[0], kPanel);
+      });
+      finish(block.matrix, first_row, rows, panel, sums[0]);
+    }
+  }
+
+  // A single row reads several equal runs of panels at once, and then those that are left over.
+  void multiply_row(const Block& block, int first, int end) const {
+    while (end - first > 1) {
+      const int streams = imin(kStreams, end - first), length = (end - first) / streams;
+      for (int panel = first; panel < first + length; ++panel) {
+        alignas(64) float sums[kStreams][kPanel];
+        Prefetcher no_prefetch{};
+        dispatch_count<kStreams>(streams, [&]<int Streams>() {
+          Panels::template multiply<1, kPanel, Streams>(block.inputs, 0, groups_,
+                                                        weights_of(block, panel),
+                                                        length * panel_bytes_, no_prefetch, sums[0], 0);
+        });
+        for (int i = 0; i < streams; ++i) {
+          finish(block.matrix, block.first_row, 1, panel + i * length, sums[i]);
+        }
+      }
+      first += streams * length;
+    }
+    if (first < end) multiply_tiles<Panels>(block, first, weights_of(block, first));
+  }
+
+  // For a single row with fewer panels than threads, each task takes a part of a panel's depth. The
+  // thread that ends a panel's last part adds up the groups, in order. False if that would not pay.
+  bool multiply_split_depth() const {
+    if constexpr (is_quantized(Panels::kStored)) {
+      const int parts = imin(groups_ / kMinSplitGroups, ceil_div(pool_.threads(), panels_));
+      if (op_.out.count > 1 || op_.groups || parts < 2) return false;
+      const size_t per_panel = size_t(groups_ + 1) * kPanel;  // its terms, then its count of parts
+      float* terms = static_cast<float*>(pool_.split.reserve(sizeof(float) * panels_ * per_panel));
+      const auto parts_done = [&](int panel) {
+        return reinterpret_cast<int*>(terms + (panel + 1) * per_panel - kPanel);
+      };
+      for (int panel = 0; panel < panels_; ++panel) *parts_done(panel) = 0;
+      pool_.run(panels_ * parts, [&](int task, void*) {
+        const int64_t panel = task / parts, part = task % parts;
+        Panels::write_terms(inputs_, groups_, op_.weight.panels + panel * panel_bytes_,
+                            part * groups_ / parts, (part + 1) * groups_ / parts,
+                            terms + panel * per_panel);
+        if (__atomic_add_fetch(parts_done(panel), 1, __ATOMIC_ACQ_REL) < parts) return;
+        alignas(64) float sums[kPanel];
+        Panels::add_terms(inputs_, groups_, terms + panel * per_panel, sums);
+        finish(0, 0, 1, panel, sums);
+      });
+      return true;
+    }
+    return false;
+  }
+
+  RBLN_INLINE void finish(int matrix, int first_row, int rows, int panel, float* sums) const {
+    if (op_.adapters) lora_.add(first_row, rows, panel, sums);
+    finish_tile(op_, matrix, first_row, rows, panel, sums);
   }
 
   const Linear& op_;
   ThreadPool& pool_;
-  const int groups_, tiles_;
+  const RowGroup all_rows_, *const row_groups_;
+  const int groups_, panels_;
   const size_t panel_bytes_;
   Inputs* const inputs_;
-  float* updates_ = nullptr;
-  size_t update_stride_ = 0;
+  LoraUpdates<Panels> lora_;
 };
 
 template <class Body>
@@ -214,6 +221,10 @@ void dispatch_format(Format format, const Body& body) {
       return body.template operator()<FloatPanels<Bf16>>();
     case Format::int8:
       return body.template operator()<IntegerPanels<Format::int8>>();
+    case Format::int6:
+      return body.template operator()<IntegerPanels<Format::int6>>();
+    case Format::int5:
+      return body.template operator()<IntegerPanels<Format::int5>>();
     case Format::int4:
       return body.template operator()<IntegerPanels<Format::int4>>();
     default:
@@ -228,17 +239,23 @@ void linear(const Linear& op, ThreadPool& pool) {
 // Dequantizes one output's weights. This lets a tied LM head serve as the embedding table.
 void unpack_row(const Matrix& table, int index, int width, float scale, float* out) {
   const int groups = ceil_div(width, kGroup);
-  const size_t offset = index / kPanel * panel_bytes(table.format, groups, kPanel);
-  dispatch_format(table.format, [&]<class Panels>() {
-    for (int g = 0; g < groups; ++g) {
-      float group[kGroup], low_bits[kGroup] = {};
-      Panels::unpack(table.panels + offset, groups, g, index % kPanel, group);
-      if (table.remainder)
-        Panels::unpack(table.remainder + offset, groups, g, index % kPanel, low_bits);
-      for (int k = 0; k < imin(kGroup, width - g * kGroup); ++k)
-        out[g * kGroup + k] = (group[k] + low_bits[k]) * scale;
+  const auto unpack = [&]<class Panels>(const uint8_t* panels, int g, float* group) {
+    const size_t offset = index / kPanel * panel_bytes(Panels::kStored, groups, kPanel);
+    Panels::unpack(panels + offset, groups, g, index % kPanel, group);
+  };
+  for (int g = 0; g < groups; ++g) {
+    float group[kGroup], low_bits[kGroup] = {};
+    dispatch_format(table.format, [&]<class Panels>() {
+      unpack.template operator()<Panels>(table.panels, g, group);
+    });
+    if (table.remainder) {
+      dispatch_remainder(table, [&]<class Panels>() {
+        unpack.template operator()<Panels>(table.remainder, g, low_bits);
+      });
     }
-  });
+    for (int k = 0; k < imin(kGroup, width - g * kGroup); ++k)
+      out[g * kGroup + k] = (group[k] + low_bits[k]) * scale;
+  }
 }
 
 }  // namespace

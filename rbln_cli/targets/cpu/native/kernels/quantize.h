@@ -23,6 +23,10 @@ constexpr int kPart = kSumsAre16Bit ? 16 : kGroup;
 constexpr int kParts = kGroup / kPart;
 constexpr float kMaxInputNorm = 149.5f;  // rounding eight numbers adds less than 1.5
 
+// Narrower weights need no limit of their own. 32 products of at most 8 * 127 always fit 16 bits,
+// so int4 sums a whole group at once. Eight codes of up to 63 have a norm within 216, as they are.
+constexpr bool sums_whole_groups(int bits) { return !kSumsAre16Bit || bits <= 4; }
+
 // The fast Walsh-Hadamard transform, not normalised: applied twice, it multiplies by 64.
 RBLN_INLINE void hadamard(V (&x)[kGroupVectors]) {
   RBLN_UNROLL for (V& vector : x) {
@@ -40,10 +44,11 @@ RBLN_INLINE void hadamard(V (&x)[kGroupVectors]) {
   }
 }
 
-// For 8 lanes: adds up the inputs that feed a 16-bit sum's low half into lane 0, and those that
+// For 8 or 16 lanes: adds up the inputs that feed a 16-bit sum's low half into lane 0, and those that
 // feed its high half into lane 2.
 RBLN_INLINE V sum_by_half(V x) {
   x += shuffle_xor<1>(x, kLaneSequence);
+  if constexpr (kLanes == 16) x += shuffle_xor<kLanes / 4>(x, kLaneSequence);
   return x + shuffle_xor<kLanes / 2>(x, kLaneSequence);
 }
 
@@ -52,9 +57,12 @@ struct alignas(64) QuantizedInputs {
   int8_t x[kInt8Rows][kGroup];
   float scale[kInt8Rows];
   // The sums' initial values, which cancel the zero point that the weights are stored with.
-  int32_t correction[kInt8Rows][kParts], int4_correction[kInt8Rows];
+  // The first is for int8, which adapters and widened panels use, and the second for the op's own
+  // format, if that is narrower.
+  int32_t correction[kInt8Rows][kParts], narrow_correction[kInt8Rows];
 
   // Quantizes one row's group. If there are `factors`, they multiply the inputs first.
+  template <int Bits>
   void set(int row, const float* values, const float* factors, int left) {
     V rotated[kGroupVectors], group_total = {};
     RBLN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
@@ -75,21 +83,38 @@ struct alignas(64) QuantizedInputs {
       correction[row][part] = zero_point_correction(total, kDotOffset);
       group_total += total;
     }
-    int4_correction[row] = zero_point_correction(group_total, kNibbleOffset);
+    if constexpr (Bits < 8) narrow_correction[row] = narrow_correction_for<Bits>(group_total);
+  }
+
+  // Makes a row that is already quantized suit weights of another width.
+  template <int Bits>
+  void correct_for(int row) {
+    V total = {};
+    RBLN_UNROLL for (int i = 0; i < kGroup; i += kLanes) total += load(x[row] + i);
+    narrow_correction[row] = narrow_correction_for<Bits>(total);
   }
 
  private:
+  template <int Bits>
+  RBLN_INLINE static int32_t narrow_correction_for(V total) {
+    constexpr int kZeroPoint = 1 << (Bits - 1);
+    if constexpr (sums_whole_groups(Bits)) return zero_point_correction(total, kZeroPoint);
+    return -kZeroPoint * int32_t(reduce_sum(total));
+  }
+
   // The magnitude that is quantized to 127: the largest, or more if 16-bit sums could overflow.
   RBLN_INLINE static float quantization_range(const V (&rotated)[kGroupVectors]) {
     V amax = {}, max_norm2 = {};
     RBLN_UNROLL for (V vector : rotated) amax = max(amax, abs(vector));
     if constexpr (!kSumsAre16Bit) return reduce_max(amax);
-    RBLN_UNROLL for (int i = 0; i < kGroupVectors; i += 2) {
-      const V a = rotated[i], b = rotated[i + 1];
-      // A pair of products with weights of up to 255 must not saturate either.
-      amax = max(amax, max(abs(a + shuffle_xor<1>(a, kLaneSequence)),
-                           abs(b + shuffle_xor<1>(b, kLaneSequence))));
-      max_norm2 = max(max_norm2, sum_by_half(fma(a, a, b * b)));
+    RBLN_UNROLL for (int part = 0; part < kParts; ++part) {
+      V squares = {};
+      RBLN_UNROLL for (int i = (part + 1) * kPart / kLanes - 1; i >= part * kPart / kLanes; --i) {
+        // A pair of products with weights of up to 255 must not saturate either.
+        amax = max(amax, abs(rotated[i] + shuffle_xor<1>(rotated[i], kLaneSequence)));
+        squares = fma(rotated[i], rotated[i], squares);
+      }
+      max_norm2 = max(max_norm2, sum_by_half(squares));
     }
     return reduce_max(
         max(amax, splat(__builtin_sqrtf(reduce_max(max_norm2)) * (127 / kMaxInputNorm))));

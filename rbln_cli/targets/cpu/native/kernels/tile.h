@@ -10,6 +10,10 @@
 namespace rbln {
 namespace {
 
+// Bytes to prefetch ahead in a panel that is read only once: memory latency times one core's
+// bandwidth, with room to spare.
+constexpr size_t kPrefetchDistance = 4096;
+
 // Prefetches memory that will be needed soon, `step` bytes for each iteration of a tile's loop.
 struct Prefetcher {
   uintptr_t next;  // an integer, because a pointer may not run past the end of its tensor

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C: 16 registers of 8 lanes. simd/plain.h documents each name.
+// AVX2 with FMA and F16C, and with AVX-VNNI if RBLN_VNNI: 16 registers of 8 lanes. simd/plain.h documents each name.
 #pragma once
 
 #include <immintrin.h>
@@ -13,7 +13,11 @@ using V = float __attribute__((vector_size(32)));
 using I = int32_t __attribute__((vector_size(32)));
 
 constexpr int kFloatRows = 6, kFloatSums = 12;
+#ifdef RBLN_VNNI
+constexpr int kInt8Rows = 6, kInt8Sums = 12;  // two instructions a cycle, each five cycles long
+#else
 constexpr int kInt8Rows = 4, kInt8Sums = 8;
+#endif
 constexpr int kInt16Rows = 5, kInt16Vectors = 2;
 
 constexpr bool kFusedMultiplyAdd = true;
@@ -45,14 +49,33 @@ RBLN_INLINE void store_int16(int32_t* p, I x) {
                            _mm256_extracti128_si256(__m256i(x), 1)));
 }
 
-// Widening each product to 32 bits would take a second multiply, and multiplies bound the speed.
-constexpr bool kSumsAre16Bit = true;
 constexpr int kDotOffset = 128;
 using Quads = __m256i;
 RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<__m256i>(p); }
-RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
-  return (high ? _mm256_srli_epi16(load_quads(p), 4) : load_quads(p)) & _mm256_set1_epi8(15);
+
+#ifdef RBLN_VNNI
+// AVX-512 has the same instructions in another encoding, with which `make test-avxvnni` runs these
+// kernels on a processor that lacks AVX-VNNI.
+#ifdef RBLN_EVEX_VNNI
+#define RBLN_ENCODING "%{evex%} "
+#else
+#define RBLN_ENCODING "%{vex%} "
+#endif
+
+constexpr bool kSumsAre16Bit = false;
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  asm(RBLN_ENCODING "vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
+  return sum;
 }
+RBLN_INLINE I widen_sum(I sum) { return sum; }
+
+RBLN_INLINE I dot2(I sum, I a, I b) {
+  asm(RBLN_ENCODING "vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+#else
+// Widening each product to 32 bits would take a second multiply, and multiplies bound the speed.
+constexpr bool kSumsAre16Bit = true;
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   sum = I(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(weights, __m256i(inputs))));
   asm("" : "+x"(sum));  // or GCC regroups the additions and spills their terms
@@ -65,6 +88,7 @@ RBLN_INLINE I dot2(I sum, I a, I b) {
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
   return sum;
 }
+#endif
 
 }  // namespace
 }  // namespace rbln

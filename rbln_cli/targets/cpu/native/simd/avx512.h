@@ -1,4 +1,4 @@
-// AVX-512 with VNNI: 32 registers of 16 lanes. simd/plain.h documents each name.
+// AVX-512, with VNNI if RBLN_VNNI: 32 registers of 16 lanes. simd/plain.h documents each name.
 #pragma once
 
 #ifndef RBLN_EMULATED
@@ -51,15 +51,17 @@ RBLN_INLINE void store_int16(int32_t* p, I x) { write(p, _mm512_cvtepi32_epi16(_
 // Inline assembly, because around each intrinsic GCC copies the sum to another register and back.
 #define RBLN_ACCUMULATE(instruction, sum, a, b) \
   asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define RBLN_MULTIPLY_ADD(multiply, add, sum, a, b) \
+  I product; \
+  asm(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b))
 #endif
 
-constexpr bool kSumsAre16Bit = false;
 constexpr int kDotOffset = 128;
 using Quads = I;
 RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<I>(p); }
-RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
-  return (high ? load_quads(p) >> 4 : load_quads(p)) & 0x0f0f0f0f;
-}
+
+#ifdef RBLN_VNNI
+constexpr bool kSumsAre16Bit = false;
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   RBLN_ACCUMULATE(vpdpbusd, sum, weights, inputs);
   return sum;
@@ -70,6 +72,19 @@ RBLN_INLINE I dot2(I sum, I a, I b) {
   RBLN_ACCUMULATE(vpdpwssd, sum, a, b);
   return sum;
 }
+#else
+constexpr bool kSumsAre16Bit = true;  // as in avx2.h
+RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
+  RBLN_MULTIPLY_ADD(vpmaddubsw, vpaddw, sum, weights, inputs);
+  return sum;
+}
+RBLN_INLINE I widen_sum(I sum) { return I(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
+
+RBLN_INLINE I dot2(I sum, I a, I b) {
+  RBLN_MULTIPLY_ADD(vpmaddwd, vpaddd, sum, a, b);
+  return sum;
+}
+#endif
 
 #ifdef RBLN_BF16_DOT
 // Adds to each lane of `sum` the dot product of that lane's two bfloat16 in `a` and in `b`.

@@ -45,9 +45,6 @@ using Quads = int8x16_t;
 RBLN_INLINE Quads load_quads(const uint8_t* p) {
   return Quads(veorq_u8(vld1q_u8(p), vdupq_n_u8(128)));
 }
-RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
-  return Quads(high ? vshrq_n_u8(vld1q_u8(p), 4) : vandq_u8(vld1q_u8(p), vdupq_n_u8(15)));
-}
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   return vdotq_s32(sum, weights, int8x16_t(inputs));
 }

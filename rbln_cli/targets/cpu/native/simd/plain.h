@@ -45,17 +45,14 @@ RBLN_INLINE void store_int16(int32_t* p, I x) {
   for (int i = 0; i < kLanes; i += 2) p[i / 2] = (x[i] & 0xffff) | uint32_t(x[i + 1]) << 16;
 }
 
-// Quads hold four consecutive weights in each lane: int8 stored plus 128, or int4 stored plus 8.
+// Quads hold four consecutive weights in each lane: int8 stored plus 128, or narrower codes.
 // dot4 adds to each lane of `sum` the dot product of that lane's four weights and four int8 inputs,
-// as VNNI's vpdpbusd does. An int8 weight counts as weight + kDotOffset, and an int4 one as stored.
+// as VNNI's vpdpbusd does. An int8 weight counts as weight + kDotOffset, and a narrower one as stored.
 // With kSumsAre16Bit, a lane of `sum` is two int16 halves (see quantize.h); widen_sum adds them.
 constexpr bool kSumsAre16Bit = false;
 constexpr int kDotOffset = 128;
 using Quads = I;
 RBLN_INLINE Quads load_quads(const uint8_t* p) { return read<I>(p); }
-RBLN_INLINE Quads load_nibbles(const uint8_t* p, bool high) {
-  return load_quads(p) >> 4 * high & 0x0f0f0f0f;
-}
 RBLN_INLINE I dot4(I sum, Quads weights, I inputs) {
   for (int bit = 0; bit < 32; bit += 8)
     sum += (weights >> bit & 255) * (inputs << (24 - bit) >> 24);
