@@ -19,7 +19,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   ${NATIVE}/module.cpp ${NATIVE}/program.cpp ${NATIVE}/thread_pool.cpp ${NATIVE}/isa.cpp
-  ${NATIVE}/ops.cpp ${NATIVE}/attention_ops.cpp ${NATIVE}/grid_ops.cpp
+  ${NATIVE}/probe.cpp ${NATIVE}/ops.cpp ${NATIVE}/attention_ops.cpp ${NATIVE}/grid_ops.cpp
   ${NATIVE}/copy_ops.cpp ${NATIVE}/expert_ops.cpp ${NATIVE}/recurrent_ops.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -1,14 +1,15 @@
 """What each format costs in mean KL from float32, on real weights, beside llama.cpp's formats.
 
 Both sides read the same 4,096 tokens of Python's own documentation, in chunks of 512, and are
-scored on the second half of each chunk, as llama-perplexity does.
+scored on the second half of each chunk, as llama-perplexity does. Name sections to run only those:
+decoders, screening, towers.
 """
 
+import math
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import skimage.data
@@ -16,73 +17,110 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rbln_cli
-from benchmarks import llama_cpp
-from benchmarks.common import CACHE, compiled, downloaded, print_table, run
+from benchmarks import charts, llama_cpp
+from benchmarks.common import CACHE, DOCS, Rows, compiled, downloaded, print_sections, run
 from rbln_cli.engine.job import ForwardJob
-from rbln_cli.units import format_bytes
+from rbln_cli.engine.reply import MAX_SCREENED_TOP_K
+from rbln_cli.engine.sampler import top_k_ids
 from rbln_cli.verify.measure import Limits, compare
 
 CHUNKS, LENGTH = 8, 512
 SCORED = range(LENGTH // 2, LENGTH - 1)
-FORMATS: dict[str, dict[str, Any]] = {
-    "bfloat16": {"quantization": None},
-    "bfloat16, fp8 cache": {"quantization__weights": None, "quantization__kv_caches": "fp8"},
-    "int8": {},
-    "int4": {"quantization__weights": "int4"},
+MODELS = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
 }
+NARROW_PEERS = ("Q4_0", "IQ4_NL", "Q4_K_M")
+LOWEST_BITS = 4.6
+OTHER_FORMATS: dict[str, dict[str, Any]] = {
+    "int4": {"quantization__weights": "int4"},
+    "bfloat16, fp8 cache": {"quantization__weights": None, "quantization__kv_caches": "fp8"},
+    "bfloat16": {"quantization": None},
+}
+TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "types")).split())
 
 
-def size(path: Path) -> str:
-    return format_bytes(
-        sum(file.stat().st_size for file in (path.rglob("*") if path.is_dir() else [path]))
-    )
+class Point(NamedTuple):
+    format: str
+    megabytes: float  # of the weights
+    kl: float
 
 
-def decoders() -> Iterator[tuple[str, str, str]]:
-    source, text = (
-        downloaded("smollm2"),
-        " ".join(" ".join(topics[name] for name in ("execmodel", "types")).split()),
-    )
-    ids = np.array(AutoTokenizer.from_pretrained(source).encode(text)[: CHUNKS * LENGTH]).reshape(
-        CHUNKS, -1
-    )
-    with torch.inference_mode():
-        reference = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        theirs = np.concatenate(
-            [reference(torch.tensor(row[None])).logits[0, SCORED] for row in ids]
-        )
-    for label, keys in FORMATS.items():
-        model = rbln_cli.load(path := compiled("accuracy", "smollm2", **keys))
-        ours = np.concatenate(
-            [model.forward(prompt_token_ids=row, positions=SCORED).logits for row in ids]
-        )
-        yield (
-            f"rbln {label}",
-            size(path),
-            f"{compare('', ours, theirs, Limits(1, None)).mean_kl:.2g}",
-        )
+class Comparison:
+    """One checkpoint, in our formats and in llama.cpp's."""
 
-    (CACHE / "text.txt").write_text(text)
-    common = (
-        llama_cpp.tool("llama-perplexity"),
-        "-c",
-        LENGTH,
-        "--kl-divergence-base",
-        CACHE / "logits.bin",
-        "-m",
-    )
-    run(
-        *common,
-        llama_cpp.gguf("smollm2", source, "f32"),
-        "-f",
-        CACHE / "text.txt",
-        "--chunks",
-        CHUNKS,
-    )
-    for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
-        ran = run(*common, file := llama_cpp.gguf("smollm2", source, kind), "--kl-divergence")
-        kl = float(re.findall(r"Mean +KLD: +([\d.]+)", ran.stdout + ran.stderr)[0])
-        yield f"llama.cpp {kind}", size(file), f"{kl:.2g}"
+    def __init__(self, label: str) -> None:
+        self.name = label.lower().removesuffix("-135m")
+        self.source = downloaded("smollm2", model=MODELS[label])
+        ids = AutoTokenizer.from_pretrained(self.source).encode(TEXT)
+        self.ids = np.array(ids[: CHUNKS * LENGTH]).reshape(CHUNKS, -1)
+        reference = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
+        self.parameters = reference.num_parameters()
+        with torch.inference_mode():
+            rows = [reference(torch.tensor(row[None])).logits[0, SCORED] for row in self.ids]
+        self.logits = np.concatenate(rows)
+
+    def ours(self, format: str, **keys: Any) -> Point:
+        model = rbln_cli.load(compiled("accuracy", "smollm2", model=self.source, **keys))
+        rows = [model.forward(prompt_token_ids=row, positions=SCORED).logits for row in self.ids]
+        kl = compare("", np.concatenate(rows), self.logits, Limits(1, None)).mean_kl
+        module = model.manifest.modules["decoder"]
+        if module.budget:
+            format += f", estimated at {module.budget.estimated_kl:.2g}"
+        return Point(format, module.weights_bytes / 2**20, kl or 0)
+
+    def ours_in(self, bits: float) -> Point:
+        return self.ours(f"bits: {bits}", quantization__bits=bits)
+
+    def theirs(self, kinds: Sequence[str]) -> Iterator[Point]:
+        (text := CACHE / "text.txt").write_text(TEXT)
+        common = (llama_cpp.tool("llama-perplexity"), "-c", LENGTH)
+        base = ("--kl-divergence-base", CACHE / "logits.bin")
+        exact = llama_cpp.gguf(self.name, self.source, "f32")
+        run(*common, *base, "-m", exact, "-f", text, "--chunks", CHUNKS)
+        for kind in kinds:
+            file = llama_cpp.gguf(self.name, self.source, kind)
+            ran = run(*common, *base, "-m", file, "--kl-divergence")
+            kl = float(re.findall(r"Mean +KLD: +([\d.]+)", ran.stdout + ran.stderr)[0])
+            yield Point(kind, llama_cpp.weights_bytes(file) / 2**20, kl)
+
+    def bits_within(self, peer: Point) -> float:
+        """The budget, to a tenth of a bit, at which our weights are no larger than the peer's."""
+        return math.floor(10 * (8 * 2**20 * peer.megabytes / self.parameters - 0.01)) / 10
+
+
+def decoders() -> Iterator[list[object]]:
+    curves = {}
+    for label in MODELS:
+        comparison = Comparison(label)
+        theirs = list(comparison.theirs((*NARROW_PEERS, "Q8_0")))
+        budgets = sorted({LOWEST_BITS, *map(comparison.bits_within, theirs[:-1])})
+        ours = [*map(comparison.ours_in, budgets), comparison.ours("int8")]
+        curves[label] = {"rbln": ours, "llama.cpp": theirs}
+        others = OTHER_FORMATS if label == "SmolLM2-135M" else {}
+        ours = ours + [comparison.ours(format, **keys) for format, keys in others.items()]
+        rows = [("rbln", point) for point in ours] + [("llama.cpp", point) for point in theirs]
+        for side, (format, megabytes, kl) in sorted(rows, key=lambda row: row[1].megabytes):
+            bits = 8 * 2**20 * megabytes / comparison.parameters
+            yield [label, f"{side} {format}", f"{megabytes:.1f}", f"{bits:.2f}", f"{kl:.2g}"]
+            label = ""
+    charts.draw_errors(curves, DOCS / "accuracy.svg")
+
+
+def screening() -> Iterator[list[object]]:
+    """Whether a screened head has the same likeliest tokens, to the bit, as an exact one."""
+    model: Any = rbln_cli.load(compiled("smollm2-int8", "smollm2", quantization__weights="int8"))
+    ids, agreed = model.build_prompt(TEXT[: 5 * CHUNKS * LENGTH]).token_ids[: CHUNKS * LENGTH], []
+    for row in np.reshape(ids, (CHUNKS, -1)):
+        prompt, found = model.build_prompt(prompt_token_ids=row), []
+        for is_screened in (False, True):
+            job = ForwardJob(prompt, None, range(LENGTH), ["logits"])
+            job.needs_only_top_logits = is_screened
+            found.append(model.run_forward(job)["logits"])
+        for exact, screened in zip(*found, strict=True):
+            top, rough = (top_k_ids(logits, MAX_SCREENED_TOP_K) for logits in (exact, screened))
+            agreed.append(top == rough and np.array_equal(exact[top], screened[top]))
+    yield ["SmolLM2-135M, int8", f"{len(agreed):,}", f"{sum(agreed):,}"]
 
 
 def towers() -> Iterator[tuple[str, str, str]]:
@@ -114,5 +152,10 @@ def towers() -> Iterator[tuple[str, str, str]]:
 
 
 if __name__ == "__main__":
-    print_table(("SmolLM2-135M", "Size", "Mean KL"), decoders())
-    print_table(("SmolVLM-256M", "Mean KL", "Top-1 agreement"), towers())
+    same = f"With the same {MAX_SCREENED_TOP_K} top logits"
+    sections: dict[str, tuple[Sequence[str], Rows]] = {
+        "decoders": (("", "Format", "MB", "Bits a weight", "Mean KL"), decoders),
+        "screening": (("Screened head", "Positions", same), screening),
+        "towers": (("SmolVLM-256M", "Mean KL", "Top-1 agreement"), towers),
+    }
+    print_sections(sections, "accuracy")

@@ -15,10 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import rbln_cli
+from rbln_cli import platform
 from rbln_cli.checkpoint.source import fetch_weights, find_source
 from rbln_cli.refs import read_recipe
+from rbln_cli.targets.cpu.isa import choose_isa
 
 CACHE = Path(os.environ.get("RBLN_BENCH_CACHE", "~/.cache/rbln-bench")).expanduser()
+DOCS = Path(__file__).parents[1] / "docs"
 RBLN = [sys.executable, "-m", "rbln_cli"]
 Rows = Callable[[], Iterable[Sequence[object]]]
 
@@ -71,9 +74,10 @@ def started(*command: object) -> Iterator[int]:
             server.terminate()
 
 
-def downloaded(recipe: str) -> Path:
+def downloaded(recipe: str, **overrides: Any) -> Path:
     """The checkpoint of a shipped recipe."""
-    return fetch_weights(find_source(read_recipe(recipe))).path
+    assignments = [f"{key}={value}" for key, value in overrides.items()]
+    return fetch_weights(find_source(read_recipe(recipe, assignments))).path
 
 
 def compiled(name: str, recipe: str, **overrides: Any) -> Path:
@@ -90,14 +94,34 @@ def alternate(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def machine() -> str:
+    return f"{platform.processor_name()}, {platform.default_threads()} threads, {choose_isa().name}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Prints each row as it comes, and returns the whole table."""
+    lines = []
     for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        lines.append("| " + " | ".join(map(str, row)) + " |")
+        print(lines[-1], flush=True)
     print()
+    return "\n".join(lines)
 
 
-def print_sections(sections: Mapping[str, tuple[Sequence[str], Rows]]) -> None:
-    """Those that the command line names, or all of them."""
+def print_sections(
+    sections: Mapping[str, tuple[Sequence[str], Rows]], benchmark: str | None = None
+) -> None:
+    """Those that the command line names, or all of them. With the name of the `benchmark`, each
+    table also replaces the one that the manual marks as measured by that section."""
     for name in sys.argv[1:] or sections:
         header, rows = sections[name]
-        print_table(header, rows())
+        table = print_table(header, rows())
+        if benchmark:
+            _publish(f"<!-- measured: {benchmark} {name} -->", f"{table}\n\n({machine()})")
+
+
+def _publish(mark: str, text: str) -> None:
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        before, found, rest = page.read_text().partition(mark)
+        if found:
+            page.write_text(f"{before}{mark}\n{text}\n{rest[rest.index('<!-- end -->') :]}")

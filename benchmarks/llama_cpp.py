@@ -88,7 +88,9 @@ def gguf(name: str, checkpoint: Path, kind: str) -> Path:
         elif kind in ("bf16", "f32"):
             convert(checkpoint, draft, kind)
         else:
-            quantize(gguf(name, checkpoint, "bf16"), draft, kind)
+            quantize(wide := gguf(name, checkpoint, "bf16"), draft, kind)
+            if wide.stat().st_size > 1 << 30:  # the large ones would fill a disk
+                wide.unlink()
         draft.rename(path)
     return path
 
@@ -107,25 +109,34 @@ def with_sentencepiece(checkpoint: Path) -> Path:
     return folder
 
 
-def rates(
-    model: Path, threads: int, flash: int, depth: int, batch: int, prompt: int, new: int
-) -> list[float]:
-    """Prefill and decode, in tokens/s."""
-    flags: list[object] = ["-m", model, "-t", threads, "-fa"]
-    if batch == 1:
-        flags += [flash, "-p", prompt, "-n", new, "-d", depth, "-r", 1, "-o", "json"]
-        return [test["avg_ts"] for test in json.loads(run(tool("llama-bench"), *flags).stdout)]
-    flags += [("off", "on")[flash], "-npp", prompt, "-ntg", new, "-npl", batch]
-    flags += ["-c", (prompt + new) * batch, "--output-format", "jsonl"]
-    lines = run(tool("llama-batched-bench"), *flags).stdout.splitlines()
-    found = next(json.loads(line) for line in lines if "speed_tg" in line)
-    return [found["speed_pp"], found["speed_tg"]]
+def weights_bytes(model: Path) -> int:
+    """Of its tensors. The file also holds a tokenizer."""
+    ran = run(tool("llama-bench"), "-m", model, "-p", 0, "-n", 1, "-r", 1, "-o", "json")
+    return json.loads(ran.stdout)[0]["model_size"]
 
 
-def image_seconds(decoder: Path, tower: Path, tiles: int, threads: int, flash: int) -> list[float]:
+def rate(model: Path, threads: int, flash: int, depth: int, prompt: int, new: int) -> float:
+    """In tokens/s. One of `prompt` and `new` is 0."""
+    flags = ("-m", model, "-t", threads, "-fa", flash, "-p", prompt, "-n", new, "-d", depth)
+    (test,) = json.loads(run(tool("llama-bench"), *flags, "-r", 1, "-o", "json").stdout)
+    return test["avg_ts"]
+
+
+def batched_rate(model: Path, threads: int, flash: int, batch: int, prompt: int, new: int) -> float:
+    """Of decoding, in tokens/s."""
+    flags: list[object] = ["-m", model, "-t", threads, "-fa", ("off", "on")[flash]]
+    flags += ["-npp", prompt, "-ntg", new, "-npl", batch, "-c", (prompt + new) * batch]
+    lines = run(tool("llama-batched-bench"), *flags, "--output-format", "jsonl").stdout.splitlines()
+    return next(json.loads(line) for line in lines if "speed_tg" in line)["speed_tg"]
+
+
+def image_seconds(
+    decoder: Path, tower: Path, image: Path, tokens: int, threads: int, flash: int
+) -> float:
     """Vision and prefill time by llama.cpp's own clock, which leaves out loading the image."""
     flags = ("-m", decoder, "--mmproj", tower, "-t", threads, "-fa", ("off", "on")[flash], "-n", 1)
-    question = ("--image", "cat.jpg", "-p", "Describe this image.")
+    question = ("--image", image, "-p", "Describe this image.", "-c", 2048)
     ran = run(tool("llama-mtmd-cli"), *flags, *question, "--perf", "-v")
-    assert ran.stderr.count("image decoded") == tiles, "the two sides cut the image differently"
-    return [float(re.findall(r"prompt eval time = +([\d.]+) ms", ran.stderr)[0]) / 1000]
+    theirs = sum(map(int, re.findall(r"decoding image batch .*n_tokens_batch = (\d+)", ran.stderr)))
+    assert theirs == tokens, f"llama.cpp makes {theirs} tokens of the image, and we make {tokens}"
+    return float(re.findall(r"prompt eval time = +([\d.]+) ms", ran.stderr)[0]) / 1000

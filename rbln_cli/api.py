@@ -85,7 +85,7 @@ def load_artifact(
     model = find_task(artifact.manifest.task).model_class(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
-    for caveat in artifact.manifest.caveats:
+    for caveat in (*artifact.manifest.caveats, *model.runner.describe().get("warnings", ())):
         if progress is SILENT:
             warnings.warn(caveat, stacklevel=3)
         progress.note(caveat)

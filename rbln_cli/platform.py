@@ -29,20 +29,50 @@ ROOT = Path("/")
 STDIN = Path("/dev/stdin")
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _HUGE_PAGE_BYTES = 2 << 20
+# With fewer threads, pinning gains little, and costs much when another program takes one core.
+_MIN_PINNED_THREADS = 8
 
 
 def default_threads() -> int:
-    """Physical cores within the affinity mask and the CPU quota.
+    """The physical cores of one socket, within the affinity mask and the CPU quota.
 
-    A second thread on a core adds no bandwidth, and threads beyond a quota get all of them paused.
+    A second thread on a core adds no bandwidth, a second socket reads the weights over a slow link,
+    and threads beyond a quota get all of them paused.
     """
+    return max(1, min([max(map(len, _sockets())), *_cpu_quotas()]))
+
+
+def physical_cores() -> int:
+    """Of every socket, within the affinity mask and the CPU quota."""
+    return max(1, min([sum(map(len, _sockets())), *_cpu_quotas()]))
+
+
+def cpus_to_pin() -> list[int]:
+    """A CPU for each of the default threads, or none if they should be left to move. The socket is
+    the one that this thread is on, so that several processes tend to take different ones."""
+    threads, sockets = default_threads(), _sockets()
+    if threads < _MIN_PINNED_THREADS or threads < max(map(len, sockets)):
+        return []
+    fields = _read(ROOT / "proc/thread-self/stat").rpartition(")")[2].split()
+    here = _topology(int(fields[36]) if fields else 0, "physical_package_id")
+    return max(sockets, key=lambda s: (len(s), _topology(s[0], "physical_package_id") == here))
+
+
+def _sockets() -> list[list[int]]:
+    """For each socket, one CPU of each of its cores. A virtual machine may call every CPU a socket,
+    so sockets are told apart only where memory is too."""
     if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = {
-        _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
-    }
-    return max(1, min([len(cores), *_cpu_quotas()]))
+        return [list(range(os.cpu_count() or 1))]
+    has_nodes = _read(ROOT / "sys/devices/system/node/online") not in ("", "0")
+    sockets: dict[str, dict[str, int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores = sockets.setdefault(_topology(cpu, "physical_package_id") if has_nodes else "", {})
+        cores.setdefault(_topology(cpu, "thread_siblings_list") or str(cpu), cpu)
+    return [list(cores.values()) for cores in sockets.values()]
+
+
+def _topology(cpu: int, name: str) -> str:
+    return _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/{name}")
 
 
 def processor_name() -> str:

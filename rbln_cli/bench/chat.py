@@ -61,6 +61,7 @@ class ChatBench(Bench[Model]):
         fields |= {"ignore_eos": True, "stop": (), "speculate": False}
         reply = self.model.prepare(self.model.parse(fields))
         reply.use_caches = self.case.depth > 0
+        reply.is_interactive = False
         self.model.submit(reply)
         return reply
 

@@ -20,9 +20,10 @@ from rbln_cli.checkpoint.tensors import float_format
 from rbln_cli.errors import RblnError, RecipeError, listing
 
 _ROWS = 128 * packing.PANEL  # compared at a time
-# The most that rounding to each format moves a row, as a share of its length. An int4 head has a
-# remainder, which makes it as fine as int8.
-_ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-8, "int8": 0.02, "int4": 0.02}
+# The most that rounding to each format moves a row, as a share of its length. Error feedback makes
+# the narrow ones move further than rounding to the nearest would.
+_ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-8, "int8": 0.02, "int4+int4": 0.02}
+_ROUNDING |= {"int6": 0.08, "int4+int2": 0.08, "int5": 0.16, "int4": 0.32}
 
 
 def check_copies(adapter: str, copies: Mapping[str, Array], tensors: Mapping[str, Array]) -> None:
@@ -62,17 +63,21 @@ def _matches_packed(copy: Array, name: str, artifact: Artifact) -> bool:
     op = next((op for op in graph.ops if op.tensors.get("weight") == path), None)
     if op is None:
         return False
-    format, depth = str(op.attributes["format"]), copy.shape[1]
-    parts = [weights[op.tensors[key]] for key in ("weight", "remainder") if key in op.tensors]
+    formats, depth = {"weight": str(op.attributes["format"])}, copy.shape[1]
+    if "remainder" in op.tensors:
+        formats["remainder"] = str(op.attributes.get("remainder_format", "int4"))
+    parts = [(weights[op.tensors[operand]], format) for operand, format in formats.items()]
     count = op.attributes.get("count") or sum(op.parts.values())
-    if count != len(copy) or parts[0].shape[1] != packing.panel_bytes(format, depth):
+    if count != len(copy) or any(p.shape[1] != packing.panel_bytes(f, depth) for p, f in parts):
         return False
+    factors = weights[op.tensors["input_factors"]][:depth] if "input_factors" in op.tensors else 1
 
     def rows(start: int) -> Array:
         panels = slice(start // packing.PANEL, (start + _ROWS) // packing.PANEL)
-        return np.sum([packing.unpack(part[panels], format, depth) for part in parts], axis=0)
+        unpacked = [packing.unpack(part[panels], format, depth) for part, format in parts]
+        return np.sum(unpacked, axis=0) * factors
 
-    return _agree(copy, rows, format)
+    return _agree(copy, rows, "+".join(formats.values()))
 
 
 def _agree(copy: Array, rows: Callable[[int], Array], format: str) -> bool:

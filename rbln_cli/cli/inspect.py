@@ -115,7 +115,9 @@ def print_summary(summary: dict[str, Any]) -> None:
     rows: list[tuple[object, ...]] = []
     for module in summary["modules"]:
         parameters = f"{module['parameters']:,}" if module["parameters"] else ""
-        rows.append((module["name"], module["weights"], parameters, _size(module)))
+        budget = module.get("budget")
+        weights = f"{budget['mean_bits']:.2f} bits" if budget else module["weights"]
+        rows.append((module["name"], weights, parameters, _size(module)))
     _print_section(rows, ("Module", "Weights", "Parameters", "Size"), right=2)
 
     rows = []

@@ -140,6 +140,8 @@ def unused_keys(recipe: Recipe, model: TorchModel, settings: Decoder | None) -> 
     }
     for name, (section, keys) in sections.items():
         unused += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
+    if recipe.quantization and recipe.quantization.bits and recipe.quantization.weights:
+        unused.append("quantization.weights, beside quantization.bits,")
     unused += keys_for_other_models(recipe, model)
     if model.text or not (model.decoder and settings):
         cache_keys = ["kvcache_block_size", "kvcache_num_blocks", "decoder_batch_sizes"]

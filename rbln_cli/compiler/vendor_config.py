@@ -132,6 +132,8 @@ def _options(manifest: Manifest, recipe: Recipe, role: str) -> Config:
 
 def _decoder_options(manifest: Manifest, decoder: Decoder, recipe: Recipe) -> Config:
     quantization = msgspec.to_builtins(recipe.quantization) or {}
+    if "bits" in quantization:  # it overrides `weights`, and the vendor has no word for it
+        quantization.pop("weights", None)
     options = {
         "batch_size": decoder.batch_size,
         "max_seq_len": decoder.max_seq_len,

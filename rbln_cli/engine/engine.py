@@ -24,6 +24,9 @@ GRAMMAR_WAIT_SECONDS = 0.05  # how long a step waits for the token masks of all 
 TARGET_STEP_SECONDS = 0.3  # prefill chunks are sized to keep other groups waiting about so long
 MIN_PREFILL_TOKENS = 32  # below this, loading the weights is most of a step
 MAX_EXTRA_SEQS = 8  # sequences that may run beyond a batch, and share its rows
+# Of the time, while an image is encoded and other requests have steps to take. Their steps find
+# the caches cold, so this leaves them somewhat less of their rate.
+STEP_SHARE = 0.45
 LONG_ROPE_SALT = b"long"
 
 
@@ -61,6 +64,7 @@ class Engine:
         self._decoder = decoder
         self._encoder_cache = EncoderCache(executor)
         self._max_prefill_tokens = MIN_PREFILL_TOKENS
+        self._tower_waits_until = 0.0  # by `time.monotonic`
         self._states: dict[Sequence, _JobState] = {}
         self._reset()
 
@@ -134,6 +138,7 @@ class Engine:
             seq.waits_for_grammar = not self._states[seq].job.wait_for_token(0)
         plan = self.scheduler.schedule()
         self._is_updating = False
+        is_awaited = plan and any(self._states[c.seq].job.is_interactive for c in plan.chunks)
         if plan:
             step = self._prepare_inputs(plan)
             started = time.monotonic()
@@ -144,7 +149,11 @@ class Engine:
             self._is_updating = False
         elif blocked and not self._mid_tile:
             self._states[blocked[0]].job.wait_for_token(GRAMMAR_WAIT_SECONDS / len(blocked))
-        self._encode_images()
+        started = time.monotonic()
+        if not is_awaited or started >= self._tower_waits_until:
+            self._encode_images()
+            ended = time.monotonic()
+            self._tower_waits_until = ended + (ended - started) * STEP_SHARE / (1 - STEP_SHARE)
 
     def scheduler_stats(self) -> SchedulerStats:
         scheduler = self.scheduler

@@ -20,6 +20,7 @@ class Job:
         self.output_positions: Collection[int] = ()  # whose outputs go to `record_outputs`
         self.needs_only_top_logits = False  # so the head may be screened
         self.use_caches, self.speculate = True, False
+        self.is_interactive = True  # false in a batch, where only the time for the whole matters
         self.group = 0  # a group's jobs are served in order, and groups share the engine fairly
         self.token_ids: list[int] = []  # those generated so far
         # The engine keeps these up to date.

@@ -27,9 +27,10 @@ def _cpu() -> State:
         "missing": [],
     }
     try:
-        from rbln_cli.targets.cpu import _native, executor
+        from rbln_cli.targets.cpu import _native, isa
 
-        state |= {"supported_isas": _native.supported_isas(), "isa": executor.chosen_isa()}
+        name, warnings = isa.choose_isa()
+        state |= {"supported_isas": _native.supported_isas(), "isa": name, "warnings": warnings}
     except ImportError as error:
         state["missing"].append(f"The kernels do not load ({error}); install rbln-cli again.")
     except RblnError as error:

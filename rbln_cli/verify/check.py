@@ -114,9 +114,10 @@ def verify(
 
 def _note_rounding(sides: Sides[Any]) -> None:
     decoder = sides.model.manifest.modules.get("decoder")
-    if decoder and decoder.format in QUANTIZED:
+    if decoder and (decoder.budget or decoder.format in QUANTIZED):
+        format = f"in {decoder.budget.mean_bits:.2f} bits" if decoder.budget else decoder.format
         sides.note(
-            f"The weights are {decoder.format}, and some models magnify rounding, as when it tips "
+            f"The weights are {format}, and some models magnify rounding, as when it tips "
             "a close choice of experts; to tell that from a fault, verify a compile without "
             "quantization"
         )

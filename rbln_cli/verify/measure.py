@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.manifest import Manifest, Module
+from rbln_cli.artifact.packing import BITS, QUANTIZED
 from rbln_cli.engine.job import Floats
 
 # What each rounding may add: mean KL, and relative error. Each is a few times what real weights
@@ -15,6 +16,8 @@ ALLOWANCES = {
     "float16": (1e-4, 0.01),
     "bfloat16": (2e-3, 0.06),
     "int8": (0.02, 0.25),
+    "int6": (0.05, 0.35),
+    "int5": (0.1, 0.45),
     "int4": (0.2, 0.6),
     "fp8": (0.05, 0.25),
 }
@@ -59,7 +62,7 @@ def limits_for(
     manifest: Manifest, stored_dtype: str, reference_dtype: str, isa: str | None = None
 ) -> Limits:
     """Weights kept in the checkpoint's own format lose nothing, unless their inputs are rounded."""
-    weights = {module.format for module in manifest.modules.values()}
+    weights = {_nominal_format(module) for module in manifest.modules.values()}
     formats = (weights - {stored_dtype}) | {"float32", reference_dtype}
     if manifest.decoder:
         formats.add(manifest.decoder.cache_format)
@@ -71,6 +74,14 @@ def limits_for(
         formats.add("bfloat16")  # computed in 16 bits
     mean_kl, relative_error = np.sum([ALLOWANCES[name] for name in sorted(formats)], axis=0)
     return Limits(float(mean_kl), float(relative_error))
+
+
+def _nominal_format(module: Module) -> str:
+    """For a budget, the widest format that all of the weights could have had. Scales take 0.25."""
+    if module.budget is None:
+        return module.format
+    fitting = (name for name in QUANTIZED if BITS[name] + 0.25 <= module.budget.mean_bits)
+    return next(fitting, "int4")
 
 
 def failed(name: str, fault: str, positions: int = 1, logits: bool = False) -> Case:

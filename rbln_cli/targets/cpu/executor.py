@@ -1,8 +1,7 @@
 """Runs an artifact's graphs on the CPU: one call into the extension for each step."""
 
-import os
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -32,6 +31,7 @@ from rbln_cli.platform import reserve
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.cpu import _native
 from rbln_cli.targets.cpu.adapters import pack_adapter
+from rbln_cli.targets.cpu.isa import choose_isa
 from rbln_cli.targets.cpu.program import Caches, Program
 from rbln_cli.units import round_up
 
@@ -40,39 +40,35 @@ MAX_THREADS = 1024
 PROBE_BYTES = 1 << 30
 
 
-def chosen_isa() -> str:
-    supported = _native.supported_isas()
-    name = os.environ.get("RBLN_CPU_ISA") or supported[0]
-    if name not in supported:
-        raise RblnError(f"RBLN_CPU_ISA is '{name}', and this CPU runs: {', '.join(supported)}")
-    return name
-
-
 def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
     memory = plan_memory(artifact.manifest)
     if shortfall := memory.shortfall():
         raise RblnError(shortfall)
-    threads = platform.default_threads() if options.threads is None else options.threads
+    if options.threads is None:
+        threads, cpus = platform.default_threads(), platform.cpus_to_pin()
+    else:  # others may have the rest of the cores, and only the system knows which
+        threads, cpus = options.threads, []
     if not 1 <= threads <= MAX_THREADS:
         raise RblnError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
-    return make_runner(CpuExecutor(artifact, memory.pools, threads), artifact, memory.pools)
+    return make_runner(CpuExecutor(artifact, memory.pools, threads, cpus), artifact, memory.pools)
 
 
 class CpuExecutor:
-    def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int) -> None:
-        self.isa = chosen_isa()
+    def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int, cpus: Sequence[int] = ()) -> None:
+        self.isa, self._warnings = choose_isa()
         self.threads = threads
         self._artifact = artifact
         self._adapters: WeakKeyDictionary[Lora, _native.Adapter] = WeakKeyDictionary()
         self.programs, self.caches = bind_graphs(artifact, pools)
         self.events: list[OpEvent] | None = None
         try:
-            self._machine = _native.Machine(self.isa, threads)
+            self._machine = _native.Machine(self.isa, threads, cpus)
         except RuntimeError as error:
             raise RblnError(f"cannot start {threads} threads: {error}; lower --threads") from None
 
     def describe(self) -> dict[str, Any]:
-        return {"isa": self.isa, "threads": self.threads}
+        facts: dict[str, Any] = {"isa": self.isa, "threads": self.threads}
+        return facts | {"warnings": self._warnings} if self._warnings else facts
 
     def measure_bandwidth(self) -> float:
         """Bytes per second: the median of a few reads of more memory than any cache holds."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rbln_cli.artifact.lora import Lora
+from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.memory import PoolShape, plan_memory
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
@@ -41,6 +42,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
     checked, _ = bind_graphs(artifact, plan_memory(manifest, 1).pools)
     graphs = {role: {n: p.graph for n, p in by_name.items()} for role, by_name in checked.items()}
     check_lookups(artifact, graphs)
+    _check_formats(artifact, graphs)
     # The memory plan counts only the activations that are touched, but a device holds whole arenas.
     planned_bytes = sum(module.activation_bytes for module in manifest.modules.values())
     unplanned_bytes = sum(map(_arena_bytes, graphs.values())) - planned_bytes
@@ -53,6 +55,13 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
         return make_runner(executor, artifact, memory.pools)
     except torch.OutOfMemoryError:
         raise RblnError(f"{device} ran out of memory while loading; {_OOM_ADVICE}") from None
+
+
+def _check_formats(artifact: Artifact, graphs: Mapping[str, Mapping[str, Graph]]) -> None:
+    """A compile for cuda never chooses these, so only an edited manifest leads here."""
+    ops = (op for by_name in graphs.values() for graph in by_name.values() for op in graph.ops)
+    if any(value in ("int2", "int5", "int6") for op in ops for value in op.attributes.values()):
+        raise artifact.damaged(MANIFEST, "cuda has no kernels for weights of 5 or 6 bits")
 
 
 def _arena_bytes(graphs: Mapping[str, Graph]) -> int:

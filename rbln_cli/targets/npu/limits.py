@@ -145,7 +145,7 @@ def key_errors(recipe: Recipe, model: TorchModel, architecture: str) -> Iterator
     if model.vision and (tower := recipe.vision_tower):
         if tower.batch_size not in (None, 1):
             yield f"vision_tower.batch_size {tower.batch_size} must be 1"
-        if tower.quantization and tower.quantization.weights:
+        if tower.quantization and (tower.quantization.weights or tower.quantization.bits):
             yield "the NPU cannot quantize a vision tower; move that key under targets.cpu"
     if recipe.model_input_names and family.max_inputs:
         yield from input_name_errors(recipe.model_input_names, architecture)

@@ -246,6 +246,7 @@ class TextGenerator(LoadedModel[Runner]):
                 job = result_or_error(self.prepare, item) if isinstance(item, TaskRequest) else item
                 queue.append(job)
                 if isinstance(job, Reply):
+                    job.is_interactive = False
                     running.append(job)
                     self.submit(job)
                 while len(running) >= batch_size or len(queue) >= LOOKAHEAD * batch_size:

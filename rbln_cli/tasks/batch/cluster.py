@@ -91,7 +91,7 @@ def _connected(address: str) -> Iterator[None]:
 
     options: dict[str, Any] = {}
     if address == LOCAL:
-        options = {"num_cpus": platform.default_threads(), "include_dashboard": False}
+        options = {"num_cpus": platform.physical_cores(), "include_dashboard": False}
         options |= {"object_store_memory": LOCAL_STORE_BYTES, "_node_ip_address": "127.0.0.1"}
     elif "://" in address:
         raise RblnError("Ray Data cannot run over a client link; give HOST:PORT, auto or local")

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -15,5 +16,9 @@ struct Isa {
 
 // Fastest first; the last is always "plain".
 std::vector<Isa> supported_isas();
+
+// A small problem's name, and the kernels' results for it (probe.cpp).
+using Probe = std::pair<std::string, std::vector<float>>;
+std::vector<Probe> probe_kernels(const Kernels& kernels);
 
 }  // namespace rbln

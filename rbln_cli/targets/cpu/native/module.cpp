@@ -1,11 +1,14 @@
 // The Python bindings, typed in _native.pyi. Each object keeps alive the arrays it points into.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <memory>
+#include <numeric>
 
 #include "interrupt.h"
 #include "isa.h"
@@ -79,6 +82,13 @@ struct PyStep {
   }
 };
 
+const Kernels& find_kernels(const std::string& isa) {
+  for (const Isa& candidate : supported_isas()) {
+    if (candidate.name == isa) return *candidate.kernels;
+  }
+  throw std::invalid_argument("this processor lacks that instruction set");
+}
+
 struct Threads {
   ThreadPool pool;
   std::mutex mutex;
@@ -94,13 +104,9 @@ struct Machine {
   std::unique_ptr<Threads> threads;
   const int count;
   const std::vector<int> cpus;
-  const Kernels* kernels = nullptr;
+  const Kernels* const kernels;
 
-  Machine(const std::string& isa, int num_threads, std::vector<int> pinned) : count(std::max(1, num_threads)), cpus(std::move(pinned)) {
-    for (const Isa& candidate : supported_isas()) {
-      if (candidate.name == isa) kernels = candidate.kernels;
-    }
-    require(kernels, "this processor lacks that instruction set");
+  Machine(const std::string& isa, int num_threads, std::vector<int> pinned) : count(std::max(1, num_threads)), cpus(std::move(pinned)), kernels(&find_kernels(isa)) {
     ensure_threads();
   }
 
@@ -124,7 +130,8 @@ struct Machine {
     return program.program.run({*kernels, current.pool, step.step}, first, seconds);
   }
 
-  // Runs one op on this thread alone, divided as for all of them. Gives each job's seconds by task.
+  // Runs one op on this thread alone, divided as for all of them. Gives each job's seconds by task,
+  // and then the rest of the op's time as a job of one task.
   std::vector<std::vector<double>> time_tasks(const PyProgram& program, const PyStep& step, size_t op) {
     Threads& current = ensure_threads();
     std::lock_guard lock(current.mutex);
@@ -132,7 +139,11 @@ struct Machine {
     current.pool.task_seconds = &seconds;
     const auto stop = [](ThreadPool* pool) { pool->task_seconds = nullptr; };
     const std::unique_ptr<ThreadPool, decltype(stop)> timing(&current.pool);
+    const auto started = std::chrono::steady_clock::now();
     program.program.run({*kernels, current.pool, step.step}, op, 0);
+    double rest = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    for (const std::vector<double>& job : seconds) rest -= std::reduce(job.begin(), job.end());
+    seconds.push_back({rest});
     return seconds;
   }
 
@@ -157,6 +168,8 @@ NB_MODULE(_native, m) {
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
     return names;
   });
+
+  m.def("probe_kernels", [](const std::string& isa) { return probe_kernels(find_kernels(isa)); });
 
   m.def("exit_after_interrupt", &exit_after_interrupt);
 

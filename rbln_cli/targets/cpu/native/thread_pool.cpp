@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 namespace rbln {
 namespace {
@@ -118,10 +119,11 @@ void ThreadPool::run_alone(int count, const void* closure, Call call) {
     return;
   }
   std::vector<double>& seconds = task_seconds->emplace_back(count);
+  auto last = Clock::now();
   for (int task = 0; task < count; ++task) {
-    const auto started = Clock::now();
     call(closure, task, local);
-    seconds[task] = std::chrono::duration<double>(Clock::now() - started).count();
+    const auto now = Clock::now();
+    seconds[task] = std::chrono::duration<double>(now - std::exchange(last, now)).count();
   }
 }
 

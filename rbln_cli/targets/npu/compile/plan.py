@@ -126,6 +126,9 @@ def _quantization_errors(base: ModelPlan) -> Iterator[str]:
         yield f"{source.name} is quantized; say how, with quantization.weights"
     if not asked:
         return
+    if "bits" in asked:
+        yield "quantization.bits is for cpu and cuda; move it under targets.cpu"
+        return
     if asked.get("weights", "fp16") == asked.get("activations", "fp16") == "fp16":
         yield "quantization needs weights or activations other than fp16, such as weights: fp8"
     if not decoder or len(base.model.roles) > 1 or any(decoder.config.windows):

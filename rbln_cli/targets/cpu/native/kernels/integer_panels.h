@@ -175,23 +175,17 @@ struct IntegerPanels {
         if constexpr (kBits == 8) return in.correction[first + r][part];
         return kCorrectsTotal ? 0 : in.narrow_correction[first + r];
       });
-      Quads quads[C];
-      if constexpr (kBits == 8) {
-        _Pragma("GCC unroll 4") for (int k = part * kSummed; k < (part + 1) * kSummed; k += 4) {
-          RBLN_UNROLL for (int c = 0; c < C; ++c) {
+      RBLN_UNROLL for (int k = part * kSummed; k < (part + 1) * kSummed; k += 4) {
+        Quads quads[C];
+        RBLN_UNROLL for (int c = 0; c < C; ++c) {
+          if constexpr (kBits == 8) {
             quads[c] = load_quads(P::at(w + k * Width, gap, c, 4));
-          }
-          prefetcher.advance<kPrefetchBytes>();
-          dots.add(quads, &in.x[first][k]);
-        }
-      } else {
-        RBLN_UNROLL for (int k = part * kSummed; k < (part + 1) * kSummed; k += 4) {
-          RBLN_UNROLL for (int c = 0; c < C; ++c) {
+          } else {
             quads[c] = Quads(load_codes<kBits, Width>(P::at(w, gap, c, 4), k));
           }
-          if (k * kBits % 32 < 4 * kBits) prefetcher.advance<kPrefetchBytes>();
-          dots.add(quads, &in.x[first][k]);
         }
+        if (k * kBits % 32 < 4 * kBits) prefetcher.advance<kPrefetchBytes>();
+        dots.add(quads, &in.x[first][k]);
       }
       RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
         total.sums[i / C][i % C] += widen_sum(dots.sums[i / C][i % C]);

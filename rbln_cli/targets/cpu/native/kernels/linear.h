@@ -22,6 +22,9 @@ constexpr int kStreams = imax(2, imin(4, 8 * kLanes / kPanel));
 constexpr int kPackGrain = 8192;
 // Tasks for each thread: enough to balance the load, few enough to keep sequential reads long.
 constexpr int kTasksPerThread = 8, kLongTasksPerThread = 2;
+// With this many rows each, threads divide the rows and each reads every weight. A row then stays
+// in one core's cache from op to op, which saves more than sharing the weights would.
+constexpr int kMinOwnRows = 48;
 // The fewest groups for which a part of a panel is worth a task: 16 KB of int8.
 constexpr int kMinSplitGroups = 8;
 
@@ -88,7 +91,11 @@ class LinearJob {
     const int64_t in_all = pool_.threads() * (tiles > 2 ? kTasksPerThread : kLongTasksPerThread);
     const int tasks = ceil_div(in_all * most_rows, op_.out.count);
     const int to_fit_l2 = ceil_div(sizeof(Inputs) * tiles * groups_, pool_.l2_bytes / 2);
-    const int blocks = imin(tiles, imax(to_fit_l2, ceil_div(tasks, panels_)));
+    int blocks = imax(to_fit_l2, ceil_div(tasks, panels_));
+    if (!op_.groups && most_rows >= kMinOwnRows * pool_.threads()) {
+      blocks = round_up(blocks, pool_.threads());
+    }
+    blocks = imin(blocks, tiles);
     const int ranges = imin(panels_, ceil_div(tasks, blocks));
     pool_.run(op_.num_groups * blocks * ranges, [&](int task, void* local) {
       const Block block = block_at(task / ranges / blocks, task / ranges % blocks, tiles, blocks);
