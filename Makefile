@@ -8,8 +8,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-threads test-neon test-cuda test-install
-.PHONY: install demo lint format docs fuzz bench-peers bench-encoders bench-serve bench-scale bench-cuda true-shapes
+.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install
+.PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
+.PHONY: bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built
 
@@ -87,6 +88,11 @@ test-avx512: install
 	$(call build_variant,avx512,-DCMAKE_BUILD_TYPE=Release -DRBLN_EMULATE_AVX512=ON)
 	$(call with_variant,avx512) $(BIN)/pytest -q -n 2 tests/targets/cpu
 
+# The AVX-VNNI kernels on a machine that has only AVX-512's encoding of the same instructions.
+test-avxvnni: install
+	$(call build_variant,avxvnni,-DCMAKE_BUILD_TYPE=Release -DRBLN_EVEX_VNNI=ON)
+	$(call with_variant,avxvnni) $(BIN)/pytest -q -n 2 tests/targets/cpu tests/formats -k avxvnni
+
 # `make test-slow` fuzzes a little. This goes on for long, under AddressSanitizer and UBSan.
 ROUNDS ?= 200
 fuzz: install
@@ -115,10 +121,18 @@ test-threads: install
 test-neon: install
 	bash tests/targets/cpu/under_qemu.sh $(abspath $(VENV))
 
-# Against llama.cpp, OpenVINO and transformers. The first run builds and converts for half an hour.
+# Against llama.cpp, OpenVINO and transformers. These three write their tables into the manual.
+# The first run also builds and converts for half an hour, and needs 65 GB of disk.
 bench-peers: install cat.jpg
-	$(BIN)/pip install -q sentencepiece protobuf
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.peers
+
+# What each format costs in accuracy, beside llama.cpp's.
+bench-accuracy: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.accuracy
+
+# Scaling over this machine's cores, and over 16 and 64 in a simulation.
+bench-cores: install cat.jpg
+	$(BIN)/python -m benchmarks.cores
 
 # Against ONNX Runtime and transformers, for the tasks other than chat.
 bench-encoders: install cat.jpg

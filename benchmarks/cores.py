@@ -1,4 +1,5 @@
-"""How work scales over cores. Name sections to run only those: measured, simulated, images.
+"""Instruction sets, and how work scales over cores. Name sections to run only those: sets,
+measured, simulated, images.
 
 `measured` runs as many threads as this machine has. `simulated` needs no large machine: it divides a
 real step for 16 or 64 threads, times each task on one core, and replays the thread pool's schedule.
@@ -7,6 +8,7 @@ It charges for every barrier, but knows nothing of shared caches or of memory ba
 
 import heapq
 import math
+import os
 import statistics
 import time
 from collections import deque
@@ -14,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -95,7 +98,9 @@ def simulated_rows() -> Iterator[list[object]]:
     barrier = barrier_seconds()
     works: dict[str, Callable[[], object]] = {
         "Prefill of 512 tokens": ChatBench(model, Case(1, 512, 1)).sample,
-        "The tower": lambda: list(model.runner.executor.execute("vision", tile.tower_inputs(), None)),
+        "The tower": lambda: list(
+            model.runner.executor.execute("vision", tile.tower_inputs(), None)
+        ),
     }
     for label, work in works.items():
         alone = sum(map(sum, record(model, 1, work)))
@@ -106,18 +111,45 @@ def simulated_rows() -> Iterator[list[object]]:
         yield [label, f"{alone:.1f} s", *cells, f"{1e6 * barrier:.2f} µs"]
 
 
+def rates_in_turns(benches: Sequence[ChatBench], rounds: int) -> list[tuple[float, float]]:
+    """For each bench, the medians of prefill and of decode."""
+    for bench in benches:
+        bench.warm_up()
+    turns = [[bench.sample() for bench in benches] for _ in range(rounds)]
+    return [
+        (
+            statistics.median(sample.prefill_tokens_per_s for sample in samples),
+            statistics.median(sample.decode_tokens_per_s or 0 for sample in samples),
+        )
+        for samples in zip(*turns, strict=True)
+    ]
+
+
 def measured_rows() -> Iterator[list[object]]:
     most = platform.default_threads()
     counts = sorted({most, *(2**power for power in range(most.bit_length()))})
-    path, rates = compiled("gemma3-1b-int8", "gemma3-1b", model=shapes.gemma3("1b")), []
-    benches = [ChatBench(rbln_cli.load(path, threads=n), Case(1, 512, 32)) for n in counts]
-    for bench in benches:
-        bench.warm_up()
-    for samples in zip(*([bench.sample() for bench in benches] for _ in range(5)), strict=True):
-        prefill = statistics.median(sample.prefill_tokens_per_s for sample in samples)
-        rates.append((prefill, statistics.median(s.decode_tokens_per_s or 0 for s in samples)))
+    path = compiled(
+        "gemma3-1b-int8", "gemma3-1b", model=shapes.gemma3("1b"), quantization__weights="int8"
+    )
+    rates = rates_in_turns(
+        [ChatBench(rbln_cli.load(path, threads=n), Case(1, 512, 32)) for n in counts], 5
+    )
     for threads, (prefill, decode) in zip(counts, rates, strict=True):
-        yield [threads, f"{prefill:,.0f}", f"{prefill / threads / rates[0][0]:.0%}", f"{decode:.1f}"]
+        yield [
+            threads,
+            f"{prefill:,.0f}",
+            f"{prefill / threads / rates[0][0]:.0%}",
+            f"{decode:.1f}",
+        ]
+
+
+def set_rows() -> Iterator[list[object]]:
+    path, benches = compiled("smollm2-int8", "smollm2", quantization__weights="int8"), {}
+    for isa in _native.supported_isas()[:-1]:
+        with mock.patch.dict(os.environ, RBLN_CPU_ISA=isa):
+            benches[isa] = ChatBench(rbln_cli.load(path), Case(1, 512, 64))
+    for isa, (prefill, decode) in zip(benches, rates_in_turns([*benches.values()], 9), strict=True):
+        yield [f"`{isa}`", f"{prefill:,.0f}", f"{decode:.0f}"]
 
 
 def image_rows() -> Iterator[list[object]]:
@@ -148,9 +180,13 @@ if __name__ == "__main__":
     simulated = (f"{threads} threads, simulated" for threads in SIMULATED_THREADS)
     print_sections(
         {
+            "sets": (("SmolLM2-135M in int8, tokens/s", "Prefill", "Decode"), set_rows),
             "measured": (("Threads", "Prefill, tokens/s", "Efficiency", "Decode"), measured_rows),
-            "simulated": (("Gemma 3 4B shape", "One thread", *simulated, "Barrier"), simulated_rows),
+            "simulated": (
+                ("Gemma 3 4B shape", "One thread", *simulated, "Barrier"),
+                simulated_rows,
+            ),
             "images": (("A reply's tokens/s", "Alone", "Beside an image", "Share"), image_rows),
         },
- "cores"
+        "cores",
     )

@@ -215,4 +215,4 @@ if __name__ == "__main__":
     print(
         f"{platform.processor_name()}, {THREADS} threads, ONNX Runtime {onnxruntime.__version__}\n"
     )
-    print_sections(sections)
+    print_sections(sections, "encoders")

@@ -139,7 +139,10 @@ def text_rates(work: Work) -> dict[str, list[float]]:
     with rbln_cli.load(work.artifact()) as model:
         return {
             phase: in_turns(
-                [[our_rate(model, work, phase)], [partial(their_rate, work, phase, f) for f in (0, 1)]],
+                [
+                    [our_rate(model, work, phase)],
+                    [partial(their_rate, work, phase, f) for f in (0, 1)],
+                ],
                 max,
                 count,
             )
@@ -239,10 +242,14 @@ def other_rows() -> Iterator[list[object]]:
     """transformers has no integer kernels of its own, so it meets only bfloat16."""
     source, shape = downloaded("smollm2"), (0, 1, PROMPT_TOKENS, NEW_TOKENS)
     for work, weights in ((SMOLLM2, "int8"), (BFLOAT16, "fp16")):
-        peers = {"OpenVINO": partial(openvino_peer, openvino_model("smollm2", source, weights), THREADS)}
+        peers = {
+            "OpenVINO": partial(openvino_peer, openvino_model("smollm2", source, weights), THREADS)
+        }
         if work is BFLOAT16:
             dtype = best_torch_dtype()
-            peers["transformers"] = partial(transformers_peer, "transformers", source, THREADS, dtype)
+            peers["transformers"] = partial(
+                transformers_peer, "transformers", source, THREADS, dtype
+            )
         with rbln_cli.load(work.artifact()) as model:
             ours = [our_rate(model, work, phase) for phase in ("prefill", "decode")]
             for name, peer in peers.items():

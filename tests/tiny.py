@@ -44,6 +44,9 @@ GEMMA = DECODER | {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
     },
 }
+# Widths with no padding, so that a budget of few bits can be met; and a head that is screened.
+WHOLE_GROUPS = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
+LARGE_HEAD = WHOLE_GROUPS | {"vocab_size": 20_000}
 
 
 def llama(**changes):

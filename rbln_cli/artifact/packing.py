@@ -9,9 +9,10 @@ and never sums across lanes:
     int8               bfloat16 scales [group][column], then [depth / 4][column][4], each plus 128
     int4               the same scales, then [depth / 8][column][4]: each byte has input i in its
                        low nibble and i + 4 in its high one, plus 8
-    int5, int6         the same scales, then for each group the low four bits as in int4, and the
-                       high one or two: a byte has those of inputs i, i + 4, i + 8 and so on, from
-                       its lowest bit up. The codes are plus 16, or plus 32
+    int5, int6         the same scales, then for each 32 or 16 inputs, their high bits and their low
+                       four. The high ones are [column][4]: each byte has those of inputs i, i + 4,
+                       i + 8 and so on, from its lowest bit up. The low ones are as in int4. The
+                       codes are plus 16, or plus 32
 
 A screened head is two matrices that add up to its weights: `weight` is int4, and its `remainder` is
 int4, or else int2, which lies as the high bits of int6 do. Such a format is written "int4+int2".
@@ -139,7 +140,7 @@ def pack_integers(
         codes = codes >> BITS[low_format]
     if not np.isfinite(to_float32(scales)).all():
         raise ValueError("it holds a NaN or an infinity")
-    planes = _to_planes(codes.reshape(-1, GROUP), format)
+    planes = _to_planes(codes, format)
     weights = _interleave(planes.reshape(len(rows), -1), width, np.uint32)
     head = _interleave(scales.reshape(len(rows), -1), width, np.uint16)
     return np.hstack([np.pad(head, ((0, 0), (0, -head.shape[1] % 64))), weights])
@@ -158,7 +159,7 @@ def unpack(panels: NDArray[np.uint8], format: str, depth: int) -> NDArray[np.flo
         return to_float32(rows(panels, unit).view(kind))[:, :depth]
     head = 2 * ceil_div(depth, GROUP) * PANEL
     scales = to_float32(rows(panels[:, :head], np.uint16).view(BFLOAT16))
-    planes = rows(panels[:, round_up(head, 64) :], np.uint32).reshape(scales.size, -1)
+    planes = rows(panels[:, round_up(head, 64) :], np.uint32)
     zero = np.float32(1 << BITS[format] - 1)
     groups = (_from_planes(planes, format) - zero) * scales.reshape(-1, 1)
     return (groups @ hadamard()).reshape(len(scales), -1)[:, :depth]
@@ -235,25 +236,28 @@ def _rounded_up(steps: Array) -> Array:
 
 
 def _to_planes(codes: Array, format: str) -> Array:
-    """From [groups, GROUP] bytes to each group's planes, in units of four bytes."""
+    """From a byte for each code to the planes, in units of four bytes. The narrowest plane takes
+    one unit for a span of inputs, and comes first in it, so that a kernel reads straight through."""
     if format == "int8":
         return codes
-    quads, planes = codes.view(np.uint32), []
+    quads, planes = codes.view(np.uint32).reshape(-1, 8 // min(_PLANES[format])), []
     for bits in _PLANES[format]:
         fields, per_byte = quads & _field_mask(bits), 8 // bits
         planes.append(sum(fields[:, i::per_byte] << bits * i for i in range(per_byte)))
         quads = quads >> bits
-    return np.hstack(planes)
+    return np.hstack(planes[::-1])
 
 
-def _from_planes(planes: Array, format: str) -> Array:
-    quads, low = np.zeros((len(planes), GROUP // 4), np.uint32), 0
+def _from_planes(units: Array, format: str) -> Array:
+    span = 8 // min(_PLANES[format])  # in quads of inputs
+    units = units.reshape(-1, span * BITS[format] // 8)
+    quads, low = np.zeros((len(units), span), np.uint32), 0
     for bits in _PLANES[format]:
-        plane, per_byte = planes[:, 2 * low : 2 * (low + bits)], 8 // bits
-        for i in range(per_byte):
+        units, plane = np.hsplit(units, [units.shape[1] - span * bits // 8])
+        for i in range(per_byte := 8 // bits):
             quads[:, i::per_byte] |= (plane >> bits * i & _field_mask(bits)) << low
         low += bits
-    return quads.view(np.uint8)
+    return quads.view(np.uint8).reshape(-1, GROUP)
 
 
 def _field_mask(bits: int) -> int:

@@ -20,10 +20,9 @@ from rbln_cli.checkpoint.tensors import float_format
 from rbln_cli.errors import RblnError, RecipeError, listing
 
 _ROWS = 128 * packing.PANEL  # compared at a time
-# The most that rounding to each format moves a row, as a share of its length. Error feedback makes
-# the narrow ones move further than rounding to the nearest would.
-_ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-8, "int8": 0.02, "int4+int4": 0.02}
-_ROUNDING |= {"int6": 0.08, "int4+int2": 0.08, "int5": 0.16, "int4": 0.32}
+# The most that rounding to each format moves a row, as a share of its length. An int4 head has a
+# remainder, which makes it as fine as int8.
+_ROUNDING = {"float32": 1e-6, "float16": 2**-10, "bfloat16": 2**-8, "int8": 0.02, "int4": 0.02}
 
 
 def check_copies(adapter: str, copies: Mapping[str, Array], tensors: Mapping[str, Array]) -> None:
@@ -37,7 +36,7 @@ def check_copies(adapter: str, copies: Mapping[str, Array], tensors: Mapping[str
 def check_packed_copies(adapter: str, copies: Mapping[str, Array], artifact: Artifact) -> None:
     """Refuses an adapter whose copies of base tensors differ from an artifact's packed weights."""
     for name, copy in copies.items():
-        if not _matches_packed(copy, name, artifact):
+        if not _matches_packed(adapter, copy, name, artifact):
             raise RblnError(_changed_message(adapter, name))
 
 
@@ -52,7 +51,7 @@ def _matches_tensor(copy: Array, base: Array) -> bool:
     return _agree(copy, lambda start: base[start : start + _ROWS], float_format(base))
 
 
-def _matches_packed(copy: Array, name: str, artifact: Artifact) -> bool:
+def _matches_packed(adapter: str, copy: Array, name: str, artifact: Artifact) -> bool:
     role, _, path = name.partition(".")
     module = artifact.manifest.modules.get(role)
     if module is None or copy.ndim != 2:
@@ -63,21 +62,24 @@ def _matches_packed(copy: Array, name: str, artifact: Artifact) -> bool:
     op = next((op for op in graph.ops if op.tensors.get("weight") == path), None)
     if op is None:
         return False
-    formats, depth = {"weight": str(op.attributes["format"])}, copy.shape[1]
-    if "remainder" in op.tensors:
-        formats["remainder"] = str(op.attributes.get("remainder_format", "int4"))
-    parts = [(weights[op.tensors[operand]], format) for operand, format in formats.items()]
+    format, depth = str(op.attributes["format"]), copy.shape[1]
+    has_eight_bits = "remainder" in op.tensors and "remainder_format" not in op.attributes
+    if format in packing.GRIDS and not has_eight_bits:  # its rounding would hide a fine-tuning
+        raise RblnError(
+            f"adapter '{adapter}' holds a whole {name.partition('.')[2]}, and this artifact's has "
+            "too few bits to tell whether the two differ; list the adapter under `adapters` in the "
+            "recipe, which compares it with the checkpoint's"
+        )
+    parts = [weights[op.tensors[key]] for key in ("weight", "remainder") if key in op.tensors]
     count = op.attributes.get("count") or sum(op.parts.values())
-    if count != len(copy) or any(p.shape[1] != packing.panel_bytes(f, depth) for p, f in parts):
+    if count != len(copy) or parts[0].shape[1] != packing.panel_bytes(format, depth):
         return False
-    factors = weights[op.tensors["input_factors"]][:depth] if "input_factors" in op.tensors else 1
 
     def rows(start: int) -> Array:
         panels = slice(start // packing.PANEL, (start + _ROWS) // packing.PANEL)
-        unpacked = [packing.unpack(part[panels], format, depth) for part, format in parts]
-        return np.sum(unpacked, axis=0) * factors
+        return np.sum([packing.unpack(part[panels], format, depth) for part in parts], axis=0)
 
-    return _agree(copy, rows, "+".join(formats.values()))
+    return _agree(copy, rows, format)
 
 
 def _agree(copy: Array, rows: Callable[[int], Array], format: str) -> bool:

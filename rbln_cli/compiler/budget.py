@@ -15,8 +15,8 @@ from rbln_cli.units import round_up
 
 # The square of each format's error, over that of the weights. Rotated weights are near to normal,
 # and these are the figures for normal ones.
-ERRORS = {"int4": 9.5e-3, "int5": 2.3e-3, "int4+int2": 6.4e-4, "int6": 5.7e-4}
-ERRORS |= {"int4+int4": 4.0e-5, "int8": 3.6e-5}
+ERRORS = {"int4": 8.2e-3, "int5": 2.1e-3, "int4+int2": 5.7e-4, "int6": 5.3e-4}
+ERRORS |= {"int4+int4": 4.1e-5, "int8": 3.7e-5}
 LARGE_KL = 0.1  # at about this, a small model's likeliest token changes one time in six
 # The kernels refine 256 panels of a head, so screening a much smaller one would save little.
 MIN_SCREENED_ROWS = 512 * packing.PANEL
@@ -107,7 +107,9 @@ def spend(
     spent, limit = sum(sizes[name][format] for name, format in formats.items()), bits * weights / 8
     if spent > limit:
         least = math.ceil(800 * spent / weights) / 100
-        way_out = f"raise it to {least} or more" if least <= MAX_BITS else "use quantization.weights"
+        way_out = (
+            f"raise it to {least} or more" if least <= MAX_BITS else "use quantization.weights"
+        )
         raise RecipeError(
             f"quantization.bits is {bits:g}, and this model's matrices take {least} bits a weight "
             f"at their narrowest, scales and padding included; {way_out}"

@@ -4,7 +4,6 @@ A matrix stays in the checkpoint and is converted a piece at a time, on the way 
 the way back, so memory does not grow with the model.
 """
 
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import resources

@@ -65,7 +65,8 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
     batch_size = batched.batch_size if batched else 1
     by_role = signatures(decoder, base.text, base.vision)
     modules = {
-        role: _plan_module(base, role, by_role[role], dtype, batch_size, spent) for role in model.roles
+        role: _plan_module(base, role, by_role[role], dtype, batch_size, spent)
+        for role in model.roles
     }
     entries = {role: module.entry for role, module in modules.items()}
     graphs = {role: module.graphs for role, module in modules.items()}
@@ -103,7 +104,12 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
 
 
 def _plan_module(
-    base: ModelPlan, role: str, signature: Signature, dtype: str, batch_size: int, spent: Budget | None
+    base: ModelPlan,
+    role: str,
+    signature: Signature,
+    dtype: str,
+    batch_size: int,
+    spent: Budget | None,
 ) -> ModulePlan:
     recipe, module = base.recipe, base.model.get_submodule(role)
     format = settings.weight_format(recipe, base.model, role, dtype)

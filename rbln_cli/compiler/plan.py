@@ -111,7 +111,10 @@ class Backend(Generic[P]):
     # Refuses, before any weights are fetched, if this machine lacks a tool that `write` needs.
     check_tools: Callable[[P], None] = lambda plan: None
     # Returns the arguments for `write`, with whatever only the weights could tell.
-    calibrate: Callable[[P, WeightSources, Progress], tuple[P, WeightSources]] = lambda p, w, _: (p, w)
+    calibrate: Callable[[P, WeightSources, Progress], tuple[P, WeightSources]] = lambda p, w, _: (
+        p,
+        w,
+    )
     # Writes every file but the manifest, which it returns.
     write: Callable[[P, WeightSources, Staging, Progress], Manifest]
 

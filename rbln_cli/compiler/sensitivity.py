@@ -122,7 +122,9 @@ def _forward_and_back(
         yield (number + 1) / len(layers) / 3
     gradients = _head_gradients(eager, values)
     for number, layer in reversed(list(enumerate(layers))):
-        leaves = {n: v.detach().requires_grad_(v.is_floating_point()) for n, v in saved.pop().items()}
+        leaves = {
+            n: v.detach().requires_grad_(v.is_floating_point()) for n, v in saved.pop().items()
+        }
         values = dict(leaves)
         with torch.enable_grad():
             for node in layer:

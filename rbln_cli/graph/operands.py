@@ -19,7 +19,9 @@ class Operands(NamedTuple):
 
 OPERANDS = {
     "linear": Operands(
-        "x residual", "weight bias remainder input_factors", "format remainder_format activation gated"
+        "x residual",
+        "weight bias remainder input_factors",
+        "format remainder_format activation gated",
     ),
     "convolution": Operands("x", "weight bias", "format columns stride"),
     "embed": Operands("ids given", "weight remainder", "format remainder_format count scale"),

@@ -13,7 +13,7 @@ Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
 Side = Annotated[int, Meta(ge=1, le=4096)]
 BASE_NAMES = ("base", "none")  # adapter names that select the base model
-MAX_BITS = 9  # int8 takes 8.25 with its scales, and a screened head 8.5
+MAX_BITS = 16  # int8 takes 8.25 with its scales, and more where a matrix is padded
 
 
 def _doc(text: str) -> Meta:

@@ -21,9 +21,17 @@ from tests.artifact.test_reader import edit
 ADVICE = "which this rbln does not know; upgrade rbln, or compile the recipe again"
 # What fusing and packing add to the parameters of an op's definition.
 ADDED = {
-    "linear": {"residual", "remainder", "input_factors", "format", "activation", "gated"},
+    "linear": {
+        "residual",
+        "remainder",
+        "input_factors",
+        "format",
+        "activation",
+        "gated",
+        "remainder_format",
+    },
     "convolution": {"format"},
-    "embed": {"remainder", "format", "count"},
+    "embed": {"remainder", "remainder_format", "format", "count"},
     "rms_norm": {"residual"},
     "layer_norm": {"residual"},
     "attention": {"quantized"},
@@ -59,11 +67,14 @@ def test_the_table_of_operands_matches_the_definitions():
     assert set(CHOICES["activation"]) == set(ops.ACTIVATIONS)
 
 
-def test_the_table_of_operands_is_what_the_compiler_writes(recipe):
+def test_the_table_of_operands_is_what_the_compiler_writes(recipe, tmp_path):
     int8, int4 = ({"quantization": {"weights": weights}} for weights in ("int8", "int4"))
     cases = [(family, {}) for family in (*tiny.FAMILIES, *tiny.OTHERS)]
     cases += [("gemma3", int4 | {"vision_tower": int8}), ("clip", {"output_attentions": True})]
     cases += [("mixtral", int4), ("gemma4_text", int8)]
+    cases += [
+        (tiny.save("gemma3_text", tmp_path, **tiny.LARGE_HEAD), {"quantization": {"bits": 7}})
+    ]
     written = {("layer_norm", "inputs", "residual")}  # fused if it arises, as in no family yet
     for family, keys in cases:
         for graphs in rbln_cli.compile(recipe(family, **keys), dry_run=True).graphs.values():

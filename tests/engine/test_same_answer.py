@@ -23,6 +23,7 @@ PRECISIONS = {
         "quantization": {"weights": "int4"},
         "vision_tower": {"quantization": {"weights": "int8"}},
     },
+    "a budget": {"quantization": {"bits": 10}},
     "int8 and fp8": {"quantization": {"weights": "int8", "kv_caches": "fp8"}},
 }
 
@@ -61,7 +62,7 @@ def cold(model, request):
 @pytest.mark.parametrize("keys", PRECISIONS.values(), ids=PRECISIONS)
 def test_chunks_blocks_and_threads_change_no_bit(keys, load):
     found = []
-    for chunk, image_chunk, block, threads in ((300, 300, 16, 1), (7, 9, 5, 3), (64, 20, 32, 2)):
+    for chunk, image_chunk, block, threads in ((300, 300, 16, 1), (7, 9, 5, 3), (64, 20, 32, 64)):
         sizes = {"prefill_chunk_size": chunk, "image_prefill_chunk_size": image_chunk}
         model = load("gemma3", threads, max_seq_len=512, kvcache_block_size=block, **sizes, **keys)
         request = {"prompt": "The tide. " * 50, "images": [tiny.image(0), tiny.image(1)]}

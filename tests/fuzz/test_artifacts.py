@@ -22,6 +22,7 @@ KINDS = {
     "idefics3": {"dtype": "bfloat16"},
     "llava_next": {"dtype": "float16"},
     "blip2": {},
+    "llama": {"quantization": {"bits": 10}},
     "qwen3_5_moe": {"quantization": {"weights": "int4"}},
     "qwen3_vl": {},
     "qwen2_5_vl": {},

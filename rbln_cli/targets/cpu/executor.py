@@ -54,7 +54,9 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> BaseRunner:
 
 
 class CpuExecutor:
-    def __init__(self, artifact: Artifact, pools: list[PoolShape], threads: int, cpus: Sequence[int] = ()) -> None:
+    def __init__(
+        self, artifact: Artifact, pools: list[PoolShape], threads: int, cpus: Sequence[int] = ()
+    ) -> None:
         self.isa, self._warnings = choose_isa()
         self.threads = threads
         self._artifact = artifact

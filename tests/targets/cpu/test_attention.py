@@ -128,6 +128,14 @@ def test_a_few_queries_over_other_keys_and_their_weights(isa):
     )
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_many_threads_divide_queries_and_spans_and_give_the_same_bits(isa, window):
+    qkv, cuts = heads(600, 4, 1, 16), [200, 520, 521, 524, 599]
+    alone, _ = paged(isa, qkv, 16, cuts, window=window, threads=1)
+    for threads in (5, 64):
+        assert np.array_equal(paged(isa, qkv, 16, cuts, window=window, threads=threads)[0], alone)
+
+
 def test_scores_far_apart_do_not_overflow(isa):
     q, k, v = heads(300, 2, 1, 16)
     ours, theirs = paged(isa, [q * 30, k * 10, v], 16, [299])

@@ -19,7 +19,12 @@ def packed(stacks, format):
 
 @pytest.mark.parametrize(
     ("format", "down_format", "max_error"),
-    [("float32", "float32", 1e-6), ("int8", "int8", 0.025), ("int4", "int8", 0.2)],
+    [
+        ("float32", "float32", 1e-6),
+        ("int8", "int8", 0.025),
+        ("int4", "int8", 0.2),
+        ("int5", "int6", 0.1),
+    ],
 )
 @pytest.mark.parametrize(
     ("top_k", "normalize", "limit"), [(1, False, None), (3, True, 0.5), (COUNT, True, None)]
@@ -39,6 +44,7 @@ def test_experts(isa, format, down_format, max_error, top_k, normalize, limit):
     assert (ours - theirs).std() < max_error * theirs.std()
     last = {name: value[-1:] for name, value in values.items()}
     assert np.array_equal(run_op(isa, "experts", (1, HIDDEN), last, 1, **operands), ours[-1:])
+    assert np.array_equal(run_op(isa, "experts", (33, HIDDEN), values, 64, **operands), ours)
 
 
 @pytest.mark.parametrize(

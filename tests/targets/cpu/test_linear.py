@@ -14,6 +14,7 @@ from tests.targets.cpu.kernels import noise, run_op, twin
 FORMATS = ["float32", "float16", "bfloat16", "int8"]
 # With unit outputs. int8 rounds each side to 1/127 of its group's peak: 0.6% of a typical value.
 ERRORS = {"float32": 2e-5, "float16": 2e-5, "bfloat16": 2e-5, "int8": 0.05}
+NARROW = ["int4", "int5", "int6"]
 SHAPES = [
     (1, 1, 1),
     (1, 64, 32),
@@ -85,20 +86,22 @@ def test_integer_sums_are_exact_at_the_extremes(isa, format, spacing):
     np.testing.assert_allclose(ours, factor * theirs, rtol=1e-6, atol=1e-3)
 
 
-def test_int4_matches_its_twin_on_weights_that_it_can_hold(isa):
+@pytest.mark.parametrize("format", NARROW)
+def test_a_narrow_format_matches_its_twin_on_weights_that_it_can_hold(isa, format):
+    low, high = packing.GRIDS[format]
     for rows, depth, outputs in SHAPES:
-        codes = np.random.default_rng(0).integers(-8, 8, (outputs, round_up(depth, 64)))
-        codes[:, ::64] = -8
+        codes = np.random.default_rng(0).integers(low, high + 1, (outputs, round_up(depth, 64)))
+        codes[:, ::64] = low
         w = (
-            (codes.reshape(-1, 64) @ packing.hadamard() / 32)
+            (codes.reshape(-1, 64) @ packing.hadamard() / (4 * low))
             .reshape(outputs, -1)
             .astype(np.float32)
         )
         x, factors = noise(0, rows, depth) * depth**-0.5, 1 + noise(1, w.shape[1]) / 4
-        ours = linear(isa, x, [w], "int4", input_factors=factors)
+        ours = linear(isa, x, [w], format, input_factors=factors)
         theirs = twin(ops.linear, x * factors[:depth], w[:, :depth])
         np.testing.assert_allclose(ours, theirs, atol=ERRORS["int8"], rtol=0)
-        assert np.array_equal(linear(isa, x[-1:], [w], "int4", input_factors=factors), ours[-1:])
+        assert np.array_equal(linear(isa, x[-1:], [w], format, input_factors=factors), ours[-1:])
 
 
 def test_int4_rounds_better_than_to_the_nearest_step(isa):
@@ -109,25 +112,57 @@ def test_int4_rounds_better_than_to_the_nearest_step(isa):
     assert (linear(isa, x, [w], "int4") - x @ w.T).std() < 0.9 * (x @ (nearest - w).T).std()
 
 
-def test_an_int4_head_with_a_remainder_gives_its_top_logits_to_eight_bits(isa):
-    x, w = noise(0, 7, 100), weight(1, 20011, 100)
-    rows = np.pad(w, ((0, -len(w) % packing.PANEL), (0, 0)))
-    halves = {
-        "weight": packing.pack_split(rows, False),
-        "remainder": packing.pack_split(rows, True),
-    }
+@pytest.mark.parametrize("format", packing.QUANTIZED)
+def test_the_kernels_and_numpy_read_the_same_weights(isa, format):
+    w = weight(0, 64, 200)
+    panels, ids = packing.pack(w, format), np.arange(64, dtype=np.int32)[:, None]
+    operands = {"weight": panels, "format": format, "count": 64, "scale": 1.0}
+    read = run_op(isa, "embed", w.shape, {"ids": ids}, **operands)
+    np.testing.assert_allclose(read, packing.unpack(panels, format, 200), atol=1e-6, rtol=0)
+    assert 0.5 < (read - w).std() / w.std() * 2 ** packing.BITS[format] < 2.5
 
-    def run(x, threads):
-        shape, names = (len(x), len(w)), {"weight_name": "w", "format": "int4"}
-        return run_op(isa, "linear", shape, {"x": x}, threads=threads, **halves, **names)
 
-    ours, theirs = run(x, 2), x @ w.T
-    errors = np.take_along_axis(np.abs(ours - theirs), np.argsort(-theirs), axis=1)
-    assert errors[:, :50].max() < ERRORS["int8"] < errors.max() < 16 * ERRORS["int8"]
-    assert np.array_equal(run(x[5:6], 1), ours[5:6])
+@pytest.mark.parametrize(("remainder", "error"), [("int4", 0.07), ("int2", 0.15)])
+def test_a_screened_row_has_the_exact_top_logits_and_an_unscreened_one_has_all(
+    isa, remainder, error
+):
+    """The limits are six times the usual error, since there are 180,000 logits."""
+    x, w = noise(0, 9, 100), weight(1, 20011, 100)
+    rows, format = np.pad(w, ((0, -len(w) % packing.PANEL), (0, 0))), f"int4+{remainder}"
+    head = {"format": "int4", "remainder_format": remainder}
+    head["weight"] = packing.pack_integers(rows, format)
+    head["remainder"] = packing.pack_integers(rows, format, remainder=True)
+
+    def run(x, threads, screened):
+        step, shape = _native.Step([len(x)], (), (), [], screened), (len(x), len(w))
+        return run_op(isa, "linear", shape, {"x": x}, threads, step, weight_name="w", **head)
+
+    exact, screened, theirs = run(x, 2, []), run(x, 2, [True] * 9), x @ w.T
+    assert np.abs(exact - theirs).max() < error < np.abs(screened - theirs).max() < 0.8
+    top = np.argsort(-exact)[:, :64]
+    assert np.array_equal(np.argsort(-screened)[:, :64], top)
+    assert np.array_equal(*(np.take_along_axis(found, top, 1) for found in (exact, screened)))
+    flags = np.array([1, 0, 0, 1, 1, 0, 1, 0, 1], bool)
+    assert np.array_equal(run(x, 5, flags.tolist()), np.where(flags[:, None], screened, exact))
+    assert np.array_equal(run(x[5:6], 1, [True]), screened[5:6])
+    with pytest.raises(ValueError, match="screens other rows"):
+        run(x, 1, [True])
     values = {"ids": np.array([[0], [20010]], np.int32), "given": x[:2]}
-    read = run_op(isa, "embed", (2, 100), values, format="int4", count=len(w), scale=10.0, **halves)
-    np.testing.assert_allclose(read, 10 * w[[0, -1]], atol=ERRORS["int8"], rtol=0)
+    read = run_op(isa, "embed", (2, 100), values, count=len(w), scale=10.0, **head)
+    np.testing.assert_allclose(read, 10 * w[[0, -1]], atol=error, rtol=0)
+
+
+@pytest.mark.parametrize("format", FORMATS + NARROW)
+@pytest.mark.parametrize(
+    ("rows", "depth", "outputs"), [(1, 2100, 70), (1, 64, 900), (150, 130, 40)]
+)
+def test_any_number_of_threads_gives_the_same_bits(isa, format, rows, depth, outputs):
+    """They divide a lone row's depth, its panels, and many rows."""
+    x, w, residual = noise(0, rows, depth), weight(1, outputs, depth), noise(2, rows, outputs)
+    alone = linear(isa, x, [w], format, residual, threads=1, activation="silu")
+    for threads in (2, 3, 7, 64):
+        found = linear(isa, x, [w], format, residual, threads=threads, activation="silu")
+        assert np.array_equal(found, alone)
 
 
 def test_the_hadamard_rotation_keeps_an_outlier_from_coarsening_its_group(isa):
@@ -137,7 +172,7 @@ def test_the_hadamard_rotation_keeps_an_outlier_from_coarsening_its_group(isa):
     assert (linear(isa, x, [w], "int8") - x @ w.T).std() < plain_step / 12**0.5 / 2 * 0.75
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS + NARROW)
 def test_a_row_has_the_same_bits_in_any_batch(isa, format):
     x, w = noise(0, 29, 200), weight(1, 75, 200)
     whole = linear(isa, x, [w], format, threads=1, activation="silu")

@@ -86,9 +86,10 @@ def test_rows_with_their_own_adapters_join_and_leave_a_padded_batch(
             0.05,
         ),
         ({"quantization": {"weights": "int4"}}, 0.25),
+        ({"quantization": {"bits": 10}}, 0.25),
         ({"quantization": {"kv_caches": "fp8"}}, 0.1),
     ],
-    ids=["bfloat16", "float16", "int8", "int4", "fp8 cache"],
+    ids=["bfloat16", "float16", "int8", "int4", "a budget", "fp8 cache"],
 )
 def test_narrow_formats_stay_close(keys, max_error, on_device, reference, checkpoint):
     messages, inputs = oracle.their_inputs(checkpoint("gemma3"), [tiny.image(), "What is it?"])

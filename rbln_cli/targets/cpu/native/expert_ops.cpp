@@ -1,6 +1,7 @@
 // A mixture of experts. Rows are grouped by the experts that they chose, and all the groups go
-// through the linear kernel as one job, so an expert that no row chose is never read. A row's experts
-// are added up in the order of their numbers, and so its result does not depend on the other rows.
+// through the linear kernel as one job, so an expert that no row chose is never read. A row's
+// experts are added up in the order of their numbers, and so its result does not depend on the
+// other rows.
 #include <utility>
 
 #include "ops.h"
@@ -78,7 +79,9 @@ struct Routing {
   std::vector<RowGroup> groups;
 
   Routing(const Router& router, const Rows& logits, ThreadPool& pool)
-      : choices(size_t(logits.count) * router.top_k), places(choices.size()), sources(choices.size()) {
+      : choices(size_t(logits.count) * router.top_k),
+        places(choices.size()),
+        sources(choices.size()) {
     constexpr int kTokensPerTask = 8;
     pool.run(ceil_div(logits.count, kTokensPerTask), [&](int task, void*) {
       for (int token = task * kTokensPerTask;
@@ -119,7 +122,8 @@ Op experts(Args args) {
     const Routing routing(router, logits.view(c.step), c.pool);
     const size_t wide = round_up(from.width, 16) + 16, narrow = round_up(inner, 16) + 16;
     const int rows = routing.sources.size();
-    auto* scratch = static_cast<float*>(c.pool.gathered.reserve(sizeof(float) * rows * (wide + narrow)));
+    auto* scratch =
+        static_cast<float*>(c.pool.gathered.reserve(sizeof(float) * rows * (wide + narrow)));
     const Rows results{scratch, rows, from.width, wide};
     const Rows hidden{scratch + rows * wide, rows, inner, narrow};
     Linear gated = gate_up.linear(routing.groups, from, hidden);

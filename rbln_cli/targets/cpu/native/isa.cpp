@@ -40,12 +40,15 @@ static bool has_avx_vnni() {
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;
 #if defined(RBLN_EMULATED)
-  isas = {{"avx512bf16", &avx512bf16::kernels}, {"avx512", &avx512::kernels}, {"avx512bw", &avx512bw::kernels}};
+  isas = {{"avx512bf16", &avx512bf16::kernels},
+          {"avx512", &avx512::kernels},
+          {"avx512bw", &avx512bw::kernels}};
 #elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
-      if (__builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512bf16", &avx512bf16::kernels});
+      if (__builtin_cpu_supports("avx512bf16"))
+        isas.push_back({"avx512bf16", &avx512bf16::kernels});
       isas.push_back({"avx512", &avx512::kernels});
     }
     isas.push_back({"avx512bw", &avx512bw::kernels});

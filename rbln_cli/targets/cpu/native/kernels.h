@@ -11,9 +11,9 @@ namespace rbln {
 
 // The weight layout, which artifact/packing.py writes and describes. A matrix's depth is its number
 // of inputs, and its columns are its outputs.
-constexpr int kPanel = 32;        // output columns stored side by side
-constexpr int kHalfPanel = 16;    // the gate or up half of a gated panel; a LoRA panel
-constexpr int kGroup = 64;        // inputs that share a scale; depths are padded to whole groups
+constexpr int kPanel = 32;      // output columns stored side by side
+constexpr int kHalfPanel = 16;  // the gate or up half of a gated panel; a LoRA panel
+constexpr int kGroup = 64;      // inputs that share a scale; depths are padded to whole groups
 
 // The KV cache layout: keys [kv_heads][slots / kKeyTile][head_dim][kKeyTile] and values
 // [kv_heads][slots][head_dim, padded to kKeyTile], where slot = block * block_size + offset.
@@ -64,7 +64,7 @@ struct Rows {
 struct Matrix {
   const uint8_t* panels;
   Format format;
-  int columns;               // outputs, before padding to whole panels
+  int columns;                         // outputs, before padding to whole panels
   const uint8_t* remainder = nullptr;  // an int4 LM head's low bits (kernels/lm_head.h)
   Format remainder_format = Format::int4;
 };

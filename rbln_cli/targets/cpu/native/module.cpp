@@ -66,8 +66,9 @@ struct PyStep {
 
   PyStep(std::vector<int> extents, std::vector<int32_t> sequences,
          std::vector<std::vector<BlockTable>> block_tables, const nb::list& row_adapters,
- const std::vector<bool>& screened)
-      : step{std::move(extents), std::move(sequences), {}, {}, {screened.begin(), screened.end()}}, tables(std::move(block_tables)) {
+         const std::vector<bool>& screened)
+      : step{std::move(extents), std::move(sequences), {}, {}, {screened.begin(), screened.end()}},
+        tables(std::move(block_tables)) {
     for (const std::vector<BlockTable>& pool : tables) {
       auto& spans = step.block_tables.emplace_back();
       for (const BlockTable& table : pool) spans.emplace_back(table.data(), table.size());
@@ -106,7 +107,8 @@ struct Machine {
   const std::vector<int> cpus;
   const Kernels* const kernels;
 
-  Machine(const std::string& isa, int num_threads, std::vector<int> pinned) : count(std::max(1, num_threads)), cpus(std::move(pinned)), kernels(&find_kernels(isa)) {
+  Machine(const std::string& isa, int num_threads, std::vector<int> pinned)
+      : count(std::max(1, num_threads)), cpus(std::move(pinned)), kernels(&find_kernels(isa)) {
     ensure_threads();
   }
 
@@ -132,7 +134,8 @@ struct Machine {
 
   // Runs one op on this thread alone, divided as for all of them. Gives each job's seconds by task,
   // and then the rest of the op's time as a job of one task.
-  std::vector<std::vector<double>> time_tasks(const PyProgram& program, const PyStep& step, size_t op) {
+  std::vector<std::vector<double>> time_tasks(const PyProgram& program, const PyStep& step,
+                                              size_t op) {
     Threads& current = ensure_threads();
     std::lock_guard lock(current.mutex);
     std::vector<std::vector<double>> seconds;
@@ -193,10 +196,12 @@ NB_MODULE(_native, m) {
   nb::class_<PyStep>(m, "Step").def(
       nb::init<std::vector<int>, std::vector<int32_t>, std::vector<std::vector<BlockTable>>,
                const nb::list&, const std::vector<bool>&>(),
-      "extents"_a, "sequences"_a, "block_tables"_a, "adapters"_a, "screened"_a = std::vector<bool>());
+      "extents"_a, "sequences"_a, "block_tables"_a, "adapters"_a,
+      "screened"_a = std::vector<bool>());
 
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int, std::vector<int>>(), "isa"_a, "threads"_a, "cpus"_a = std::vector<int>())
+      .def(nb::init<const std::string&, int, std::vector<int>>(), "isa"_a, "threads"_a,
+           "cpus"_a = std::vector<int>())
       .def("time_tasks", &Machine::time_tasks)
       .def("run", &Machine::run)
       .def("read_through", &Machine::read_through);

@@ -49,9 +49,15 @@ std::vector<Probe> probe_kernels(const Kernels& kernels) {
   for (const auto& [name, format] : formats) {
     const std::vector<uint16_t> panel = random_panel(format, state);
     const Matrix weight{reinterpret_cast<const uint8_t*>(panel.data()), format, kPanel};
-    kernels.linear(
-        {columns(0, kGroup), output_of(name), {}, weight, nullptr, nullptr, Activation::none, false},
-        pool);
+    kernels.linear({columns(0, kGroup),
+                    output_of(name),
+                    {},
+                    weight,
+                    nullptr,
+                    nullptr,
+                    Activation::none,
+                    false},
+                   pool);
   }
 
   Attention op{};

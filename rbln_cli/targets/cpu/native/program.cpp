@@ -13,7 +13,7 @@ Format parse_format(const std::string& name) {
   static const std::map<std::string, Format> formats = {
       {"float32", Format::float32}, {"float16", Format::float16}, {"bfloat16", Format::bfloat16},
       {"int8", Format::int8},       {"int4", Format::int4},       {"fp8", Format::fp8},
- {"int6", Format::int6}, {"int5", Format::int5}, {"int2", Format::int2}};
+      {"int6", Format::int6},       {"int5", Format::int5},       {"int2", Format::int2}};
   require(formats.contains(name), "unknown number format");
   return formats.at(name);
 }

@@ -65,7 +65,7 @@ class ThreadPool {
 
   // Lines are paired, because Intel's prefetchers fetch a line's neighbour too.
   struct Thread {
-    alignas(128) std::atomic<int> unclaimed{0};  // of the tasks that were dealt to it
+    alignas(128) std::atomic<int> unclaimed{0};     // of the tasks that were dealt to it
     alignas(128) std::atomic<int64_t> finished{0};  // by it, of anyone's tasks, since the start
     alignas(128) std::atomic<bool> asleep{false};
     std::mutex mutex;

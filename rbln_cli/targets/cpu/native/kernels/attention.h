@@ -226,6 +226,12 @@ class AttentionJob {
     for (int i = 0; i < block.count; ++i) {
       const int row = row_of(block, i);
       const float* q = op_.q[row] + column_of(block, i);
+      // Rows are too far apart for the hardware prefetchers.
+      const int ahead = imin(i + kFloatRows, block.count - 1);
+      for (int k = 0; k < dim_; k += 16) {
+        __builtin_prefetch(op_.q[row_of(block, ahead)] + column_of(block, ahead) + k);
+        __builtin_prefetch(op_.out[row] + column_of(block, i) + k, 1, 2);
+      }
       for (int k = 0; k < dim_; k += kLanes)
         store(work.queries[i] + k, load(q + k, dim_ - k) * op_.scale);
       work.visible[i] = {op_.begins[row], op_.ends[row]};

@@ -26,19 +26,25 @@ struct FloatPanels {
   // One group of inputs for a tile's rows, side by side so that one pointer reaches them all.
   struct Inputs {
     float x[kRows][kGroup];
+
+    void prefetch_first_row() const {
+      for (int i = 0; i < kGroup; i += 16) __builtin_prefetch(x[0] + i);
+    }
   };
 
-  static void pack(Inputs& inputs, int row, const float* values, const float* /*factors*/, int left) {
-    float* x = inputs.x[row];
-    for (int i = 0; i < kGroup; i += kLanes) store(x + i, load(values + i, left - i));
+  static void pack(Inputs* tile, int row, const float* x, const float* /*factors*/, int width) {
+    for (int i = 0; i < round_up(width, kGroup); i += kLanes) {
+      float* group = tile[i / kGroup].x[row];
 #ifdef RBLN_BF16_DOT
-    if constexpr (kIsBf16) {  // rounds the inputs to bfloat16, packed into the row's first half
-      for (int i = 0; i < kGroup; i += kLanes) {
-        const I bits = I(load(x + i));
-        store_int16(reinterpret_cast<int32_t*>(x + i / 2), (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+      if constexpr (kIsBf16) {  // rounds the inputs to bfloat16, packed into the row's first half
+        const I bits = I(load(x + i, width - i));
+        store_int16(reinterpret_cast<int32_t*>(group + i % kGroup / 2),
+                    (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        continue;
       }
-    }
 #endif
+      store(group + i % kGroup, load(x + i, width - i));
+    }
   }
 
   static constexpr int passes(int rows, int width) {
@@ -66,6 +72,7 @@ struct FloatPanels {
           for (int k = 0; k < kGroup; k += 2) {
             const auto pair = [&](int c) { return read<I>(address(k, c)); };
             prefetcher.advance<kStepBytes>();
+            P::prefetch_streams(address(k, 0), gap);
 #ifdef RBLN_BF16_DOT
             RBLN_UNROLL for (int i = 0; i < R * C; ++i) {
               V& sum = tile.sums[i / C][i % C];

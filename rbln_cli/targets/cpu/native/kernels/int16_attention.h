@@ -68,6 +68,13 @@ class Int16Attention {
     return I(fma(x, factor, splat(kRoundMagic))) - kRoundMagicBits;
   }
 
+  // One head of a row some way ahead. Rows are too far apart for the hardware prefetchers.
+  RBLN_INLINE void prefetch_head(const Rows& rows, int row, int column) const {
+    constexpr int kRowsAhead = 8;
+    const float* head = rows[imin(row + kRowsAhead, rows.count - 1)] + column;
+    for (int i = 0; i < dim_; i += 16) __builtin_prefetch(head + i);
+  }
+
   // Quantizes a query or key to pairs of int16, `stride` apart, and returns its scale.
   float quantize(const float* x, int32_t* out, int stride) const {
     V squares = {};
@@ -85,8 +92,13 @@ class Int16Attention {
     const Span span = span_at(kv_head, index);
     const int first = index * kSpan, count = imin(kSpan, op_.q.count - first);
     const int at = kv_head * dim_;
-    if (count < kSpan) std::memset(span.keys, 0, 4 * span_words_);
+    if (const int whole = count / kColumns * kColumns; whole < count) {  // pads the last columns
+      std::memset(span.keys + whole * pairs_, 0, sizeof(int32_t) * kColumns * pairs_);
+      std::memset(span.key_scales + whole, 0, sizeof(float) * kColumns);
+    }
     for (int key = 0; key < count; ++key) {
+      prefetch_head(op_.k, first + key, at);
+      prefetch_head(op_.v, first + key, at);
       int32_t* out = span.keys + key / kColumns * kColumns * pairs_ + key % kColumns;
       span.key_scales[key] = quantize(op_.k[first + key] + at, out, kColumns);
     }
@@ -109,6 +121,7 @@ class Int16Attention {
   void attend(int head, int first, Workspace& work) const {
     const int count = imin(kQueries, op_.q.count - first);
     for (int i = 0; i < round_up(count, R); ++i) {  // a partial tile repeats its last row
+      prefetch_head(op_.q, first + i, head * dim_);
       const float* q = op_.q[first + imin(i, count - 1)] + head * dim_;
       work.query_scales[i] = quantize(q, work.queries[i], 1) * op_.scale;
       work.merged[i].sum_exp = 0;
@@ -134,7 +147,8 @@ class Int16Attention {
   [[gnu::noinline]] static void multiply(const int32_t* a, const int32_t* b, int b_stride,
                                          int depth, const float* scales, float* out,
                                          int out_stride) {
-    I sums[R][Vectors] = {};
+    I sums[R][Vectors];
+    RBLN_UNROLL for (int i = 0; i < R * Vectors; ++i) sums[i / Vectors][i % Vectors] = I{};
     for (const int32_t* end = a + depth; a < end; ++a, b += b_stride) {
       I row[Vectors];
       RBLN_UNROLL for (int c = 0; c < Vectors; ++c) row[c] = read<I>(b + c * kLanes);

@@ -32,24 +32,35 @@ struct IntTile {
   }
 };
 
-// From a plane of `Bits` a weight, the fields of inputs k to k + 3, moved up to bit `To`.
-template <int Bits, int To, int Width>
-RBLN_INLINE I load_plane(const uint8_t* plane, int k) {
-  const I bytes = read<I>(plane + k * Bits / 32 * 4 * Width);
-  const int from = k / 4 * Bits % 8;
-  return (from >= To ? bytes >> (from - To) : bytes << (To - from)) &
-         (((1 << Bits) - 1) << To) * 0x01010101;
+// Where some of the bits of inputs k to k + 3 of a group lie: in which step of four bytes for each
+// column, and from which bit of each byte. artifact/packing.py gives the layout.
+struct Field {
+  int step, shift, bits;
+};
+
+// The low four bits, or all of them if there are no more than four, or eight.
+constexpr Field low_field(int bits, int k) {
+  if (bits != 5 && bits != 6) return {k * bits / 32, k / 4 * bits % 8, bits};
+  return {k / 8 + k * (bits - 4) / 32 + 1, k % 8, 4};
+}
+
+// The other one or two, of five or six.
+constexpr Field high_field(int bits, int k) {
+  const int span = 32 / (bits - 4);
+  return {k / span * (1 + span / 8), k % span / 4 * (bits - 4), bits - 4};
 }
 
 // The codes of inputs k to k + 3 of a group, a byte each, for a vector of columns.
 template <int Bits, int Width>
 RBLN_INLINE I load_codes(const uint8_t* group, int k) {
-  if constexpr (Bits <= 4) {
-    return load_plane<Bits, 0, Width>(group, k);
-  } else {
-    return load_plane<4, 0, Width>(group, k) |
-           load_plane<Bits - 4, 4, Width>(group + kGroup / 2 * Width, k);
-  }
+  const auto load_field = [&](Field field, int to) {
+    const I bytes = read<I>(group + field.step * 4 * Width);
+    return (field.shift >= to ? bytes >> (field.shift - to) : bytes << (to - field.shift)) &
+           (((1 << field.bits) - 1) << to) * 0x01010101;
+  };
+  if constexpr (Bits > 4)
+    return load_field(low_field(Bits, k), 0) | load_field(high_field(Bits, k), 4);
+  return load_field(low_field(Bits, k), 0);
 }
 
 template <Format kFormat>
@@ -68,8 +79,8 @@ struct IntegerPanels {
     return width / kLanes / tile_vectors(rows, kInt8Sums, width);
   }
 
-  static void pack(Inputs& inputs, int row, const float* values, const float* factors, int left) {
-    inputs.set<kBits>(row, values, factors, left);
+  static void pack(Inputs* tile, int row, const float* x, const float* factors, int width) {
+    Inputs::quantize_row<kBits>(tile, row, x, factors, width);
   }
 
   // Writes out[r][0..Streams * Width) for R rows of the tile, from panels `gap` bytes apart.
@@ -147,13 +158,12 @@ struct IntegerPanels {
     const float scale = to_float(reinterpret_cast<const Bf16*>(panel)[group * kPanel + column]);
     const uint8_t* w = panel + scale_bytes(kFormat, groups, kPanel) +
                        size_t{kStepsPerGroup} * 4 * kPanel * group + 4 * column;
-    const auto field = [](const uint8_t* plane, int bits, int k) {
-      return plane[k / 4 * bits / 8 * 4 * kPanel + k % 4] >> k / 4 * bits % 8 & ((1 << bits) - 1);
-    };
-    for (int k = 0; k < kGroup; ++k) {
-      const int code = kBits == 5 || kBits == 6
-                           ? field(w, 4, k) | field(w + kGroup / 2 * kPanel, kBits - 4, k) << 4
-                           : field(w, kBits, k);
+    RBLN_UNROLL for (int k = 0; k < kGroup; ++k) {
+      const auto read_field = [&](Field field) {
+        return w[field.step * 4 * kPanel + k % 4] >> field.shift & ((1 << field.bits) - 1);
+      };
+      int code = read_field(low_field(kBits, k & ~3));
+      if constexpr (kBits == 5 || kBits == 6) code |= read_field(high_field(kBits, k & ~3)) << 4;
       out[k] = scale * (code - kZeroPoint);
     }
     V rotated[kGroupVectors];
@@ -169,7 +179,8 @@ struct IntegerPanels {
     constexpr int kPrefetchBytes = 4 * P::kPrefetched;
     constexpr int kSummed = kBits < 8 && sums_whole_groups(kBits) ? kGroup : kPart;
     constexpr bool kCorrectsTotal = kBits < 8 && kSummed < kGroup;
-    IntTile<R, C> total([&](int r) { return kCorrectsTotal ? in.narrow_correction[first + r] : 0; });
+    IntTile<R, C> total(
+        [&](int r) { return kCorrectsTotal ? in.narrow_correction[first + r] : 0; });
     RBLN_UNROLL for (int part = 0; part < kGroup / kSummed; ++part) {
       IntTile<R, C> dots([&](int r) {
         if constexpr (kBits == 8) return in.correction[first + r][part];
@@ -184,7 +195,10 @@ struct IntegerPanels {
             quads[c] = Quads(load_codes<kBits, Width>(P::at(w, gap, c, 4), k));
           }
         }
-        if (k * kBits % 32 < 4 * kBits) prefetcher.advance<kPrefetchBytes>();
+        if (k * kBits % 32 < 4 * kBits) {  // once for each step that is stored
+          prefetcher.advance<kPrefetchBytes>();
+          P::prefetch_streams(w + k * kBits / 32 * 4 * Width, gap);
+        }
         dots.add(quads, &in.x[first][k]);
       }
       RBLN_UNROLL for (int i = 0; i < R * C; ++i) {

@@ -73,12 +73,8 @@ class LinearJob {
       for (int row = task * grain; row < imin(count, (task + 1) * grain); ++row) {
         while (row >= row_groups_[index].first_row + row_groups_[index].rows) ++index;
         const int place = row - row_groups_[index].first_row;
-        Inputs* tile = tiles_of(index) + size_t(place / kRows) * groups_;
-        const float* x = op_.x[op_.sources ? op_.sources[row] : row];
-        for (int g = 0; g < groups_; ++g) {
-          const float* factors = op_.input_factors ? op_.input_factors + g * kGroup : nullptr;
-          Panels::pack(tile[g], place % kRows, x + g * kGroup, factors, op_.x.width - g * kGroup);
-        }
+        Panels::pack(tiles_of(index) + size_t(place / kRows) * groups_, place % kRows,
+                     op_.x[op_.sources ? op_.sources[row] : row], op_.input_factors, op_.x.width);
       }
     });
   }
@@ -159,15 +155,18 @@ class LinearJob {
 
   // A single row reads several equal runs of panels at once, and then those that are left over.
   void multiply_row(const Block& block, int first, int end) const {
+    for (int g = 0; g < groups_; ++g) block.inputs[g].prefetch_first_row();  // from another core
     while (end - first > 1) {
-      const int streams = imin(kStreams, end - first), length = (end - first) / streams;
+      // A lone panel is the slowest to read, so none is left over.
+      const int count = end - first, streams = imin(kStreams, count == 5 ? 3 : count);
+      const int length = count / streams - (count % streams == 1 && count > 2 * streams);
       for (int panel = first; panel < first + length; ++panel) {
         alignas(64) float sums[kStreams][kPanel];
         Prefetcher no_prefetch{};
         dispatch_count<kStreams>(streams, [&]<int Streams>() {
-          Panels::template multiply<1, kPanel, Streams>(block.inputs, 0, groups_,
-                                                        weights_of(block, panel),
-                                                        length * panel_bytes_, no_prefetch, sums[0], 0);
+          Panels::template multiply<1, kPanel, Streams>(
+              block.inputs, 0, groups_, weights_of(block, panel), length * panel_bytes_,
+              no_prefetch, sums[0], 0);
         });
         for (int i = 0; i < streams; ++i) {
           finish(block.matrix, block.first_row, 1, panel + i * length, sums[i]);
@@ -243,26 +242,36 @@ void linear(const Linear& op, ThreadPool& pool) {
   dispatch_format(op.weight.format, [&]<class Panels>() { LinearJob<Panels>(op, pool).run(); });
 }
 
+// Adds one output's weights to `out`. They are spread over their whole panel, four bytes to a step,
+// and so each group prefetches its share of a later one.
+template <class Panels>
+void add_unpacked(const uint8_t* panels, int index, int width, float* out) {
+  constexpr int kStepBytes =
+      kGroup * kPanel * element_bits(Panels::kStored) / 8 / Panels::kStepsPerGroup;
+  const int groups = ceil_div(width, kGroup), column = index % kPanel;
+  const uint8_t* panel = panels + index / kPanel * panel_bytes(Panels::kStored, groups, kPanel);
+  Prefetcher ahead{reinterpret_cast<uintptr_t>(panel) +
+                       scale_bytes(Panels::kStored, groups, kPanel) + column * kStepBytes / kPanel +
+                       kPrefetchDistance,
+                   kStepBytes};
+  for (int g = 0; g < groups; ++g) {
+    for (int step = 0; step < Panels::kStepsPerGroup; ++step) ahead.advance<1>();
+    float group[kGroup];
+    Panels::unpack(panel, groups, g, column, group);
+    for (int k = 0; k < imin(kGroup, width - g * kGroup); ++k) out[g * kGroup + k] += group[k];
+  }
+}
+
 // Dequantizes one output's weights. This lets a tied LM head serve as the embedding table.
 void unpack_row(const Matrix& table, int index, int width, float scale, float* out) {
-  const int groups = ceil_div(width, kGroup);
-  const auto unpack = [&]<class Panels>(const uint8_t* panels, int g, float* group) {
-    const size_t offset = index / kPanel * panel_bytes(Panels::kStored, groups, kPanel);
-    Panels::unpack(panels + offset, groups, g, index % kPanel, group);
-  };
-  for (int g = 0; g < groups; ++g) {
-    float group[kGroup], low_bits[kGroup] = {};
-    dispatch_format(table.format, [&]<class Panels>() {
-      unpack.template operator()<Panels>(table.panels, g, group);
-    });
-    if (table.remainder) {
-      dispatch_remainder(table, [&]<class Panels>() {
-        unpack.template operator()<Panels>(table.remainder, g, low_bits);
-      });
-    }
-    for (int k = 0; k < imin(kGroup, width - g * kGroup); ++k)
-      out[g * kGroup + k] = (group[k] + low_bits[k]) * scale;
+  std::memset(out, 0, sizeof(float) * width);
+  dispatch_format(table.format,
+                  [&]<class Panels>() { add_unpacked<Panels>(table.panels, index, width, out); });
+  if (table.remainder) {
+    dispatch_remainder(
+        table, [&]<class Panels>() { add_unpacked<Panels>(table.remainder, index, width, out); });
   }
+  for (int k = 0; k < width; ++k) out[k] *= scale;
 }
 
 }  // namespace

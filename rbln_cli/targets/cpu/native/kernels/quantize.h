@@ -12,6 +12,8 @@ namespace rbln {
 namespace {
 
 constexpr int kGroupVectors = kGroup / kLanes;
+// Each group is one long chain of operations, so a few go side by side, where registers allow.
+constexpr int kGroupsAtOnce = kLanes == 16 ? 2 : 1;
 
 // A part is the inputs that dot4 accumulates before widen_sum makes the sum 32 bits wide.
 //
@@ -44,8 +46,8 @@ RBLN_INLINE void hadamard(V (&x)[kGroupVectors]) {
   }
 }
 
-// For 8 or 16 lanes: adds up the inputs that feed a 16-bit sum's low half into lane 0, and those that
-// feed its high half into lane 2.
+// For 8 or 16 lanes: adds up the inputs that feed a 16-bit sum's low half into lane 0, and those
+// that feed its high half into lane 2.
 RBLN_INLINE V sum_by_half(V x) {
   x += shuffle_xor<1>(x, kLaneSequence);
   if constexpr (kLanes == 16) x += shuffle_xor<kLanes / 4>(x, kLaneSequence);
@@ -61,18 +63,55 @@ struct alignas(64) QuantizedInputs {
   // format, if that is narrower.
   int32_t correction[kInt8Rows][kParts], narrow_correction[kInt8Rows];
 
-  // Quantizes one row's group. If there are `factors`, they multiply the inputs first.
+  // Quantizes one row of a tile's groups, for weights of `Bits`. Any `factors` multiply it first.
   template <int Bits>
-  void set(int row, const float* values, const float* factors, int left) {
-    V rotated[kGroupVectors], group_total = {};
-    RBLN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
-      rotated[i] = load(values + i * kLanes, left - i * kLanes);
-      if (factors) rotated[i] *= load(factors + i * kLanes);
+  static void quantize_row(QuantizedInputs* tile, int row, const float* x, const float* factors,
+                           int width) {
+    int at = 0;
+    for (; at + kGroupsAtOnce * kGroup <= width; at += kGroupsAtOnce * kGroup) {
+      quantize<Bits, kGroupsAtOnce>(tile + at / kGroup, row, x + at,
+                                    factors ? factors + at : nullptr);
     }
-    hadamard(rotated);
-    const float range = quantization_range(rotated);
-    const V inverse = splat(range > 1e-30f ? 127.f / range : 0.f);
-    scale[row] = range * (1.f / 127);
+    for (; at < width; at += kGroup) {
+      float padded[kGroup];
+      for (int i = 0; i < kGroup; i += kLanes) store(padded + i, load(x + at + i, width - at - i));
+      quantize<Bits, 1>(tile + at / kGroup, row, padded, factors ? factors + at : nullptr);
+    }
+  }
+
+  void prefetch_first_row() const { __builtin_prefetch(x), __builtin_prefetch(scale); }
+
+  // Makes a row that is already quantized suit weights of another width.
+  template <int Bits>
+  void correct_for(int row) {
+    V total = {};
+    RBLN_UNROLL for (int i = 0; i < kGroup; i += kLanes) total += load(x[row] + i);
+    narrow_correction[row] = narrow_correction_for<Bits>(total);
+  }
+
+ private:
+  template <int Bits, int N>
+  RBLN_INLINE static void quantize(QuantizedInputs* groups, int row, const float* values,
+                                   const float* factors) {
+    V rotated[N][kGroupVectors], inverse[N];
+    RBLN_UNROLL for (int g = 0; g < N; ++g) {
+      RBLN_UNROLL for (int i = 0; i < kGroupVectors; ++i) {
+        rotated[g][i] = load(values + g * kGroup + i * kLanes);
+        if (factors) rotated[g][i] *= load(factors + g * kGroup + i * kLanes);
+      }
+      hadamard(rotated[g]);
+    }
+    RBLN_UNROLL for (int g = 0; g < N; ++g) {
+      const float range = quantization_range(rotated[g]);
+      inverse[g] = splat(range > 1e-30f ? 127.f / range : 0.f);
+      groups[g].scale[row] = range * (1.f / 127);
+    }
+    RBLN_UNROLL for (int g = 0; g < N; ++g) groups[g].round<Bits>(row, rotated[g], inverse[g]);
+  }
+
+  template <int Bits>
+  RBLN_INLINE void round(int row, const V (&rotated)[kGroupVectors], V inverse) {
+    V group_total = {};
     RBLN_UNROLL for (int part = 0; part < kParts; ++part) {
       V total = {};
       RBLN_UNROLL for (int i = part * kPart / kLanes; i < (part + 1) * kPart / kLanes; ++i) {
@@ -86,15 +125,6 @@ struct alignas(64) QuantizedInputs {
     if constexpr (Bits < 8) narrow_correction[row] = narrow_correction_for<Bits>(group_total);
   }
 
-  // Makes a row that is already quantized suit weights of another width.
-  template <int Bits>
-  void correct_for(int row) {
-    V total = {};
-    RBLN_UNROLL for (int i = 0; i < kGroup; i += kLanes) total += load(x[row] + i);
-    narrow_correction[row] = narrow_correction_for<Bits>(total);
-  }
-
- private:
   template <int Bits>
   RBLN_INLINE static int32_t narrow_correction_for(V total) {
     constexpr int kZeroPoint = 1 << (Bits - 1);

@@ -9,7 +9,7 @@ namespace rbln {
 namespace {
 
 // Columns in one task of the convolution: a decode step of a small model stays on one thread.
-constexpr int kConvolutionColumns = 4096, kConvolutionRows = 32;
+constexpr int kConvolutionColumns = 4096, kConvolutionRows = 8;
 
 // out[t] = activation(sum over j of weight[j] * x[t - (taps - 1) + j]), column by column.
 void causal_convolution(const CausalConvolution& op, ThreadPool& pool) {
@@ -96,33 +96,57 @@ class GatedDeltaJob {
     }
   }
 
+  // Rows are too far apart for the hardware prefetchers.
+  RBLN_INLINE void prefetch_row(int row, int key_start, int head, int start) const {
+    const float* prepared = prepared_ + row * stride_;
+    for (int i = key_start; i < key_start + op_.key_dim; i += 16) {
+      __builtin_prefetch(prepared + i), __builtin_prefetch(prepared + keys_width_ + i);
+    }
+    __builtin_prefetch(prepared + 2 * keys_width_ + head);
+    __builtin_prefetch(prepared + 2 * keys_width_ + heads_ + head);
+    for (int i = start; i < imin(op_.out.width, start + kStateStripe); i += 16) {
+      __builtin_prefetch(op_.x[row] + 2 * keys_width_ + i), __builtin_prefetch(op_.out[row] + i, 1);
+    }
+  }
+
   void advance(const StateSegment& segment, int head, int column, size_t offset) const {
     const int dim = op_.key_dim, left = value_dim_ - column;
     const int key_start = head / (heads_ / op_.key_heads) * dim, start = head * value_dim_ + column;
     float* const state = segment.after + offset;
     const float* old = segment.before ? segment.before + offset : state;
     if (!segment.before) std::memset(state, 0, sizeof(float) * dim * kStateStripe);
-    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row, old = state) {
-      const float* prepared = prepared_ + row * stride_;
-      const float *q = prepared + key_start, *k = q + keys_width_;
-      const float *gates = prepared + 2 * keys_width_, *v = op_.x[row] + 2 * keys_width_ + start;
-      const V decay = splat(gates[head]);
-      V recalled[kVectors] = {}, delta[kVectors], out[kVectors] = {};
-      for (int i = 0; i < dim; ++i) {
-        RBLN_UNROLL for (int c = 0; c < kVectors; ++c) {
-          recalled[c] = fma(load(old + i * kStateStripe + c * kLanes), splat(k[i]), recalled[c]);
-        }
+    const auto keys_of = [&](int row) {
+      return prepared_ + row * stride_ + keys_width_ + key_start;
+    };
+    V recalled[kVectors] = {};  // S^T k, which each row's pass over S computes for the next row
+    for (int i = 0; i < dim; ++i) {
+      const V key = splat(keys_of(segment.first_row)[i]);
+      RBLN_UNROLL for (int c = 0; c < kVectors; ++c) {
+        recalled[c] = fma(load(old + i * kStateStripe + c * kLanes), key, recalled[c]);
       }
+    }
+    const int end = segment.first_row + segment.rows;
+    for (int row = segment.first_row; row < end; ++row, old = state) {
+      const float *k = keys_of(row), *q = k - keys_width_,
+                  *next_k = keys_of(imin(row + 1, end - 1));
+      const float* gates = prepared_ + row * stride_ + 2 * keys_width_;
+      const float* v = op_.x[row] + 2 * keys_width_ + start;
+      const V decay = splat(gates[head]);
+      V delta[kVectors], out[kVectors] = {};
       RBLN_UNROLL for (int c = 0; c < kVectors; ++c) {
         const V value = load(v + c * kLanes, left - c * kLanes);
         delta[c] = (value - recalled[c] * decay) * gates[heads_ + head];
+        recalled[c] = V{};
       }
+      prefetch_row(imin(row + 2, end - 1), key_start, head, start);
       for (int i = 0; i < dim; ++i) {
+        const V key = splat(k[i]), query = splat(q[i]), next_key = splat(next_k[i]);
         RBLN_UNROLL for (int c = 0; c < kVectors; ++c) {
           const int at = i * kStateStripe + c * kLanes;
-          const V updated = fma(splat(k[i]), delta[c], load(old + at) * decay);
+          const V updated = fma(key, delta[c], load(old + at) * decay);
           store(state + at, updated);
-          out[c] = fma(updated, splat(q[i]), out[c]);
+          out[c] = fma(updated, query, out[c]);
+          recalled[c] = fma(updated, next_key, recalled[c]);
         }
       }
       RBLN_UNROLL for (int c = 0; c < kVectors; ++c) {

@@ -13,6 +13,7 @@ namespace {
 // Bytes to prefetch ahead in a panel that is read only once: memory latency times one core's
 // bandwidth, with room to spare.
 constexpr size_t kPrefetchDistance = 4096;
+constexpr size_t kStreamDistance = 1024;  // the same, in each of several streams
 
 // Prefetches memory that will be needed soon, `step` bytes for each iteration of a tile's loop.
 struct Prefetcher {
@@ -39,13 +40,24 @@ constexpr int tile_vectors(int rows, int sums, int columns) {
 // `Width` columns wide.
 //
 // A tile of several rows reads one panel, and prefetches the next. A single row reads a few panels
-// at once and prefetches nothing: the hardware prefetchers are a third faster over several streams
-// than over one, and software prefetches only slow them down.
+// at once, since the hardware prefetchers are a third faster over several streams than over one.
+// Prefetching just ahead in each stream gains another tenth on Zen 4, but loses on Zen 3, so it is
+// left to processors with AVX-512.
 template <int Rows, int Sums, int Width, int Streams>
 struct PanelPass {
   static constexpr int kVectors = Streams > 1 ? Width / kLanes : tile_vectors(Rows, Sums, Width);
   static constexpr int kCount = Streams * kVectors;
   static constexpr int kPrefetched = Streams > 1 ? 0 : kVectors * kLanes;  // columns
+
+  // `step` is about to be read in the first panel: four bytes of each column.
+  RBLN_INLINE static void prefetch_streams(const uint8_t* step, size_t gap) {
+    if constexpr (Streams > 1 && kLanes == 16) {
+      RBLN_UNROLL for (int stream = 0; stream < Streams; ++stream) {
+        Prefetcher{reinterpret_cast<uintptr_t>(step) + stream * gap + kStreamDistance, 0}
+            .advance<4 * Width>();
+      }
+    }
+  }
 
   // The address of the tile's vector c. Panels are `gap` bytes apart, and columns `unit` bytes.
   RBLN_INLINE static const uint8_t* at(const uint8_t* first, size_t gap, int c, int unit) {

@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C, and with AVX-VNNI if RBLN_VNNI: 16 registers of 8 lanes. simd/plain.h documents each name.
+// AVX2 with FMA and F16C, and with AVX-VNNI if RBLN_VNNI: 16 registers of 8 lanes. simd/plain.h
+// documents each name.
 #pragma once
 
 #include <immintrin.h>

@@ -52,7 +52,7 @@ RBLN_INLINE void store_int16(int32_t* p, I x) { write(p, _mm512_cvtepi32_epi16(_
 #define RBLN_ACCUMULATE(instruction, sum, a, b) \
   asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #define RBLN_MULTIPLY_ADD(multiply, add, sum, a, b) \
-  I product; \
+  I product;                                        \
   asm(#multiply " %3, %2, %1; " #add " %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b))
 #endif
 

@@ -47,8 +47,9 @@ RBLN_INLINE void store_int16(int32_t* p, I x) {
 
 // Quads hold four consecutive weights in each lane: int8 stored plus 128, or narrower codes.
 // dot4 adds to each lane of `sum` the dot product of that lane's four weights and four int8 inputs,
-// as VNNI's vpdpbusd does. An int8 weight counts as weight + kDotOffset, and a narrower one as stored.
-// With kSumsAre16Bit, a lane of `sum` is two int16 halves (see quantize.h); widen_sum adds them.
+// as VNNI's vpdpbusd does. An int8 weight counts as weight + kDotOffset, and a narrower one as
+// stored. With kSumsAre16Bit, a lane of `sum` is two int16 halves (see quantize.h); widen_sum adds
+// them.
 constexpr bool kSumsAre16Bit = false;
 constexpr int kDotOffset = 128;
 using Quads = I;

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #define RBLN_INLINE [[gnu::always_inline]] inline
-#define RBLN_UNROLL _Pragma("GCC unroll 16")
+#define RBLN_UNROLL _Pragma("GCC unroll 64")
 
 namespace rbln {
 namespace {
