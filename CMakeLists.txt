@@ -49,7 +49,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
   # The VNNI and BF16 instructions are written in assembly, and so need no flag.
   add_kernels(avx2 avx2.h ${AVX2})
-  add_kernels(avxvnni avx2.h ${AVX2} -DRBLN_VNNI ${ENCODING})
+  include(CheckCXXSourceCompiles)  # assemblers before binutils 2.36 lack AVX-VNNI
+  check_cxx_source_compiles([[int main() { asm("{vex} vpdpbusd %ymm0, %ymm1, %ymm2"); }]] HAS_VEX_VNNI)
+  if(HAS_VEX_VNNI)
+    add_kernels(avxvnni avx2.h ${AVX2} -DRBLN_VNNI ${ENCODING})
+    target_compile_definitions(_native PRIVATE RBLN_AVX_VNNI)
+  endif()
   add_kernels(avx512bw avx512.h ${AVX2} ${AVX512})
   add_kernels(avx512 avx512.h ${AVX2} ${AVX512} -DRBLN_VNNI)
   add_kernels(avx512bf16 avx512.h ${AVX2} ${AVX512} -DRBLN_VNNI -DRBLN_BF16_DOT)

@@ -93,10 +93,16 @@ def decoders() -> Iterator[list[object]]:
     curves = {}
     for label in MODELS:
         comparison = Comparison(label)
-        theirs = list(comparison.theirs((*NARROW_PEERS, "Q8_0")))
-        budgets = sorted({LOWEST_BITS, *map(comparison.bits_within, theirs[:-1])})
+        with_imatrix = [f"{kind}{llama_cpp.IMATRIX}" for kind in NARROW_PEERS]
+        theirs = list(comparison.theirs((*NARROW_PEERS, "Q8_0", *with_imatrix)))
+        narrow, plain = theirs[: len(NARROW_PEERS)], theirs[: -len(with_imatrix)]
+        budgets = sorted({LOWEST_BITS, *map(comparison.bits_within, narrow)})
         ours = [*map(comparison.ours_in, budgets), comparison.ours("int8")]
-        curves[label] = {"rbln": ours, "llama.cpp": theirs}
+        curves[label] = {
+            "rbln": ours,
+            "llama.cpp": plain,
+            "with an importance matrix": theirs[len(plain) :],
+        }
         others = OTHER_FORMATS if label == "SmolLM2-135M" else {}
         ours = ours + [comparison.ours(format, **keys) for format, keys in others.items()]
         rows = [("rbln", point) for point in ours] + [("llama.cpp", point) for point in theirs]
@@ -110,17 +116,21 @@ def decoders() -> Iterator[list[object]]:
 def screening() -> Iterator[list[object]]:
     """Whether a screened head has the same likeliest tokens, to the bit, as an exact one."""
     model: Any = rbln_cli.load(compiled("smollm2-int8", "smollm2", quantization__weights="int8"))
-    ids, agreed = model.build_prompt(TEXT[: 5 * CHUNKS * LENGTH]).token_ids[: CHUNKS * LENGTH], []
-    for row in np.reshape(ids, (CHUNKS, -1)):
-        prompt, found = model.build_prompt(prompt_token_ids=row), []
-        for is_screened in (False, True):
-            job = ForwardJob(prompt, None, range(LENGTH), ["logits"])
-            job.needs_only_top_logits = is_screened
-            found.append(model.run_forward(job)["logits"])
-        for exact, screened in zip(*found, strict=True):
-            top, rough = (top_k_ids(logits, MAX_SCREENED_TOP_K) for logits in (exact, screened))
-            agreed.append(top == rough and np.array_equal(exact[top], screened[top]))
-    yield ["SmolLM2-135M, int8", f"{len(agreed):,}", f"{sum(agreed):,}"]
+    ids = AutoTokenizer.from_pretrained(downloaded("smollm2")).encode(TEXT)[: CHUNKS * LENGTH]
+
+    def logits(row: Any, top_k: int) -> Any:
+        job = ForwardJob(model.build_prompt(prompt_token_ids=row), None, range(LENGTH), ["logits"])
+        job.top_k = top_k
+        return model.run_forward(job)["logits"]
+
+    for k in (1, MAX_SCREENED_TOP_K):
+        agreed, refined = [], []
+        for row in np.reshape(ids, (CHUNKS, -1)):
+            for exact, screened in zip(logits(row, 0), logits(row, k), strict=True):
+                top = top_k_ids(exact, k)
+                agreed.append(top == top_k_ids(screened, k) and all(exact[top] == screened[top]))
+                refined.append(np.mean(exact == screened))
+        yield [k, f"{sum(agreed):,} of {len(agreed):,}", f"{np.mean(refined):.0%}"]
 
 
 def towers() -> Iterator[tuple[str, str, str]]:
@@ -152,10 +162,10 @@ def towers() -> Iterator[tuple[str, str, str]]:
 
 
 if __name__ == "__main__":
-    same = f"With the same {MAX_SCREENED_TOP_K} top logits"
+    screened = ("`top_k`", "Positions with the exact top logits", "Remainder read")
     sections: dict[str, tuple[Sequence[str], Rows]] = {
         "decoders": (("", "Format", "MB", "Bits a weight", "Mean KL"), decoders),
-        "screening": (("Screened head", "Positions", same), screening),
+        "screening": (screened, screening),
         "towers": (("SmolVLM-256M", "Mean KL", "Top-1 agreement"), towers),
     }
     print_sections(sections, "accuracy")

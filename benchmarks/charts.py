@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import machine
 
-BLUE, ORANGE = "#2f6fb0", "#e08a2e"
+BLUE, ORANGE, GREY = "#2f6fb0", "#e08a2e", "#777777"
 
 
 def _save(figure: Figure, path: Path) -> None:
@@ -25,7 +25,7 @@ def draw_ratios(ratios: Mapping[str, Mapping[str, float]], path: Path) -> None:
         found = {row: own[phase] for row, own in enumerate(ratios.values()) if phase in own}
         rows = [row + offset for row in found]
         bars = axes.barh(rows, list(found.values()), 0.38, color=color, label=phase.capitalize())
-        axes.bar_label(bars, fmt="{:.1f}×", padding=3)
+        axes.bar_label(bars, fmt="{:.1f}\N{MULTIPLICATION SIGN}", padding=3)
     axes.axvline(1, color="black", linewidth=1, label="llama.cpp")
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.invert_yaxis()
@@ -43,10 +43,10 @@ def draw_errors(
     figure = Figure(figsize=(4.5 * len(models), 3.8), layout="constrained")
     panels = figure.subplots(1, len(models), squeeze=False, sharey=True)[0]
     for axes, (model, sides) in zip(panels, models.items(), strict=True):
-        for (side, points), color in zip(sides.items(), (BLUE, ORANGE), strict=True):
+        for (side, points), color in zip(sides.items(), (BLUE, ORANGE, GREY), strict=True):
             _, sizes, errors = zip(*points, strict=True)
             axes.semilogy(sizes, errors, "o-" if side == "rbln" else "s", color=color, label=side)
-            for name, size, error in points if side != "rbln" else ():
+            for name, size, error in points if side == "llama.cpp" else ():
                 axes.annotate(name, (size, error), (5, 2), textcoords="offset points")
         axes.set(title=model, xlabel="Weights, MB")
         axes.margins(x=0.15)

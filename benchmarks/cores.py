@@ -1,8 +1,8 @@
 """Instruction sets, and how work scales over cores. Name sections to run only those: sets,
 measured, simulated, images.
 
-`measured` runs as many threads as this machine has. `simulated` needs no large machine: it divides a
-real step for 16 or 64 threads, times each task on one core, and replays the thread pool's schedule.
+`measured` runs as many threads as this machine has. `simulated` needs no large machine: it divides
+a real step for 16 or 64 threads, times each task on one core, and replays the pool's schedule.
 It charges for every barrier, but knows nothing of shared caches or of memory bandwidth.
 """
 
@@ -10,10 +10,10 @@ import heapq
 import math
 import os
 import statistics
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,13 +22,20 @@ import numpy as np
 
 import rbln_cli
 from benchmarks import shapes
-from benchmarks.common import compiled, print_sections
+from benchmarks.common import compiled, print_sections, run
 from rbln_cli import platform
 from rbln_cli.bench.base import Case
 from rbln_cli.bench.chat import ChatBench
 from rbln_cli.targets.cpu import _native
 
 SIMULATED_THREADS, ROUNDS = (16, 64), 3
+_CHECK = """
+import sys, time
+from rbln_cli.targets.cpu.isa import find_fault
+started = time.perf_counter()
+assert not find_fault(sys.argv[1])
+print(1000 * (time.perf_counter() - started))
+"""
 
 
 def gemma3_4b() -> Path:
@@ -36,12 +43,14 @@ def gemma3_4b() -> Path:
 
 
 def barrier_seconds() -> float:
-    """What a job of two empty tasks costs on two threads, beyond what it costs on one."""
-    isa, count = _native.supported_isas()[0], 20_000
-    program = _native.Program(np.zeros(64, np.uint8))
-    rows = {"positions": _native.Value(0, 2, 1, 1, -1), "out": _native.Value(16, 2, 2, 8, -1)}
+    """What two threads take for a job of two tasks, beyond half of what one thread takes. A task
+    lasts microseconds, or the caller would have done both before the worker came."""
+    isa, count, width = _native.supported_isas()[0], 5_000, 512
+    program = _native.Program(np.zeros(64 + 16 * width, np.uint8))
+    rows = {"positions": _native.Value(0, 2, 1, 1, -1)}
+    rows["out"] = _native.Value(64, 2, 2 * width, 2 * width, -1)
     for _ in range(count):  # this op has a task for each row
-        program.add("rotary_angles", {**rows, "frequencies": np.ones(1, np.float32)})
+        program.add("rotary_angles", {**rows, "frequencies": np.ones(width, np.float32)})
 
     def seconds(machine: _native.Machine) -> float:
         started = time.perf_counter()
@@ -49,7 +58,7 @@ def barrier_seconds() -> float:
         return (time.perf_counter() - started) / count
 
     one, two = (_native.Machine(isa, threads) for threads in (1, 2))
-    return statistics.median(seconds(two) - seconds(one) for _ in range(15))
+    return statistics.median(seconds(two) - seconds(one) / 2 for _ in range(25))
 
 
 def replay(tasks: Sequence[float], threads: int, barrier: float) -> float:
@@ -57,7 +66,7 @@ def replay(tasks: Sequence[float], threads: int, barrier: float) -> float:
     barrier grows with the logarithm of the threads, twice over."""
     if len(tasks) < 2 or threads == 1:
         return sum(tasks)
-    queues = [deque(run) for run in np.array_split(np.array(tasks), threads)]
+    queues = [deque(own) for own in np.array_split(np.array(tasks), threads)]
     free = [(0.0, thread) for thread in range(min(threads, len(tasks)))]
     for _ in tasks:
         now, thread = heapq.heappop(free)
@@ -67,48 +76,45 @@ def replay(tasks: Sequence[float], threads: int, barrier: float) -> float:
     return max(free)[0] + 2 * math.log2(threads) * barrier
 
 
-@dataclass
-class Recorder:
-    """Stands in for an executor's machine, and times the tasks of each op that it is given."""
+class Simulator:
+    """Stands in for an executor's machine, and adds up each op's time by the number of threads.
 
-    machine: _native.Machine
-    jobs: list[list[float]] = field(default_factory=list)
+    An op runs a few times as divided for each number, in turns, so that a noisy second falls on all
+    of them. A task takes its median time, since one interruption would hold up a whole job.
+    """
+
+    def __init__(self, isa: str, barrier: float) -> None:
+        self._machines = {count: _native.Machine(isa, count) for count in (1, *SIMULATED_THREADS)}
+        self._barrier = barrier
+        self.seconds = dict.fromkeys(self._machines, 0.0)
 
     def run(self, program: _native.Program, step: _native.Step, op: int, _: float) -> int:
-        self.jobs += self.machine.time_tasks(program, step, op)
+        machines = self._machines
+        turns = [
+            [m.time_tasks(program, step, op) for m in machines.values()] for _ in range(ROUNDS)
+        ]
+        for threads, runs in zip(machines, zip(*turns, strict=True), strict=True):
+            for job in zip(*runs, strict=True):
+                tasks = np.median(job, axis=0).tolist()
+                self.seconds[threads] += replay(tasks, threads, self._barrier)
         return op + 1
-
-
-def record(model: Any, threads: int, work: Callable[[], object]) -> list[list[float]]:
-    """Each task's least time in a few runs, since one interruption would hold up a whole job. What
-    an op does outside its tasks is a job of one task."""
-    executor, runs = model.runner.executor, []
-    machine = _native.Machine(executor.isa, threads)
-    for _ in range(ROUNDS):
-        executor._machine = recorder = Recorder(machine)
-        work()
-        runs.append(recorder.jobs)
-    return [np.min(job, axis=0).tolist() for job in zip(*runs, strict=True)]
 
 
 def simulated_rows() -> Iterator[list[object]]:
     """The cost of smaller tasks is counted: one thread's time is of work divided for one."""
     model: Any = rbln_cli.load(gemma3_4b(), threads=1)
+    executor, barrier = model.runner.executor, barrier_seconds()
     (tile,) = model.build_prompt("", images=["cat.jpg"]).tiles
-    barrier = barrier_seconds()
     works: dict[str, Callable[[], object]] = {
         "Prefill of 512 tokens": ChatBench(model, Case(1, 512, 1)).sample,
-        "The tower": lambda: list(
-            model.runner.executor.execute("vision", tile.tower_inputs(), None)
-        ),
+        "The tower": lambda: list(executor.execute("vision", tile.tower_inputs(), None)),
     }
     for label, work in works.items():
-        alone = sum(map(sum, record(model, 1, work)))
-        cells = []
-        for threads in SIMULATED_THREADS:
-            seconds = sum(replay(job, threads, barrier) for job in record(model, threads, work))
-            cells.append(f"{alone / threads / seconds:.0%}")
-        yield [label, f"{alone:.1f} s", *cells, f"{1e6 * barrier:.2f} µs"]
+        executor._machine = simulator = Simulator(executor.isa, barrier)
+        work()
+        alone = simulator.seconds[1]
+        shares = (f"{alone / n / simulator.seconds[n]:.0%}" for n in SIMULATED_THREADS)
+        yield [label, f"{alone:.1f} s", *shares, f"{1e6 * barrier:.2f} µs"]
 
 
 def rates_in_turns(benches: Sequence[ChatBench], rounds: int) -> list[tuple[float, float]]:
@@ -143,13 +149,18 @@ def measured_rows() -> Iterator[list[object]]:
         ]
 
 
+def check_ms(isa: str) -> float:
+    """In new processes, since the first call, which faults the kernels in, is the only one."""
+    return statistics.median(float(run(sys.executable, "-c", _CHECK, isa).stdout) for _ in range(9))
+
+
 def set_rows() -> Iterator[list[object]]:
     path, benches = compiled("smollm2-int8", "smollm2", quantization__weights="int8"), {}
     for isa in _native.supported_isas()[:-1]:
         with mock.patch.dict(os.environ, RBLN_CPU_ISA=isa):
             benches[isa] = ChatBench(rbln_cli.load(path), Case(1, 512, 64))
     for isa, (prefill, decode) in zip(benches, rates_in_turns([*benches.values()], 9), strict=True):
-        yield [f"`{isa}`", f"{prefill:,.0f}", f"{decode:.0f}"]
+        yield [f"`{isa}`", f"{prefill:,.0f}", f"{decode:.0f}", f"{check_ms(isa):.2f} ms"]
 
 
 def image_rows() -> Iterator[list[object]]:
@@ -180,7 +191,10 @@ if __name__ == "__main__":
     simulated = (f"{threads} threads, simulated" for threads in SIMULATED_THREADS)
     print_sections(
         {
-            "sets": (("SmolLM2-135M in int8, tokens/s", "Prefill", "Decode"), set_rows),
+            "sets": (
+                ("SmolLM2-135M in int8, tokens/s", "Prefill", "Decode", "Check at load"),
+                set_rows,
+            ),
             "measured": (("Threads", "Prefill, tokens/s", "Efficiency", "Decode"), measured_rows),
             "simulated": (
                 ("Gemma 3 4B shape", "One thread", *simulated, "Barrier"),

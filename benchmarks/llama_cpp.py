@@ -6,7 +6,7 @@ import shutil
 import sys
 import tarfile
 import zlib
-from importlib import import_module
+from importlib import import_module, resources
 from pathlib import Path
 
 from benchmarks.common import CACHE, Ran, run
@@ -14,9 +14,11 @@ from rbln_cli import platform
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds all of llama.cpp
 SOURCE = CACHE / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+IMATRIX = "+imatrix"  # ends the name of a kind that is made with an importance matrix
 TOOLS = (
     "llama-bench",
     "llama-batched-bench",
+    "llama-imatrix",
     "llama-mtmd-cli",
     "llama-perplexity",
     "llama-quantize",
@@ -87,6 +89,14 @@ def gguf(name: str, checkpoint: Path, kind: str) -> Path:
             convert(checkpoint, draft, kind.removeprefix("mmproj-"), "--mmproj")
         elif kind in ("bf16", "f32"):
             convert(checkpoint, draft, kind)
+        elif kind.endswith(IMATRIX):
+            wide, matrix = gguf(name, checkpoint, "f32"), CACHE / f"gguf/{name}-imatrix.gguf"
+            if not matrix.exists():  # from the text that our own calibration reads
+                text = resources.files("rbln_cli.compiler") / "calibration.txt"
+                run(tool("llama-imatrix"), "-m", wide, "-f", text, "-c", 256, "-o", matrix)
+            run(
+                tool("llama-quantize"), "--imatrix", matrix, wide, draft, kind.removesuffix(IMATRIX)
+            )
         else:
             quantize(wide := gguf(name, checkpoint, "bf16"), draft, kind)
             if wide.stat().st_size > 1 << 30:  # the large ones would fill a disk

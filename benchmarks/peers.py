@@ -196,7 +196,7 @@ def headline_rows() -> Iterator[list[object]]:
         ratios[f"{work.label}, to the first token"] = {"prefill": theirs / ours}
     charts.draw_ratios(ratios, DOCS / "speed.svg")
     for label, found in ratios.items():
-        yield [label, *(f"{found[p]:.2f}×" if p in found else "" for p in ("prefill", "decode"))]
+        yield [label, *(f"{found[p]:.2f}" if p in found else "" for p in ("prefill", "decode"))]
 
 
 def bandwidth_rows() -> Iterator[list[object]]:

@@ -60,15 +60,16 @@ def cpus_to_pin() -> list[int]:
 
 def _sockets() -> list[list[int]]:
     """For each socket, one CPU of each of its cores. A virtual machine may call every CPU a socket,
-    so sockets are told apart only where memory is too."""
+    so sockets are told apart only if there are as many nodes of memory."""
     if not hasattr(os, "sched_getaffinity"):
         return [list(range(os.cpu_count() or 1))]
-    has_nodes = _read(ROOT / "sys/devices/system/node/online") not in ("", "0")
     sockets: dict[str, dict[str, int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        cores = sockets.setdefault(_topology(cpu, "physical_package_id") if has_nodes else "", {})
+        cores = sockets.setdefault(_topology(cpu, "physical_package_id"), {})
         cores.setdefault(_topology(cpu, "thread_siblings_list") or str(cpu), cpu)
-    return [list(cores.values()) for cores in sockets.values()]
+    found = [list(cores.values()) for cores in sockets.values()]
+    nodes = [*ROOT.glob("sys/devices/system/node/node[0-9]*")]
+    return found if len(found) <= len(nodes) else [sorted(cpu for own in found for cpu in own)]
 
 
 def _topology(cpu: int, name: str) -> str:

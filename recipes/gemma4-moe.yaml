@@ -11,7 +11,7 @@ max_image_tokens: 280
 
 targets:
   cpu:
-    quantization: {weights: int4}
+    quantization: {weights: int4}  # about 5.7 bits a weight in all
     # The tower is much of the wait for a first word. `rbln verify` shows what int8 costs.
     vision_tower: {quantization: {weights: int8}}
   cuda:

@@ -7,7 +7,7 @@ max_seq_len: 8192
 
 targets:
   cpu:
-    quantization: {weights: int4}
+    quantization: {weights: int4}  # about 5.7 bits a weight in all
   cuda:
     quantization: {weights: int4}
   npu:

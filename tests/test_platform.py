@@ -47,13 +47,13 @@ def test_threads_follow_cores_affinity_and_quota(cpus, files, threads, system):
     assert platform.default_threads() == threads
 
 
-def two_sockets(nodes, here):
+def two_sockets(nodes, here, cores_each=8):
     """Cores 0 to 7 and 8 to 15, whose second threads are 16 higher."""
-    files = {"sys/devices/system/node/online": nodes}
+    files = {f"sys/devices/system/node/node{node}/cpulist": "" for node in range(nodes)}
     files["proc/thread-self/stat"] = f"7 (a) b) {'0 ' * 36}{here} 0"
     for cpu in range(32):
         folder, core = f"sys/devices/system/cpu/cpu{cpu}/topology", cpu % 16
-        files[f"{folder}/physical_package_id"] = str(core // 8)
+        files[f"{folder}/physical_package_id"] = str(core // cores_each)
         files[f"{folder}/thread_siblings_list"] = f"{core},{core + 16}"
     return files
 
@@ -64,12 +64,13 @@ QUOTA = V2 | {"sys/fs/cgroup/pod/cpu.max": "1200000 100000"}
 @pytest.mark.parametrize(
     ("cpus", "files", "threads", "cores", "pinned"),
     [
-        (range(32), two_sockets("0-1", 3), 8, 16, range(8)),
-        (range(32), two_sockets("0-1", 27), 8, 16, range(8, 16)),
-        (range(4, 16), two_sockets("0-1", 5), 8, 12, range(8, 16)),
-        (range(32), two_sockets("0", 3), 16, 16, range(16)),  # as a virtual machine may claim
-        (range(32), two_sockets("0", 3) | QUOTA, 12, 12, ()),
-        (range(4), two_sockets("0-1", 3), 4, 4, ()),
+        (range(32), two_sockets(2, 3), 8, 16, range(8)),
+        (range(32), two_sockets(2, 27), 8, 16, range(8, 16)),
+        (range(4, 16), two_sockets(2, 5), 8, 12, range(8, 16)),
+        (range(32), two_sockets(1, 3), 16, 16, range(16)),  # as a virtual machine may claim
+        (range(32), two_sockets(2, 3, cores_each=1), 16, 16, range(16)),
+        (range(32), two_sockets(1, 3) | QUOTA, 12, 12, ()),
+        (range(4), two_sockets(2, 3), 4, 4, ()),
     ],
 )
 def test_default_threads_take_one_socket_and_are_pinned_if_they_fill_it(

@@ -37,8 +37,13 @@ def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
         or (manifest.decoder and manifest.decoder.position_axes > 1)
         or (manifest.decoder and manifest.decoder.caches != _caches(manifest))
     )
-    uses_newer_ops = any(_is_newer(op) for graph in graphs for op in graph.ops)
-    return FORMAT_VERSION if uses_newer_keys or uses_newer_ops else 1
+    ops = [op for graph in graphs for op in graph.ops]
+    # 0.1.0 screens a head for every request, which it could do only to an int4 decoder's.
+    screens_int8 = (
+        any("remainder" in op.tensors for op in ops)
+        and manifest.modules["decoder"].format == "int8"
+    )
+    return FORMAT_VERSION if uses_newer_keys or screens_int8 or any(map(_is_newer, ops)) else 1
 
 
 def _is_newer(op: Op) -> bool:

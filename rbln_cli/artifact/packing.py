@@ -237,10 +237,11 @@ def _rounded_up(steps: Array) -> Array:
 
 def _to_planes(codes: Array, format: str) -> Array:
     """From a byte for each code to the planes, in units of four bytes. The narrowest plane takes
-    one unit for a span of inputs, and comes first in it, so that a kernel reads straight through."""
+    one unit for a span of inputs, and comes first in it, so a kernel reads straight through."""
     if format == "int8":
         return codes
-    quads, planes = codes.view(np.uint32).reshape(-1, 8 // min(_PLANES[format])), []
+    quads: Array = codes.view(np.uint32).reshape(-1, 8 // min(_PLANES[format]))
+    planes = []
     for bits in _PLANES[format]:
         fields, per_byte = quads & _field_mask(bits), 8 // bits
         planes.append(sum(fields[:, i::per_byte] << bits * i for i in range(per_byte)))

@@ -38,6 +38,7 @@ class ChatBench(Bench[Model]):
     def _set_up(self, images: Sequence[ImageInput]) -> None:
         self._images = images
         self._prefix: list[int] = []
+        self._is_screened = False
         if images:
             prompt = self.model.build_prompt("", images=images)
             self._prefix, self._image_tokens = prompt.token_ids, prompt.image_tokens
@@ -62,6 +63,7 @@ class ChatBench(Bench[Model]):
         reply = self.model.prepare(self.model.parse(fields))
         reply.use_caches = self.case.depth > 0
         reply.is_interactive = False
+        self._is_screened = bool(reply.top_k) and self.model.manifest.target == "cpu"
         self.model.submit(reply)
         return reply
 
@@ -111,6 +113,8 @@ class ChatBench(Bench[Model]):
         tensors, ops = artifact.weights(module), artifact.graphs(module)["prefill"].ops
         matrices = sum(tensors[op.tensors["weight"]].nbytes for op in ops if op.kind == "linear")
         for op in ops:
+            if op.kind == "linear" and "remainder" in op.tensors and not self._is_screened:
+                matrices += tensors[op.tensors["remainder"]].nbytes
             if op.kind == "experts":  # as many as a batch is expected to choose, if at random
                 gate_up, down = (tensors[op.tensors[name]] for name in ("gate_up", "down"))
                 unchosen = (1 - int(op.attributes["top_k"]) / len(down)) ** case.batch_size

@@ -18,7 +18,7 @@ from rbln_cli.units import round_up
 ERRORS = {"int4": 8.2e-3, "int5": 2.1e-3, "int4+int2": 5.7e-4, "int6": 5.3e-4}
 ERRORS |= {"int4+int4": 4.1e-5, "int8": 3.7e-5}
 LARGE_KL = 0.1  # at about this, a small model's likeliest token changes one time in six
-# The kernels refine 256 panels of a head, so screening a much smaller one would save little.
+# The kernels refine 64 panels of a head or more, so screening a small one would save little.
 MIN_SCREENED_ROWS = 512 * packing.PANEL
 
 

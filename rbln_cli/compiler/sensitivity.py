@@ -8,6 +8,7 @@ of its inputs that matter, for error feedback.
 The pass forward keeps only what is live between layers. Each layer runs again on the way back.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from rbln_cli.artifact import packing
 from rbln_cli.artifact.packing import GROUP
 from rbln_cli.artifact.signature import TensorSpec
 from rbln_cli.artifact.tensors import Array, to_bfloat16
+from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.budget import Candidate
 from rbln_cli.compiler.calibrate import column_squares, input_factors
 from rbln_cli.compiler.capture import Node, as_matrix
@@ -29,11 +31,13 @@ from rbln_cli.compiler.eager import EagerDecoder, Values, passages
 from rbln_cli.compiler.feedback import Feedback, Hessian
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.text import Decoder
+from rbln_cli.units import ceil_div
 
 # Directions kept for each matrix. On SmolLM2 these round as well as the whole Hessian does.
 RANK = 128
 DAMPING = 0.1  # of the mean input's power, added to each: the text is short, and misses directions
 MAX_SAVED_BYTES = 1 << 30  # between layers; a large model reads fewer passages
+MAX_RECURRENT_TOKENS = 80  # in a passage: the way back keeps each token's state, of megabytes
 HEAD_ROWS = 128  # whose logits are in memory at once
 
 
@@ -96,14 +100,18 @@ def _passages_that_fit(decoder: Decoder, tokenizer: str | None) -> list[Array]:
     found = passages(tokenizer, decoder)
     while len(found) > 1 and sum(map(len, found)) * token_bytes > MAX_SAVED_BYTES:
         found.pop()
-    return found
+    if not decoder_rules.is_recurrent(config):
+        return found
+    cut = (np.array_split(ids, ceil_div(len(ids), MAX_RECURRENT_TOKENS)) for ids in found)
+    return [piece for pieces in cut for piece in pieces]
 
 
 def _layers(nodes: Sequence[Node]) -> list[list[Node]]:
-    """Cuts the nodes after every second addition, where little but the residual stream is live."""
+    """Cuts the nodes where a layer's weights begin, and little but the residual stream is live."""
     layers: list[list[Node]] = [[]]
     for node in nodes:
-        if sum(other.kind == "add" for other in layers[-1]) == 2:
+        names = " ".join(weight.name for (weight,) in node.weights.values())
+        if (number := re.search(r"\.(\d+)\.", names)) and int(number[1]) >= len(layers):
             layers.append([])
         layers[-1].append(node)
     return layers
@@ -182,14 +190,11 @@ def _summarize(
     # Tokens count by the root of their gain. In full, a few would count for everything, and with
     # no weighting each passage's first would, whose inputs are huge.
     x *= (gain / gain.mean().clamp(min=1e-30)).pow(0.25)[:, None]
-    factors = None
+    factors, total = None, float(squares.sum())
     if candidate.takes_factors:
         factors = input_factors(x.square().mean(0).numpy(), squares)
         x *= torch.tensor(factors[:depth])
         squares, costly_power = squares / factors[:depth] ** 2, costly_power * factors[:depth] ** 2
-        total = float(squares @ factors[:depth] ** 2)
-    else:
-        total = float(squares.sum())
     # The rotation spreads a group's error evenly over its inputs.
     starts = np.arange(0, depth, GROUP)
     shares = np.add.reduceat(squares, starts) / (GROUP * max(total, 1e-30))

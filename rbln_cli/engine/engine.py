@@ -206,7 +206,7 @@ class Engine:
                         step.attention_ends[rows] = [span.end] * (high - low)
             wanted = _output_positions(chunk, state.job)
             step.wanted += [offset + position for position in wanted]
-            step.screened += [state.job.needs_only_top_logits] * len(wanted)
+            step.top_k += [state.job.top_k] * len(wanted)
         return step
 
     def _process_outputs(self, plan: StepPlan, outputs: Outputs) -> None:

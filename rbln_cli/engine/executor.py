@@ -27,7 +27,7 @@ class Step:
     sequences: list[int] = field(default_factory=list)  # each row's index into `block_tables`
     embeddings: list[tuple[int, Floats]] = field(default_factory=list)  # each with its first row
     wanted: list[int] = field(default_factory=list)  # the rows whose outputs are returned
-    screened: list[bool] = field(default_factory=list)  # by wanted row: see `Reply`; or empty
+    top_k: list[int] = field(default_factory=list)  # each wanted row's `Job.top_k`, or empty
     cross_attention_inputs: dict[str, Array] = field(default_factory=dict)  # by name
     # By sequence, then pool. In the pool of states, a table is as `StateCache.table` gives it.
     block_tables: list[list["array[int]"]] = field(default_factory=list)

@@ -18,7 +18,7 @@ class Job:
         self.prompt, self.lora = prompt, lora
         self.max_length = max_length  # with the last token, which is not fed; a runner may lower it
         self.output_positions: Collection[int] = ()  # whose outputs go to `record_outputs`
-        self.needs_only_top_logits = False  # so the head may be screened
+        self.top_k = 0  # if not 0, it needs only so many of the highest logits to be exact
         self.use_caches, self.speculate = True, False
         self.is_interactive = True  # false in a batch, where only the time for the whole matters
         self.group = 0  # a group's jobs are served in order, and groups share the engine fairly

@@ -61,9 +61,9 @@ class GenerationRules:
 
     @property
     def can_reorder(self) -> bool:
-        """Whether it may favour a token that the model did not. Banning the end ids is too few."""
+        """Whether it may favour a token that the model did not."""
         banned = self.suppress_tokens or self.begin_suppress_tokens or self.no_repeat_ngram_size
-        return bool(self.sequence_bias or banned)
+        return bool(self.sequence_bias or banned or self.min_new_tokens or self.min_length)
 
     def with_end_ids(self, *ids: int | None) -> Self:
         ends = dict.fromkeys(id for id in (*self.end_ids, *ids) if id is not None)

@@ -19,9 +19,7 @@ from rbln_cli.prompt.inputs import Prompt, TiledImage
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
-# A screened head gives exact logits for the 256 runs of 32 tokens whose rough ones are highest. The
-# likeliest tokens are among those, up to about this many.
-MAX_SCREENED_TOP_K = 64
+MAX_SCREENED_TOP_K = 64  # for many more, screening the head would save little
 
 
 class Usage(Struct, frozen=True):
@@ -101,14 +99,16 @@ class Reply(Job):
         self.finish_reason: Literal["stop", "length"] = "length"
         self.started = self.first_token_at = self.last_token_at = started
         self._replay()
-        self.needs_only_top_logits = self._picks_among_top_logits()
+        self.top_k = self._top_logits_needed()
 
-    def _picks_among_top_logits(self) -> bool:
-        """Whether nothing can bring an unlikely token's logit into the reply or its record."""
+    def _top_logits_needed(self) -> int:
+        """0 if anything can bring an unlikely token's logit into the reply or its record."""
         sampling = self._sampling
-        is_truncated = not sampling.temperature or 0 < (sampling.top_k or 0) <= MAX_SCREENED_TOP_K
+        count = sampling.top_k if sampling.temperature else 1
         is_reordered = sampling.repetition_penalty not in (None, 1) or self._rules.can_reorder
-        return is_truncated and not (is_reordered or self._constraint) and self.logprobs is None
+        if is_reordered or self._constraint or self.logprobs is not None:
+            return 0
+        return count if count and count <= MAX_SCREENED_TOP_K else 0
 
     def resume(self) -> list[int] | None:
         if self._is_updating and not self.error:

@@ -11,6 +11,8 @@ from rbln_cli.engine.job import Floats
 from rbln_cli.errors import RequestError
 from rbln_cli.sampling import Sampling
 
+_SET_SIZE = 64
+
 
 class Sampler:
     def __init__(self, settings: Sampling, seen: Iterable[int]) -> None:
@@ -36,7 +38,7 @@ class Sampler:
         """The tokens that may be drawn, with weights in proportion to their probabilities."""
         settings = self._settings
         if settings.top_k and settings.top_k < len(logits):
-            ids = np.flatnonzero(logits >= _kth_largest(logits, settings.top_k))
+            ids = _at_least_kth(logits, settings.top_k)
             logits = logits[ids]
         else:
             ids = np.arange(len(logits))
@@ -76,14 +78,24 @@ def apply_penalty(logits: Floats, seen: Collection[int], penalty: float) -> Floa
     return logits
 
 
-def _kth_largest(logits: Floats, k: int) -> np.float32:
-    return np.partition(logits, -k)[-k]
+def _at_least_kth(logits: Floats, k: int) -> NDArray[np.intp]:
+    """The ids whose logits reach the k-th largest, in order.
+
+    A step waits for this on one thread, however many it has. Of the maxima of disjoint sets, the
+    k-th is a floor for the k-th logit, and it leaves only a few to partition.
+    """
+    sets, floor = len(logits) // _SET_SIZE, -np.inf
+    if sets > k:
+        maxima = logits[: sets * _SET_SIZE].reshape(_SET_SIZE, sets).max(axis=0)
+        floor = np.partition(maxima, -k)[-k]
+    ids = np.flatnonzero(~(logits < floor))
+    return ids[logits[ids] >= np.partition(logits[ids], -k)[-k]]
 
 
 def top_k_ids(logits: Floats, count: int) -> list[int]:
     if count == 0:
         return []
-    ids = np.flatnonzero(logits >= _kth_largest(logits, min(count, len(logits))))
+    ids = _at_least_kth(logits, min(count, len(logits)))
     return ids[np.argsort(-logits[ids], kind="stable")][:count].tolist()
 
 

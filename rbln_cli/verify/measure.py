@@ -77,11 +77,11 @@ def limits_for(
 
 
 def _nominal_format(module: Module) -> str:
-    """For a budget, the widest format that all of the weights could have had. Scales take 0.25."""
-    if module.budget is None:
+    """For a budget, the widest of its formats that every weight could have had. Scales take 0.25."""
+    if (budget := module.budget) is None:
         return module.format
-    fitting = (name for name in QUANTIZED if BITS[name] + 0.25 <= module.budget.mean_bits)
-    return next(fitting, "int4")
+    used = (name for name in QUANTIZED if name in budget.formats.values())
+    return next((name for name in used if BITS[name] + 0.25 <= budget.mean_bits), "int4")
 
 
 def failed(name: str, fault: str, positions: int = 1, logits: bool = False) -> Case:

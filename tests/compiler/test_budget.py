@@ -1,5 +1,6 @@
 """`quantization.bits`: what it costs in bytes, and what it buys in accuracy."""
 
+import itertools
 import json
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_more_bits_give_less_error_and_the_file_keeps_to_its_budget(source, arti
         errors.append(mean_kl(path, source))
         if count < 8:  # at 8, the activations' rounding is as large, and it is not estimated
             assert 0.5 < errors[-1] / spent(path).estimated_kl < 2
-    assert all(after < before / 2 for before, after in zip(errors, errors[1:], strict=False))
+    assert all(after < before / 2 for before, after in itertools.pairwise(errors))
 
 
 def test_the_bits_go_where_the_error_is(source, artifact, tmp_path):
@@ -83,7 +84,7 @@ def test_the_bits_go_where_the_error_is(source, artifact, tmp_path):
 
 @pytest.mark.parametrize("format", packing.GRIDS)
 def test_feedback_is_gptq_and_removes_the_error_that_it_says(format):
-    """For inputs that lie mostly in a few directions, against the whole Hessian's Cholesky factor."""
+    """For inputs that lie mostly in a few directions, against the whole Hessian's factor."""
     rows, directions = noise(0, 256, 192), to_bfloat16(noise(1, 192, 8))
     diagonal, grid = 0.5 + noise(2, 192) ** 2, packing.GRIDS[format]
     whole = np.diag(diagonal) + to_float32(directions) @ to_float32(directions).T
@@ -179,7 +180,7 @@ def test_the_weights_are_kept_for_a_new_adapter_and_not_for_a_new_budget(
 
 def test_a_narrow_head_cannot_vouch_for_an_adapter_s_copy_of_it(source, load, tmp_path):
     adapter = tiny.save_adapter(source, tmp_path, target_modules=["lm_head"])
-    with pytest.raises(rbln_cli.RblnError, match="too few bits.*list the adapter"):
+    with pytest.raises(rbln_cli.RblnError, match=r"too few bits.*list the adapter"):
         load(source, **bits(4.8)).generate("Hi", adapter=adapter)
     listed = load(source, adapters={"a": adapter}, **bits(4.8))
     assert listed.generate("Hi", adapter="a", max_new_tokens=1).token_ids

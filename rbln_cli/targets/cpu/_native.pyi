@@ -38,7 +38,7 @@ class Step:
         sequences: Sequence[int],
         block_tables: Sequence[Sequence[NDArray[np.int32]]],
         adapters: list[list[Adapter | None]],
-        screened: Sequence[bool] = (),
+        top_k: Sequence[int] = (),
     ) -> None: ...
 
 class Machine:

@@ -105,7 +105,7 @@ class CpuExecutor:
         by_pool = zip(*step.block_tables, strict=True)
         tables = [[np.array(table) for table in pool] for pool in by_pool]
         extents = (rows, wanted, source_rows)
-        native_step = _native.Step(extents, step.sequences, tables, adapters, step.screened)
+        native_step = _native.Step(extents, step.sequences, tables, adapters, step.top_k)
         for _ in self._run_ops("decoder", program, native_step):
             pass
         return {name: output[:wanted] for name, output in program.outputs.items()}

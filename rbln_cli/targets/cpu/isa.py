@@ -1,7 +1,7 @@
 """Chooses the kernels' instruction set, and checks it against the plain kernels before it is used.
 
-A processor, a hypervisor or a compiler can get a rare instruction wrong, and a model would then give
-fluent nonsense.
+A processor, a hypervisor or a compiler can get a rare instruction wrong, and a model would then
+give fluent nonsense.
 """
 
 import math

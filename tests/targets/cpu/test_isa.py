@@ -45,5 +45,5 @@ def test_a_load_falls_back_and_says_so(broken, artifact, notes):
 
 def test_a_set_that_was_asked_for_is_refused_and_not_swapped(broken, artifact, monkeypatch):
     monkeypatch.setenv("RBLN_CPU_ISA", FASTEST)
-    with pytest.raises(rbln_cli.RblnError, match="wrong int8 results.*unset RBLN_CPU_ISA"):
+    with pytest.raises(rbln_cli.RblnError, match=r"wrong int8 results.*unset RBLN_CPU_ISA"):
         rbln_cli.load(artifact("llama"))

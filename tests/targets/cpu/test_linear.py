@@ -137,16 +137,18 @@ def test_a_screened_row_has_the_exact_top_logits_and_an_unscreened_one_has_all(
         step, shape = _native.Step([len(x)], (), (), [], screened), (len(x), len(w))
         return run_op(isa, "linear", shape, {"x": x}, threads, step, weight_name="w", **head)
 
-    exact, screened, theirs = run(x, 2, []), run(x, 2, [True] * 9), x @ w.T
+    exact, screened, theirs = run(x, 2, []), run(x, 2, [64] * 9), x @ w.T
     assert np.abs(exact - theirs).max() < error < np.abs(screened - theirs).max() < 0.8
     top = np.argsort(-exact)[:, :64]
     assert np.array_equal(np.argsort(-screened)[:, :64], top)
     assert np.array_equal(*(np.take_along_axis(found, top, 1) for found in (exact, screened)))
     flags = np.array([1, 0, 0, 1, 1, 0, 1, 0, 1], bool)
-    assert np.array_equal(run(x, 5, flags.tolist()), np.where(flags[:, None], screened, exact))
-    assert np.array_equal(run(x[5:6], 1, [True]), screened[5:6])
+    assert np.array_equal(
+        run(x, 5, (64 * flags).tolist()), np.where(flags[:, None], screened, exact)
+    )
+    assert np.array_equal(run(x[5:6], 1, [64]), screened[5:6])
     with pytest.raises(ValueError, match="screens other rows"):
-        run(x, 1, [True])
+        run(x, 1, [64])
     values = {"ids": np.array([[0], [20010]], np.int32), "given": x[:2]}
     read = run_op(isa, "embed", (2, 100), values, count=len(w), scale=10.0, **head)
     np.testing.assert_allclose(read, 10 * w[[0, -1]], atol=error, rtol=0)
@@ -163,6 +165,22 @@ def test_any_number_of_threads_gives_the_same_bits(isa, format, rows, depth, out
     for threads in (2, 3, 7, 64):
         found = linear(isa, x, [w], format, residual, threads=threads, activation="silu")
         assert np.array_equal(found, alone)
+
+
+def test_screening_widens_for_a_head_whose_high_bits_say_little(isa):
+    """Every token has a large part in common, as real ones do. It coarsens their steps, until the
+    high bits' error is as large as the differences between the logits."""
+    x, w = noise(0, 40, 64), weight(1, 32768, 64) + 10 * weight(2, 1, 64)
+    head = {"weight_name": "w", "format": "int4", "weight": packing.pack_integers(w, "int4+int4")}
+    head["remainder"] = packing.pack_integers(w, "int4+int4", remainder=True)
+
+    def top(k):
+        step = _native.Step([len(x)], (), (), [], [k] * len(x))
+        return np.sort(run_op(isa, "linear", (len(x), len(w)), {"x": x}, 2, step, **head))
+
+    exact = top(0)
+    for k in (1, 20, 64):
+        assert np.array_equal(top(k)[:, -k:], exact[:, -k:])
 
 
 def test_the_hadamard_rotation_keeps_an_outlier_from_coarsening_its_group(isa):

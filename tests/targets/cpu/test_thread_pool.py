@@ -11,7 +11,7 @@ STEP = _native.Step((), (), (), [])
 
 
 def cosines(counts):
-    """A job for each count, with a task for each of its rows. Returns it, and each job's outputs."""
+    """A job for each count, with a task for each of its rows. Returns it, and their outputs."""
     most = max(counts)
     arena = np.zeros(most + 2 * sum(counts), np.float32)
     arena[:most].view(np.int32)[:] = np.arange(most)

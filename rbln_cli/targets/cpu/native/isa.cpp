@@ -22,7 +22,7 @@ RBLN_DECLARE(avx512)
 RBLN_DECLARE(avx512bf16)
 RBLN_DECLARE(neon)
 
-#if defined(__x86_64__) && !defined(RBLN_EMULATED)
+#if defined(RBLN_AVX_VNNI) && !defined(RBLN_EMULATED)
 static bool has_avx_vnni() {
 #ifdef RBLN_EVEX_VNNI
   return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl");
@@ -54,7 +54,9 @@ std::vector<Isa> supported_isas() {
     isas.push_back({"avx512bw", &avx512bw::kernels});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifdef RBLN_AVX_VNNI
     if (has_avx_vnni()) isas.push_back({"avxvnni", &avxvnni::kernels});
+#endif
     isas.push_back({"avx2", &avx2::kernels});
   }
 #elif defined(__aarch64__) && defined(__linux__)

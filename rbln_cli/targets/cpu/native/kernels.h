@@ -61,6 +61,12 @@ struct Rows {
   [[gnu::always_inline]] float* operator[](size_t row) const { return data + row * stride; }
 };
 
+// For a rowwise op. One that is worth sharing at all is shared among all the threads.
+static constexpr int rows_per_task(const Rows& rows, int threads) {
+  const int grain = ceil_div(kRowGrain, rows.width), share = ceil_div(rows.count, threads);
+  return rows.count > grain && share < grain ? share : grain;
+}
+
 struct Matrix {
   const uint8_t* panels;
   Format format;
@@ -96,7 +102,7 @@ struct Linear {
   bool gated;                             // out = activation(a panel's first half) * its second
   const Lora* const* adapters = nullptr;  // if any row has one: each row's adapter, or null
   float gate_limit = 0;  // if not 0, gpt-oss's gate: both halves are clamped, and the second is + 1
-  const uint8_t* screened = nullptr;  // for each row: whether it needs only its top logits exact
+  const uint8_t* top_k = nullptr;  // for each row: how many logits must be exact, or 0 for all
   // With `groups`, the weight and the bias are stacks, and the groups cover the rows of `out`.
   const RowGroup* groups = nullptr;
   int num_groups = 1;

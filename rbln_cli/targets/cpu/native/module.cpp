@@ -66,8 +66,8 @@ struct PyStep {
 
   PyStep(std::vector<int> extents, std::vector<int32_t> sequences,
          std::vector<std::vector<BlockTable>> block_tables, const nb::list& row_adapters,
-         const std::vector<bool>& screened)
-      : step{std::move(extents), std::move(sequences), {}, {}, {screened.begin(), screened.end()}},
+         std::vector<uint8_t> top_k)
+      : step{std::move(extents), std::move(sequences), {}, {}, std::move(top_k)},
         tables(std::move(block_tables)) {
     for (const std::vector<BlockTable>& pool : tables) {
       auto& spans = step.block_tables.emplace_back();
@@ -101,15 +101,15 @@ struct Threads {
 //
 // The child of a fork has none of the parent's threads, and its copies of their locks may stay held
 // forever. So the child never touches or destroys that pool, and starts a new one if it runs.
+// That one is not pinned, or all the children would crowd the same cores.
 struct Machine {
   std::unique_ptr<Threads> threads;
   const int count;
-  const std::vector<int> cpus;
   const Kernels* const kernels;
 
-  Machine(const std::string& isa, int num_threads, std::vector<int> pinned)
-      : count(std::max(1, num_threads)), cpus(std::move(pinned)), kernels(&find_kernels(isa)) {
-    ensure_threads();
+  Machine(const std::string& isa, int num_threads, const std::vector<int>& cpus)
+      : count(std::max(1, num_threads)), kernels(&find_kernels(isa)) {
+    threads = std::make_unique<Threads>(count, cpus);
   }
 
   ~Machine() { forget_inherited_threads(); }
@@ -121,7 +121,7 @@ struct Machine {
   // Called with the GIL held.
   Threads& ensure_threads() {
     forget_inherited_threads();
-    if (!threads) threads = std::make_unique<Threads>(count, cpus);
+    if (!threads) threads = std::make_unique<Threads>(count, std::vector<int>());
     return *threads;
   }
 
@@ -195,12 +195,12 @@ NB_MODULE(_native, m) {
 
   nb::class_<PyStep>(m, "Step").def(
       nb::init<std::vector<int>, std::vector<int32_t>, std::vector<std::vector<BlockTable>>,
-               const nb::list&, const std::vector<bool>&>(),
+               const nb::list&, std::vector<uint8_t>>(),
       "extents"_a, "sequences"_a, "block_tables"_a, "adapters"_a,
-      "screened"_a = std::vector<bool>());
+      "top_k"_a = std::vector<uint8_t>());
 
   nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int, std::vector<int>>(), "isa"_a, "threads"_a,
+      .def(nb::init<const std::string&, int, const std::vector<int>&>(), "isa"_a, "threads"_a,
            "cpus"_a = std::vector<int>())
       .def("time_tasks", &Machine::time_tasks)
       .def("run", &Machine::run)

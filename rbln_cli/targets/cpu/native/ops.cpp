@@ -91,9 +91,9 @@ Op linear(Args args) {
     if (op.x.count == 0) return;
     const std::vector<const Lora*> updates = find_lora_updates(c.step, x.extent, id, op);
     if (!updates.empty()) op.adapters = updates.data();
-    if (weight.remainder && !c.step.screened.empty()) {
-      require(c.step.screened.size() == size_t(op.x.count), "the step screens other rows");
-      op.screened = c.step.screened.data();
+    if (weight.remainder && !c.step.top_k.empty()) {
+      require(c.step.top_k.size() == size_t(op.x.count), "the step screens other rows");
+      op.top_k = c.step.top_k.data();
     }
     c.kernels.linear(op, c.pool);
   };

@@ -50,7 +50,7 @@ Op space_to_depth(Args args);
 
 template <class Body>
 void for_each_row(const Rows& rows, ThreadPool& pool, const Body& body) {
-  const int grain = ceil_div(kRowGrain, rows.width);
+  const int grain = rows_per_task(rows, pool.threads());
   pool.run(ceil_div(rows.count, grain), [&](int task, void*) {
     for (int row = task * grain; row < std::min(rows.count, (task + 1) * grain); ++row) body(row);
   });

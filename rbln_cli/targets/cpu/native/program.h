@@ -58,8 +58,8 @@ struct Step {
   std::vector<std::vector<const Adapter*>> adapters;
   // Indexed by block pool, and then by sequence.
   std::vector<std::vector<std::span<const int32_t>>> block_tables;
-  // For each row of logits, whether only the top ones need be exact. Empty if all must be.
-  std::vector<uint8_t> screened;
+  // For each row of logits, how many of the highest must be exact. 0, or no list, means all.
+  std::vector<uint8_t> top_k;
 };
 
 struct Context {

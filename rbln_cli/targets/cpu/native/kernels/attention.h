@@ -21,6 +21,8 @@ constexpr int kSpanTiles = kSpan / kKeyTile;
 constexpr int kBlockQueries = 8 * kFloatRows;
 // Blocks are made smaller until each thread has this many. Their costs differ, by the causal mask.
 constexpr int kBlocksPerThread = 6;
+// A prefill splits its spans only while their partial results take no more than 16 MB.
+constexpr size_t kMaxPrefillPartials = 8000;
 // Rows of queries and scores are a cache line longer than needed, to fall in different L1 sets.
 constexpr int kStride = 256 + 16;
 constexpr int kQueryStride = kMaxHeadDim + 16;
@@ -110,7 +112,9 @@ class AttentionJob {
       block_queries_ = ceil_div(block_queries_, 2);
     }
     const int blocks = count_blocks();
-    if (spans > 1 && blocks < wanted) return run_split_kv(blocks, spans);
+    const size_t partials = size_t(blocks) * spans * block_queries_;
+    const bool may_split = queries <= kBlockQueries || partials <= kMaxPrefillPartials;
+    if (spans > 1 && blocks < wanted && may_split) return run_split_kv(blocks, spans);
     // Later rows see more keys, so they go first and the short tasks fill in at the end.
     pool_.run(blocks, [&](int task, void* local) {
       Workspace& work = *static_cast<Workspace*>(local);

@@ -148,7 +148,7 @@ struct IntegerPanels {
       for (int column = 0; column < kPanel; column += kLanes) {
         RBLN_UNROLL for (int k = 0; k < kGroup; k += 4) {
           const I codes = load_codes<kBits, kPanel>(panel + 4 * column, k);
-          write(out + k * kPanel + 4 * column, codes + (128 - kZeroPoint) * 0x01010101);
+          write(out + k * kPanel + 4 * column, U(codes) + (128 - kZeroPoint) * 0x01010101);
         }
       }
     }

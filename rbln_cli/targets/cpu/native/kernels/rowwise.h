@@ -9,7 +9,7 @@ namespace {
 
 template <class Body>
 void for_each_row(Rows x, ThreadPool& pool, const Body& body) {
-  const int grain = ceil_div(kRowGrain, x.width);
+  const int grain = rows_per_task(x, pool.threads());
   pool.run(ceil_div(x.count, grain), [&](int task, void*) {
     for (int row = task * grain; row < imin(x.count, (task + 1) * grain); ++row) body(row);
   });

@@ -11,6 +11,8 @@
 namespace rbln {
 namespace {
 
+using U = uint32_t __attribute__((vector_size(sizeof(V))));
+
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int imin(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -93,8 +95,7 @@ RBLN_INLINE V exp(V x) {
   for (float term : {8.3748158e-3f, 4.1668226e-2f, 1.6666420e-1f, 4.9999992e-1f, 1.f, 1.f}) {
     series = fma(series, r, splat(term));
   }
-  using Bits = uint32_t __attribute__((vector_size(sizeof(V))));
-  const V power = V((Bits(shifted) + 127) << 23);
+  const V power = V((U(shifted) + 127) << 23);
   return underflows ? V{} : series * power;
 }
 
