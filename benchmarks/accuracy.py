@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import skimage.data
@@ -19,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rbln_cli
 from benchmarks import charts, llama_cpp
 from benchmarks.common import CACHE, DOCS, Rows, compiled, downloaded, print_sections, run
+from rbln_cli.compiler.sensitivity import Measured, measure
 from rbln_cli.engine.job import ForwardJob
 from rbln_cli.engine.reply import MAX_SCREENED_TOP_K
 from rbln_cli.engine.sampler import top_k_ids
@@ -55,6 +57,7 @@ class Comparison:
         ids = AutoTokenizer.from_pretrained(self.source).encode(TEXT)
         self.ids = np.array(ids[: CHUNKS * LENGTH]).reshape(CHUNKS, -1)
         reference = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32)
+        self.measured: dict[str, Measured] = {}
         self.parameters = reference.num_parameters()
         with torch.inference_mode():
             rows = [reference(torch.tensor(row[None])).logits[0, SCORED] for row in self.ids]
@@ -70,7 +73,14 @@ class Comparison:
         return Point(format, module.weights_bytes / 2**20, kl or 0)
 
     def ours_in(self, bits: float) -> Point:
-        return self.ours(f"bits: {bits}", quantization__bits=bits)
+        """Calibration is most of a compile, and finds the same for every budget, so runs once."""
+
+        def measure_once(*arguments: Any) -> dict[str, Measured]:
+            self.measured = self.measured or measure(*arguments)
+            return self.measured
+
+        with mock.patch("rbln_cli.compiler.sensitivity.measure", measure_once):
+            return self.ours(f"bits: {bits}", quantization__bits=bits)
 
     def theirs(self, kinds: Sequence[str]) -> Iterator[Point]:
         (text := CACHE / "text.txt").write_text(TEXT)

@@ -34,6 +34,7 @@ from rbln_cli.units import format_bytes
 THREADS = platform.default_threads()
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
 PREFILL_ROUNDS, DECODE_ROUNDS = 3, 7  # a decode is quicker, and varies more
+SLOW_ROUNDS = 2  # for work that takes llama.cpp half a minute
 MOE_LAYERS = 4
 Side = Callable[[], float]
 
@@ -133,8 +134,11 @@ def their_rate(work: Work, phase: str, flash: int) -> float:
 @cache
 def text_rates(work: Work) -> dict[str, list[float]]:
     """By phase, our tokens/s and llama.cpp's."""
-    rounds = {"prefill": PREFILL_ROUNDS} if work.batch == 1 else {}
-    rounds["decode"] = DECODE_ROUNDS if work in HEADLINE else PREFILL_ROUNDS
+    rounds = {"prefill": PREFILL_ROUNDS, "decode": DECODE_ROUNDS}
+    if work.depth:
+        rounds = dict.fromkeys(rounds, SLOW_ROUNDS)
+    elif work.batch > 1:
+        rounds = {"decode": PREFILL_ROUNDS}
     work.gguf()
     with rbln_cli.load(work.artifact()) as model:
         return {
@@ -176,7 +180,7 @@ def image_seconds(work: Work) -> list[float]:
             partial(llama_cpp.image_seconds, *files, image, tokens, THREADS, flash)
             for flash in (0, 1)
         ]
-        return in_turns([[partial(first_token_seconds, model, image)], theirs], min, 3)
+        return in_turns([[partial(first_token_seconds, model, image)], theirs], min, SLOW_ROUNDS)
 
 
 def image_rows() -> Iterator[list[object]]:
