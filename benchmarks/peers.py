@@ -51,7 +51,7 @@ MODELS: dict[str, tuple[str, Callable[[], Path] | None]] = {
 }
 FORMATS: dict[str, dict[str, Any]] = {
     "int8": {"quantization__weights": "int8"},
-    "5.2": {"quantization__weights": None, "quantization__bits": 5.2},
+    "5.2": {"quantization__bits": 5.2},
     "bf16": {"quantization__weights": None},
 }
 

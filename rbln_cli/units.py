@@ -1,6 +1,8 @@
 """Sizes as people write and read them. Units are binary, as the vendor's are: 1GB is 2^30 bytes."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _UNITS = ("B", "KB", "MB", "GB", "TB")
 
@@ -36,3 +38,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def format_shares(shares: Mapping[Any, float]) -> str:
+    return ", ".join(
+        f"{share:.0%} {name}" if share >= 0.01 else f"under 1% {name}"
+        for name, share in shares.items()
+    )

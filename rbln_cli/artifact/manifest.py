@@ -2,9 +2,9 @@
 
 import json
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from rbln_cli.graph import Count, Index, Offset
 from rbln_cli.units import parse_budget
@@ -15,6 +15,11 @@ MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
 MIXED = "mixed"
+
+MatrixFormat = Literal[
+    "int4", "int5", "int4+int2", "int6", "int4+int4", "int8", "bfloat16", "float16", "float32"
+]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Strict(Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,6 +47,7 @@ class Budget(Strict, frozen=True, kw_only=True):
     mean_bits: float
     estimated_kl: float | None  # None until it is calibrated, as in a dry run
     formats: dict[str, str]  # by the name of each matrix's first part
+    shares: Annotated[dict[MatrixFormat, Share], Meta(min_length=1)]  # of weights, narrowest first
 
 
 class Module(Strict, frozen=True, kw_only=True):

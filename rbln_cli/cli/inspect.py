@@ -6,7 +6,7 @@ import typer
 from rbln_cli.cli.common import options
 from rbln_cli.cli.common.terminal import TerminalProgress, print_json, print_note, print_table
 from rbln_cli.errors import ArtifactError, suggest
-from rbln_cli.units import format_bytes
+from rbln_cli.units import format_bytes, format_shares
 
 
 def inspect(
@@ -109,6 +109,10 @@ def print_summary(summary: dict[str, Any]) -> None:
             f"{inputs['token_size'][0]} pixels a side; a request may ask for up to "
             f"{inputs['image_token_limit']}"
         )
+    for budget in (module.get("budget") for module in summary["modules"]):
+        if budget and budget["estimated_kl"] is not None:  # a dry run has chosen nothing yet
+            facts["Weights"] = format_shares(budget["shares"])
+            facts["Estimated KL"] = f"{budget['estimated_kl']:.2g}"
     facts["Missing"] = ", ".join(summary.get("missing", ()))
     print_table([fact for fact in facts.items() if fact[1]])
 

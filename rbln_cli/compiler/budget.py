@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.manifest import Budget
@@ -11,7 +12,7 @@ from rbln_cli.compiler.capture import Trace, Weight
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.layers import Sensitivity
 from rbln_cli.recipe.schema import MAX_BITS
-from rbln_cli.units import round_up
+from rbln_cli.units import format_shares, round_up
 
 # The square of each format's error, over that of the weights. Rotated weights are near to normal,
 # and these are the figures for normal ones.
@@ -124,24 +125,24 @@ def spend(
         formats[name] = format
         spent += extra
     kl = sum(cost[name] * ERRORS.get(format, 0) for name, format in formats.items())
+    counts: Counter[Any] = Counter()
+    for candidate in candidates:
+        counts[formats[candidate.name]] += candidate.weights
+    order = sorted(counts, key=lambda format: -ERRORS.get(format, 0))
     return Budget(
         bits=bits,
         mean_bits=round(8 * spent / weights, 3),
         estimated_kl=float(f"{kl:.3g}") if costs else None,
         formats=formats,
+        shares={format: float(f"{counts[format] / weights:.3g}") for format in order},
     )
 
 
-def report(budget: Budget, candidates: Sequence[Candidate]) -> list[str]:
+def report(budget: Budget) -> list[str]:
     """What a compile says of its choices."""
-    weights: Counter[str] = Counter()
-    for candidate in candidates:
-        weights[budget.formats[candidate.name]] += candidate.weights
-    order = sorted(weights, key=lambda format: -ERRORS.get(format, 0))
-    shares = ", ".join(f"{weights[format] / weights.total():.0%} {format}" for format in order)
     notes = [
-        f"The weights have {budget.mean_bits:.2f} bits each: {shares}. Calibration estimates a "
-        f"mean KL of {budget.estimated_kl:.2g}"
+        f"The weights have {budget.mean_bits:.2f} bits each: {format_shares(budget.shares)}. "
+        f"Calibration estimates a mean KL of {budget.estimated_kl:.2g}"
     ]
     if (budget.estimated_kl or 0) > LARGE_KL:
         notes.append(

@@ -166,7 +166,7 @@ def calibrate(
         spent = weights.kept_budget
         if spent is None:
             spent, weights = _spend_budget(plan, weights, progress)
-        for note in budget.report(spent, planned.candidates):
+        for note in budget.report(spent):
             progress.note(note)
         return plan_artifact(plan.base, spent), weights
     if not planned.weights.calibrated or "decoder" in weights.kept:

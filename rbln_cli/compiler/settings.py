@@ -38,7 +38,7 @@ def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> s
     if format == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
     if format in ("int4", MIXED) and (role != "decoder" or model.text):
-        part = "a vision tower" if role == "vision" else "an encoder"
+        part = "a vision tower" if role == "vision" else "a model that encodes whole texts"
         if format == MIXED:
             raise RecipeError(
                 f"{part} is bound by arithmetic, so `bits` gains nothing; leave it out, and use "
@@ -140,8 +140,6 @@ def unused_keys(recipe: Recipe, model: TorchModel, settings: Decoder | None) -> 
     }
     for name, (section, keys) in sections.items():
         unused += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
-    if recipe.quantization and recipe.quantization.bits and recipe.quantization.weights:
-        unused.append("quantization.weights, beside quantization.bits,")
     unused += keys_for_other_models(recipe, model)
     if model.text or not (model.decoder and settings):
         cache_keys = ["kvcache_block_size", "kvcache_num_blocks", "decoder_batch_sizes"]

@@ -84,10 +84,19 @@ def _merge(below: Layer, above: Layer) -> Layer:
             merged.pop(key, None)
         elif isinstance(value, dict):
             earlier = merged.get(key)
-            merged[key] = _merge(earlier if isinstance(earlier, dict) else {}, value)
+            earlier = _without_rivals(key, earlier, value) if isinstance(earlier, dict) else {}
+            merged[key] = _merge(earlier, value)
         else:
             merged[key] = value
     return merged
+
+
+def _without_rivals(section: str, below: Layer, above: Layer) -> Layer:
+    """`weights` and `bits` both choose the weights' format, so setting one unsets the other."""
+    rivals = ("weights", "bits") if section == "quantization" else ()
+    if not any(above.get(key) for key in rivals):
+        return below
+    return {key: value for key, value in below.items() if key not in rivals}
 
 
 def _resolve_aliases(source: Layer) -> Layer:
@@ -97,7 +106,7 @@ def _resolve_aliases(source: Layer) -> Layer:
     for section in ("language_model", "text_model"):
         for key, value in (layer.pop(section, None) or {}).items():
             both_mappings = isinstance(value, dict) and isinstance(layer.get(key), dict)
-            layer[key] = layer[key] | value if both_mappings else value
+            layer[key] = _without_rivals(key, layer[key], value) | value if both_mappings else value
     for alias, key in _ALIASES.items():
         if alias in layer:
             value = layer.pop(alias)
@@ -150,6 +159,8 @@ def _normalize_sizes(recipe: Layer) -> None:
 def _check(recipe: Layer) -> None:
     if "model" not in recipe:
         raise ValueError("it names no model; add 'model: <hub id or folder>'")
+    if {"weights", "bits"} <= recipe.get("quantization", {}).keys():
+        raise ValueError("give quantization.weights or quantization.bits, not both")
     if "memory_budget" in recipe:
         try:
             parse_budget(recipe["memory_budget"], 1)

@@ -31,7 +31,7 @@ class Quantization(Section, frozen=True, kw_only=True):
     ] = None
     bits: Annotated[
         Annotated[float, Meta(ge=4, le=MAX_BITS)] | None,
-        _doc("A chat model's mean bits a weight, at most. It takes the place of `weights`."),
+        _doc("A chat model's mean bits a weight, at most. Give this or `weights`."),
     ] = None
     kv_caches: Annotated[
         Literal["fp8", "fp16"] | None,

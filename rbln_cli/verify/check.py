@@ -117,9 +117,8 @@ def _note_rounding(sides: Sides[Any]) -> None:
     if decoder and (decoder.budget or decoder.format in QUANTIZED):
         format = f"in {decoder.budget.mean_bits:.2f} bits" if decoder.budget else decoder.format
         sides.note(
-            f"The weights are {format}, and some models magnify rounding, as when it tips "
-            "a close choice of experts; to tell that from a fault, verify a compile without "
-            "quantization"
+            f"The weights are {format}, and some models magnify rounding; to tell that from a "
+            "fault, verify a compile without quantization"
         )
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from rbln_cli.artifact.manifest import Manifest, Module
-from rbln_cli.artifact.packing import BITS, QUANTIZED
+from rbln_cli.artifact.manifest import MIXED, Budget, Manifest
 from rbln_cli.engine.job import Floats
 
 # What each rounding may add: mean KL, and relative error. Each is a few times what real weights
@@ -21,6 +20,7 @@ ALLOWANCES = {
     "int4": (0.2, 0.6),
     "fp8": (0.05, 0.25),
 }
+_SPLIT_HEADS = {"int4+int2": "int6", "int4+int4": "int8"}
 # Stands for a distance that cannot be measured. JSON has no infinity, and jq takes null to be
 # less than any limit.
 UNMEASURABLE = 1e30
@@ -62,8 +62,8 @@ def limits_for(
     manifest: Manifest, stored_dtype: str, reference_dtype: str, isa: str | None = None
 ) -> Limits:
     """Weights kept in the checkpoint's own format lose nothing, unless their inputs are rounded."""
-    weights = {_nominal_format(module) for module in manifest.modules.values()}
-    formats = (weights - {stored_dtype}) | {"float32", reference_dtype}
+    weights = {module.format for module in manifest.modules.values()}
+    formats = (weights - {stored_dtype, MIXED}) | {"float32", reference_dtype}
     if manifest.decoder:
         formats.add(manifest.decoder.cache_format)
     if (
@@ -72,16 +72,17 @@ def limits_for(
         or (isa == "avx512bf16" and "bfloat16" in weights)
     ):
         formats.add("bfloat16")  # computed in 16 bits
-    mean_kl, relative_error = np.sum([ALLOWANCES[name] for name in sorted(formats)], axis=0)
+    allowances = [ALLOWANCES[name] for name in sorted(formats)]
+    allowances += [_allowance(m.budget) for m in manifest.modules.values() if m.budget]
+    mean_kl, relative_error = np.sum(allowances, axis=0)
     return Limits(float(mean_kl), float(relative_error))
 
 
-def _nominal_format(module: Module) -> str:
-    """For a budget, the widest of its formats that every weight could have had. Scales take 0.25."""
-    if (budget := module.budget) is None:
-        return module.format
-    used = (name for name in QUANTIZED if name in budget.formats.values())
-    return next((name for name in used if BITS[name] + 0.25 <= budget.mean_bits), "int4")
+def _allowance(budget: Budget) -> tuple[float, float]:
+    """The mean of its formats' allowances, over the weights."""
+    each = [ALLOWANCES[_SPLIT_HEADS.get(format, format)] for format in budget.shares]
+    mean_kl, relative_error = np.array([*budget.shares.values()]) @ each
+    return mean_kl, relative_error
 
 
 def failed(name: str, fault: str, positions: int = 1, logits: bool = False) -> Case:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from importlib import resources
 
 import numpy as np
 import pytest
@@ -13,15 +14,16 @@ from rbln_cli import RecipeError
 from rbln_cli.artifact import packing
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import to_bfloat16, to_float32
-from rbln_cli.compiler import budget, sensitivity
+from rbln_cli.compiler import budget, eager, sensitivity
 from rbln_cli.compiler.feedback import Feedback, Hessian
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.verify.inputs import TEXT
-from rbln_cli.verify.measure import Limits, compare
+from rbln_cli.verify.measure import ALLOWANCES, Limits, compare
 from tests import oracle, tiny
 from tests.targets.cpu.kernels import noise
 
 IDS = tiny.token_ids(200)
+CALIBRATION = (resources.files("rbln_cli.compiler") / "calibration.txt").read_text().split("---\n")
 
 
 def bits(count):
@@ -40,12 +42,13 @@ def source(tmp_path_factory):
     return tiny.save("llama", tmp_path_factory.mktemp("whole"), **tiny.WHOLE_GROUPS)
 
 
-def mean_kl(path, source):
-    """On text like calibration's. A random model's error on random ids is several times larger."""
-    model = rbln_cli.load(path)
-    ids = Tokenizer(model.artifact.text("tokenizer.json")).encode(TEXT, True)[:200]
-    ours = model.forward(prompt_token_ids=ids).logits
-    theirs = oracle.their_logits(tiny.load_reference(source), ids)
+def mean_kl(path, source, texts=(TEXT,), length=200):
+    """On prose. A random model's error on random ids is several times larger."""
+    model, reference = rbln_cli.load(path), tiny.load_reference(source)
+    tokenizer = Tokenizer(model.artifact.text("tokenizer.json"))
+    passages = [tokenizer.encode(text, True)[:length] for text in texts]
+    ours = np.concatenate([model.forward(prompt_token_ids=ids).logits for ids in passages])
+    theirs = np.concatenate([oracle.their_logits(reference, ids) for ids in passages])
     return compare("", ours, theirs, Limits(1, None)).mean_kl
 
 
@@ -58,14 +61,15 @@ def test_more_bits_give_less_error_and_the_file_keeps_to_its_budget(source, arti
     weights = sum(tensor.numel() for tensor in reference.parameters() if tensor.ndim == 2)
     errors = []
     for count in (4.8, 5.6, 6.6, 9):
-        path = artifact(source, **bits(count))
+        path = artifact(source, max_seq_len=eager.PASSAGE_TOKENS, **bits(count))
         tensors = Artifact(path).weights(Artifact(path).manifest.modules["decoder"])
         size = sum(t.nbytes for name, t in tensors.items() if t.ndim == 2 or "factors" in name)
         assert min(count, 8.25) - 0.3 < 8 * size / weights <= count
         assert spent(path).mean_bits == pytest.approx(8 * size / weights, abs=1e-3)
         errors.append(mean_kl(path, source))
         if count < 8:  # at 8, the activations' rounding is as large, and it is not estimated
-            assert 0.5 < errors[-1] / spent(path).estimated_kl < 2
+            on_its_own_text = mean_kl(path, source, CALIBRATION, eager.PASSAGE_TOKENS)
+            assert 0.5 < on_its_own_text / spent(path).estimated_kl < 2
     assert all(after < before / 2 for before, after in itertools.pairwise(errors))
 
 
@@ -147,15 +151,18 @@ def test_every_kind_of_layer_is_measured(family, changes, recipe, tmp_path):
 def test_a_compile_reports_its_choices_and_warns_of_a_large_error(
     source, recipe, rbln, notes, monkeypatch
 ):
-    path = recipe(source, quantization={"weights": "int8", "bits": 5.6})
+    path = recipe(source, **bits(5.6))
     done = rbln("compile", path)
     assert "The weights have 5." in done.stderr and "% int5" in done.stderr
-    assert "quantization.weights, beside quantization.bits, has no effect" in done.stderr
     assert "Warning" not in done.stderr
     (module,) = json.loads(rbln("inspect", path, "--json").stdout)["modules"]
     assert module["weights"] == "mixed" and module["budget"]["bits"] == 5.6
-    assert f"{module['budget']['mean_bits']:.2f} bits" in rbln("inspect", path).stdout
-    assert json.loads(rbln("verify", path, "--json").stdout)["ok"]
+    shown, shares = rbln("inspect", path).stdout, module["budget"]["shares"]
+    assert f"{module['budget']['mean_bits']:.2f} bits" in shown
+    assert f"{shares['int5']:.0%} int5" in shown and "Estimated KL" in shown
+    assert sum(shares.values()) == pytest.approx(1, abs=0.002)
+    verdict = json.loads(rbln("verify", path, "--json").stdout)
+    assert verdict["ok"] and ALLOWANCES["int6"][0] < verdict["max_kl"] < ALLOWANCES["int4"][0]
 
     monkeypatch.setattr(budget, "LARGE_KL", module["budget"]["estimated_kl"] / 2)
     assert rbln_cli.compile(path, force=True, progress=notes).manifest.format_version == 2
@@ -196,8 +203,8 @@ def test_cuda_gets_only_the_formats_that_it_has_kernels_for(source, artifact):
     [
         ("llama", bits(3.9), "quantization.bits"),
         ("llama", bits(4.5), r"take \d.\d+ bits a weight at their narrowest.*raise it to"),
-        ("bert", bits(6), "an encoder is bound by arithmetic"),
-        ("bart", bits(6), "an encoder is bound by arithmetic"),
+        ("bert", bits(6), "whole texts is bound by arithmetic"),
+        ("bart", bits(6), "whole texts is bound by arithmetic"),
         ("gemma3", {"vision_tower": bits(6)}, "a vision tower is bound by arithmetic"),
     ],
 )

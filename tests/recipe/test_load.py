@@ -37,6 +37,7 @@ def read(here):
         ("model: a\nquantization: int8", r":2: quantization must be a mapping"),
         ("model: a\nmemory_budget: lots", "'lots' is not a size"),
         ("model: a\nmemory_budget: 1GB\nkvcache_num_blocks: 9", "not both"),
+        ("model: a\nquantization: {weights: int8, bits: 5}", "weights or quantization.bits, not"),
         ("model: a\nadapters: {../x: b}", "cannot name an adapter"),
         ("model: a\nadapters: {base: b}", "no adapter"),
         ("model: a\n---\nmodel: b", "several"),
@@ -78,6 +79,17 @@ def test_later_layers_win_even_with_false_and_zero(read):
     assert read(text, "max_seq_len=5").max_seq_len == 5
     assert read(text, "memory_budget=1GB").kvcache_num_blocks is None
     assert (read(text, "target=npu").max_seq_len, read(text, "target=npu").num_devices) == (30, 4)
+
+
+@pytest.mark.parametrize(
+    "first, later", [("weights: int8", "bits: 5"), ("bits: 5", "weights: int8")]
+)
+def test_the_later_of_weights_and_bits_wins(read, first, later):
+    top = f"model: a\nquantization: {{{first}, kv_caches: fp8}}\n"
+    expected = read(f"model: a\nquantization: {{{later}, kv_caches: fp8}}").quantization
+    assert read(top, "quantization." + later.replace(": ", "=")).quantization == expected
+    assert read(f"{top}language_model: {{quantization: {{{later}}}}}").quantization == expected
+    assert read(f"{top}targets: {{cpu: {{quantization: {{{later}}}}}}}").quantization == expected
 
 
 def test_the_schema_decides_what_a_scalar_is(read):
