@@ -13,7 +13,12 @@ namespace {
 // Bytes to prefetch ahead in a panel that is read only once: memory latency times one core's
 // bandwidth, with room to spare.
 constexpr size_t kPrefetchDistance = 4096;
-constexpr size_t kStreamDistance = 1024;  // the same, in each of several streams
+constexpr size_t kStreamDistance = 2048;  // the same, in each of several streams
+#ifdef RBLN_VNNI
+constexpr bool kPrefetchesStreams = true;
+#else
+constexpr bool kPrefetchesStreams = kLanes == 16;
+#endif
 
 // Prefetches memory that will be needed soon, `step` bytes for each iteration of a tile's loop.
 struct Prefetcher {
@@ -41,8 +46,8 @@ constexpr int tile_vectors(int rows, int sums, int columns) {
 //
 // A tile of several rows reads one panel, and prefetches the next. A single row reads a few panels
 // at once, since the hardware prefetchers are a third faster over several streams than over one.
-// Prefetching just ahead in each stream gains another tenth on Zen 4, but loses on Zen 3, so it is
-// left to processors with AVX-512.
+// Prefetching just ahead in each stream gains another tenth on Zen 4 and a quarter on Zen 5, but
+// loses on Zen 3, so it is left to processors with AVX-512 or AVX-VNNI.
 template <int Rows, int Sums, int Width, int Streams>
 struct PanelPass {
   static constexpr int kVectors = Streams > 1 ? Width / kLanes : tile_vectors(Rows, Sums, Width);
@@ -51,10 +56,12 @@ struct PanelPass {
 
   // `step` is about to be read in the first panel: four bytes of each column.
   RBLN_INLINE static void prefetch_streams(const uint8_t* step, size_t gap) {
-    if constexpr (Streams > 1 && kLanes == 16) {
+    if constexpr (Streams > 1 && kPrefetchesStreams) {
       RBLN_UNROLL for (int stream = 0; stream < Streams; ++stream) {
-        Prefetcher{reinterpret_cast<uintptr_t>(step) + stream * gap + kStreamDistance, 0}
-            .advance<4 * Width>();
+        const uintptr_t ahead = reinterpret_cast<uintptr_t>(step) + stream * gap + kStreamDistance;
+        for (int line = 0; line < 4 * Width; line += 64) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 3);  // into L1
+        }
       }
     }
   }
