@@ -12,24 +12,33 @@ NPU_VENV := $(VENV)-npu
 .PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
 .PHONY: bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
-install: $(VENV)/.built
+install: $(VENV)/.built $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+PIP_INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native
+
+# The package alone, which is all that the demo needs.
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(CPP) | $(VENV)/.tools
+	$(PIP_INSTALL) -e .
+	touch $@
+
+$(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q scikit-build-core nanobind cmake ninja
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/native -e '.[dev,serve,schema,ray]'
 	touch $@
 
-$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CPP)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/native -e .
+# Its extras, and the tools of the tests.
+$(VENV)/.installed: pyproject.toml | $(VENV)/.built
+	$(PIP_INSTALL) -e '.[dev,serve,schema,pdf,ray]'
 	touch $@
 
 # Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
-cat.jpg: | install
-	$(BIN)/python -c "import skimage.data, PIL.Image; PIL.Image.fromarray(skimage.data.chelsea()).save('$@', quality=95)"
+cat.jpg: | $(VENV)/.built
+	$(BIN)/pip install -q --no-deps --upgrade --target build/photo scikit-image
+	$(BIN)/python -c "import PIL.Image; PIL.Image.open('build/photo/skimage/data/chelsea.png').convert('RGB').save('$@', quality=95)"
+	rm -r build/photo
 
-demo: install cat.jpg
+demo: $(VENV)/.built cat.jpg
 	$(BIN)/rbln compile smolvlm.yaml
 	$(BIN)/rbln run --image cat.jpg $(if $(MAKE_TERMOUT),,</dev/null)
 

@@ -52,5 +52,5 @@ def draw_errors(
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Mean KL from float32")
-    panels[0].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="lower left")
     _save(figure, path)

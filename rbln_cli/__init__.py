@@ -17,13 +17,15 @@ from rbln_cli.version import __version__
 if TYPE_CHECKING:
     from rbln_cli.api import compile, load, push
     from rbln_cli.compiler.pipeline import Outcome
+    from rbln_cli.engine.markup.parser import Reasoning
     from rbln_cli.engine.reply import Completion
+    from rbln_cli.engine.reply_stream import ToolCall
     from rbln_cli.hub.push import Pushed
     from rbln_cli.tasks.answer import Answerer
     from rbln_cli.tasks.base.conversation import Chat
     from rbln_cli.tasks.base.encoder import Encoded
-    from rbln_cli.tasks.base.generator import Stream
     from rbln_cli.tasks.base.request import Request
+    from rbln_cli.tasks.base.streams import AsyncStream, Stream
     from rbln_cli.tasks.chat import Forward, Model
     from rbln_cli.tasks.classify import Classifier
     from rbln_cli.tasks.depth import DepthEstimator
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Answerer",
     "ArtifactError",
+    "AsyncStream",
     "Chat",
     "Classifier",
     "Completion",
@@ -49,12 +52,14 @@ __all__ = [
     "PromptTooLongError",
     "Pushed",
     "RblnError",
+    "Reasoning",
     "RecipeError",
     "Request",
     "RequestError",
     "Retriever",
     "Stream",
     "Summarizer",
+    "ToolCall",
     "__version__",
     "compile",
     "load",
@@ -79,8 +84,12 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
                 import rbln_cli.tasks.base.conversation as module
             case "Encoded":
                 import rbln_cli.tasks.base.encoder as module
-            case "Stream":
-                import rbln_cli.tasks.base.generator as module
+            case "AsyncStream" | "Stream":
+                import rbln_cli.tasks.base.streams as module
+            case "Reasoning":
+                import rbln_cli.engine.markup.parser as module
+            case "ToolCall":
+                import rbln_cli.engine.reply_stream as module
             case "Request":
                 import rbln_cli.tasks.base.request as module
             case "Forward" | "Model":

@@ -35,7 +35,7 @@ def compile(
     dry_run: bool = False,
     progress: Progress = SILENT,
 ) -> "Outcome":
-    """Compiles a recipe file or a shipped recipe, unless its artifact is up to date.
+    """Compiles a recipe, a shipped one or a checkpoint, unless its artifact is up to date.
 
     `overrides` are the command's `--set`: `{"quantization.weights": "int8"}`, or `key=value` texts.
     """
@@ -48,7 +48,9 @@ def compile(
     _check_progress(progress)
     flags = {"output": output and os.fspath(output), "target": target}
     flags = {key: value for key, value in flags.items() if value}
-    resolved = refs.read_recipe(recipe, _assignments(overrides) + _assignments(flags))
+    resolved = refs.read_recipe(
+        recipe, _assignments(overrides) + _assignments(flags), progress, force
+    )
     return compile_recipe(resolved, force, dry_run, progress)
 
 
@@ -62,8 +64,8 @@ def load(
     timeout: int | None = None,
     progress: Progress = SILENT,
 ) -> "AnyModel":
-    """Opens an artifact. A recipe is compiled first, if its artifact is missing or stale, and
-    `hf:org/name[@revision]` is downloaded.
+    """Opens an artifact. A recipe or a checkpoint is compiled first, if its artifact is missing
+    or stale, and `hf:org/name[@revision]` is downloaded.
 
     Its class follows the artifact's task: `Model` for chat, `Embedder` for embed, and so on.
     `threads` is for cpu, `device` for cuda, and it and the next three for npu. A target refuses

@@ -1,4 +1,4 @@
-"""Resolves a REF: an artifact folder, a recipe, a shipped recipe's name, `hf:org/name`, or none."""
+"""Resolves a REF: an artifact, a recipe or a shipped one, a checkpoint, `hf:org/name`, or none."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rbln_cli import targets
+from rbln_cli import model_names, targets
 from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
 from rbln_cli.artifact.reader import Artifact, Snapshot
@@ -23,9 +23,16 @@ Ref = str | os.PathLike[str]
 COMPILE_ATTEMPTS = 5
 
 
-def read_recipe(name: Ref, assignments: Sequence[str] = ()) -> "Recipe":
+def read_recipe(
+    name: Ref, assignments: Sequence[str] = (), progress: Progress = SILENT, anew: bool = False
+) -> "Recipe":
+    """A checkpoint gets settings that suit this machine. `anew` chooses them again."""
     from rbln_cli.recipe.load import find_recipe, load_recipe
 
+    if checkpoint := model_names.parse(name):
+        recipe = checkpoint.recipe(assignments, progress, anew)
+        progress.note(checkpoint.describe(recipe))
+        return recipe
     return load_recipe(find_recipe(name), assignments, targets.automatic)
 
 
@@ -38,7 +45,13 @@ def open_artifact(
     """`compile` is called with a recipe whose artifact is missing or stale. `needs_manifest`
     refuses a folder that optimum-rbln made."""
     found = _resolve(ref, progress)
-    if isinstance(found, Path):
+    if isinstance(found, model_names.ModelName):
+        recipe, was_compiled = found.recipe((), progress, anew=False), list[object]()
+        name = found.given
+        artifact = open_compiled(recipe, name, lambda: was_compiled.append(compile(name)), progress)
+        if not was_compiled:  # a compile has said this already
+            progress.note(found.describe(recipe))
+    elif isinstance(found, Path):
         artifact = Artifact(found) if needs_manifest else _open_folder(found)
     else:
         name, recipe = found
@@ -50,11 +63,15 @@ def open_artifact(
 def find_artifact(ref: Ref | None, progress: Progress = SILENT) -> Path:
     """The artifact's folder as it stands, for a command that never compiles."""
     found = _resolve(ref, progress)
+    if isinstance(found, model_names.ModelName):
+        return _recipe_output(found.given, found.bare_recipe(), SILENT)
     return found if isinstance(found, Path) else _recipe_output(*found, progress)
 
 
-def _resolve(ref: Ref | None, progress: Progress) -> "Path | tuple[str, Recipe]":
-    """An artifact's folder, or a recipe with its name."""
+def _resolve(
+    ref: Ref | None, progress: Progress
+) -> "Path | model_names.ModelName | tuple[str, Recipe]":
+    """An artifact's folder, a checkpoint, or a recipe with its name."""
     if isinstance(ref, Snapshot):
         return ref
     ref = ref or os.environ.get("RBLN_ARTIFACT")
@@ -67,6 +84,8 @@ def _resolve(ref: Ref | None, progress: Progress) -> "Path | tuple[str, Recipe]"
         return last
     path = user_path(ref, ArtifactError)
     recover(path)
+    if checkpoint := model_names.parse(ref):
+        return checkpoint
     if path.is_dir():
         return path
     if os.fspath(ref).startswith(pull.PREFIX) and not path.exists():

@@ -4,15 +4,18 @@ A new setting is a field of `Sampling`, and its line in `SamplingFields` for typ
 recipe key, the flag, the chat's /set and the server's field are all made from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from rbln_cli.errors import RequestError
+from rbln_cli.textfile import parse_json
 
-MAX_LOGPROBS = 1 << 20
+MAX_LOGPROBS, MAX_BIASES = 1 << 20, 1024
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+TokenId = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]  # as a key of JSON
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -42,6 +45,18 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
         Annotated[float, Meta(ge=1e-6, le=1e6)] | None,
         Meta(description="Above 1, discourages tokens already in the prompt or the reply."),
     ] = None
+    presence_penalty: Annotated[
+        Annotated[float, Meta(ge=-2, le=2)] | None,
+        Meta(description="Is taken from the logit of each token that the reply already has."),
+    ] = None
+    frequency_penalty: Annotated[
+        Annotated[float, Meta(ge=-2, le=2)] | None,
+        Meta(description="Is taken from a token's logit for each time that the reply has it."),
+    ] = None
+    logit_bias: Annotated[
+        Annotated[dict[TokenId, Bias], Meta(max_length=MAX_BIASES)] | None,
+        Meta(description="What to add to some tokens' logits, by their ids."),
+    ] = None
     seed: Annotated[int | None, Meta(description="Makes sampling repeatable.")] = None
     stop: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...] | None,
@@ -58,6 +73,16 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
         Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None,
         Meta(description="Add to the JSON each token's log-probability, and this many likeliest."),
     ] = None
+    think: Annotated[
+        bool | None,
+        Meta(description="Turn thinking on or off, and keep it apart from the reply's text."),
+    ] = None
+    chat_template_kwargs: Annotated[
+        dict[str, Any] | None, Meta(description="Variables for the chat template.")
+    ] = None
+    keep_special_tokens: Annotated[
+        bool | None, Meta(description="Show special tokens in the reply, as document models need.")
+    ] = None
 
 
 class SamplingFields(TypedDict, total=False):
@@ -69,11 +94,17 @@ class SamplingFields(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     speculate: bool | None
     logprobs: int | None
+    think: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    keep_special_tokens: bool | None
 
 
 class Search(Sampling, frozen=True, kw_only=True):
@@ -112,19 +143,29 @@ class SearchFields(SamplingFields, total=False):
 SettingsT = TypeVar("SettingsT", bound=Sampling)
 SAMPLING_KEYS = Sampling.__struct_fields__
 SEARCH_KEYS = Search.__struct_fields__[len(SAMPLING_KEYS) :]
+CHAT_KEYS = (  # which a summary refuses
+    *("presence_penalty", "frequency_penalty", "logit_bias"),
+    *("think", "chat_template_kwargs", "keep_special_tokens"),
+)
 SETTING_TYPES = {field.name: field.type for field in msgspec.structs.fields(Search)}
+_MAPPINGS = ("logit_bias", "chat_template_kwargs")
 
 
 def parse_setting(key: str, value: Any) -> Any:
-    """Checks a value that a user wrote. Numbers may be quoted, and `stop` may be one string."""
+    """Checks a value that a user wrote. Numbers may be quoted, `stop` may be one string, and a
+    mapping may be JSON text."""
     if key == "stop" and isinstance(value, str):
         value = [value]
+    elif key in _MAPPINGS and isinstance(value, str):
+        value = parse_json(value, key, RequestError)
+    elif key in _MAPPINGS and isinstance(value, Mapping):
+        value = {str(name): item for name, item in value.items()}
     elif hasattr(value, "item"):  # a numpy or torch scalar
         value = value.item()
     try:
         return msgspec.convert(value, SETTING_TYPES[key], strict=False)
     except msgspec.ValidationError as error:
-        raise RequestError(f"{key} cannot be {value!r}: {explain(error)}") from None
+        raise RequestError(f"{key} cannot be {value!r:.200}: {explain(error)}") from None
 
 
 def resolve_sampling(checkpoint: SettingsT, do_sample: bool, *layers: Sampling) -> SettingsT:
@@ -140,6 +181,16 @@ def resolve_sampling(checkpoint: SettingsT, do_sample: bool, *layers: Sampling) 
     return msgspec.structs.replace(checkpoint, **overrides)
 
 
+def template_variables(*layers: Sampling) -> dict[str, Any]:
+    """Each layer adds to those before it. `think` is short for one variable."""
+    variables: dict[str, Any] = {}
+    for layer in layers:
+        variables |= layer.chat_template_kwargs or {}
+        if layer.think is not None:
+            variables["enable_thinking"] = layer.think
+    return variables
+
+
 def explain(fault: msgspec.ValidationError) -> str:
     """msgspec's message, in words that suit someone who wrote YAML, JSON or a flag."""
     message = str(fault).split(" - at ")[0].split(", got")[0].replace(" | null", "")
@@ -149,6 +200,7 @@ def explain(fault: msgspec.ValidationError) -> str:
         ("str", "text"),
         ("bool", "true or false"),
         ("array", "a list"),
+        ("object", "a mapping"),
     ):
         message = message.replace(f"`{name}`", words)
     return message[0].lower() + message[1:]

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -11,6 +12,7 @@ from typing import Any, BinaryIO, TextIO
 from rbln_cli.errors import RblnError, RequestError
 
 PATH_BYTES, NAME_BYTES = 4000, 255
+PIECE_CHARACTERS = 1 << 16
 # Ranges of code points. The alphabets are those whose high byte in UTF-16 is a control character.
 _ALPHABETS = ((0x370, 0x6FF), (0xE00, 0xE7F))
 _KANA, _IDEOGRAPHS = ((0x3041, 0x30FF),), ((0x4E00, 0x9FFF),)
@@ -74,15 +76,33 @@ def is_valid(text: str) -> bool:
 def read_stream(stream: BinaryIO, name: str, limit: int, error: type[RblnError] = RblnError) -> str:
     decoder = as_text(stream, keep_open=True)
     text = decoder.read(limit + 1)
-    if text.startswith("%PDF-"):
-        raise error(f"{name} is a PDF, not text; extract its text first, as pdftotext does")
-    if len(text) > limit:
+    if len(text) > limit and not text.startswith("%PDF-"):
         raise error(f"{name} is longer than the limit of {limit:,} characters")
+    _check_text(text, name, decoder.encoding, error)
+    return text
+
+
+def read_pieces(path: Path, error: type[RblnError] = RequestError) -> Iterator[str]:
+    """A file of any length, a piece at a time."""
+    try:
+        with as_text(path.open("rb")) as decoder:
+            encoding: str | None = decoder.encoding
+            while piece := decoder.read(PIECE_CHARACTERS):
+                _check_text(piece, str(path), encoding, error)
+                encoding = None
+                yield piece
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause.strerror}") from None
+
+
+def _check_text(text: str, name: str, encoding: str | None, error: type[RblnError]) -> None:
+    """`encoding` is given only with a file's start."""
+    if encoding and text.startswith("%PDF-"):
+        raise error(f"{name} is a PDF, not text; give it to `rbln run --file`, or use pdftotext")
     if not is_valid(text) or "\0" in text:
         raise error(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8")
-    if _is_ambiguous(text[:256], decoder.encoding):
+    if encoding and _is_ambiguous(text[:256], encoding):
         raise error(f"{name} seems to be UTF-16 with no BOM; save it as UTF-8, or with a BOM")
-    return text
 
 
 def _is_ambiguous(start: str, encoding: str) -> bool:

@@ -15,6 +15,10 @@ _NEWER_KINDS = {
     *("lookup", "mask_rows", "scale", "clamp", "merge_rows", "slice_heads"),
     *("causal_convolution", "gated_delta", "experts"),
 }
+_NEWER_SETTINGS = {
+    *("presence_penalty", "frequency_penalty", "logit_bias"),
+    *("think", "chat_template_kwargs", "keep_special_tokens"),
+}
 _NEWER_OPERANDS = {
     "add_positions": {"factors", "stride"},
     "rotary_angles": {"scale"},
@@ -33,6 +37,7 @@ def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
         or not embedding.include_prompt
         or any(adapter.has_chat_format for adapter in manifest.adapters.values())
         or any(module.budget for module in manifest.modules.values())
+        or not _NEWER_SETTINGS.isdisjoint(manifest.recipe.get("generation", ()))
         or (manifest.vision and manifest.vision.patches)
         or (manifest.decoder and manifest.decoder.position_axes > 1)
         or (manifest.decoder and manifest.decoder.caches != _caches(manifest))

@@ -13,20 +13,25 @@ from typing import Any
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import keep
 
-_FOLDER = Path("artifacts/.rbln")
+FOLDER = Path("artifacts/.rbln")
 # File times tick coarsely. A file changed this recently could change again and look the same.
 _SETTLED_NS = 50_000_000
 
 
 def last_artifact() -> Path | None:
-    path = _read(_FOLDER / "last.json").get("artifact")
+    path = _read(FOLDER / "last.json").get("artifact")
     return Path(path) if isinstance(path, str) else None
 
 
 def remember_artifact(path: Path) -> None:
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
-    keep(_FOLDER / "last.json", json.dumps({"artifact": str(path)}))
+    keep(FOLDER / "last.json", json.dumps({"artifact": str(path)}))
+
+
+def forget_artifact(path: Path) -> None:
+    if (last := last_artifact()) and last.resolve() == path:
+        keep(FOLDER / "last.json", "{}")
 
 
 def settle() -> None:
@@ -35,7 +40,7 @@ def settle() -> None:
 
 
 def hash_files(
-    paths: Iterable[Path], progress: Progress = SILENT, folder: Path = _FOLDER
+    paths: Iterable[Path], progress: Progress = SILENT, folder: Path = FOLDER
 ) -> dict[Path, str]:
     """Each file's SHA-256. A file is read only if its size, times or inode have changed since
     they were recorded in `folder`."""

@@ -97,22 +97,48 @@ def check_replaceable(path: Path) -> None:
         return
     if not path.is_dir():
         raise ArtifactError(f"{path} is a file; choose another output folder")
-    try:
-        listed = listed_files((path / MANIFEST).read_bytes())
-    except OSError:
-        listed = None
+    listed, others = _contents(path)
     if listed is None and any(entry.name not in _IGNORED for entry in path.iterdir()):
         raise ArtifactError(
             f"{path} exists and is not an artifact, so it is left alone; choose another output, "
             "or remove it yourself"
         )
-    files = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _IGNORED)
-    names = {file.relative_to(path).as_posix() for file in files}
-    if others := names - {MANIFEST, *(listed or ())}:
+    if others:
         raise ArtifactError(
             f"{path} holds files that a compile did not write and would remove: "
             f"{listing(others)}; move them, or choose another output"
         )
+
+
+def check_removable(path: Path) -> None:
+    listed, others = _contents(path)
+    if listed is None:
+        raise ArtifactError(f"{path} is not an artifact, so it is left alone")
+    if others:
+        raise ArtifactError(
+            f"{path} holds files that a compile did not write: {listing(others)}; move them first"
+        )
+    if Path.cwd().is_relative_to(path):
+        raise ArtifactError(f"{path} holds the current directory; leave it first")
+
+
+def remove(path: Path, progress: Progress) -> None:
+    """The folder is moved away in one step, and `locked` clears it up."""
+    with locked(path, progress):
+        check_removable(path)
+        path.rename(_beside(path, "new"))
+
+
+def _contents(path: Path) -> tuple[Iterable[str] | None, set[str]]:
+    """The files that its manifest lists, or None if it has none; and the files that it does not."""
+    try:
+        listed = listed_files((path / MANIFEST).read_bytes())
+    except OSError:
+        listed = None
+    if listed is None:
+        return None, set()
+    files = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _IGNORED)
+    return listed, {file.relative_to(path).as_posix() for file in files} - {MANIFEST, *listed}
 
 
 class Staging:

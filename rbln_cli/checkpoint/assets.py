@@ -47,12 +47,16 @@ def collect(source: Source, config: Any, recipe: Recipe, model: TorchModel) -> d
         return files
     if any(source.has(name) for name in TOKENIZER_FILES):
         files |= _tokenizer_files(source, vision)
-    if template := chat_format.read(source, has_processor=bool(vision)).template:
+    chat = chat_format.read(source, has_processor=bool(vision))
+    templates = {chat_format.TEMPLATE: chat.template, chat_format.TOOL_TEMPLATE: chat.tool_template}
+    for name, template in templates.items():
+        if not template:
+            break
         try:
             ChatTemplate(template, {})
         except ValueError as error:
             raise RecipeError(f"the chat template of {source.name} is broken: {error}") from None
-        files["chat_template.jinja"] = template
+        files[name] = template
     return files
 
 

@@ -63,6 +63,11 @@ class Source(TextFiles):
     def weight_files(self) -> list[str]:
         return _weight_files(self.folder.names)
 
+    def weights_bytes(self) -> int:
+        """Before they are fetched."""
+        assert self.listing
+        return self.listing.size_bytes(_weight_files(self.listing.names))
+
     @cached_property
     def family(self) -> Family:
         if not self.has("config.json"):
@@ -127,7 +132,10 @@ def find_source(recipe: Recipe, progress: Progress = SILENT) -> Source:
 def fetch_weights(source: Source, progress: Progress = SILENT) -> Source:
     """The same checkpoint, at the same commit, with its weight files too."""
     assert source.listing
-    names = source.folder.names + _weight_files(source.listing.names)
+    weights = _weight_files(source.listing.names)
+    if isinstance(source.listing, hub.Repository):
+        source.listing.announce(weights, progress)
+    names = source.folder.names + weights
     return Source(source.name, _download(source.listing, names, progress), source.task)
 
 

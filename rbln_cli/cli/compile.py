@@ -13,7 +13,7 @@ def compile(
         str,
         typer.Argument(
             metavar="RECIPE",
-            help="A YAML file, or the name of a shipped recipe.",
+            help="A YAML file, a shipped recipe's name, or a checkpoint's hub id or folder.",
             autocompletion=options.complete_ref,
         ),
     ],
@@ -37,11 +37,12 @@ def compile(
     json: options.Json = False,
 ) -> None:
     """Compile a recipe into a self-contained artifact."""
-    from rbln_cli import api, refs
+    from rbln_cli import api, model_names, refs
     from rbln_cli.cli.inspect import print_summary
     from rbln_cli.recipe.load import find_recipe
 
-    print_note(f"Using the recipe {refs.display_path(find_recipe(recipe))}")
+    if not model_names.parse(recipe):
+        print_note(f"Using the recipe {refs.display_path(find_recipe(recipe))}")
     started = time.monotonic()
     outcome = api.compile(
         recipe,

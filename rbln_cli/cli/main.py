@@ -8,7 +8,21 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from rbln_cli.cli import bench, compile, doctor, inspect, push, run, schema, serve, verify
+from rbln_cli.cli import (
+    bench,
+    compile,
+    doctor,
+    eval,
+    init,
+    inspect,
+    list,
+    push,
+    rm,
+    run,
+    schema,
+    serve,
+    verify,
+)
 from rbln_cli.cli.common import interrupt, options
 from rbln_cli.cli.common.terminal import print_error
 from rbln_cli.errors import RblnError
@@ -30,7 +44,11 @@ for command in (
     inspect.inspect,
     bench.bench,
     verify.verify,
+    eval.eval,
     serve.serve,
+    init.init,
+    list.list,
+    rm.rm,
     push.push,
     doctor.doctor,
     schema.schema,

@@ -19,22 +19,37 @@ if TYPE_CHECKING:
 def run(
     ref: options.Ref = None,
     prompt: Annotated[
-        str | None, option("Answer this once.", "--prompt", "-p", metavar="TEXT")
+        str | None,
+        option(
+            "Answer this once; with --input, each line's default.", "--prompt", "-p", metavar="TEXT"
+        ),
     ] = None,
-    image: options.Images = None,
+    image: Annotated[
+        list[str] | None,
+        option("An image, or a PDF's or TIFF's pages; - is stdin. Repeatable.", metavar="FILE"),
+    ] = None,
     max_image_tokens: Annotated[
         int | None,
         option("The most tokens for each image, where images keep their shape.", metavar="N"),
     ] = None,
     file: Annotated[
         list[str] | None,
-        option("A text file to work on; - is stdin. Repeatable.", "--file", metavar="FILE"),
+        option("A text file or PDF to work on; - is stdin. Repeatable.", "--file", metavar="FILE"),
+    ] = None,
+    pages: Annotated[
+        str | None, option("Only these pages of each PDF or TIFF.", metavar="1-3,7")
     ] = None,
     system: Annotated[str | None, option("The system prompt.", metavar="TEXT")] = None,
     adapter: options.Adapter = None,
     raw: Annotated[bool, option("Skip the chat template, and continue the text.", "--raw")] = False,
     json_schema: Annotated[
         str | None, option("Reply with JSON that fits this JSON Schema.", metavar="FILE")
+    ] = None,
+    tools: Annotated[
+        str | None, option("Offer the tools in this JSON file. None is ever run.", metavar="FILE")
+    ] = None,
+    tool_choice: Annotated[
+        str | None, option("auto, none, required, or the tool to call.", metavar="NAME")
     ] = None,
     text: Annotated[
         list[str] | None,
@@ -53,8 +68,13 @@ def run(
         bool, option("Print what the model would be given, and run nothing.", "--show-prompt")
     ] = False,
     input: Annotated[
-        str | None, option("Answer each line of a JSON Lines file; - is stdin.", metavar="FILE")
+        str | None,
+        option(
+            "Answer each line of a JSON Lines file, or each image in a folder; - is stdin.",
+            metavar="FILE",
+        ),
     ] = None,
+    csv: Annotated[bool, option("With --input: write CSV, a row for each line.", "--csv")] = False,
     output: Annotated[
         Path | None, option("Write the result to this file.", "--output", "-o", metavar="FILE")
     ] = None,
@@ -83,16 +103,19 @@ def run(
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
     than chat takes --text, --file or --image.
     """
-    from rbln_cli import api
+    from rbln_cli import api, platform
     from rbln_cli.cli.common import attachments, stdin
     from rbln_cli.cli.common.encode import run_encoder
     from rbln_cli.cli.common.generate import run_chat
     from rbln_cli.cli.common.overwrite import check_output
     from rbln_cli.tasks import find_task
-    from rbln_cli.tasks.base.request import parse_request
+    from rbln_cli.tasks.base.request import inlined, parse_request
     from rbln_cli.tasks.chat import Model
 
     # 1. The flags become a request. Their errors come before any compile or load.
+    if sum(names.count("-") for names in (image or [], file or [], [input])) > 1:
+        raise RequestError("standard input can be read only once; name a file for all but one")
+    image = [str(platform.STDIN) if name == "-" else name for name in image or ()]
     flags = _given(
         prompt=prompt,
         text=text,
@@ -104,19 +127,21 @@ def run(
         adapter=adapter,
         truncate=truncate or None,
         json_schema=json_schema,
+        tools=tools,
+        tool_choice=tool_choice,
+        pages=pages,
         **sampling,
     )
     request = parse_request(flags)
-    if json_schema is not None:  # a batch's journal hashes the schema itself, and /save saves it
-        flags["json_schema"] = request.json_schema
-    if input is not None and (prompt is not None or show_prompt):
-        raise RequestError(
-            "--input holds the prompts, so it goes with neither -p nor --show-prompt"
-        )
-    if input == "-" and "-" in (file or ()):
-        raise RequestError(
-            "standard input can be read only once; name a file for --input or --file"
-        )
+    flags = inlined(flags, request)  # a batch's journal hashes them, and /save saves them
+    if input is not None and show_prompt:
+        raise RequestError("--input holds the prompts, so it does not go with --show-prompt")
+    if pages is not None and not (image or file or input):
+        raise RequestError("--pages chooses from a PDF or a TIFF; give one with --file or --image")
+    if csv and input is None:
+        raise RequestError("--csv is for a batch; pass --input FILE")
+    if csv and (json or "logprobs" in flags):
+        raise RequestError("--csv has no room for what --json or --logprobs gives; drop one")
     if "logprobs" in flags and not json and input is None:
         raise RequestError("--logprobs adds to the JSON record; pass --json as well")
     if input is None and (resume or ray is not None):
@@ -124,8 +149,8 @@ def run(
     if workers is not None and (ray is None or workers < 1):
         raise RequestError("--workers takes a number from 1, and goes with --ray")
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
-    files = attachments.read_files(file or [])
-    paths = [name for name in (*(image or ()), *(file or ()), json_schema, input) if name]
+    files = attachments.read_files(file or [], request.pages)
+    paths = [name for name in (*image, *(file or ()), json_schema, tools, input) if name]
     stdin_is_taken = "-" in (input, *(file or ())) or any(map(stdin.is_named_by, paths))
     if ray is not None:
         require_extra("ray", "--ray", "ray", "pyarrow", "pandas")
@@ -138,11 +163,11 @@ def run(
         task = find_task(artifact.manifest.task)
         _check_flags(task, [*flags, *_given(show_prompt=show_prompt or None, file=file)], ref)
         check_output(output, paths, ref, adapter, artifact)
-        if file_fields := attachments.as_fields(files, task, flags):
+        if file_fields := task.file_fields(files, request.text, "context" in flags):
             flags |= file_fields
             request = parse_request(file_fields, request)
         elif files and input is not None:
-            raise RequestError("--input holds the prompts, so put the text of --file in its lines")
+            raise RequestError("--input holds the prompts, so name the file in each line's `files`")
         if ray is None:
             request = model.prepare_defaults(request)  # before standard input is waited for
 
@@ -161,7 +186,7 @@ def run(
 
             # Records on the screen are progress enough, and a bar would cut through them.
             has_bars = str(output or "-") != "-" or not sys.stdout.isatty()
-            batch = Batch(artifact, input, output, flags, resume, TerminalProgress(has_bars))
+            batch = Batch(artifact, input, output, flags, resume, TerminalProgress(has_bars), csv)
             if ray is None:
                 failed = batch.run(model, request)
             else:
@@ -179,7 +204,7 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 def _check_flags(task: "Task", given: list[str], ref: str | None) -> None:
-    known = {*task.fields, "adapter", "show_prompt" if task.name == "chat" else "truncate"}
+    known = {*task.fields, "adapter", "pages", "show_prompt" if task.name == "chat" else "truncate"}
     if known & {"prompt", "text"}:
         known.add("file")
     for key in given:

@@ -1,5 +1,6 @@
 import ipaddress
-from typing import Annotated
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,9 +10,14 @@ from rbln_cli.cli.common.terminal import print_note
 from rbln_cli.errors import RblnError, require_extra
 from rbln_cli.server.limits import MAX_QUEUE
 
+if TYPE_CHECKING:
+    from rbln_cli.tasks.base.model import LoadedModel
+    from rbln_cli.tasks.chat import Model
+    from rbln_cli.tasks.embed import Embedder
+
 
 def serve(
-    ref: options.Ref = None,
+    refs: options.Refs = None,
     host: Annotated[
         str, option("The address to listen on. Default: 127.0.0.1.", "--host", metavar="HOST")
     ] = "127.0.0.1",
@@ -31,7 +37,8 @@ def serve(
         ),
     ] = None,
     model_name: Annotated[
-        str | None, option("What clients call it. Default: the artifact's name.", metavar="NAME")
+        list[str] | None,
+        option("What clients call each REF. Default: its artifact's name.", metavar="NAME"),
     ] = None,
     max_queue: Annotated[
         int,
@@ -59,38 +66,28 @@ def serve(
     activate_profiler: options.ActivateProfiler = None,
     timeout: options.Timeout = None,
 ) -> None:
-    """Serve an artifact to clients of OpenAI's protocol.
+    """Serve artifacts to clients of OpenAI's protocol.
 
-    Its task must be chat, embed or classify. SIGTERM lets running requests finish; Ctrl-C stops
-    at once.
+    Each one's task must be chat, embed or classify. SIGTERM lets running requests finish; Ctrl-C
+    stops at once.
     """
     require_extra("serve", "rbln serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from rbln_cli.server import app, origins
-    from rbln_cli.server.service import Service
+    from rbln_cli.server.service import Service, served_names
     from rbln_cli.tasks.chat import Model
-    from rbln_cli.tasks.embed import Embedder
 
     api_key = api_key and api_key.strip()
     if api_key == "":
         raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
     allowed = [origins.parse_origin(origin) for origin in allow_origin or ()]
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
-    with app.bind(host, port) as listener, options.load_model(ref, runtime) as model:
-        advice = "use `rbln run --input -`, which answers each line as it comes"
-        if not isinstance(model, Model | Embedder):
-            task = model.task.name
-            raise RblnError(f"OpenAI's protocol has no route for the task {task}; {advice}")
-        if truncate and isinstance(model, Model):
+    names = _model_names(model_name or [], len(refs or [None]))
+    with app.bind(host, port) as listener, ExitStack() as stack:
+        models = list(map(_servable, options.load_models(refs, runtime, stack)))
+        if truncate and all(isinstance(model, Model) for model in models):
             raise RblnError("--truncate cuts inputs to embed, and this model writes text; drop it")
-        if isinstance(model, Embedder) and not model.manifest.text:
-            raise RblnError(
-                f"this model embeds only images, and OpenAI's protocol sends only text; {advice}"
-            )
-        name = model_name or model.artifact.name
-        if name in model.manifest.adapters:
-            raise RblnError(f"an adapter is called '{name}' too; choose another --model-name")
-        for adapter in model.manifest.adapters:
-            model.adapters.find(adapter)
+        names = names or [model.artifact.name for model in models]
+        service = Service(served_names(list(zip(names, models, strict=True))), truncate)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             print_note(
@@ -100,12 +97,36 @@ def serve(
             print_note(
                 "warning: any web page may use this server; name an origin, or set --api-key"
             )
-        if isinstance(model, Model) and model.runner.batch_size == 1:
+        if any(isinstance(model, Model) and model.runner.batch_size == 1 for model in models):
             print_note(
                 "Replies take turns, one at a time; compile with --set batch_size=8 for more"
             )
         url_host = f"[{address}]" if ":" in address else address
-        banner = f"Serving {name} at http://{url_host}:{port}/v1"
-        service = Service(model, name, truncate)
+        banner = f"Serving {', '.join(names)} at http://{url_host}:{port}/v1"
         routes = app.make_app(service, api_key, max_queue, allowed, lambda: print_note(banner))
         app.run(routes, listener)
+
+
+def _model_names(given: list[str], count: int) -> list[str]:
+    if count == 1 and len(given) > 1:
+        print_note(f"--model-name takes one value and was given {len(given)}; the last is used")
+    elif given and len(given) != count:
+        raise RblnError(f"give --model-name once for each of the {count} REFs, or not at all")
+    return given[-count:] if all(given[-count:]) else []
+
+
+def _servable(model: "LoadedModel[Any]") -> "Model | Embedder":
+    """Its adapters are read now, so that a damaged one stops the server before it starts."""
+    from rbln_cli.tasks.chat import Model
+    from rbln_cli.tasks.embed import Embedder
+
+    advice = "use `rbln run --input -`, which answers each line as it comes"
+    if not isinstance(model, Model | Embedder):
+        raise RblnError(f"OpenAI's protocol has no route for the task {model.task.name}; {advice}")
+    if isinstance(model, Embedder) and not model.manifest.text:
+        raise RblnError(
+            f"this model embeds only images, and OpenAI's protocol sends only text; {advice}"
+        )
+    for adapter in model.manifest.adapters:
+        model.adapters.find(adapter)
+    return model

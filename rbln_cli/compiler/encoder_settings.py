@@ -17,7 +17,7 @@ from rbln_cli.models.family import PatchEncoder, TorchModel
 from rbln_cli.prompt.images.processors import make_image_processor
 from rbln_cli.prompt.images.processors.base import PatchProcessor, final_size
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.sampling import SEARCH_KEYS
+from rbln_cli.sampling import CHAT_KEYS, SEARCH_KEYS
 
 # Tokens in an encoder's step. On a CPU, more would push its activations out of the caches.
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
@@ -103,6 +103,9 @@ def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
     search_keys = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
     if is_chat(model) and search_keys:
         errors.append(f"generation.{search_keys[0]} is for the task summarize; remove it")
+    chat_keys = [key for key in CHAT_KEYS if getattr(recipe.generation, key, None) is not None]
+    if model.decoder and model.text and chat_keys:
+        errors.append(f"generation.{chat_keys[0]} is for the task chat; remove it")
     if model.decoder and len(recipe.buckets or ()) > 1:
         length = recipe.max_seq_len
         errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")

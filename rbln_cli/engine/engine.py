@@ -98,6 +98,7 @@ class Engine:
             return
         salt = job.lora.digests["decoder"] if job.lora else bytes(32)
         seq = Sequence(token_ids, salt if job.use_caches else os.urandom(32), group=job.group)
+        seq.is_reusable = job.is_reusable
         seq.max_cached_tokens = min(job.output_positions, default=None)
         if job.group:  # only a server groups its jobs, so that clients share each step
             seq.max_prefill_tokens = self._max_prefill_tokens

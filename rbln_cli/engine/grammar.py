@@ -1,4 +1,4 @@
-"""Structured output: holds a reply to a JSON Schema, by token masks from `matcher.py`."""
+"""Holds a reply to a JSON Schema, or its calls to their tools, by token masks from `matcher.py`."""
 
 import json
 import os
@@ -11,8 +11,10 @@ from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec import to_builtins
 
 from rbln_cli.engine.job import Floats
+from rbln_cli.engine.markup.format import ReplyFormat
 from rbln_cli.errors import RequestError, require_extra
 
 if TYPE_CHECKING:
@@ -72,7 +74,8 @@ class _Process:
 class Constraint:
     """One reply's grammar state. At the first token it forks a process from the schema's."""
 
-    def __init__(self, compiled: _Process, mask: bytes) -> None:
+    def __init__(self, compiled: _Process, mask: bytes, subject: str) -> None:
+        self._subject = subject
         self._process: _Process | None = compiled
         self._mask = mask
         self._has_forked = self._is_pending = False
@@ -95,7 +98,7 @@ class Constraint:
         return not (self._is_pending and self._process) or self._process.connection.poll(seconds)
 
     def accept_token(self, token: int) -> bool:
-        """Returns True once the JSON value is complete, and nothing can be added to it."""
+        """Returns True once the reply is complete, and nothing can be added to it."""
         if not self._is_pending:
             self.send_token(token)
         assert self._process
@@ -105,7 +108,7 @@ class Constraint:
         except ValueError as error:
             self.close()
             raise RequestError(
-                f"the JSON Schema could not be followed: {error}; simplify that part"
+                f"{self._subject} could not be followed: {error}; simplify that part"
             ) from None
         return not self._mask
 
@@ -118,7 +121,7 @@ class GrammarCompiler:
 
     def __init__(self, definition: str, vocab_size: int, end_ids: Sequence[int]) -> None:
         """`definition` is a tokenizer.json, and `vocab_size` covers it and the logits."""
-        require_extra("schema", "a JSON Schema", "llguidance", "jsonschema")
+        require_extra("schema", "a JSON Schema or a tool", "llguidance", "jsonschema")
         process = self._vocabulary = _start_matcher()
         process.send(definition, vocab_size, list(end_ids), MEMORY_BYTES)
         try:
@@ -133,15 +136,12 @@ class GrammarCompiler:
         return self._vocabulary.has_ended
 
     def _compile(self, schema: str) -> tuple[_Process, bytes]:
-        """The schema's process, and the mask of the first token."""
+        """The schema's process, and the mask of the first token. Raises ValueError."""
         started, compiled = time.monotonic(), self._cache.get(schema)
         if compiled is None or compiled[0].has_ended:
             process = self._vocabulary.fork()
             process.send(schema, COMPILE_SECONDS)
-            try:
-                compiled = process, process.receive()
-            except ValueError as error:
-                raise _unsupported(str(error)) from None
+            compiled = process, process.receive()
         with self._lock:
             if time.monotonic() - started > SLOW_COMPILE_SECONDS:
                 self._cache.pop(self._slow_schema, None)
@@ -152,18 +152,27 @@ class GrammarCompiler:
                 del self._cache[next(iter(self._cache))]
         return compiled
 
-    def constraint(self, schema: Mapping[str, Any]) -> Constraint:
+    def constraint(
+        self, schema: Mapping[str, Any] | None, format: ReplyFormat | None = None
+    ) -> Constraint:
+        """With a `format`, the schema is for the reply's content."""
+        subject = "a tool's schema" if format and format.tools else "the JSON Schema"
+        if format and format.tools and schema is not None:
+            subject = "the JSON Schema or a tool's"
         try:
-            text = json.dumps(schema, allow_nan=False, default=_as_dict)
+            text = json.dumps([schema, to_builtins(format)], allow_nan=False, default=_as_dict)
         except RecursionError:
-            raise _unsupported("it nests too deeply") from None
+            raise _unsupported(subject, "it nests too deeply") from None
         except (TypeError, ValueError) as error:
             raise RequestError(f"json_schema is not JSON: {error}") from None
-        if len(text) > MAX_SCHEMA_CHARACTERS:
+        if len(text) > MAX_SCHEMA_CHARACTERS + len("[, null]"):
             raise RequestError(
-                f"the JSON Schema is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters"
+                f"{subject} is longer than the limit of {MAX_SCHEMA_CHARACTERS:,} characters"
             )
-        return Constraint(*self._compile(text))
+        try:
+            return Constraint(*self._compile(text), subject)
+        except ValueError as error:
+            raise _unsupported(subject, str(error)) from None
 
 
 def _start_matcher() -> _Process:
@@ -190,5 +199,5 @@ def _as_dict(value: Any) -> dict[Any, Any]:
     return dict(value)
 
 
-def _unsupported(cause: str) -> RequestError:
-    return RequestError(f"the JSON Schema is not supported: {cause}; change or drop that part")
+def _unsupported(subject: str, cause: str) -> RequestError:
+    return RequestError(f"{subject} is not supported: {cause}; change or drop that part")

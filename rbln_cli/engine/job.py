@@ -20,6 +20,7 @@ class Job:
         self.output_positions: Collection[int] = ()  # whose outputs go to `record_outputs`
         self.top_k = 0  # if not 0, it needs only so many of the highest logits to be exact
         self.use_caches, self.speculate = True, False
+        self.is_reusable = True  # if not, its blocks are the first to be used again
         self.is_interactive = True  # false in a batch, where only the time for the whole matters
         self.group = 0  # a group's jobs are served in order, and groups share the engine fairly
         self.token_ids: list[int] = []  # those generated so far

@@ -6,6 +6,7 @@ which forks one for each reply. Each works at a low priority within limits that 
 and ends when its connection closes.
 """
 
+import codecs
 import json
 import os
 import signal
@@ -15,10 +16,15 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from rbln_cli import platform
 from rbln_cli.engine import json_schema
+from rbln_cli.engine.markup.calls import Call
+from rbln_cli.engine.markup.format import ReplyFormat, wrap
+from rbln_cli.engine.markup.grammar import reply_grammar
+from rbln_cli.engine.markup.parser import ReplyParser
 
 NICENESS = 5  # added at each fork
 # A small model that may pad its JSON can do so until the token limit, so the layout is fixed.
@@ -44,6 +50,7 @@ class Vocabulary:
             for token in stored.get("added_tokens") or ()
             if not token["special"] and token["id"] not in end_ids
         }
+        self.added = {token["id"]: token["content"] for token in stored.get("added_tokens") or ()}
         self.tokens = [plain.get(id) or tokenizer.decode_bytes([id]) for id in range(size)]
         self._special = set(filter(tokenizer.is_special_token, range(size))) - plain.keys()
         self.special_token_ids = sorted(self._special)
@@ -54,6 +61,10 @@ class Vocabulary:
             self.ids.setdefault(spelling, []).append(id)
         wrapper: Any = TokenizerWrapper(self)
         self.compiled = LLTokenizer(wrapper, size, self.end_ids, LLTokenizer.json_slices())
+
+    def marked(self, id: int) -> str | bytes:
+        """A special token as a `ReplyParser` reads it, or an ordinary one's bytes."""
+        return wrap(self.added.get(id, "")) if id in self._special else self.tokens[id]
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly this text, even one that a normaliser would change or that
@@ -67,16 +78,19 @@ class Vocabulary:
 class Matcher:
     """One reply's grammar state. Its methods raise ValueError."""
 
-    def __init__(self, vocabulary: Vocabulary, schema: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, schema: Any) -> None:
         self._vocabulary, self._text = vocabulary, bytearray()
-        self._schema = json_schema.normalize(json.loads(schema))
-        self._keys = json_schema.KeyTracker() if "minProperties" in schema else None
-        grammar = LLMatcher.grammar_from_json_schema(json.dumps(self._schema), _LAYOUT, _STRICT)
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
-        self._check()
+        self._schema = json_schema.normalize(schema)
+        text = json.dumps(self._schema)
+        self._keys = json_schema.KeyTracker() if "minProperties" in text else None
+        self._start(LLMatcher.grammar_from_json_schema(text, _LAYOUT, _STRICT))
         if warnings := self._matcher.get_grammar_warnings():
             raise ValueError(warnings[0])
+
+    def _start(self, grammar: str) -> None:
+        limits = LLParserLimits(verbose_errors=False)
+        self._matcher = LLMatcher(self._vocabulary.compiled, grammar, log_level=0, limits=limits)
+        self._check()
 
     def mask(self) -> bytes:
         """A bit for each token that may come next."""
@@ -98,18 +112,24 @@ class Matcher:
         return bytes(bits)
 
     def accept_token(self, token: int) -> bytes:
-        """Returns the next mask, which is empty once the JSON value is complete."""
+        """Returns the next mask, which is empty once the reply is complete."""
         self._matcher.consume_token(token)
         self._check()
         if token not in self._vocabulary.end_ids:
-            self._text += self._vocabulary.tokens[token]
-            if self._keys:
-                self._keys = self._keys.after(self._vocabulary.tokens[token])
+            self._read(token)
         if not self._matcher.is_stopped():
             return self.mask()
+        self._validate()
+        return b""
+
+    def _read(self, token: int) -> None:
+        self._text += self._vocabulary.tokens[token]
+        if self._keys:
+            self._keys = self._keys.after(self._vocabulary.tokens[token])
+
+    def _validate(self) -> None:
         if cause := json_schema.find_violation(self._schema, bytes(self._text)):
             raise ValueError(cause)
-        return b""
 
     def _repeats_a_key(self, keys: json_schema.KeyTracker, token: int) -> bool:
         """Whether the token repeats a key, by itself or with the text that it forces."""
@@ -123,6 +143,58 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ValueError(self._matcher.get_error().partition("\n")[0])
+
+
+class MarkupMatcher(Matcher):
+    """For a reply with thinking or calls. Each call is validated before its reader can see it."""
+
+    def __init__(self, vocabulary: Vocabulary, schema: Any, format: ReplyFormat) -> None:
+        self._vocabulary, self._text, self._schema = vocabulary, bytearray(), None
+        if schema is not None:
+            super().__init__(vocabulary, schema)  # which refuses one that it cannot enforce
+        tools = {name: json_schema.normalize(each) for name, each in format.tools.items()}
+        self._format = format = msgspec.structs.replace(format, tools=tools)
+        self._parser, self._keys = ReplyParser(format), None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        try:
+            self._compile(format)
+        except ValueError:
+            for name in tools:  # to say which
+                try:
+                    self._compile(msgspec.structs.replace(format, tools={name: tools[name]}))
+                except ValueError as error:
+                    raise ValueError(f"in '{name}', {error}") from None
+            raise
+
+    def _compile(self, format: ReplyFormat) -> None:
+        try:
+            grammar = reply_grammar(format, self._schema, _LAYOUT | _STRICT)
+        except (TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise ValueError(f"a part of it is not a JSON Schema ({error})") from None
+        self._start(LLMatcher.grammar_from_lark(grammar))
+
+    def _read(self, token: int) -> None:
+        text = self._vocabulary.marked(token)
+        for part in self._parser.push(
+            text if isinstance(text, str) else self._decoder.decode(text)
+        ):
+            if isinstance(part, str):
+                self._text += part.encode(errors="replace")
+            elif isinstance(part, Call):
+                parameters = self._format.tools[part.name]
+                if cause := json_schema.find_violation(parameters, part.arguments.encode()):
+                    raise ValueError(f"in a call to '{part.name}', {cause}")
+
+    def _validate(self) -> None:
+        if self._schema is not None and self._text:
+            super()._validate()
+
+
+def _make_matcher(vocabulary: Vocabulary, text: str) -> Matcher:
+    schema, format = json.loads(text)
+    if format is None:
+        return Matcher(vocabulary, schema)
+    return MarkupMatcher(vocabulary, schema, msgspec.convert(format, ReplyFormat))
 
 
 def _fork_on_request(connection: Connection) -> Connection:
@@ -148,7 +220,7 @@ def _serve(connection: Connection) -> None:
         platform.limit_memory(memory_bytes)
         schema, seconds = connection.recv()
         with platform.cpu_time_limit(seconds):
-            matcher = Matcher(vocabulary, schema)
+            matcher = _make_matcher(vocabulary, schema)
             connection.send(matcher.mask())
 
         connection = _fork_on_request(connection)

@@ -1,17 +1,29 @@
 """The job that generates a reply, and the `Completion` that it returns."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.grammar import Constraint
-from rbln_cli.engine.job import Floats, Job
+from rbln_cli.engine.job import Floats, Job, Outputs
 from rbln_cli.engine.logits_processors import GenerationRules
+from rbln_cli.engine.markup.format import ReplyFormat
+from rbln_cli.engine.markup.parser import Reasoning
+from rbln_cli.engine.reply_stream import (
+    ParsedStream,
+    Piece,
+    ToolCall,
+    as_message,
+    calls_of,
+    reasoning_of,
+    text_of,
+)
 from rbln_cli.engine.sampler import Sampler, logsumexp, top_k_ids
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
@@ -49,13 +61,23 @@ class TokenLogprobs(Struct, frozen=True):
     top: list[Candidate]
 
 
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
 class Completion(Struct, frozen=True, omit_defaults=True):
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     usage: Usage
     timings: Timings
     logprobs: list[TokenLogprobs] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+    def message(self) -> dict[str, Any]:
+        """The reply, to add to the messages of the next request."""
+        thinking = Reasoning(self.reasoning_content or "")
+        return as_message([thinking, self.text, *(self.tool_calls or ())])
 
 
 def token_logprobs(
@@ -82,8 +104,10 @@ class Reply(Job):
         max_seq_len: int,
         started: float,
         make_constraint: Callable[[], Constraint | None] = lambda: None,
+        format: ReplyFormat | None = None,
     ) -> None:
-        """`started` is when the request came, by `time.perf_counter`."""
+        """`started` is when the request came, by `time.perf_counter`. With no `format`, the whole
+        reply is text."""
         rules = rules.ignoring_eos() if sampling.ignore_eos else rules
         prompt_length = len(prompt.token_ids)
         max_length = max(max_seq_len, prompt_length + 1)
@@ -93,10 +117,11 @@ class Reply(Job):
             max_length = min(max_length, rules.max_length)
         super().__init__(prompt, lora, max_length)
         self._sampling, self._tokenizer, self._rules = sampling, tokenizer, rules
-        self._make_constraint = make_constraint
+        self._make_constraint, self._format, self._salt = make_constraint, format, os.urandom(16)
         self.speculate, self.end_ids = bool(sampling.speculate), rules.end_ids
         self.logprobs: list[TokenLogprobs] | None = None if sampling.logprobs is None else []
-        self.finish_reason: Literal["stop", "length"] = "length"
+        self.prompt_logprobs: dict[int, TokenLogprobs] = {}  # by position, from 1
+        self.finish_reason: FinishReason = "length"
         self.started = self.first_token_at = self.last_token_at = started
         self._replay()
         self.top_k = self._top_logits_needed()
@@ -106,9 +131,23 @@ class Reply(Job):
         sampling = self._sampling
         count = sampling.top_k if sampling.temperature else 1
         is_reordered = sampling.repetition_penalty not in (None, 1) or self._rules.can_reorder
-        if is_reordered or self._constraint or self.logprobs is not None:
+        if is_reordered or self._sampler.is_biased or self._constraint or self.logprobs is not None:
             return 0
         return count if count and count <= MAX_SCREENED_TOP_K else 0
+
+    def score_prompt(self) -> None:
+        """Has `prompt_logprobs` filled in as the prompt is read. It needs `logprobs` to be set."""
+        self.output_positions = range(len(self.prompt.token_ids) - 1)
+
+    @property
+    def num_prompt_logprobs(self) -> int:
+        """That it will have, top ones included."""
+        return len(self.output_positions) * (1 + (self._sampling.logprobs or 0))
+
+    def record_outputs(self, position: int, outputs: Outputs) -> None:
+        token, num_top = self.prompt.token_ids[position + 1], self._sampling.logprobs or 0
+        entry = token_logprobs(self._tokenizer, outputs["logits"], token, num_top)
+        self.prompt_logprobs[position + 1] = entry
 
     def resume(self) -> list[int] | None:
         if self._is_updating and not self.error:
@@ -119,26 +158,33 @@ class Reply(Job):
         return None if self._is_done else super().resume()
 
     def _replay(self) -> None:
-        prompt, tokenizer = self.prompt, self._tokenizer
+        prompt = self.prompt
         has_ids = all(isinstance(item.content, TiledImage) for item in prompt.placeholders)
         self._history = list(prompt.token_ids) if has_ids else []
-        self._sampler = Sampler(self._sampling, [*self._history, *self.token_ids])
+        self._sampler = Sampler(self._sampling, self._history, self.token_ids)
         self._constraint = self._make_constraint()
-        stops = (
-            () if self._constraint else (*(self._sampling.stop or ()), *self._rules.stop_strings)
-        )
-        has_text = tokenizer and any(id not in tokenizer.special for id in prompt.token_ids)
-        continues = bool(has_text) and not prompt.is_chat
-        self._stream = TextStream(tokenizer, stops, continues, prompt.is_chat)
+        self._stream = self._open_stream()
         self._num_generated, self._is_done = 0, False
         self._pending_token: int | None = None  # sampled, and sent to the grammar
-        pieces: list[str] = []  # another thread may be reading `self.pieces`
+        pieces: list[Piece] = []  # another thread may be reading `self.pieces`
         for token in self.token_ids:
             self._append(token, pieces)
         self.pieces = pieces
         if self.logprobs:
             del self.logprobs[len(self.token_ids) :]
         self._is_updating = False
+
+    def _open_stream(self) -> TextStream | ParsedStream:
+        prompt, tokenizer, format = self.prompt, self._tokenizer, self._format
+        is_json = format.is_json if format else bool(self._constraint)
+        stops = () if is_json else (*(self._sampling.stop or ()), *self._rules.stop_strings)
+        is_new_text = prompt.is_chat and not prompt.is_open
+        has_text = tokenizer and any(id not in tokenizer.special for id in prompt.token_ids)
+        continues = bool(has_text) and not is_new_text
+        keeps_special = bool(self._sampling.keep_special_tokens)
+        if format:
+            return ParsedStream(tokenizer, format, stops, continues, keeps_special, self._salt)
+        return TextStream(tokenizer, stops, continues, is_new_text, str if keeps_special else None)
 
     def start_token(self, logits: Floats) -> None:
         if self._constraint and self._pending_token is None:
@@ -177,23 +223,23 @@ class Reply(Job):
         self._is_updating = False
         return None if self._is_done else token
 
-    def _append(self, token: int, pieces: list[str]) -> None:
+    def _append(self, token: int, pieces: list[Piece]) -> None:
         self._history.append(token)
         self._num_generated += 1
         is_last = len(self.prompt.token_ids) + self._num_generated >= self.max_length
         ended = token in self.end_ids
-        text = "" if ended else self._stream.push(token)
+        new = [] if ended else _as_list(self._stream.push(token))
         if self._constraint and self._constraint.accept_token(token):
             ended = True
         self._is_done = ended or self._stream.stopped or is_last
         if self._is_done:
-            text += self._stream.flush()
+            new += _as_list(self._stream.flush())
             self.close()
-        if text:
-            pieces.append(text)
+        pieces += filter(None, new)
         was_forced = is_last and token in self._rules.forced_eos_token_ids
         has_ended = (ended and not was_forced) or self._stream.stopped
-        self.finish_reason = "stop" if has_ended else "length"
+        if has_ended:
+            self.finish_reason = "tool_calls" if calls_of(pieces) else "stop"
 
     def close(self) -> None:
         """Ends the process that follows its schema, once it will take no more tokens."""
@@ -206,7 +252,7 @@ class Reply(Job):
         decode_seconds = self.last_token_at - self.first_token_at
         decode_rate = (len(self.token_ids) - 1) / decode_seconds if decode_seconds else 0.0
         return Completion(
-            text="".join(self.pieces),
+            text=text_of(self.pieces),
             token_ids=self.token_ids,
             finish_reason=self.finish_reason,
             usage=Usage(
@@ -221,4 +267,10 @@ class Reply(Job):
                 decode_tokens_per_s=round(decode_rate, 3),
             ),
             logprobs=self.logprobs,
+            reasoning_content=reasoning_of(self.pieces) or None,
+            tool_calls=calls_of(self.pieces) or None,
         )
+
+
+def _as_list(pieces: str | list[Piece]) -> list[Piece]:
+    return [pieces] if isinstance(pieces, str) else pieces

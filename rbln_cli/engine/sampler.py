@@ -1,8 +1,12 @@
-"""Samples a token: repetition penalty, temperature, top-k, top-p and min-p, as in transformers."""
+"""Samples a token: repetition penalty, temperature, top-k, top-p and min-p, as in transformers.
+
+Between the first two come OpenAI's logit bias and its penalties, which count the reply alone.
+"""
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +19,22 @@ _SET_SIZE = 64
 
 
 class Sampler:
-    def __init__(self, settings: Sampling, seen: Iterable[int]) -> None:
-        """`seen` are the prompt's ids, for the repetition penalty."""
-        self._settings = settings
+    def __init__(
+        self, settings: Sampling, prompt: Iterable[int], reply: Sequence[int] = ()
+    ) -> None:
+        """`reply` has the tokens that were sampled so far."""
+        self._settings, self._counts = settings, Counter(reply)
+        biases = settings.logit_bias or {}
+        self._biased = np.fromiter(map(int, biases), np.intp)
+        self._biases = np.fromiter(biases.values(), np.float32)
         self._seed = os.urandom(16) if settings.seed is None else f"{settings.seed:x}".encode()
-        self._seen = set(seen) if settings.repetition_penalty not in (None, 1) else None
+        self._seen = {*prompt, *reply} if settings.repetition_penalty not in (None, 1) else None
 
     def sample(self, logits: Floats, position: int) -> int:
         if self._seen is not None:
             logits = apply_penalty(logits, self._seen, self._settings.repetition_penalty or 1)
+        if self.is_biased:
+            logits = self._apply_biases(logits)
         token = int(logits.argmax())  # which finds a NaN, if there is one
         check_finite(logits[token])
         if self._settings.temperature:
@@ -32,7 +43,21 @@ class Sampler:
             token = int(ids[totals.searchsorted(self._uniform(position) * totals[-1], "right")])
         if self._seen is not None:
             self._seen.add(token)
+        self._counts[token] += 1
         return token
+
+    @property
+    def is_biased(self) -> bool:
+        settings = self._settings
+        return bool(settings.logit_bias or settings.presence_penalty or settings.frequency_penalty)
+
+    def _apply_biases(self, logits: Floats) -> Floats:
+        settings, logits = self._settings, logits.copy()
+        counts = np.fromiter(self._counts.values(), np.float32)
+        logits[self._biased] += self._biases
+        penalties = counts * (settings.frequency_penalty or 0) + (settings.presence_penalty or 0)
+        logits[np.fromiter(self._counts, np.intp)] -= penalties
+        return logits
 
     def distribution(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens that may be drawn, with weights in proportion to their probabilities."""

@@ -24,6 +24,7 @@ class Sequence:
     cache_salt: bytes = b""  # whatever else its keys and values depend on: the adapter
     spans: list[PlaceholderSpan] = field(default_factory=list)
     max_cached_tokens: int | None = None  # later positions are computed even on a prefix cache hit
+    is_reusable: bool = True  # whether its blocks go into the prefix cache
     group: int = 0  # a group's sequences are served in order, and groups share the engine fairly
     waits_for_grammar: bool = False  # it is not scheduled until its next token mask is ready
     max_prefill_tokens: int | None = None  # lowers the token budget of a step that prefills it

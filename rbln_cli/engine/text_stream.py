@@ -6,7 +6,7 @@ characters that were shown before the bad byte came.
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
 
@@ -62,14 +62,45 @@ class Detokenizer:
         return self._tokenizer.decode(self._context + self._pending)[len(shown) :]
 
 
-def _matches_special(stop: str, spelling: str) -> bool:
-    """A stop such as "<|" is meant to match a special token, and "end" is not."""
-    return spelling in stop or (len(stop) > 1 and spelling.startswith(stop))
+class StopStrings:
+    """Holds back text that may turn out to begin a stop string, and releases none of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops = stops
+        self._held = ""
+        self._visible: list[bool] = []  # for each of its characters
+        self.stopped = False
+
+    def could_match(self, special: str) -> bool:
+        """A stop such as "<|" is meant to match a special token, and "end" is not."""
+        return any(special in s or (len(s) > 1 and special.startswith(s)) for s in self.stops)
+
+    def hold(self, text: str, visible: bool = True) -> None:
+        self._held += text
+        self._visible += [visible] * len(text)
+
+    def would_stop(self, text: str) -> bool:
+        return any(stop in self._held + text for stop in self.stops)
+
+    def release(self, is_last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        end = len(self._held)
+        if self.would_stop(""):
+            self.stopped = True
+            end = min(self._held.index(stop) for stop in self.stops if stop in self._held)
+        elif self.stops and not is_last:
+            end = 0
+            while not any(stop.startswith(self._held[end:]) for stop in self.stops):
+                end += 1
+        text = "".join(compress(self._held[:end], self._visible))
+        self._held, self._visible = self._held[end:], self._visible[end:]
+        return text
 
 
 class TextStream:
-    """Ends at a stop string, and shows none of it. A stop string may spell a special token, which
-    is never shown either."""
+    """Ends at a stop string, and shows none of it. A stop string may spell a special token, even
+    one that is not shown."""
 
     def __init__(
         self,
@@ -77,58 +108,44 @@ class TextStream:
         stops: Sequence[str] = (),
         continues: bool = False,
         is_chat: bool = False,
+        show_special: Callable[[str], str] | None = None,
     ) -> None:
         """`continues` says that the tokens go on from earlier text. In a chat, a model writes the
-        space after "Assistant:", which is no part of its reply."""
-        self._drops_spaces = is_chat
-        self._tokenizer, self._stops = tokenizer, stops
+        space after "Assistant:", which is no part of its reply. `show_special` gives the text for a
+        special token's spelling."""
+        self._drops_spaces, self._show_special = is_chat, show_special
+        self._tokenizer, self._stops = tokenizer, StopStrings(stops)
         self._detokenizer = Detokenizer(tokenizer, continues) if tokenizer else None
-        self._held = ""  # text that may turn out to begin a stop
-        self._visible: list[bool] = []  # for each of its characters
-        self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
 
     def push(self, token: int) -> str:
         piece = self._tokenizer.piece(token) if self._tokenizer else None
         if piece is None or not (self._tokenizer and self._detokenizer):
             return ""
         if (spelling := self._tokenizer.special.get(token)) is None:
-            self._hold(self._detokenizer.push(token, piece), visible=True)
-        elif any(_matches_special(stop, spelling) for stop in self._stops):
-            self._hold(self._detokenizer.pending_text(), visible=True)
-            self._hold(spelling, visible=False)
+            self._hold(self._detokenizer.push(token, piece))
+        elif (show := self._show_special) or self._stops.could_match(spelling):
+            self._hold(self._detokenizer.pending_text())
+            self._hold(show(spelling) if show else spelling, visible=bool(show))
             self._detokenizer = Detokenizer(self._tokenizer, continues=True)
-        if not self._stops:
-            return self._release(len(self._held))
-        pending = self._detokenizer.pending_text().rstrip("\ufffd")
-        pending = pending.lstrip(" ") if self._drops_spaces else pending
-        if any(stop in self._held + pending for stop in self._stops):
-            self._hold(pending, visible=True)
-            return self._stop()
-        start = 0
-        while not any(stop.startswith(self._held[start:]) for stop in self._stops):
-            start += 1
-        return self._release(start)
+        if self._stops.stops:
+            pending = self._detokenizer.pending_text().rstrip("\ufffd")
+            pending = pending.lstrip(" ") if self._drops_spaces else pending
+            if self._stops.would_stop(pending):
+                self._hold(pending)
+        return self._stops.release()
 
     def flush(self) -> str:
         if self.stopped or not self._detokenizer:
             return ""
-        self._hold(self._detokenizer.pending_text(), visible=True)
-        if any(stop in self._held for stop in self._stops):
-            return self._stop()
-        return self._release(len(self._held))
+        self._hold(self._detokenizer.pending_text())
+        return self._stops.release(is_last=True)
 
-    def _hold(self, text: str, visible: bool) -> None:
+    def _hold(self, text: str, visible: bool = True) -> None:
         if self._drops_spaces:
             text = text.lstrip(" ")
             self._drops_spaces = not text
-        self._held += text
-        self._visible += [visible] * len(text)
-
-    def _stop(self) -> str:
-        self.stopped = True
-        return self._release(min(self._held.index(s) for s in self._stops if s in self._held))
-
-    def _release(self, end: int) -> str:
-        text = "".join(compress(self._held[:end], self._visible))
-        self._held, self._visible = self._held[end:], self._visible[end:]
-        return text
+        self._stops.hold(text, visible)

@@ -5,6 +5,7 @@ Code outside `hub/` takes all that it needs for checkpoints and adapters from th
 """
 
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -20,9 +21,11 @@ from rbln_cli.hub.errors import Action, hub_errors
 from rbln_cli.hub.errors import UnreachableError as UnreachableError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import user_path
+from rbln_cli.units import format_bytes
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 TIMEOUT_SECONDS = 20
+LARGE_BYTES = 50 << 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Folder:
     def download(self, names: list[str], progress: Progress = SILENT) -> "Folder":
         """Only narrows the names, since the files are here already."""
         return replace(self, names=names)
+
+    def size_bytes(self, names: list[str]) -> int:
+        return sum((self.path / name).stat().st_size for name in names)
 
     def may_be_uncached(self, name: str) -> bool:
         """True if the cache lacks this file, and the repository has it or may have it."""
@@ -62,6 +68,39 @@ class Repository:
         in_subfolder = (name for name in self._all_names if name.startswith(location.prefix))
         self.names = sorted(name.removeprefix(location.prefix) for name in in_subfolder)
         self._downloaded: dict[str, Path] = {}
+
+    def size_bytes(self, names: list[str]) -> int:
+        """The hub is asked about each file that is not here yet."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        location, total = self.location, 0
+        for name in names:
+            if (path := self._cached_path(name)).exists():
+                total += path.stat().st_size
+                continue
+            url = hf_hub_url(location.name, location.prefix + name, revision=self.commit)
+            with hub_errors(location, self._action):
+                total += get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
+        return total
+
+    def _cached_path(self, name: str) -> Path:
+        snapshot = cache.cache_folder(self.location) / "snapshots" / str(self.commit)
+        return snapshot / (self.location.prefix + name)
+
+    def announce(self, names: list[str], progress: Progress) -> None:
+        """Gives the size of a large download, and refuses one that its disk cannot hold."""
+        location, folder = self.location, cache.cache_folder(self.location)
+        missing = [n for n in names if location.force_download or not self._cached_path(n).exists()]
+        if (size := self.size_bytes(missing)) < LARGE_BYTES:
+            return
+        # Another commit may have the same files, and an earlier try may have left parts of them.
+        here = sum(blob.stat().st_size for blob in folder.glob("blobs/*"))
+        if folder.exists() and size - here > (free := shutil.disk_usage(folder).free):
+            raise RecipeError(
+                f"{location.name} is {format_bytes(size)}, and the disk of {folder.parent} has "
+                f"{format_bytes(free)}; free some space, or set HF_HOME to another disk"
+            )
+        progress.note(f"Downloading {format_bytes(size)} of {location.name} to {folder.parent}")
 
     def download(self, names: list[str], progress: Progress = SILENT) -> Folder:
         """Skips files that an earlier call downloaded, and records the commit for offline use."""
@@ -92,7 +131,7 @@ class Repository:
         return Path(path)
 
 
-Listing = Folder | Repository  # either has `names`, `commit` and `download`
+Listing = Folder | Repository  # either has `names`, `commit`, `size_bytes` and `download`
 
 
 def folder_or_hub_id(name: str, folder: Path) -> str:

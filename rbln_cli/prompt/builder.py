@@ -1,6 +1,7 @@
 """Builds an artifact's prompts: from messages, from raw text, from ids or from embeddings."""
 
 import copy
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from rbln_cli.prompt.inputs import Placeholder, Prompt, TiledImage
 from rbln_cli.prompt.messages import Message
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.rendering import Renderer
+from rbln_cli.prompt.tools import TemplateOptions
 
 if TYPE_CHECKING:
     from rbln_cli.prompt.images.processors.base import PatchProcessor
@@ -40,6 +42,7 @@ class PromptBuilder(Preprocessor):
         self._image_cache = WeakKeyDictionary[LoadedImage, tuple[Vision | None, _Prepared]]()
         try:
             self.template = self._renderer(self._format.template)
+            self._tool_template = self._renderer(self._format.tool_template)
         except ValueError as error:
             raise artifact.damaged(TEMPLATE, error) from None
 
@@ -49,6 +52,8 @@ class PromptBuilder(Preprocessor):
         builder._tokens = self._tokens | dict(format.tokens)
         try:
             builder.template = builder._renderer(format.template or self._format.template)
+            tool_template = None if format.template else self._format.tool_template
+            builder._tool_template = builder._renderer(tool_template)
         except ValueError as error:
             raise RequestError(f"the adapter's chat template is broken: {error}") from None
         return builder
@@ -94,17 +99,37 @@ class PromptBuilder(Preprocessor):
         return shrink > MAX_SHRINK and max(width, height) >= MIN_PRINT_PIXELS
 
     def _renderer(self, source: str | None) -> Renderer | None:
-        return Renderer(source, self._tokens, bool(self._vision)) if source else None
+        if not source:
+            return None
+        return Renderer(source, self._tokens, bool(self._vision), self.tokenizer)
 
-    def from_messages(self, messages: Sequence[Message]) -> Prompt:
+    def template_for(self, options: TemplateOptions) -> Renderer | None:
+        """Some checkpoints have another template for requests with tools."""
+        return self._tool_template if options.tools and self._tool_template else self.template
+
+    def from_messages(self, messages: Sequence[Message], options: TemplateOptions) -> Prompt:
+        try:
+            return self._from_messages(messages, options)
+        except RecursionError:
+            raise RequestError(
+                "a call, a tool or a variable nests too deeply; flatten it"
+            ) from None
+
+    def _from_messages(self, messages: Sequence[Message], options: TemplateOptions) -> Prompt:
+        template = self.template_for(options)
         images = [image for message in messages for image in message.images]
         texts = [message.text for message in messages]
-        fields = [repr(message.fields) for message in messages if message.fields]
+        others = [
+            *(m.fields for m in messages),
+            options.variables,
+            *(t.given for t in options.tools),
+        ]
+        fields = [json.dumps(other, ensure_ascii=False, default=str) for other in others if other]
         escaper = self._tokenizer_for(*texts, *fields).escaper
         self.check_images(images)
         unused = {key for message in messages for key in message.unused_keys}
-        if self.template:
-            text = self.template.render(messages, escaper)
+        if template:
+            text = template.render(messages, options)
         elif [message.role for message in messages] == ["user"]:
             if len(images) > 1:
                 raise RequestError("this model has no chat template, so it takes one image")
@@ -116,13 +141,16 @@ class PromptBuilder(Preprocessor):
                 "history; use an instruction-tuned model to chat"
             )
         notes = [f"A message's '{key[:40]}' has no effect here" for key in sorted(unused)]
+        if options.variables and not template:
+            notes.append("There is no chat template, so think and its variables have no effect")
         # A template writes its own BOS. transformers' processors add one if it did not.
-        add_bos = not text.startswith(self._bos) and (not self.template or bool(self._vision))
+        add_bos = not text.startswith(self._bos) and (not template or bool(self._vision))
         prompt = self._encode(text, images, add_bos)
-        if self.template:
-            self.template.check_escaping(messages, text)
-            notes += self.template.omissions(messages, escaper)
-        return replace(prompt, is_chat=bool(self.template), notes=tuple(notes))
+        if template:
+            template.check_escaping(messages, options, text)
+            notes += template.omissions(messages, options)
+        is_chat, is_open = bool(template), options.continues
+        return replace(prompt, is_chat=is_chat, is_open=is_open, notes=tuple(notes))
 
     def from_raw_text(self, text: str, images: Sequence[LoadedImage]) -> Prompt:
         self._tokenizer_for(text)

@@ -22,6 +22,9 @@ class Escaper:
         firsts = "".join({re.escape(text[0]) for text in self._spellings})
         self._first_character = re.compile(f"[{firsts}]" if firsts else "(?!)")
 
+    def with_spellings(self, spellings: Iterable[str]) -> "Escaper":
+        return Escaper([*self._spellings, *spellings])
+
     def has_special_token(self, text: str) -> bool:
         return bool(self._first_character.search(text)) and any(s in text for s in self._spellings)
 

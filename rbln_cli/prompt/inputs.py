@@ -89,6 +89,9 @@ class Prompt:
     text: str = ""
     placeholders: tuple[Placeholder, ...] = ()
     is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
+    is_open: bool = (
+        False  # except that its last message is unfinished, and the reply goes on with it
+    )
     notes: tuple[str, ...] = ()  # for the user, on what the request gave and the prompt leaves out
 
     @property

@@ -1,6 +1,8 @@
 """A conversation, read from the shapes that transformers and OpenAI's clients use."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +11,7 @@ import msgspec
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage, other_medium
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant", "tool")
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
 # Where other programs attach things to a message. A template would ignore them.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
@@ -89,7 +91,11 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
     def read_message(message: Any) -> Message:
         if isinstance(message, Message):
             return message
+        if hasattr(message, "model_dump"):  # as the openai package gives a reply
+            message = message.model_dump(exclude_none=True)
         content = message.get("content") if isinstance(message, Mapping) else None
+        if content is None and isinstance(message, Mapping) and message.get("role") in ROLES[2:]:
+            content = ""  # as beside calls
         if not isinstance(content, str | list | tuple):
             raise RequestError(
                 "each message needs a role, and a content of text or a list of parts"
@@ -123,6 +129,19 @@ def _fields(message: Mapping[str, Any]) -> dict[str, Any]:
                 '{"type": "image", "path": "cat.jpg"}'
             )
     try:
-        return msgspec.json.decode(msgspec.json.encode(fields)) if fields else {}
+        fields = msgspec.json.decode(msgspec.json.encode(fields)) if fields else {}
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"a message's fields must be JSON values: {error}") from None
+    if fields.get("tool_calls") == []:  # some templates take any such key for a call
+        del fields["tool_calls"]
+    if isinstance(calls := fields.get("tool_calls"), list):
+        for call in calls:
+            _parse_arguments(call.get("function", call) if isinstance(call, dict) else None)
+    return fields
+
+
+def _parse_arguments(function: Any) -> None:
+    """OpenAI's clients give a call's arguments as JSON text, and templates expect a mapping."""
+    if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+        with suppress(ValueError, RecursionError):
+            function["arguments"] = json.loads(text or "{}")

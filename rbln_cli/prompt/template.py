@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in a sandbox."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -52,10 +53,15 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise ValueError(error) from None
 
-    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool = True) -> str:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt
+                variables or {}, messages=messages, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import tokenizers
@@ -12,6 +12,7 @@ from rbln_cli.prompt.escaping import MARK, Escaper, unescape
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 LONG_CHARACTERS = 20_000
+_TAIL_CHARACTERS = 4096
 _CUT_TOKENS = 1000  # cutting a text short changes fewer than these of its last tokens
 # A byte-level vocabulary spells a visible byte as itself, and the others in order from U+0100.
 _HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
@@ -37,6 +38,19 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         """Nothing is added, and nothing is taken for a control token."""
         return self.encode(self.escaper.escape(text), add_special_tokens=False)
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
+        """The plain encoding of a text that comes in pieces. A piece's last tokens depend on what
+        follows, so they are held back, and its end is encoded again with the next piece."""
+        tail, num_given, held = "", 0, list[int]()
+        for piece in pieces:
+            ids = self.encode_plain(tail + piece)
+            tail = (tail + piece)[-_TAIL_CHARACTERS:]
+            num_in_tail = len(self.encode_plain(tail))
+            end = max(num_given, len(ids) - num_in_tail // 2)
+            yield from ids[num_given:end]
+            held, num_given = ids[end:], num_in_tail - (len(ids) - end)
+        yield from held
 
     def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
         """Two texts between the model's special tokens, with each token's type and offsets."""
@@ -117,6 +131,12 @@ class Tokenizer:
         framed = self._tokenizer.encode("x")
         inner = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
         return framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
+
+    @cached_property
+    def plain_tags(self) -> list[str]:
+        """Added tokens such as Qwen's <tool_call>, which are not special and can be escaped."""
+        plain = (t.content for t in self._added.values() if not (t.special or t.normalized))
+        return [text for text in plain if text[0] in "<[" and text[-1] in ">]"]
 
     @cached_property
     def escaper(self) -> Escaper:

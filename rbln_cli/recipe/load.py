@@ -35,6 +35,8 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
     """A recipe file, or else the shipped recipe of that name."""
     path, shipped = user_path(name, RecipeError), shipped_recipes()
     stem = str(name).removesuffix(".yaml")
+    if path.is_file() and path.suffix in (".safetensors", ".bin"):
+        raise RecipeError(f"{path} is only a checkpoint's weights; name its folder, {path.parent}")
     if path.exists() and not path.is_dir():
         return path
     if stem in shipped:
@@ -47,10 +49,13 @@ def find_recipe(name: str | os.PathLike[str]) -> Path:
 
 
 def load_recipe(
-    path: Path, assignments: Sequence[str] = (), auto: Callable[[], str] = lambda: "cpu"
+    path: Path,
+    assignments: Sequence[str] = (),
+    auto: Callable[[], str] = lambda: "cpu",
+    text: str | None = None,
 ) -> Recipe:
-    """`auto` picks the target when the recipe does not."""
-    text = read_text(path, MAX_RECIPE_CHARACTERS, RecipeError)
+    """`auto` picks the target when the recipe does not. `text` stands for the file's."""
+    text = text or read_text(path, MAX_RECIPE_CHARACTERS, RecipeError)
     sources = [(read_yaml(text, str(path), RecipeFile), path.absolute().parent)]
     sources += [(read_assignment(item, RecipeFile), Path.cwd()) for item in assignments]
 

@@ -60,7 +60,7 @@ def make_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [*map(service.describe, service.adapters)]})
+        return json_response({"object": "list", "data": [*map(service.describe, service.served)]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:

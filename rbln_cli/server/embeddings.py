@@ -8,16 +8,16 @@ from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS, check_vocabulary
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.requests import Input
+from rbln_cli.server.turns import TURN_SECONDS, Turns
 from rbln_cli.tasks.embed import Embedder
 
-BATCH_SECONDS = 0.15
 FIRST_BATCH_TOKENS = 64
 _CUT_TOKENS = 4  # the last ids of a cut list may end inside a character, so they are not compared
 
 
 class EmbeddingBatcher:
-    def __init__(self, model: Embedder, truncate: bool) -> None:
-        self._model, self._truncate = model, truncate
+    def __init__(self, model: Embedder, truncate: bool, turns: Turns) -> None:
+        self._model, self._truncate, self._turns = model, truncate, turns
         self._batch_tokens = float(FIRST_BATCH_TOKENS)
 
     def tokenize(self, inputs: list[Input]) -> tuple[list[list[int]], int]:
@@ -42,9 +42,10 @@ class EmbeddingBatcher:
         while waiting and tokens + len(waiting[0]) <= self._batch_tokens:
             batch.append(waiting.popleft())
             tokens += len(batch[-1])
-        started = time.perf_counter()
-        vectors = self._model.embed_ids(batch, adapter)
-        self._batch_tokens = tokens * BATCH_SECONDS / (time.perf_counter() - started)
+        with self._turns.take():
+            started = time.perf_counter()
+            vectors = self._model.embed_ids(batch, adapter)
+            self._batch_tokens = tokens * TURN_SECONDS / (time.perf_counter() - started)
         return vectors
 
     def _check_may_truncate(self, item: Input, number: int) -> None:

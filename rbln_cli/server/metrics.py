@@ -30,7 +30,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         counter = partial(Counter, namespace="rbln", registry=self._registry)
         gauge = partial(Gauge, namespace="rbln", registry=self._registry)
-        self.scheduler_stats = SchedulerStats()  # the engine's, after its last step
+        self.scheduler_stats: dict[object, SchedulerStats] = {}  # each engine's, after a step
         self.requests = counter(
             "requests", "Requests to /v1 that have ended; 499 is a hang-up.", ["status"]
         )
@@ -48,7 +48,7 @@ class Metrics:
             gauge(name, description).set_function(partial(self._scheduler_stat, field))
 
     def _scheduler_stat(self, field: str) -> float:
-        return getattr(self.scheduler_stats, field)
+        return sum(getattr(stats, field) for stats in list(self.scheduler_stats.values()))
 
     def count_tokens(self, reply: Reply, counted: int) -> None:
         """`counted` of the reply's tokens are in the totals already."""

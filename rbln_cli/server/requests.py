@@ -1,22 +1,20 @@
 """Parses OpenAI's request bodies into `TaskRequest`s, and refuses what would not be honoured.
 
-`model.parse` takes a string as a file path in three fields: an image, an adapter and a schema. No
-string from a client may reach any of them.
+`model.parse` takes a string as a file path in some fields: images, files, an adapter, a schema and
+tools. No string from a client may reach any of them.
 """
 
-import json
-from collections.abc import Collection
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rbln_cli.errors import suggest
-from rbln_cli.prompt.images.loading import ImageLoader, other_medium
-from rbln_cli.prompt.messages import OTHER_MEDIA, Message, parts_of, read_messages
-from rbln_cli.sampling import Sampling, explain
-from rbln_cli.server import bodies, limits
+from rbln_cli.prompt.messages import parts_of
+from rbln_cli.sampling import Sampling
+from rbln_cli.server import limits
+from rbln_cli.server.fields import StructT, convert
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.messages import parse_messages
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.chat import Model
 
@@ -24,7 +22,6 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Positive = Annotated[int, Meta(ge=1)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARACTERS)]
 Input = str | list[int]
-StructT = TypeVar("StructT", bound=Struct)
 
 COMPLETION_TOKENS = 16  # OpenAI's default max_tokens for /v1/completions
 # The sampling settings that OpenAI spells as we do. Only their types are checked here, strictly, so
@@ -34,26 +31,10 @@ _SHARED_SETTINGS = {
     for key, hint in get_type_hints(Sampling).items()
     if key not in ("max_new_tokens", "stop", "logprobs")
 }
-
-# Unsupported parameters that clients send by default, and the values at which they are accepted.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "store": (False,),
-    "modalities": (["text"],),
-    "service_tier": ("auto", "default"),
-    "tools": ([],),
-    "tool_choice": ("none",),
-    "parallel_tool_calls": (False,),
-    "include_obfuscation": (False,),
-    "tool_calls": ([],),
-    "annotations": ([],),
-    "detail": ("auto", "high"),
-}
+_CHAT_FIELDS = (
+    *("max_image_tokens", "tools", "tool_choice", "parallel_tool_calls"),
+    *("chat_template_kwargs", "continue_final_message"),
+)
 
 
 def _with_shared_settings(base: type[StructT]) -> Any:
@@ -63,23 +44,25 @@ def _with_shared_settings(base: type[StructT]) -> Any:
 
 class OpenAIRequest(Struct, kw_only=True):
     model: str | None = None
-    user: str | None = None  # a label with no effect
 
 
 @_with_shared_settings
 class GenerationRequest(OpenAIRequest, kw_only=True):
-    max_tokens: Positive | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
     max_completion_tokens: Positive | None = None
     n: Positive = 1
     stream: bool = False
     stream_options: dict[str, Any] = {}
     response_format: dict[str, Any] = {}
     stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)] | None = None
+    skip_special_tokens: bool | None = None  # vLLM's opposite of keep_special_tokens
 
     def to_task_requests(self, model: Model, adapter: str | None) -> list[TaskRequest]:
         """One for each prompt. This is slow if there are images to decode."""
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ; give one", "max_tokens")
+        if self.max_tokens == 0 and not self.echoes():
+            raise ApiError("max_tokens must be 1 or more, unless echo is true", "max_tokens")
         settings = {key: getattr(self, key) for key in _SHARED_SETTINGS} | {
             "max_new_tokens": self.max_tokens or self.max_completion_tokens,
             "logprobs": self._num_top_logprobs(),
@@ -87,6 +70,10 @@ class GenerationRequest(OpenAIRequest, kw_only=True):
             "json_schema": _parse_schema(self.response_format or {"type": "text"}),
             "adapter": adapter,
         }
+        if self.skip_special_tokens is not None and settings["keep_special_tokens"] is None:
+            settings["keep_special_tokens"] = not self.skip_special_tokens
+        if self.max_tokens == 0:  # a job takes at least one token, which the response leaves out
+            settings["max_new_tokens"] = 1
         if isinstance(self, CompletionRequest) and not settings["max_new_tokens"]:
             settings["max_new_tokens"] = model.recipe_generation.max_new_tokens or COMPLETION_TOKENS
         prompts = self._prompt_fields()
@@ -103,6 +90,9 @@ class GenerationRequest(OpenAIRequest, kw_only=True):
     def has_images(self) -> bool:
         return False
 
+    def echoes(self) -> bool:
+        return False
+
     def has_schema(self) -> bool:
         return self.response_format.get("type", "text") != "text"
 
@@ -111,7 +101,7 @@ class GenerationRequest(OpenAIRequest, kw_only=True):
         return isinstance(named, dict) and bool(named.get("description"))
 
     def includes_usage(self) -> bool:
-        return _convert(self.stream_options, _StreamOptions, "stream_options.").include_usage
+        return convert(self.stream_options, _StreamOptions, "stream_options.").include_usage
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -119,6 +109,12 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     max_image_tokens: Positive | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
     def _num_top_logprobs(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -126,9 +122,17 @@ class ChatRequest(GenerationRequest, kw_only=True):
         return self.top_logprobs if self.logprobs else None
 
     def _prompt_fields(self) -> list[dict[str, Any]]:
-        return [
-            {"messages": _parse_messages(self.messages), "max_image_tokens": self.max_image_tokens}
-        ]
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "add_generation_prompt is the opposite of continue_final_message; drop it"
+            raise ApiError(message, "add_generation_prompt")
+        fields = {key: getattr(self, key) for key in _CHAT_FIELDS}
+        if effort := self.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            fields["chat_template_kwargs"] = variables | (fields["chat_template_kwargs"] or {})
+        return [fields | {"messages": parse_messages(self.messages)}]
+
+    def has_schema(self) -> bool:
+        return bool(self.tools) or super().has_schema()
 
     def has_images(self) -> bool:
         return any(part.get("type") == "image_url" for part in parts_of(self.messages))
@@ -137,6 +141,10 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: Any
     logprobs: TopLogprobs | None = None
+    echo: bool = False
+
+    def echoes(self) -> bool:
+        return self.echo
 
     def _num_top_logprobs(self) -> int | None:
         return self.logprobs
@@ -173,61 +181,11 @@ class _NamedSchema(Struct):
     strict: bool = True  # the schema is enforced either way
 
 
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[dict[str, Any]], Meta(max_length=limits.MAX_MESSAGES)]
-    name: Annotated[str, Meta(max_length=limits.MAX_NAME_CHARACTERS)] | None = None
-
-
-class _Text(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Image(Struct):
-    type: str
-    image_url: str | dict[str, Any]
-
-
-class _Url(Struct):
-    url: str
-
-
-def parse_body(pieces: list[bytes], struct: type[StructT]) -> StructT:
-    return _convert(bodies.parse(b"".join(pieces)), struct)
-
-
-def _convert(fields: dict[str, Any], struct: type[StructT], prefix: str = "") -> StructT:
-    """A null counts as left out. `prefix` is the path of `fields` in the body, for `param`."""
-    fields = {key: value for key, value in fields.items() if value is not None}
-    for key in fields.keys() - struct.__struct_fields__:
-        if fields[key] not in _NEUTRAL_VALUES.get(key, ()):
-            raise _unsupported(prefix, key, struct.__struct_fields__)
-    try:
-        return msgspec.convert(fields, struct)
-    except msgspec.ValidationError as error:
-        _, has_path, path = str(error).rpartition("`$.")
-        if has_path:
-            param, cause = prefix + path.rstrip("`"), explain(error)
-        else:  # "Object missing required field `name`"
-            param, cause = prefix + str(error).split("`")[1], "it is missing"
-        raise ApiError(f"{param}: {cause}", param) from None
-
-
-def _unsupported(prefix: str, key: str, known: Collection[str]) -> ApiError:
-    advice = suggest(key[:100], known).replace("did you mean", "use").rstrip("?")
-    if key in _NEUTRAL_VALUES:
-        advice = f"set it to {json.dumps(_NEUTRAL_VALUES[key][0])}"
-    param = prefix + key[:100]
-    message = f"{param} is not supported; drop it, or {advice}"
-    return ApiError(message, param, code="unsupported_parameter")
-
-
 def _parse_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
-    response_format = _convert(fields, _ResponseFormat, "response_format.")
+    response_format = convert(fields, _ResponseFormat, "response_format.")
     if response_format.type == "json_schema":
         prefix = "response_format.json_schema."
-        return _convert(response_format.json_schema, _NamedSchema, prefix).schema
+        return convert(response_format.json_schema, _NamedSchema, prefix).schema
     if response_format.json_schema:
         raise ApiError("a json_schema needs the type 'json_schema'", "response_format.type")
     return {"type": "object"} if response_format.type == "json_object" else None
@@ -244,35 +202,3 @@ def _parse_inputs(value: Any, param: str, limit: int) -> list[Input]:
 
 def _is_input(item: Any) -> bool:
     return isinstance(item, str) or (isinstance(item, list) and all(type(id) is int for id in item))
-
-
-def _parse_messages(messages: list[dict[str, Any]]) -> list[Message]:
-    checked = []
-    for number, fields in enumerate(messages):
-        fields.pop("parsed", None)  # the openai package adds this parsed copy of `content`
-        prefix = f"messages[{number}]."
-        message = _convert(fields, _Message, prefix)
-        content = message.content
-        if isinstance(content, list):
-            content = [_parse_part(p, f"{prefix}content[{i}].") for i, p in enumerate(content)]
-        role = "system" if message.role == "developer" else message.role
-        checked.append({"role": role, "content": content, "name": message.name})
-    return read_messages(checked, (), ImageLoader(limits.MAX_IMAGES, limits.MAX_PIXELS))
-
-
-def _parse_part(fields: dict[str, Any], prefix: str) -> dict[str, str]:
-    if (kind := str(fields.get("type"))) in OTHER_MEDIA:
-        raise ApiError(other_medium(OTHER_MEDIA[kind], prefix.rstrip(".")), f"{prefix}type")
-    if kind not in ("text", "image_url"):
-        raise ApiError(f"{prefix}type must be 'text' or 'image_url'", f"{prefix}type")
-    if fields["type"] == "text":
-        return {"type": "text", "text": _convert(fields, _Text, prefix).text}
-    url = _convert(fields, _Image, prefix).image_url
-    url = url if isinstance(url, str) else _convert(url, _Url, f"{prefix}image_url.").url
-    if not url.startswith("data:"):
-        raise ApiError(
-            "an image must be a data: URL, as in data:image/png;base64,...; this server fetches "
-            "no URL and reads no file",
-            f"{prefix}image_url",
-        )
-    return {"type": "image", "url": url}

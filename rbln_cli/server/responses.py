@@ -10,7 +10,9 @@ import msgspec
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply, TokenLogprobs
+from rbln_cli.engine.reply_stream import Piece, calls_of, reasoning_of, text_of
 from rbln_cli.prompt.tokenizer import Tokenizer
+from rbln_cli.server.requests import GenerationRequest
 from rbln_cli.server.worker import Cursor
 
 Json = dict[str, Any]
@@ -25,13 +27,13 @@ class ResponseBuilder:
         self,
         model: str,
         replies: Sequence[Reply],
-        n: int,
+        request: GenerationRequest,
         tokenizer: Tokenizer | None,
-        streams_usage: bool,
     ) -> None:
-        """Each prompt has `n` of the replies."""
-        self._replies, self._n = replies, n
-        self._tokenizer, self._streams_usage = tokenizer, streams_usage
+        """Each prompt has `request.n` of the replies."""
+        self._replies, self._n = replies, request.n
+        self._tokenizer, self._streams_usage = tokenizer, request.includes_usage()
+        self._echoes, self._has_only_prompts = request.echoes(), request.max_tokens == 0
         id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
         self._shared_fields = {"id": id, "created": int(time.time()), "model": model}
         self._has_opened = False
@@ -46,7 +48,9 @@ class ResponseBuilder:
     def unsent_logprobs(self, cursors: Sequence[Cursor]) -> int:
         if self._replies[0].logprobs is None:
             return 0
-        return sum(cursor.tokens for cursor in cursors) - sum(sent.tokens for sent in self._sent)
+        pairs = zip(self._replies, self._sent, strict=True)
+        echoed = sum(len(reply.prompt_logprobs) for reply, sent in pairs if not sent.tokens)
+        return echoed + sum(now.tokens for now in cursors) - sum(s.tokens for s in self._sent)
 
     def chunks(self, cursors: Sequence[Cursor]) -> Iterator[Json]:
         """No chunk precedes the first token, since clients time the first chunk as that token."""
@@ -72,20 +76,35 @@ class ResponseBuilder:
             if (cursor.pieces, cursor.finished) == (sent.pieces, sent.finished):
                 continue
             self._sent[index] = cursor
-            logprobs = None
-            if reply.logprobs is not None:  # the end token is not part of the text
-                entries = reply.logprobs[sent.tokens : cursor.tokens]
-                entries = [entry for entry in entries if entry.token_id not in reply.end_ids]
-                logprobs = self._logprobs(index, entries)
+            pieces = reply.pieces[sent.pieces : cursor.pieces]
+            entries: list[TokenLogprobs | int] = [
+                *(reply.logprobs or [])[sent.tokens : cursor.tokens]
+            ]
             reason = reply.finish_reason if cursor.finished else None
-            content = self._content("".join(reply.pieces[sent.pieces : cursor.pieces]), streamed)
+            if self._has_only_prompts:
+                pieces, entries, reason = [], [], "length"
+            # The end token is no part of the text. A client that scores a prompt counts on it.
+            if not self._echoes:
+                entries = [entry for entry in entries if _id_of(entry) not in reply.end_ids]
+            elif not sent.tokens:
+                ids, scores = reply.prompt.token_ids, reply.prompt_logprobs
+                pieces.insert(0, self._prompt_text(reply))
+                entries[:0] = [scores.get(position, id) for position, id in enumerate(ids)]
+            logprobs = None if reply.logprobs is None else self._logprobs(index, entries)
+            content = self._content(pieces, len(calls_of(reply.pieces[: sent.pieces])), streamed)
             yield {"index": index, "logprobs": logprobs, "finish_reason": reason, **content}
 
-    def _content(self, text: str, streamed: bool) -> Json:
+    def _content(self, pieces: list[Piece], sent_calls: int, streamed: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
+    def _logprobs(self, index: int, entries: list[TokenLogprobs | int]) -> Json:
+        """A bare id is a prompt's first token, which nothing predicts."""
         raise NotImplementedError
+
+    def _prompt_text(self, reply: Reply) -> str:
+        if reply.prompt.text or not self._tokenizer:
+            return reply.prompt.text
+        return self._tokenizer.decode(reply.prompt.token_ids, skip_special=False)
 
     def _token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
@@ -97,7 +116,8 @@ class ResponseBuilder:
         first_choices = self._replies[:: self._n]
         prompt_tokens = sum(len(reply.prompt.token_ids) for reply in first_choices)
         cached_tokens = sum(reply.cached_tokens for reply in first_choices)
-        completion_tokens = sum(len(reply.token_ids) for reply in self._replies)
+        generated = sum(len(reply.token_ids) for reply in self._replies)
+        completion_tokens = 0 if self._has_only_prompts else generated
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
@@ -116,18 +136,27 @@ class ChatResponse(ResponseBuilder):
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self._chunk(choice)
 
-    def _content(self, text: str, streamed: bool) -> Json:
+    def _content(self, pieces: list[Piece], sent_calls: int, streamed: bool) -> Json:
+        fields: Json = {"content": text_of(pieces)}
+        if reasoning := reasoning_of(pieces):
+            fields["reasoning_content"] = reasoning
+        if calls := msgspec.to_builtins(calls_of(pieces)):
+            numbered = [{"index": n, **call} for n, call in enumerate(calls, sent_calls)]
+            fields["tool_calls"] = numbered if streamed else calls
+        if not fields["content"] and (calls or (streamed and reasoning)):
+            fields["content"] = None
         if streamed:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+            return {"delta": fields}
+        return {"message": {"role": "assistant", **fields, "refusal": None}}
 
-    def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
+    def _logprobs(self, index: int, entries: list[TokenLogprobs | int]) -> Json:
         def describe(token: int, logprob: float) -> Json:
             text, data = self._token_text(token), self._token_bytes(token)
             return {"token": text, "logprob": logprob, "bytes": list(data)}
 
         content = []
         for entry in entries:
+            assert isinstance(entry, TokenLogprobs)  # a chat has no echo
             tops = [describe(top.token_id, top.logprob) for top in entry.top]
             record = describe(entry.token_id, entry.logprob) | {"top_logprobs": tops}
             content.append(_pre_encoded(record))
@@ -137,24 +166,39 @@ class ChatResponse(ResponseBuilder):
 class CompletionResponse(ResponseBuilder):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def _content(self, pieces: list[Piece], sent_calls: int, streamed: bool) -> Json:
+        return {"text": text_of(pieces)}
 
-    def _logprobs(self, index: int, entries: list[TokenLogprobs]) -> Json:
-        offsets, top_logprobs = [], []
+    def _logprobs(self, index: int, entries: list[TokenLogprobs | int]) -> Json:
+        offsets = []
         for entry in entries:
             offsets.append(self._text_offsets[index])
+            if isinstance(entry, int) and self._is_added(index, entry):
+                continue
             # Each UTF-8 byte starts a character, unless it has the form 0b10xxxxxx.
-            self._text_offsets[index] += sum(b >> 6 != 2 for b in self._token_bytes(entry.token_id))
-            tops = {self._token_text(top.token_id): top.logprob for top in entry.top}
-            tops[self._token_text(entry.token_id)] = entry.logprob
-            top_logprobs.append(_pre_encoded(tops))
+            self._text_offsets[index] += sum(b >> 6 != 2 for b in self._token_bytes(_id_of(entry)))
         return {
-            "tokens": [self._token_text(entry.token_id) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": top_logprobs,
+            "tokens": [self._token_text(_id_of(entry)) for entry in entries],
+            "token_logprobs": [None if isinstance(e, int) else e.logprob for e in entries],
+            "top_logprobs": [None if isinstance(e, int) else self._tops(e) for e in entries],
             "text_offset": offsets,
         }
+
+    def _is_added(self, index: int, first: int) -> bool:
+        """Whether the tokenizer put this token before the prompt's text, as it may a BOS."""
+        text, special = (
+            self._replies[index].prompt.text,
+            self._tokenizer and self._tokenizer.special,
+        )
+        return bool(text and special and not text.startswith(special.get(first, "")))
+
+    def _tops(self, entry: TokenLogprobs) -> msgspec.Raw:
+        tops = {self._token_text(top.token_id): top.logprob for top in entry.top}
+        return _pre_encoded(tops | {self._token_text(entry.token_id): entry.logprob})
+
+
+def _id_of(entry: TokenLogprobs | int) -> int:
+    return entry if isinstance(entry, int) else entry.token_id
 
 
 def _pre_encoded(value: Any) -> msgspec.Raw:

@@ -7,6 +7,7 @@ publishes a `Cursor` for each one, and the event loop reads up to it when the cl
 import asyncio
 import itertools
 import logging
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from rbln_cli.engine.reply import Reply
 from rbln_cli.server import limits
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
+from rbln_cli.server.turns import TURN_SECONDS, Turns
 from rbln_cli.tasks.chat import Model
 
 
@@ -32,7 +34,10 @@ class Cursor(NamedTuple):
 class ReplyGroup:
     """The replies to one HTTP request, shared by the event loop and the worker."""
 
-    def __init__(self, replies: Sequence[Reply], on_done: Callable[[], None]) -> None:
+    def __init__(
+        self, replies: Sequence[Reply], on_done: Callable[[], None], num_logprobs: int
+    ) -> None:
+        """`num_logprobs` are those of the prompts, which are known beforehand."""
         self.replies, self._on_done = replies, on_done
         self._cursors = [Cursor()] * len(replies)
         self.cancelled = False
@@ -40,7 +45,7 @@ class ReplyGroup:
         self._changed = asyncio.Event()
         # Only the worker writes these.
         self.latest = self._cursors
-        self.num_logprobs = 0
+        self.num_logprobs = num_logprobs
         self.unstarted = deque(range(len(replies)))
         self.active: list[int] = []
 
@@ -70,8 +75,8 @@ Update = tuple[ReplyGroup, list[Cursor], Exception | None]
 
 
 class Worker:
-    def __init__(self, model: Model, metrics: Metrics) -> None:
-        self._model, self._metrics = model, metrics
+    def __init__(self, model: Model, metrics: Metrics, turns: Turns) -> None:
+        self._model, self._metrics, self._turns = model, metrics, turns
         self._arrivals: SimpleQueue[ReplyGroup | None] = SimpleQueue()
         self._groups: list[ReplyGroup] = []
         self._group_ids = itertools.count(1)
@@ -106,13 +111,22 @@ class Worker:
 
     def _work(self) -> None:
         while self._admit():
-            try:
-                self._model.step()
-            except Exception as error:  # the current requests fail, but later ones may succeed
-                logging.getLogger("uvicorn.error").exception("A step failed")
-                self._report(error)
-            else:
-                self._report(None)
+            with self._turns.take():
+                until = time.monotonic() + TURN_SECONDS
+                self._step()
+                while self._groups and time.monotonic() < until:  # so `_admit` does not sleep
+                    if not self._admit():
+                        return
+                    self._step()
+
+    def _step(self) -> None:
+        try:
+            self._model.step()
+        except Exception as error:  # the current requests fail, but later ones may succeed
+            logging.getLogger("uvicorn.error").exception("A step failed")
+            self._report(error)
+        else:
+            self._report(None)
 
     def _admit(self) -> bool:
         """Submits new replies, and sleeps while there are none. False once the server has stopped.
@@ -161,14 +175,13 @@ class Worker:
         group.latest = cursors
         group.active = [index for index in group.active if not cursors[index].finished]
         if group.num_logprobs > limits.MAX_LOGPROBS:
-            limit = f"the limit of {limits.MAX_LOGPROBS:,} log-probabilities"
-            return ApiError(f"the answer is past {limit}; lower n, max_tokens or top_logprobs")
+            return too_many_logprobs()
         return error
 
     def _record_scheduler_stats(self) -> None:
         scheduler_stats = self._model.runner.scheduler_stats()
         waiting = scheduler_stats.waiting + sum(len(group.unstarted) for group in self._groups)
-        self._metrics.scheduler_stats = scheduler_stats._replace(waiting=waiting)
+        self._metrics.scheduler_stats[self] = scheduler_stats._replace(waiting=waiting)
 
     def _send(self, updates: list[Update]) -> None:
         if updates:
@@ -180,6 +193,11 @@ class Worker:
         for index in group.active:
             self._model.runner.cancel(group.replies[index])
             group.replies[index].close()
+
+
+def too_many_logprobs() -> ApiError:
+    limit = f"the limit of {limits.MAX_LOGPROBS:,} log-probabilities"
+    return ApiError(f"the answer is past {limit}; lower n, max_tokens or top_logprobs")
 
 
 def _stopped() -> ApiError:

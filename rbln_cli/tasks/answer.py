@@ -61,6 +61,7 @@ TASK = Task(
     outputs={"text": {"start_logits", "end_logits"}},
     auto_class="AutoModelForQuestionAnswering",
     card=CardExample("question-answering", '-p "Who sat?" --context "The cat sat on the mat."'),
+    columns=("answer", "score", "start", "end"),
     usage='-p "Who wrote it?" --context "It was written by Ada."',
     stdin_field="context",
     stdin_advice="pass --file - in place of --context",

@@ -1,18 +1,20 @@
 """The task chat: a decoder replies to text and images."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from functools import partial
+from typing import Any, Unpack
 
 from rbln_cli.engine.job import Floats, ForwardJob
-from rbln_cli.engine.reply import Completion
+from rbln_cli.engine.reply import Completion, Reply
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.tasks.base.conversation import Chat
-from rbln_cli.tasks.base.generator import Stream, TextGenerator
+from rbln_cli.tasks.base.generator import TextGenerator
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
 from rbln_cli.tasks.base.request import Inputs, Request, Settings
+from rbln_cli.tasks.base.streams import AsyncStream, Stream
 from rbln_cli.tasks.base.task import CardExample, Task
 
 
@@ -32,9 +34,22 @@ class Model(TextGenerator):
 
     def stream(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Stream:
         """A bad request is refused here. The work is done as the stream is read."""
-        started = time.perf_counter()  # parsing decodes the images in messages
-        (reply,) = self.prepare_choices(self.parse({"prompt": prompt, **inputs}), 1, started)
+        reply = self._prepare_fields({"prompt": prompt, **inputs})
         return Stream(self.pieces(reply), reply.completion)
+
+    async def agenerate(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> Completion:
+        return await self.astream(prompt, **inputs).result()
+
+    def astream(self, prompt: str | None = None, **inputs: Unpack[Inputs]) -> AsyncStream:
+        """A bad request is refused at the first read, since even parsing it may take long."""
+        import asyncio
+
+        prepare = partial(asyncio.to_thread, self._prepare_fields, {"prompt": prompt, **inputs})
+        return AsyncStream(prepare, self.async_pieces)
+
+    def _prepare_fields(self, fields: Mapping[str, Any]) -> Reply:
+        started = time.perf_counter()  # parsing decodes the images in messages
+        return self.prepare_choices(self.parse(fields), 1, started)[0]
 
     def generate_batch(
         self, requests: Iterable[Request | str | RequestError | None], **defaults: Unpack[Inputs]
@@ -98,6 +113,10 @@ TASK = Task(
     gives_logits=True,
     card=CardExample("text-generation", '-p "Why is the sky blue?"'),
     vision_card=CardExample("image-text-to-text", '--image cat.jpg -p "What is this?"'),
+    columns=(
+        *("text", "finish_reason", "prompt_tokens", "completion_tokens"),
+        *("reasoning_content", "tool_calls"),
+    ),
     usage='-p "What is this?" [--image cat.jpg]',
     stdin_field="prompt",
 )

@@ -54,6 +54,7 @@ TASK = Task(
     card=CardExample(
         "zero-shot-image-classification", '--image cat.jpg --text "a cat" --text "a dog"'
     ),
+    columns=("scores",),
     usage='--image cat.jpg --text "a photo of a cat" --text "a photo of a dog"',
     display=_display,
     array_key="scores",

@@ -9,7 +9,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.manifest import MANIFEST, Embedding
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.graph import Graph
-from rbln_cli.prompt.images.loading import ImageInput, load_pages
+from rbln_cli.prompt.images.loading import ImageInput, each_page
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
@@ -108,7 +108,7 @@ class Embedder(EncoderOnlyModel):
     def _vectors(
         self, text_outputs: list[Outputs], images: Sequence[ImageInput], lora: Lora | None
     ) -> Floats:
-        pages = (page for image in images for page in load_pages(image))
+        pages = (page for image in images for page in each_page(image))
         image_outputs = (self.image_outputs(page, lora) for page in pages)
         return np.stack([*map(self._pool, text_outputs), *map(self._pool, image_outputs)])
 
@@ -162,6 +162,7 @@ TASK = Task(
     auto_class="AutoModel",
     card=CardExample("feature-extraction", '--text "A cat on a mat"'),
     vision_card=CardExample("image-feature-extraction", "--image cat.jpg"),
+    columns=("embeddings",),
     usage='--text "A cat." [--text ...] [--image cat.jpg ...]',
     display=_display,
     array_key="embeddings",

@@ -91,6 +91,7 @@ TASK = Task(
     auto_class="AutoModelForMaskedLM",
     gives_logits=True,
     card=CardExample("fill-mask", '--text "Paris is the [MASK] of France."'),
+    columns=("predictions",),
     usage='--text "Paris is the [MASK] of France."',
     display=_display,
 )

@@ -1,24 +1,28 @@
 """The task retrieve: pages are scored for a query by how well they match each of its tokens."""
 
 import os
-import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.errors import RequestError
+from rbln_cli.errors import RequestError, listing
+from rbln_cli.progress import Progress
 from rbln_cli.prompt.images.loading import (
-    IMAGE_SUFFIXES,
     ImageInput,
     LoadedImage,
+    images_in,
+    is_path,
     load_image,
     load_pages,
+    pages_in,
+    split_pages,
 )
 from rbln_cli.prompt.inputs import TextInput
+from rbln_cli.prompt.pages import Pages
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, ranking_rows
@@ -56,20 +60,20 @@ class Retriever(EncoderOnlyModel):
         lora = self.adapters.find(request.adapter)
         queries = self.encode_texts([self._text_input(t, truncate) for t in request.text], lora)
         vectors = [l2_normalize(query["embeddings"]) for query in queries]
-        for image in _expand_folders(request.images):
+        for image in _expand(request.images, self.progress):
             vectors += [self._page_vectors(page, lora).copy() for page in load_pages(image)]
         return vectors
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.text and request.images, "a query and pages")
-        images = list(_expand_folders(request.images))
+        images = list(_expand(request.images, self.progress))
 
         def postprocess(outputs: list[Outputs]) -> Record:
             queries = [l2_normalize(query["embeddings"]) for query in outputs]
             columns, names = [], list[str]()
-            with self.progress.task("Encoding the pages", len(images), "files") as update:
+            with self.progress.task("Encoding the pages", len(images), "pages") as update:
                 for done, image in enumerate(images, 1):
-                    is_named = _is_path(image) or isinstance(image, LoadedImage)
+                    is_named = is_path(image) or isinstance(image, LoadedImage)
                     for page in load_pages(image):
                         vectors = self._page_vectors(page, lora)
                         columns.append([(query @ vectors.T).max(axis=1).sum() for query in queries])
@@ -99,24 +103,19 @@ class Retriever(EncoderOnlyModel):
             return self._page_cache[key]
 
 
-def _is_path(image: ImageInput) -> bool:
-    return isinstance(image, str | os.PathLike) and not str(image).startswith("data:")
-
-
-def _expand_folders(images: Sequence[ImageInput]) -> Iterator[ImageInput]:
-    """A folder's images come in the order of their names, with page 2 before page 10."""
-
-    def order(path: Path) -> list[str]:
-        return [p.zfill(20) if p.isdecimal() else p for p in re.split(r"(\d+)", path.name)]
-
+def _expand(images: Sequence[ImageInput], progress: Progress) -> Iterator[ImageInput]:
+    """A folder stands for its images, and a PDF for its pages."""
     for image in images:
-        if not (_is_path(image) and os.path.isdir(folder := user_path(str(image)))):  # noqa: PTH112
-            yield image
-        elif found := [p for p in folder.glob("[!.]*") if p.suffix.lower() in IMAGE_SUFFIXES]:
-            yield from sorted(found, key=order)
-        else:
-            raise RequestError(
-                f"{folder} holds no images; save each page as one (for a PDF: pdftoppm -png)"
+        if not (is_path(image) and os.path.isdir(folder := user_path(str(image)))):  # noqa: PTH112
+            yield from split_pages(image)
+            continue
+        if not (found := pages_in(folder)):
+            raise RequestError(f"{folder} holds no images or PDFs; name a folder that does")
+        if others := {path.name for path in images_in(folder)} - {path.name for path in found}:
+            progress.note(f"{folder} has images, so {listing(others)} is left out; name it too")
+        for path in found:
+            yield from split_pages(
+                replace(image, source=path) if isinstance(image, Pages) else path
             )
 
 
@@ -134,6 +133,7 @@ TASK = Task(
     outputs={"text": {"embeddings"}},
     auto_class="AutoModelForPreTraining",
     card=CardExample("visual-document-retrieval", '--text "total revenue" --image pages/'),
+    columns=("pages", "scores"),
     usage='--text "What was the revenue?" --image pages/',
     split=lambda request, has_files: [request],  # it finds and names the pages itself
     display=_display,

@@ -226,6 +226,7 @@ TASK = Task(
     auto_class="AutoModelForSeq2SeqLM",
     gives_logits=True,
     card=CardExample("summarization", "< article.txt"),
+    columns=("text", "finish_reason", "prompt_tokens", "completion_tokens"),
     usage="< article.txt",
     stdin_field="prompt",
     stdin_advice="pass --file - in place of -p or --text",

@@ -9,7 +9,7 @@ from rbln_cli.errors import PromptTooLongError
 from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import chat_cases, inputs, rule_checks
 from rbln_cli.verify.errors import ReferenceFailure
-from rbln_cli.verify.generation import HfGenerator
+from rbln_cli.verify.generation import UNBIASED, HfGenerator
 from rbln_cli.verify.measure import Check, compare, for_steps
 from rbln_cli.verify.sides import Sides
 
@@ -22,6 +22,9 @@ def checks(sides: Sides[Model]) -> list[Check]:
     generator = HfGenerator(sides.reference, has_tokenizer)
     if (generator.model.generation_config.num_beams or 1) > 1:
         sides.note("The checkpoint asks for beam search, and both sides are run without it")
+    for key in UNBIASED:
+        if getattr(model.sampling(), key):
+            sides.note(f"transformers has no {key}, and both sides are run without it")
     if not has_tokenizer:
         sides.note("The prompt is not checked: there is no tokenizer")
     faults = {"prompt": lambda: _prompt_fault(sides)} if has_tokenizer else {}
@@ -82,7 +85,7 @@ def _reply_fault(sides: Sides[Model], generator: HfGenerator) -> str | None:
     transformers is forced to our tokens, and each must be as near its best as rounding allows."""
     model = sides.model
     source = {"prompt": inputs.REQUEST} if generator.tokenizer else {"prompt_token_ids": [5, 6, 7]}
-    request: dict[str, Any] = {"adapter": sides.adapter, **source}
+    request: dict[str, Any] = {"adapter": sides.adapter, **source, **UNBIASED}
     prompt = model.build_prompt(**request)
     start = len(prompt.token_ids)
     limit = min(REPLY_TOKENS, model.decoder.max_seq_len - start)

@@ -11,6 +11,8 @@ from rbln_cli.sampling import SEARCH_KEYS
 from rbln_cli.verify.errors import reference_errors
 from rbln_cli.verify.reference import Reference
 
+# A recipe may set these, and transformers has nothing like them.
+UNBIASED: dict[str, Any] = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}}
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 _generation_errors = reference_errors("transformers cannot generate")  # as a decorator
 

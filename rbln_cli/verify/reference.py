@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -21,6 +22,8 @@ from rbln_cli.engine.job import Floats
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.images.processors import make_image_processor
 from rbln_cli.prompt.images.processors.qwen_vl import QwenVlProcessor
+from rbln_cli.recipe.schema import Generation
+from rbln_cli.sampling import template_variables
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.verify import sentence_model
 from rbln_cli.verify.errors import reference_errors
@@ -165,6 +168,8 @@ class Reference:
                 return dict(self.tokenizer(text, **options))
             options |= {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
             options["chat_template"] = self.chat_template
+            generation = msgspec.convert(self.recipe.get("generation", {}), Generation)
+            options |= template_variables(generation)
             if not self._has_vision:
                 return dict(self.tokenizer.apply_chat_template(list(messages), **options))
             with_parts = self.as_given(messages)

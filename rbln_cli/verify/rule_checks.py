@@ -15,7 +15,7 @@ from rbln_cli.engine.sampler import Sampler
 from rbln_cli.sampling import Sampling
 from rbln_cli.tasks.chat import Model
 from rbln_cli.verify import inputs
-from rbln_cli.verify.generation import Decoding, HfGenerator
+from rbln_cli.verify.generation import UNBIASED, Decoding, HfGenerator
 from rbln_cli.verify.sides import Sides
 
 MAX_ENTRIES = 16  # of each list in a generation config, spread over it
@@ -111,7 +111,7 @@ def _run_script(
     # Two more steps show whether it has stopped, apart from what happens at the length limit.
     wanted = [*wanted, *plain[-2:]][: max(1, decoder.max_seq_len - len(prompt))]
     theirs = generator.decoding(prompt, do_sample=False, max_new_tokens=len(wanted))
-    settings = {"temperature": 0, "max_new_tokens": len(wanted), "ignore_eos": False}
+    settings = {"temperature": 0, "max_new_tokens": len(wanted), "ignore_eos": False} | UNBIASED
     request = sides.model.parse({"prompt_token_ids": prompt, "adapter": sides.adapter, **settings})
     ours = sides.model.prepare(request)
     floor = np.random.default_rng(0).uniform(-1001, -1000, decoder.vocab_size).astype(np.float32)

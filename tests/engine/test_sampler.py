@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from rbln_cli import RequestError
 from rbln_cli.engine.sampler import Sampler
 from rbln_cli.sampling import Sampling
+from tests import tiny
 
 
 @given(
@@ -55,3 +56,28 @@ def test_the_repetition_penalty_gives_transformers_tokens(load, reference):
 def test_logits_that_are_not_finite_are_an_error(bad):
     with pytest.raises(RequestError, match="not finite"):
         Sampler(Sampling(), ()).sample(np.array([1, bad, 2], np.float32), 0)
+
+
+def test_penalties_and_biases_follow_openai_s_formula_and_count_only_the_reply(load, reference):
+    prompt, presence, frequency, bias = tiny.token_ids(20), 0.3, 0.2, {7: 4.0, 9: 3.5}
+    settings = {"presence_penalty": presence, "frequency_penalty": frequency, "logit_bias": bias}
+    ours = load("llama").generate(
+        prompt_token_ids=prompt, max_new_tokens=30, ignore_eos=True, **settings
+    )
+    theirs = []
+    for _ in range(30):
+        with torch.inference_mode():
+            logits = reference("llama")(torch.tensor([prompt + theirs])).logits[0, -1].tolist()
+        scores = [
+            logit + bias.get(id, 0) - theirs.count(id) * frequency - (id in theirs) * presence
+            for id, logit in enumerate(logits)
+        ]
+        theirs.append(int(np.argmax(scores)))
+    assert ours.token_ids == theirs and 1 < theirs.count(7) < 25
+
+
+def test_special_tokens_can_be_kept(load):
+    model = load("llama")
+    settings = {"logit_bias": {model.prompts.tokenizer.id_of("<image>"): 100}, "max_new_tokens": 2}
+    assert model.generate("Hi", **settings).text == ""
+    assert model.generate("Hi", keep_special_tokens=True, **settings).text == "<image><image>"

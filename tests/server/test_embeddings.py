@@ -7,6 +7,7 @@ import pytest
 
 from rbln_cli.server.embeddings import EmbeddingBatcher
 from rbln_cli.server.limits import ApiError
+from rbln_cli.server.turns import Turns
 from rbln_cli.verify.inputs import TEXT
 
 LONG = "the cat " * 400
@@ -52,7 +53,7 @@ def test_truncate_cuts_texts_and_ids_and_says_so(serve, artifact, load, rbln):
 def test_another_tokenizer_s_ids_are_refused_even_without_special_tokens(load):
     model = load("qwen3", task="embed")
     assert model.input_builder.prefix_suffix_ids == ([], [])
-    embeddings, own = EmbeddingBatcher(model, truncate=False), model.tokenize(TEXT[:200])
+    embeddings, own = EmbeddingBatcher(model, False, Turns()), model.tokenize(TEXT[:200])
     assert embeddings.tokenize([own, own[:9]]) == ([own, own[:9]], 0)
     for foreign in ([id + 1 for id in own], [100_000]):
         with pytest.raises(ApiError, match="check_embedding_ctx_length=False"):

@@ -175,9 +175,9 @@ def test_when_the_engine_s_thread_dies_requests_fail_and_health_says_so(method, 
 
 def test_slow_preparing_holds_up_only_requests_of_its_own_kind(serve, path):
     stuck = """import threading
-from rbln_cli.server.service import Service
-prepare = Service._prepare
-Service._prepare = lambda *a: threading.Event().wait() if a[2].user else prepare(*a)"""
+from rbln_cli.server import service
+prepare = service._prepare
+service._prepare = lambda *a: threading.Event().wait() if a[2].seed == 7 else prepare(*a)"""
     image = {"type": "image_url", "image_url": "data:,"}
     kinds = (
         {"messages": [{"role": "user", "content": "a" * 300_000}]},
@@ -186,6 +186,6 @@ Service._prepare = lambda *a: threading.Event().wait() if a[2].user else prepare
     )
     with serve(path, "--threads", "1", first=stuck) as server, ExitStack() as stack:
         for kind in kinds * 5:
-            stack.enter_context(server.open(HELLO | kind | {"user": "stuck"}))
+            stack.enter_context(server.open(HELLO | kind | {"seed": 7}))
         server.wait_for(queue_length=15)
         assert server.chat(max_tokens=1, timeout=60).usage.completion_tokens == 1

@@ -14,6 +14,7 @@ from PIL import Image
 import rbln_cli
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.server import requests
+from rbln_cli.server.fields import parse_body
 from rbln_cli.server.limits import ApiError
 from tests import tiny
 
@@ -188,9 +189,7 @@ def test_unsupported_parameters_are_accepted_at_neutral_values(server):
 
 def task_request(model, **fields):
     body = json.dumps({"prompt": "a", **fields}).encode()
-    (request,) = requests.parse_body([body], requests.CompletionRequest).to_task_requests(
-        model, None
-    )
+    (request,) = parse_body([body], requests.CompletionRequest).to_task_requests(model, None)
     return request
 
 
@@ -220,8 +219,11 @@ def schema(given):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty cannot be"),
+        ({"logit_bias": {"99999": 1}}, "outside the model's vocabulary"),
+        ({"tools": "tools.json"}, "tools: expected a list"),
+        ({"extra_body": {"files": ["a.txt"]}}, "files is not supported"),
+        ({"extra_body": {"add_generation_prompt": False}}, "the opposite"),
         ({"extra_body": {"temprature": 1}}, "use 'temperature'"),
         ({"extra_body": {"images": ["a.png"]}}, "images is not supported"),
         ({"temperature": -1}, "temperature"),
@@ -232,7 +234,7 @@ def schema(given):
         ({"stop": ["a"] * 17}, "stop"),
         ({"stream": True, "stream_options": {"other": 1}}, "stream_options.other"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content: it is missing"),
         ({"messages": [{"role": "user", "content": "a", "nam": "b"}]}, "messages[0].nam"),
         ({"messages": [{"role": "user", "content": ""}] * 10_001}, "10000"),

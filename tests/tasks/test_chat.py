@@ -77,7 +77,7 @@ def test_saving_and_loading_lose_nothing(load, tmp_path):
         chat.save(path)
     assert path.read_text() == "my thesis"
     path.write_text(json.dumps({"format": "rbln-chat", "format_version": 9}))
-    with pytest.raises(RequestError, match=r"version 9.*version 1"):
+    with pytest.raises(RequestError, match=r"version 9.*version 2"):
         chat.load(path)
     with pytest.raises(RequestError, match="top_p"):
         chat.set(seed=1, top_p=7)

@@ -24,6 +24,7 @@ def test_every_public_name_resolves_and_every_setting_is_typed():
         "adapter",
         "json_schema",
         "max_image_tokens",
+        *("tools", "tool_choice", "parallel_tool_calls"),
         *SAMPLING_KEYS,
     }
     assert tuple(SearchFields.__annotations__) == SAMPLING_KEYS + SEARCH_KEYS

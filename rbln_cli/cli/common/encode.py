@@ -9,6 +9,7 @@ from rbln_cli.cli.common.terminal import escape_controls, print_json, print_note
 from rbln_cli.errors import RequestError
 from rbln_cli.outfile import array_file, is_array_file, open_output
 from rbln_cli.prompt.images.loading import LoadedImage
+from rbln_cli.prompt.pages import Pages
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import Display, InputNames, as_json, shorten
@@ -25,7 +26,7 @@ def run_encoder(
     images = [image for each in requests for image in each.images]
     names = InputNames(
         [*request.text[: len(request.text) - len(files)], *files],
-        [image.name if isinstance(image, LoadedImage) else str(image) for image in images],
+        [image.name if isinstance(image, LoadedImage | Pages) else str(image) for image in images],
     )
     as_array = is_array_file(output, task.name, task.array_key is not None)
     results = []

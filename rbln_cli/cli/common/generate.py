@@ -9,11 +9,13 @@ from typing import Any, TextIO
 import msgspec
 
 from rbln_cli.cli.common import stdin
-from rbln_cli.cli.common.attachments import Attachment, as_message
+from rbln_cli.cli.common.replies import print_pieces
 from rbln_cli.cli.common.terminal import escape_controls, escape_json_controls, print_json
 from rbln_cli.cli.common.typed_paths import mentioned_images
+from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RequestError
 from rbln_cli.outfile import open_output
+from rbln_cli.prompt.attachments import Attachment, as_message
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.chat import Model
 
@@ -66,8 +68,13 @@ def _print_reply(model: Model, request: TaskRequest, json: bool, output: Path | 
         if json:
             print_json(msgspec.to_builtins(stream.result()), out)
         else:
-            _print(stream, out, output, escape_json_controls if has_schema else escape_controls)
-    if stream.result().finish_reason == "stop":
+            _print(
+                stream.events(),
+                out,
+                output,
+                escape_json_controls if has_schema else escape_controls,
+            )
+    if stream.result().finish_reason != "length":
         return
     if has_schema:
         model.progress.note(
@@ -88,12 +95,8 @@ def _print_prompt(model: Model, request: TaskRequest, json: bool, output: Path |
 
 
 def _print(
-    pieces: Iterable[str], out: TextIO, output: Path | None, escape: Callable[[str], str]
+    pieces: Iterable[Piece], out: TextIO, output: Path | None, escape: Callable[[str], str]
 ) -> None:
     """Only a file gets the exact text: what goes to stdout may end on a terminal."""
     is_file = output is not None and not out.isatty()
-    piece = ""
-    for piece in pieces:
-        print(piece if is_file else escape(piece), end="", file=out, flush=True)
-    if not piece.endswith("\n"):
-        print(file=out)
+    print_pieces(pieces, out, str if is_file else escape)

@@ -4,8 +4,9 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 from typer.core import TyperCommand
@@ -54,14 +55,23 @@ Ref = Annotated[
     str | None,
     typer.Argument(
         metavar="[REF]",
-        help="An artifact folder, a recipe, a shipped recipe's name, or hf:org/name[@revision]. "
+        help="An artifact, a recipe, a checkpoint's hub id or folder, or hf:org/name[@revision]. "
         "Default: $RBLN_ARTIFACT, else the artifact last compiled from this directory.",
         autocompletion=complete_ref,
     ),
 ]
+Refs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[REF]...", help="One or more, each as for run.", autocompletion=complete_ref
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one line of JSON.")]
 Images = Annotated[
-    list[str] | None, typer.Option("--image", metavar="FILE", help="An image. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--image", metavar="FILE", help="An image, or a PDF's or TIFF's pages. Repeatable."
+    ),
 ]
 Adapter = Annotated[
     str | None,
@@ -104,6 +114,8 @@ def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
             info = option(description, f"{flag}/--no-{flag[2:]}")
         elif value_type in (int, float):
             info = option(description, flag, metavar="N" if value_type is int else "X")
+        elif get_origin(value_type) is dict:
+            hint, info = str | None, option(description, flag, metavar="JSON")
         else:
             hint = list[str] | None
             info = option(f"{description} Repeatable.", flag, metavar="TEXT")
@@ -155,6 +167,13 @@ def load_model(ref: str | None, runtime: "RuntimeOptions") -> "LoadedModel[Any]"
     from rbln_cli import api
 
     return api.load_artifact(open_artifact(ref), runtime, TerminalProgress())
+
+
+def load_models(
+    refs: list[str] | None, runtime: "RuntimeOptions", stack: ExitStack
+) -> list["LoadedModel[Any]"]:
+    named: list[str | None] = [*refs] if refs else [None]
+    return [stack.enter_context(load_model(ref, runtime)) for ref in named]
 
 
 def _compile_in_subprocess(recipe: "refs.Ref") -> None:

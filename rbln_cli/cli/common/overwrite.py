@@ -11,7 +11,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.outfile import check_not_input
-from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
+from rbln_cli.prompt.images.loading import images_in
 from rbln_cli.textfile import user_path
 
 # What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.
@@ -41,7 +41,7 @@ def check_output(
     for name in paths:
         with suppress(RblnError):  # a schema or an image may be given whole, in place of a path
             path = user_path(name)
-            inputs += [path, *_pages(path)]
+            inputs += [path, *images_in(path)]
     source = artifact.manifest.source
     if Path(source.model).is_absolute():  # the next stale check reads the checkpoint
         subfolder = artifact.manifest.recipe.get("subfolder") or ""
@@ -61,10 +61,6 @@ def _recipe(ref: str | None) -> list[Path]:
         return [find_recipe(ref or os.environ.get("RBLN_ARTIFACT", ""))]
     except RblnError:
         return []
-
-
-def _pages(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def _adapter_files(name: str) -> Iterator[Path]:

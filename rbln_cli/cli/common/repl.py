@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,21 +14,26 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.output import create_output
 
 from rbln_cli.cli.common import interrupt
-from rbln_cli.cli.common.attachments import Attachment, as_message
+from rbln_cli.cli.common.attachments import read_files
+from rbln_cli.cli.common.replies import print_pieces
 from rbln_cli.cli.common.terminal import escape_controls, print_error, print_note
 from rbln_cli.cli.common.typed_paths import dragged_paths, mentioned_images
 from rbln_cli.engine import reply
+from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RblnError, RequestError, suggest
+from rbln_cli.prompt.attachments import Attachment, as_message
 from rbln_cli.prompt.images.loading import LoadedImage, load_image, load_pages
+from rbln_cli.prompt.pages import Pages, Ranges, parse_ranges
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.sampling import SAMPLING_KEYS
 from rbln_cli.tasks.base.conversation import Chat
-from rbln_cli.tasks.base.generator import Stream
 from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.streams import Stream
 from rbln_cli.tasks.chat import Model
 
 COMMANDS = {
-    "/image": ("FILE...", "attach images to the next message"),
+    "/image": ("FILE...", "attach images, or a PDF's pages, to the next message"),
+    "/file": ("FILE...", "attach the text of files or PDFs; after either, `--pages 1-3` chooses"),
     "/system": ("[TEXT]", "show or set the system prompt; `/system none` removes it"),
     "/adapter": ("[NAME]", "list the adapters, or choose one; `/adapter none` is the base model"),
     "/set": ("[KEY VALUE]", "show or change a sampling setting, such as `/set temperature 0.7`"),
@@ -48,7 +53,7 @@ def start_repl(
     if files:  # one that is too long is refused now, and not after the user has typed
         with_files = replace(request, prompt=as_message(files, None))
         model.prompt_for(with_files, model.adapters.find(request.adapter))
-    settings = {key: value for key, value in flags.items() if key != "images"}
+    settings = {key: value for key, value in flags.items() if key not in ("images", "pages")}
     Repl(model.chat(**settings), list(map(load_image, request.images)), files).run()
 
 
@@ -57,7 +62,8 @@ class Repl:
         self, chat: Chat, images: list[LoadedImage], files: Sequence[Attachment] = ()
     ) -> None:
         chat.model.prompts.check_images(images)
-        self.chat = chat
+        self.chat, chat.splits_reasoning = chat, True
+        self.results: list[str] = []  # of the last reply's calls, until each has one
         self.images, self.files = images, files  # both go with the next message
         self.last: reply.Completion | None = None
 
@@ -73,16 +79,21 @@ class Repl:
         for image in self.images:
             _announce(image)
         for file in self.files:
-            print_note(f"Attached {file.name} ({len(file.text):,} characters)")
+            _announce_file(file)
         while True:
             try:
-                self.handle(session.prompt(">>> "))
+                self.handle(session.prompt(self._prompt()))
             except EOFError:
                 return
             except KeyboardInterrupt:
                 continue
             except RblnError as error:
                 print_error(str(error))
+
+    def _prompt(self) -> str:
+        if calls := self.chat.open_calls[len(self.results) :]:
+            return escape_controls(f"Result of {calls[0]['function']['name']}: ")
+        return ">>> "
 
     def handle(self, line: str) -> None:
         word, rest = _first_word(line)
@@ -97,6 +108,12 @@ class Repl:
             self._send(line.removeprefix("/") if word[:2] == "//" else line)
 
     def _send(self, text: str) -> None:
+        if self.chat.open_calls:
+            self.results.append(text)
+            if len(self.results) == len(self.chat.open_calls):
+                results, self.results = self.results, []
+                self._show(self.chat.stream_results(*results))
+            return
         self._hint_at_images(text)
         stream = self.chat.stream(as_message(self.files, text), self.images)
         before = self.chat.messages
@@ -118,29 +135,34 @@ class Repl:
             print_note(f"The model is given only the name {name}; {advice}")
 
     def _show(self, stream: Stream) -> None:
-        started = False
+        self.results = []
         try:
             with stream:
-                for piece in stream:
-                    piece = piece if started else piece.lstrip()
-                    started = started or bool(piece)
-                    print(escape_controls(piece), end="", flush=True)
+                print_pieces(_without_first_spaces(stream.events()), sys.stdout, escape_controls)
                 self.last = stream.result()
         except KeyboardInterrupt:
             print(flush=True)
             print_note("Stopped")
             return
-        print("\n", flush=True)
+        print(flush=True)
         if self.last.finish_reason == "length":
             print_note("The reply was cut off at the token limit; /set max_new_tokens changes it")
 
     def _image(self, rest: str) -> None:
-        paths = dragged_paths(_required(rest, "/image"))
-        images = [page for path in paths for page in load_pages(path)]
+        paths, ranges = _paths_and_pages(_required(rest, "/image"))
+        sources = [Pages(path, ranges) if ranges else path for path in paths]
+        images = [page for source in sources for page in load_pages(source)]
         self.chat.model.prompts.check_images(self.images + images)
         self.images += images
         for image in images:
             _announce(image)
+
+    def _file(self, rest: str) -> None:
+        paths, ranges = _paths_and_pages(_required(rest, "/file"))
+        files = read_files(["./-" if path == "-" else path for path in paths], ranges)
+        self.files = [*self.files, *files]
+        for file in files:
+            _announce_file(file)
 
     def _system(self, rest: str) -> None:
         if rest:
@@ -189,6 +211,7 @@ class Repl:
 
     def _load(self, rest: str) -> None:
         self.chat.load(path := _one_path(_required(rest, "/load")))
+        self.results = []
         print_note(f"Loaded {len(self.chat.messages)} messages from {path}")
 
     def _stats(self, rest: str) -> None:
@@ -204,7 +227,7 @@ class Repl:
 
     def _clear(self, rest: str) -> None:
         self.chat.clear()
-        self.images, self.files = [], []
+        self.images, self.files, self.results = [], [], []
         print_note("Cleared")
 
     def _help(self, rest: str) -> None:
@@ -226,6 +249,24 @@ def _announce(image: LoadedImage) -> None:
     print_note(f"Attached {image.name} ({image.image.width}x{image.image.height})")
 
 
+def _announce_file(file: Attachment) -> None:
+    print_note(f"Attached {file.name} ({len(file.text):,} characters)")
+
+
+def _without_first_spaces(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    has_begun = False
+    for piece in pieces:
+        if isinstance(piece, str) and not has_begun:
+            piece = piece.lstrip()
+            has_begun = bool(piece)
+        yield piece
+
+
+def _paths_and_pages(text: str) -> tuple[list[str], Ranges | None]:
+    paths, flag, pages = text.partition(" --pages")
+    return dragged_paths(paths), parse_ranges(pages.lstrip("= ")) if flag else None
+
+
 def _required(rest: str, command: str) -> str:
     if not rest:
         raise RequestError(f"write {command} {COMMANDS[command][0]}")
@@ -242,6 +283,6 @@ class _Completer(Completer):
         word, space, rest = document.text_before_cursor.partition(" ")
         if word.startswith("/") and not space:
             return [Completion(name, -len(word)) for name in COMMANDS if name.startswith(word)]
-        if word in ("/image", "/save", "/load", "/adapter"):
+        if word in ("/image", "/file", "/save", "/load", "/adapter"):
             return PathCompleter(expanduser=True).get_completions(Document(rest), event)
         return []

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images import color, sources
 from rbln_cli.prompt.images.loading import refuse_other_media
+from rbln_cli.prompt.pages import Ranges, page_numbers
 
 MAX_PIXELS, MAX_PAGES = 170_000_000, 128
 # Pillow knows more, some of which it reads by running another program.
@@ -28,19 +29,30 @@ class TotalPixelsError(RequestError):
     """The pages together have more pixels than the caller allows."""
 
 
-def decode_pages(content: bytes, name: str, max_pixels: int) -> list[Image.Image]:
+def decode_pages(
+    content: bytes, name: str, max_pixels: int, ranges: Ranges | None
+) -> tuple[int, dict[int, Image.Image]]:
+    """How many pages there are, and the chosen ones by their numbers."""
     with _as_request_errors(name):
         image = _open(content, name)
         page_pixels = _page_pixels(image, name)
-        _check_pixels(list(page_pixels.values()), name, max_pixels)
-        pages = []
-        for frame in page_pixels:
+        frames = _chosen_frames(image, list(page_pixels), ranges, name)
+        _check_pixels([page_pixels[frame] for frame in frames.values()], name, max_pixels)
+        pages = {}
+        for number, frame in frames.items():
             if image.format == "TIFF":
                 image.seek(frame)
                 # Pillow leaves an earlier page's profile in place.
                 image.info["icc_profile"] = image.getexif().get(_ICC_PROFILE)
-            pages.append(_as_displayed(image, name))
-        return pages
+            pages[number] = _as_displayed(image, name)
+        return len(page_pixels), pages
+
+
+def _chosen_frames(
+    image: Image.Image, frames: list[int], ranges: Ranges | None, name: str
+) -> dict[int, int]:
+    numbers = page_numbers(ranges if image.format == "TIFF" else None, len(frames), name)
+    return {number: frames[number - 1] for number in numbers}
 
 
 def from_memory(image: object, max_pixels: int) -> Image.Image:
@@ -51,9 +63,10 @@ def from_memory(image: object, max_pixels: int) -> Image.Image:
         return _as_displayed(image, "the image")
 
 
-def count_pages(content: bytes, name: str) -> int:
+def count_pages(content: bytes, name: str, ranges: Ranges | None) -> int:
     with _as_request_errors(name):
-        return len(_page_pixels(_open(content, name), name))
+        image = _open(content, name)
+        return len(_chosen_frames(image, list(_page_pixels(image, name)), ranges, name))
 
 
 def _page_pixels(image: Image.Image, name: str) -> dict[int, int]:

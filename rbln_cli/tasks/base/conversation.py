@@ -2,18 +2,22 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from os import PathLike
 from typing import Any, Unpack
 
 from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.reply_stream import Piece, as_message, calls_of, text_of
 from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
-from rbln_cli.prompt.messages import Message
+from rbln_cli.prompt.messages import Message, read_messages
+from rbln_cli.prompt.tools import ToolChoice
 from rbln_cli.tasks.base import saved_chat
-from rbln_cli.tasks.base.generator import Stream, TextGenerator
-from rbln_cli.tasks.base.request import Settings, TaskRequest
+from rbln_cli.tasks.base.generator import TextGenerator
+from rbln_cli.tasks.base.request import Settings, TaskRequest, inlined
+from rbln_cli.tasks.base.streams import Stream
 from rbln_cli.textfile import user_path
 
 REPLY_TOKENS = 256  # tokens kept free for a reply whose length has no limit
@@ -21,15 +25,17 @@ SHOWN_CHARACTERS = 60  # of a setting, in a note
 
 
 class Chat:
-    """`messages` always alternate: a turn that fails, or is stopped before its first word, leaves
-    no trace, and one stopped later keeps what was said."""
+    """Each question in `messages`, and each set of tools' results, has its answer. One that fails,
+    or is stopped before its first word, leaves no trace, and one stopped later keeps what was said.
+    """
 
     def __init__(self, model: TextGenerator, **settings: Unpack[Settings]) -> None:
         self.model = model
         self.settings: dict[str, Any] = {}  # as they are saved
         self.messages: list[Message] = []
         self._dropped = 0  # messages that no longer fit the context; `save` still has them
-        self._unanswered: Message | None = None
+        self._unanswered: list[Message] = []
+        self.splits_reasoning = False  # from a reply's text, even if no setting speaks of thinking
         self.set(**settings)
 
     def set(self, **settings: Unpack[Settings]) -> None:
@@ -41,22 +47,47 @@ class Chat:
                 )
         merged = {**self.settings, **settings}
         checked = self.model.prepare_defaults(self.model.parse(merged))
-        if checked.json_schema is not None:
-            merged["json_schema"] = checked.json_schema  # in place of its file's name
         merged["max_image_tokens"] = checked.max_image_tokens  # as a number, if it came as text
-        self.settings = {key: value for key, value in merged.items() if value is not None}
+        self.settings = inlined(merged, checked)
 
     def request(self, messages: Sequence[Message] | None = None) -> TaskRequest:
         """A turn is parsed anew, since callers may change `settings` and `messages` themselves."""
-        return self.model.parse({**self.settings, "messages": messages})
+        request = self.model.parse({**self.settings, "messages": messages})
+        if messages and _role(messages[-1]) == "tool" and request.tool_choice.mode == "required":
+            request = replace(request, tool_choice=ToolChoice())  # or it could never answer
+        return replace(request, splits_reasoning=self.splits_reasoning and not request.json_schema)
+
+    @property
+    def open_calls(self) -> list[dict[str, Any]]:
+        """The last reply's calls, which wait for `send_results`."""
+        last = _fields(self.messages[-1]) if self.messages else {}
+        return last.get("tool_calls") or []
 
     def send(self, text: str, images: Sequence[ImageInput] = ()) -> Completion:
         return self.stream(text, images).result()
 
     def stream(self, text: str, images: Sequence[ImageInput] = ()) -> Stream:
+        if self.open_calls:
+            raise RequestError(
+                "the last reply called a tool; answer it with send_results, or retry"
+            )
         request = self.model.parse({"prompt": text, "images": images})
         loaded = ImageLoader().read_all(request.images)
-        return self._answer(self.messages, Message("user", (*loaded, text)))
+        return self._answer(self.messages, [Message("user", (*loaded, text))])
+
+    def send_results(self, *results: str) -> Completion:
+        return self.stream_results(*results).result()
+
+    def stream_results(self, *results: str) -> Stream:
+        """Answers the last reply's calls, in their order."""
+        calls = self.open_calls
+        if not calls or len(results) != len(calls):
+            raise RequestError(f"the last reply made {len(calls)} calls, and each needs one result")
+        given = [
+            {"role": "tool", "content": result, "tool_call_id": call["id"]}
+            for call, result in zip(calls, results, strict=True)
+        ]
+        return self._answer(self.messages, read_messages(given, (), ImageLoader()))
 
     def retry(self) -> Stream:
         """Answers the last message again. The old answer stays until the new one has begun."""
@@ -64,10 +95,14 @@ class Chat:
             return self._answer(self.messages, self._unanswered)
         if not self.messages:
             raise RequestError("there is nothing to retry yet")
-        return self._answer(self.messages[:-2], self.messages[-2])
+        earlier = (
+            n for n, message in enumerate(self.messages[:-1], 1) if _role(message) == "assistant"
+        )
+        start = max(earlier, default=0)
+        return self._answer(self.messages[:start], self.messages[start:-1])
 
     def clear(self) -> None:
-        self.messages, self._dropped, self._unanswered = [], 0, None
+        self.messages, self._dropped, self._unanswered = [], 0, []
 
     def save(self, path: str | PathLike[str]) -> None:
         saved_chat.write(user_path(path), self.settings, self.messages)
@@ -83,16 +118,17 @@ class Chat:
         if changes := _changes(before, self.settings):
             self.model.progress.note(f"The saved chat changed {'; '.join(changes)}")
 
-    def _answer(self, history: list[Message], question: Message) -> Stream:
-        reply, dropped = self._fit(history, question)
-        if turns := max(0, dropped - self._dropped) // 2:
+    def _answer(self, history: list[Message], new: list[Message]) -> Stream:
+        """`new` is a question, or the results of calls."""
+        reply, dropped = self._fit([*history, *new])
+        if turns := sum(_role(message) == "user" for message in history[self._dropped : dropped]):
             self.model.progress.note(
                 f"The chat has outgrown the context of {self.model.decoder.max_seq_len} "
                 f"tokens; dropped the oldest {f'{turns} turns' if turns > 1 else 'turn'}"
             )
 
-        def pieces() -> Generator[str, None, None]:
-            said: list[str] = []
+        def pieces() -> Generator[Piece, None, None]:
+            said: list[Piece] = []
             source = self.model.pieces(reply)
             try:
                 for piece in source:
@@ -100,16 +136,15 @@ class Chat:
                     yield piece
             finally:
                 source.close()
-                if not reply.error and (said or reply.finished):
-                    answer = Message("assistant", ("".join(said),))
-                    self.messages, self._dropped = [*history, question, answer], dropped
-                    self._unanswered = None
+                if not reply.error and (text_of(said) or calls_of(said) or reply.finished):
+                    self.messages, self._dropped = [*history, *new, _as_message(said)], dropped
+                    self._unanswered = []
                 elif history is self.messages:
-                    self._unanswered = question
+                    self._unanswered = new
 
         return Stream(pieces(), reply.completion)
 
-    def _fit(self, history: list[Message], question: Message) -> tuple[Reply, int]:
+    def _fit(self, messages: list[Message]) -> tuple[Reply, int]:
         """The reply, and how many of the oldest messages are left out to make room for it.
 
         Leaving any out changes the prompt's start, so all the rest is prefilled again. The history
@@ -117,14 +152,14 @@ class Chat:
         """
         if self.model.manifest.vision and not self.model.prompts.template:
             # Such a model cannot read a history, so each turn is about the latest image alone.
-            images = [image for turn in (*history, question) for image in turn.images]
+            images, question = [i for turn in messages for i in turn.images], messages[-1]
             alone = Message("user", (*(question.images or images[-1:]), question.text))
             return self.model.prepare(self.request([alone])), 0
         limit = self.model.decoder.max_seq_len
         room = min(self.model.sampling(self.request()).max_new_tokens or REPLY_TOKENS, limit // 4)
 
         def prepare(first: int) -> Reply:
-            return self.model.prepare(self.request([*history[first:], question]))
+            return self.model.prepare(self.request(messages[first:]))
 
         @cache
         def attempt(first: int) -> Reply | None:
@@ -137,17 +172,31 @@ class Chat:
             reply = attempt(first)
             return reply is not None and len(reply.prompt.token_ids) <= max_tokens
 
-        first, budget = min(self._dropped, len(history)), limit - room
+        turns = [n for n, message in enumerate(messages) if _role(message) == "user"]
+        first, last, budget = min(self._dropped, turns[-1]), turns[-1], limit - room
         if not fits(first, budget):
             # If even this is too long, `prepare` raises the error that gives its length.
-            shortest = attempt(len(history)) or prepare(len(history))
+            shortest = attempt(last) or prepare(last)
             half = (len(shortest.prompt.token_ids) + budget) // 2
-            starts = range(first + 2, len(history), 2)
-            first += 2 + 2 * bisect_left(starts, True, key=lambda start: fits(start, half))
-            first = min(first, len(history))
-            if first == len(history) > 0 and fits(first - 2, budget):
-                first -= 2  # the question is most likely about the last turn
+            starts = [start for start in turns if first < start < last]
+            first = [*starts, last][bisect_left(starts, True, key=lambda start: fits(start, half))]
+            if first == last and len(turns) > 1 and fits(turns[-2], budget):
+                first = turns[-2]  # the question is most likely about the last turn
         return attempt(first) or prepare(first), first
+
+
+def _fields(message: Message | Mapping[str, Any]) -> Mapping[str, Any]:
+    """A program may have put dicts of its own among the messages."""
+    return {"role": message.role, **message.fields} if isinstance(message, Message) else message
+
+
+def _role(message: Message) -> object:
+    return _fields(message).get("role")
+
+
+def _as_message(pieces: list[Piece]) -> Message:
+    (message,) = read_messages([as_message(pieces)], (), ImageLoader())
+    return replace(message, has_parts=None)
 
 
 def _changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

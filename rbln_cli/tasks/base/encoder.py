@@ -51,13 +51,18 @@ class EncoderModel(LoadedModel[RunnerT], Generic[RunnerT, ResultT]):
     def parse(self, fields: Fields, defaults: TaskRequest = EMPTY_REQUEST) -> TaskRequest:
         """A field that is None counts as left out."""
         fields, task = _without_none(fields), self.task
+        known = [*task.fields, *(["files"] if {"text", "context"} & {*task.fields} else [])]
         for key in fields:
-            if key not in (*task.fields, "truncate", "adapter"):
-                advice = suggest(key, task.fields)
+            if key not in (*known, "pages", "truncate", "adapter"):
+                advice = suggest(key, known)
                 raise RequestError(f"the task {task.name} has no field '{key}'; {advice}")
         if fields.keys() & {"token_type_ids", "position_ids"} and "prompt_token_ids" not in fields:
             raise RequestError("token_type_ids and position_ids go with prompt_token_ids")
-        return parse_request(fields, defaults)
+        request = parse_request(fields, defaults)
+        for note in filter(None, (file.note for file in request.files)):
+            self.progress.note(note)
+        as_text = task.file_fields(request.files, request.text, "context" in fields)
+        return parse_request(as_text, request) if as_text else request
 
     def _require(self, is_given: object, what: str) -> None:
         if not is_given:

@@ -3,10 +3,18 @@
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from msgspec import structs
@@ -16,46 +24,26 @@ from rbln_cli.engine import generation_config
 from rbln_cli.engine.grammar import Constraint, GrammarCompiler
 from rbln_cli.engine.job import Floats, ForwardJob, Job
 from rbln_cli.engine.logits_processors import GenerationRules
+from rbln_cli.engine.markup.format import ReplyFormat
 from rbln_cli.engine.protocols import Runner
 from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RequestError, suggest
 from rbln_cli.progress import SILENT
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.images.loading import ImageLoader
 from rbln_cli.prompt.inputs import Prompt
+from rbln_cli.prompt.preprocessor import check_vocabulary
+from rbln_cli.prompt.tools import callable_tools
 from rbln_cli.sampling import Sampling, resolve_sampling
 from rbln_cli.tasks.base.model import BatchItem, LoadedModel, result_or_error
-from rbln_cli.tasks.base.prompting import build_prompt
+from rbln_cli.tasks.base.prompting import build_prompt, template_options
+from rbln_cli.tasks.base.reply_format import reply_format
 from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest, parse_request
+from rbln_cli.tasks.base.streams import Stream
 
 LOOKAHEAD = 64  # results that may wait for an earlier, slower request, for each row of the batch
 MAX_NOTES = 64  # different notes about requests; each is given once
-
-
-class Stream(Iterator[str]):
-    """A reply's text, piece by piece. Closing it, or dropping it, cancels the reply."""
-
-    def __init__(
-        self, pieces: Generator[str, None, None], completion: Callable[[], Completion]
-    ) -> None:
-        self._pieces, self._completion = pieces, completion
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def result(self) -> Completion:
-        """Finishes the reply, unless it was closed, and gives its record."""
-        deque(self._pieces, maxlen=0)
-        return self._completion()
 
 
 class TextGenerator(LoadedModel[Runner]):
@@ -71,7 +59,7 @@ class TextGenerator(LoadedModel[Runner]):
         self._do_sample = bool(config.get("do_sample"))
         # Fine-tuning often changes the tokenizer's end token, and leaves the model's as it was.
         self.rules = GenerationRules.read(stored).with_end_ids(self.prompts.end_id)
-        self._abandoned: deque[Job] = deque()
+        self._deferred: deque[Callable[[], None]] = deque()  # until the next step
         self._adapter_prompts: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
         self._notes_given: set[str] = set()
 
@@ -88,6 +76,8 @@ class TextGenerator(LoadedModel[Runner]):
         super().prepare_defaults(defaults)
         self.sampling(defaults)
         self.constraint(defaults.json_schema)
+        if defaults.tools:
+            callable_tools(defaults.tools, defaults.tool_choice)
         self.prompts.with_image_budget(defaults.max_image_tokens)
         return replace(defaults, images=tuple(ImageLoader().read_all(defaults.images)))
 
@@ -107,7 +97,12 @@ class TextGenerator(LoadedModel[Runner]):
         builder, rules = self._prompt_builder(lora), self.rules
         if builder is not self.prompts:
             rules = rules.with_end_ids(builder.end_id)
-        constraint = partial(self.constraint, request.json_schema, rules.end_ids)
+        options = template_options(request, self.recipe_generation)
+        format, notes = reply_format(builder, request, options, prompt)
+        prompt = replace(prompt, notes=(*prompt.notes, *self._noted(notes)))
+        if format and format.tools and sampling.ignore_eos:
+            raise RequestError("a reply ends with its calls, so tools cannot go with ignore_eos")
+        constraint = partial(self.constraint, request.json_schema, rules.end_ids, format)
         make_reply = partial(
             Reply,
             tokenizer=builder.tokenizer,
@@ -115,6 +110,7 @@ class TextGenerator(LoadedModel[Runner]):
             max_seq_len=self.decoder.max_seq_len,
             started=started,
             make_constraint=constraint,
+            format=format,
         )
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(count)]
         return [make_reply(prompt, lora, structs.replace(sampling, seed=seed)) for seed in seeds]
@@ -123,6 +119,7 @@ class TextGenerator(LoadedModel[Runner]):
         """The request's settings, over the recipe's, over the checkpoint's."""
         layers = (self.recipe_generation, request.sampling)
         sampling = resolve_sampling(self._checkpoint_sampling, self._do_sample, *layers)
+        check_vocabulary([*map(int, sampling.logit_bias or ())], self.decoder.vocab_size)
         if request.json_schema is None:
             return sampling
         if request.sampling.stop or request.sampling.ignore_eos:
@@ -131,14 +128,19 @@ class TextGenerator(LoadedModel[Runner]):
         return structs.replace(sampling, stop=None, ignore_eos=None)
 
     def prompt_for(self, request: TaskRequest, lora: Lora | None) -> Prompt:
-        prompt = build_prompt(self._prompt_builder(lora), request, self.recipe_generation.system)
-        for note in prompt.notes:
+        prompt = build_prompt(self._prompt_builder(lora), request, self.recipe_generation)
+        self._noted(prompt.notes)
+        return prompt
+
+    def _noted(self, notes: Sequence[str]) -> Sequence[str]:
+        """Tells the user of each note once."""
+        for note in notes:
             if note not in self._notes_given and len(self._notes_given) < MAX_NOTES:
                 self._notes_given.add(note)
                 self.progress.note(note)
                 if self.progress is SILENT:
-                    warnings.warn(note, stacklevel=2)
-        return prompt
+                    warnings.warn(note, stacklevel=3)
+        return notes
 
     def _prompt_builder(self, lora: Lora | None) -> PromptBuilder:
         """An adapter may bring its own chat template."""
@@ -149,15 +151,18 @@ class TextGenerator(LoadedModel[Runner]):
         return self._adapter_prompts[lora]
 
     def constraint(
-        self, schema: dict[str, Any] | None, end_ids: tuple[int, ...] | None = None
+        self,
+        schema: dict[str, Any] | None,
+        end_ids: tuple[int, ...] | None = None,
+        format: ReplyFormat | None = None,
     ) -> Constraint | None:
         """`end_ids` may end a value that could also go on, as a number can."""
-        if schema is None:
+        if schema is None and not (format and format.tools):
             return None
         end_ids = end_ids or self.rules.end_ids
         if self._grammars(end_ids).has_ended:  # its process was killed, as for lack of memory
             del self._grammars
-        return self._grammars(end_ids).constraint(schema)
+        return self._grammars(end_ids).constraint(schema, format)
 
     @cached_property
     def _grammars(self) -> Callable[[tuple[int, ...]], GrammarCompiler]:
@@ -168,8 +173,8 @@ class TextGenerator(LoadedModel[Runner]):
             lambda end_ids: GrammarCompiler(artifact.text("tokenizer.json"), size, end_ids)
         )
 
-    def pieces(self, reply: Reply) -> Generator[str, None, None]:
-        """Runs one reply, and yields its text as it is decoded."""
+    def pieces(self, reply: Reply) -> Generator[Piece, None, None]:
+        """Runs one reply, and yields its pieces as they are decoded."""
         try:
             self.submit(reply)
             self._prefill(reply)
@@ -180,6 +185,24 @@ class TextGenerator(LoadedModel[Runner]):
                     yield reply.pieces[sent - 1]
                 else:
                     self.step()
+            if reply.error:
+                raise reply.error
+        finally:
+            self.abandon(reply)
+
+    async def async_pieces(self, reply: Reply) -> AsyncGenerator[Piece, None]:
+        """The same, with each step in a thread. Nothing here waits for the lock."""
+        import asyncio
+
+        try:
+            self._deferred.append(lambda: self.runner.submit(reply))
+            sent = 0
+            while not reply.finished or sent < len(reply.pieces):
+                if sent < len(reply.pieces):
+                    sent += 1
+                    yield reply.pieces[sent - 1]
+                else:
+                    await asyncio.to_thread(self.step)
             if reply.error:
                 raise reply.error
         finally:
@@ -202,14 +225,14 @@ class TextGenerator(LoadedModel[Runner]):
 
     def step(self) -> None:
         with self._lock:
-            while self._abandoned:
-                self.runner.cancel(self._abandoned.popleft())
+            while self._deferred:
+                self._deferred.popleft()()
             self.runner.step()
 
     def abandon(self, job: Job) -> None:
         """Cancels a job at the next step: the garbage collector may drop a stream inside a step."""
         if not job.finished:
-            self._abandoned.append(job)
+            self._deferred.append(lambda: self.runner.cancel(job))
 
     def finish(self, job: Job) -> None:
         try:
@@ -254,4 +277,5 @@ class TextGenerator(LoadedModel[Runner]):
             while queue:
                 yield from step()
         finally:
-            self._abandoned.extend(running)
+            for reply in running:
+                self.abandon(reply)

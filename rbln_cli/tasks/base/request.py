@@ -1,6 +1,7 @@
 """The one request. Flags, batch lines, the server and Python all give fields under the same names,
 and `parse_request` checks them once. Everything after it trusts the `TaskRequest`."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -11,11 +12,15 @@ from numpy.typing import ArrayLike
 
 from rbln_cli.engine.grammar import MAX_SCHEMA_CHARACTERS
 from rbln_cli.errors import RequestError
+from rbln_cli.prompt.attachments import Attachment, read_file
 from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
 from rbln_cli.prompt.messages import Message, read_messages
+from rbln_cli.prompt.pages import Pages, Ranges, parse_ranges
+from rbln_cli.prompt.tools import Tool, ToolChoice, read_tool_choice, read_tools
 from rbln_cli.sampling import SETTING_TYPES, SamplingFields, Search, parse_setting
-from rbln_cli.textfile import parse_json, read_json, user_path
+from rbln_cli.textfile import parse_json, read_json, read_text, user_path
 
+MAX_FILES = 1024
 AdapterName = str | PathLike[str]  # a name from the recipe, a PEFT folder or a hub id
 
 
@@ -32,6 +37,8 @@ class TaskRequest:
     context: str | None = None
     truncate: bool = False
     images: tuple[ImageInput, ...] = ()
+    files: tuple[Attachment, ...] = ()
+    pages: Ranges | None = None  # `images` and `files` have only these already
     max_image_tokens: int | None = None
     prompt_token_ids: ArrayLike | None = None
     token_type_ids: ArrayLike | None = None
@@ -39,6 +46,11 @@ class TaskRequest:
     inputs_embeds: ArrayLike | None = None
     adapter: AdapterName | None = None
     json_schema: dict[str, Any] | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    splits_reasoning: bool = False  # from the text, even if no setting speaks of thinking
     output: str | None = None
     sampling: Search = Search()  # with the settings of beam search  # noqa: RUF009
 
@@ -51,7 +63,12 @@ class Settings(SamplingFields, total=False):
 
     system: str | None
     adapter: AdapterName | None
-    json_schema: Mapping[str, Any] | str | PathLike[str] | None  # or the file that holds it
+    json_schema: (
+        Mapping[str, Any] | type | str | PathLike[str] | None
+    )  # or a pydantic model or file
+    tools: Sequence[Mapping[str, Any]] | str | PathLike[str] | None  # or the file that holds them
+    tool_choice: str | Mapping[str, Any] | None  # auto, none, required, or a tool's name
+    parallel_tool_calls: bool | None
     max_image_tokens: int | None  # for each image, where images keep their own shape
 
 
@@ -62,6 +79,9 @@ class Inputs(Settings, total=False):
     prompt_token_ids: Sequence[int] | None  # taken as they are, with no BOS added
     inputs_embeds: ArrayLike | None  # [tokens, hidden_size]
     images: Sequence[ImageInput] | None
+    files: Sequence[str | PathLike[str]] | None  # texts or PDFs, which go before the prompt
+    pages: str | Sequence[int] | None  # of each PDF or TIFF, as in "1-3,7"
+    continue_final_message: bool | None  # the reply goes on with the last of the messages
     raw: bool | None  # the prompt skips the chat template, and may spell control tokens
 
 
@@ -69,6 +89,12 @@ class Request(Inputs, total=False):
     """The fields of one request to `generate_batch`."""
 
     prompt: str | None
+
+
+def inlined(fields: Mapping[str, Any], request: TaskRequest) -> dict[str, Any]:
+    """The fields that gave the request, with the schema and the tools in place of their files."""
+    contents = {"json_schema": request.json_schema, "tools": [t.given for t in request.tools]}
+    return {key: contents.get(key, value) for key, value in fields.items() if value is not None}
 
 
 def parse_request(fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST) -> TaskRequest:
@@ -81,8 +107,13 @@ def parse_request(fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUE
             parsed[key] = getattr(EMPTY_REQUEST, key)
         else:
             parsed[key] = _PARSERS[key](key, value) if key in _PARSERS else value
+    pages = parsed.get("pages", defaults.pages)
+    if pages and "images" in parsed:
+        parsed["images"] = tuple(Pages(image, pages) for image in parsed["images"])
+    if "files" in parsed:
+        parsed["files"] = tuple(read_file(name, pages) for name in parsed["files"])
     if parsed.get("messages") is not None:
-        loader = ImageLoader()  # its limits count all of a request's images together
+        loader = ImageLoader(ranges=pages)  # its limits count all of a request's images together
         images = loader.read_all(parsed.get("images", defaults.images))
         parsed["messages"] = tuple(read_messages(parsed["messages"], images, loader))
         parsed["images"] = ()
@@ -121,6 +152,13 @@ def _texts(key: str, value: Any) -> tuple[str, ...]:
     return texts
 
 
+def _paths(key: str, value: Any) -> tuple[Any, ...]:
+    paths = _one_or_many(key, value)
+    if len(paths) > MAX_FILES or not all(isinstance(path, str | PathLike) for path in paths):
+        raise RequestError(f"{key} must be a path, or a list of up to {MAX_FILES:,} paths")
+    return paths
+
+
 def _adapter(key: str, value: Any) -> AdapterName:
     if type(value) is int:  # an adapter called 2024
         return str(value)
@@ -129,7 +167,23 @@ def _adapter(key: str, value: Any) -> AdapterName:
     return value or ""
 
 
+def _tools(key: str, value: Any) -> tuple[Tool, ...]:
+    """A file may hold the list, one tool, or a request's body with the list under `tools`."""
+    if not isinstance(value, str | PathLike):
+        return read_tools(value)
+    name, text = key, str(value)
+    if not text.lstrip().startswith(("[", "{")):
+        name, text = text, read_text(user_path(value), MAX_SCHEMA_CHARACTERS, RequestError)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not valid JSON: {error}") from None
+    return read_tools(content.get("tools", [content]) if isinstance(content, dict) else content)
+
+
 def _json_schema(key: str, value: Any) -> dict[str, Any]:
+    if hasattr(value, "model_json_schema"):  # a pydantic model
+        return value.model_json_schema()
     if isinstance(value, str) and value.lstrip().startswith("{"):
         return parse_json(value, key, RequestError)
     if isinstance(value, str | PathLike):
@@ -147,8 +201,14 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "truncate": _boolean,
     "text": _texts,
     "images": _one_or_many,
+    "files": _paths,
+    "pages": lambda key, value: parse_ranges(value),
     "max_image_tokens": _count,
     "adapter": _adapter,
     "json_schema": _json_schema,
+    "tools": _tools,
+    "tool_choice": lambda key, value: read_tool_choice(value),
+    "parallel_tool_calls": _boolean,
+    "continue_final_message": _boolean,
     "output": lambda key, value: str(value),
 }

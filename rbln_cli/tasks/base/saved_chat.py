@@ -3,10 +3,13 @@
 import base64
 import json
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from rbln_cli import platform
 from rbln_cli.errors import RequestError
@@ -15,8 +18,19 @@ from rbln_cli.prompt.messages import Message, read_messages
 from rbln_cli.textfile import read_json
 
 FORMAT = "rbln-chat"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read
 MAX_CHARACTERS = 1 << 30
+# Each question has an answer. While that calls tools, their results and another answer follow.
+_ORDER = re.compile("(user (calls (tool )+)*assistant )*(user (calls (tool )+)*calls )?")
+
+
+class _Function(msgspec.Struct):
+    name: str
+
+
+class _Call(msgspec.Struct):
+    id: str
+    function: _Function
 
 
 def write(path: Path, settings: dict[str, Any], messages: list[Message]) -> None:
@@ -32,9 +46,12 @@ def write(path: Path, settings: dict[str, Any], messages: list[Message]) -> None
         )
     record = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        # Release 0.1.0 would drop a message's fields.
+        "format_version": 2 if any(message.fields for message in messages) else 1,
         "settings": settings,
-        "messages": [{"role": m.role, "content": list(map(part, m.parts))} for m in messages],
+        "messages": [
+            {"role": m.role, "content": list(map(part, m.parts)), **m.fields} for m in messages
+        ],
     }
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -92,7 +109,18 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
         )
     except RequestError as error:
         raise RequestError(f"{path} is damaged: {error}") from None
-    if [message.role for message in messages] != ["user", "assistant"] * (len(messages) // 2):
+    roles = ("calls " if _has_calls(message) else f"{message.role} " for message in messages)
+    if not _ORDER.fullmatch("".join(roles)):
         raise RequestError(f"{path} is damaged: its messages must alternate, user then assistant")
     # The file has lists of parts, whatever shape the chat gave its template.
     return settings, [replace(message, has_parts=None) for message in messages]
+
+
+def _has_calls(message: Message) -> bool:
+    if (calls := message.fields.get("tool_calls")) is None:
+        return False
+    try:
+        msgspec.convert(calls, list[_Call])
+    except msgspec.ValidationError as error:
+        raise RequestError(f"a saved chat's tool_calls are damaged: {error}") from None
+    return message.role == "assistant"

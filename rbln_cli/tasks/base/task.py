@@ -10,10 +10,11 @@ import numpy as np
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.engine.job import Floats
-from rbln_cli.prompt.images.loading import ImageInput, count_pages, load_pages
+from rbln_cli.errors import RequestError
+from rbln_cli.prompt.attachments import Attachment
+from rbln_cli.prompt.images.loading import ImageInput, count_pages, is_file, load_pages, split_pages
 from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.request import TaskRequest
-from rbln_cli.textfile import user_path
 
 if TYPE_CHECKING:
     from rbln_cli.tasks.base.model import LoadedModel
@@ -46,11 +47,14 @@ class CardExample(NamedTuple):
 
 
 def with_pages(request: TaskRequest) -> TaskRequest:
-    """Replaces each image file by its pages. A file of one page is decoded only in its turn."""
+    """Replaces each image file by its pages. A file of one page, and each page of a PDF, is decoded
+    only in its turn."""
     pages: list[ImageInput] = []
-    for name in map(str, request.images):
-        is_file = not name.startswith("data:") and user_path(name).is_file()
-        pages += [name] if is_file and count_pages(name) == 1 else load_pages(name)
+    for image in request.images:
+        if len(parts := split_pages(image)) > 1 or (is_file(image) and count_pages(image) == 1):
+            pages += parts
+        else:
+            pages += load_pages(image)
     return replace(request, images=tuple(pages))
 
 
@@ -76,13 +80,26 @@ class Task:
     # `rbln run`.
     usage: str  # the flags of a correct call
     stdin_field: Literal["prompt", "context"] | None = None  # the field that piped text fills
-    stdin_advice: str = "pass --file - to add its text, or --image /dev/stdin for an image"
+    stdin_advice: str = "pass --file - to add its text, or --image - for an image"
     # The requests that one command line makes, given whether --file gave some of its texts.
     split: Callable[[TaskRequest, bool], list[TaskRequest]] = _one_request
     display: Callable[[Any, InputNames], Display] | None = None  # by default, JSON
+    columns: tuple[str, ...]  # the fields of a result, or of its usage, that --csv writes
     array_key: str | None = None  # the part of a result that -o FILE.npy saves
     # For a task that writes files: a batch line's default `output`, from its image and its number.
     output_name: Callable[[str, int], str] | None = None
+
+    def file_fields(
+        self, files: Sequence[Attachment], text: Sequence[str], has_context: bool
+    ) -> dict[str, Any]:
+        """For an encoder's task, files are the context or more texts. A chat has them in its
+        prompt."""
+        texts = [file.text for file in files]
+        if files and "context" in self.fields:
+            if has_context:
+                raise RequestError("--file and --context both give the context; drop one")
+            return {"context": "\n\n".join(texts)}
+        return {"text": [*text, *texts]} if files and "text" in self.fields else {}
 
     @property
     def gives_embeddings(self) -> bool:

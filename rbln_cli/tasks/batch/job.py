@@ -19,6 +19,7 @@ from rbln_cli.targets import RuntimeOptions
 from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.batch.folder import folder_lines
 from rbln_cli.tasks.batch.journal import InputFiles, Journal, JournalEntry, fingerprint, lock
 from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, read_lines
 from rbln_cli.tasks.batch.output import (
@@ -30,14 +31,16 @@ from rbln_cli.tasks.batch.output import (
     stable_content,
 )
 from rbln_cli.tasks.batch.run import LineResult, run_lines
+from rbln_cli.tasks.batch.table import Table
 from rbln_cli.textfile import as_text, user_path
 
 SHOWN_ERRORS = 5
-_OUTPUT_STARTS = (b'{"id": ', b"\x93NUMPY")
+_OUTPUT_STARTS = (b'{"id": ', b'"id",', b"\x93NUMPY")
 
 
 class Batch:
-    """`name` is the input's, or - for standard input. `flags` are the defaults of every line."""
+    """`name` is a file's or a folder's, or - for standard input.
+    `flags` are the defaults of every line."""
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Batch:
         flags: dict[str, Any],
         resume: bool,
         progress: Progress,
+        as_csv: bool = False,
     ) -> None:
         self._artifact, self._flags, self._progress = artifact, flags, progress
         self._task = task = find_task(artifact.manifest.task)
@@ -55,10 +59,21 @@ class Batch:
         self._is_file = name != "-" and self._path.is_file()
         self._output = output = user_path(output) if output and str(output) != "-" else None
         self._as_array = is_array_file(output, task.name, task.gives_embeddings)
+        if as_csv and self._as_array:
+            raise RblnError(f"{output} would be an array, and --csv writes a table; drop one")
+        if output and output.suffix.lower() == ".csv" and not as_csv:
+            progress.note(f"{output} will hold JSON Lines; pass --csv for a table")
+        self._table = Table(task.columns) if as_csv else None
+        self._listed: list[Line] | None = None  # a folder's lines
+        if name != "-" and self._path.is_dir():
+            self._folder, self._listed = self._path, self._list_folder()
+        self._can_reread = self._is_file or self._listed is not None
         self._inputs = InputFiles(artifact, self._folder, progress)
         self._inputs.check_adapter(flags.get("adapter"), Path())
         # Never closed: a thread may still be waiting on it when the command ends.
-        self._kept = Resumed(read_lines(as_text(self._open())))
+        self._kept = Resumed(
+            iter(self._listed) if self._listed else read_lines(as_text(self._open()))
+        )
         self._total, input_hash = self._count_and_hash()
         self._journal: Journal | None = None
         self._entries: deque[JournalEntry] = deque()  # of lines that are read, and not yet answered
@@ -74,6 +89,12 @@ class Batch:
             self._lock = stack.pop_all()
         self._lines = self._hashed(self._kept.rest)
 
+    def _list_folder(self) -> list[Line]:
+        if "images" in self._flags:
+            raise RblnError(f"each line's image comes from {self._path}; drop --image")
+        as_images, pages = bool(self._artifact.manifest.vision), self._flags.get("pages")
+        return folder_lines(self._path, as_images, pages, self._output, self._progress)
+
     def _open(self) -> BinaryIO:
         try:
             return os.fdopen(os.dup(0), "rb") if self._name == "-" else self._path.open("rb")
@@ -81,12 +102,15 @@ class Batch:
             raise RblnError(f"cannot read {self._path}: {error.strerror}") from None
 
     def _read_again(self) -> Iterator[Line]:
+        if self._listed:
+            yield from self._listed
+            return
         with as_text(self._open()) as stream:
             yield from read_lines(stream)
 
     def _count_and_hash(self) -> tuple[int | None, str | None]:
         """How many lines there are, and their hash. A pipe can be read only once."""
-        if not self._is_file:
+        if not self._can_reread:
             return None, None
         count, digest = 0, hashlib.sha256()
         for line in self._read_again():
@@ -102,7 +126,7 @@ class Batch:
             return
         check_not_input(output, [self._path])
         lines: Iterable[Line] = ()
-        if self._is_file:
+        if self._can_reread:
             lines = self._read_again()
         elif not _looks_like_output(output):  # only then is a pipe read to its end beforehand
             lines = list(self._kept.rest)
@@ -133,6 +157,8 @@ class Batch:
         with journal.checking(input_hash, self._as_array) as check:
             if self._as_array:
                 self._kept = kept_rows(output, lines, count_rows, check)
+            elif self._table:
+                self._kept = self._table.kept_rows(output, lines, check)
             else:
                 self._kept = kept_records(output, lines, check)
         self._progress.note(f"Resuming {output} after {self._kept.lines:,} lines")
@@ -140,7 +166,7 @@ class Batch:
     def _hashed(self, lines: Iterator[Line]) -> Iterator[Line]:
         """Hashes what each line names as the line is read, which is just before the model does."""
         for line in lines:
-            if self._is_file:  # whoever feeds a pipe may mean to follow an adapter's training
+            if self._can_reread:  # whoever feeds a pipe may mean to follow an adapter's training
                 self._inputs.check_adapter(self._flags.get("adapter"), Path())
                 self._inputs.check_adapter(decode_line(line).fields.get("adapter"))
             if self._journal:
@@ -150,7 +176,7 @@ class Batch:
     def run(self, model: LoadedModel[Any], defaults: TaskRequest) -> int:
         """Gives the number of lines that failed. `defaults` are the flags, parsed."""
         with self._lock:
-            lines, is_pipe = self._lines, not self._is_file
+            lines, is_pipe = self._lines, not self._can_reread
             return self._write(
                 run_lines(model, lines, self._folder, self._flags, defaults, is_pipe)
             )
@@ -180,9 +206,11 @@ class Batch:
             return self._write(results)
 
     def _write(self, results: Iterator[LineResult]) -> int:
-        kept, output, progress = self._kept, self._output, self._progress
+        kept, output, progress, table = self._kept, self._output, self._progress, self._table
         if output and self._as_array:
             writer = array_writer(output, self._path, kept, progress)
+        elif table:
+            writer = table.writer(output, self._path, kept)
         else:
             writer = record_writer(output, self._path, kept)
         started = time.monotonic()
@@ -196,7 +224,10 @@ class Batch:
             for result in results:
                 record = result.record
                 if add_entry:
-                    content = stable_content(record, self._as_array)
+                    if table:
+                        content = table.stable_content(table.cells(record))
+                    else:
+                        content = stable_content(record, self._as_array)
                     add_entry(self._entries.popleft().answered(content))
                 write(result)
                 done += 1

@@ -18,10 +18,10 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import peft
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
-from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
+from rbln_cli.prompt.images.loading import pages_in
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.tasks.base.adapters import Adapters
-from rbln_cli.tasks.batch.lines import Line, decode_line, image_paths, resolve_path
+from rbln_cli.tasks.batch.lines import Line, decode_line, input_paths, resolve_path
 from rbln_cli.tasks.batch.output import cannot_resume
 from rbln_cli.textfile import read_json, user_path
 
@@ -53,14 +53,10 @@ class InputFiles:
     def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
         """Missing files are listed too. A folder of pages stands for its images."""
         folder, found = folder or self._folder, []
-        names = image_paths(fields)
-        if isinstance(schema := fields.get("json_schema"), str) and schema.lstrip()[:1] != "{":
-            names.append(schema)
-        for name in names:
+        for name in input_paths(fields):
             with suppress(RblnError, OSError):  # the line itself will fail
                 path = user_path(resolve_path(name, folder))
-                pages = sorted(path.iterdir()) if path.is_dir() else []
-                found += [page for page in pages if page.suffix.lower() in IMAGE_SUFFIXES] or [path]
+                found += (sorted(pages_in(path)) if path.is_dir() else []) or [path]
         return found + self._adapter_files(fields.get("adapter"), folder)
 
     def entry(self, line: Line) -> JournalEntry:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TextIO
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import count_pages
 from rbln_cli.prompt.messages import parts_of
+from rbln_cli.prompt.pages import Pages, parse_ranges
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.textfile import is_valid, parse_json
 
@@ -80,21 +81,28 @@ def resolve_paths(fields: dict[str, Any], folder: Path, adapter_names: Collectio
     adapter = fields.get("adapter")
     if isinstance(adapter, str) and adapter not in (*adapter_names, *BASE_NAMES):
         fields["adapter"] = resolve_path(adapter, folder)
-    if isinstance(schema := fields.get("json_schema"), str):
-        fields["json_schema"] = resolve_path(schema, folder)
+    for key in ("json_schema", "tools"):
+        if isinstance(name := fields.get(key), str):
+            fields[key] = resolve_path(name, folder)
+    if (files := fields.get("files")) is not None:
+        names = _as_list(files)
+        fields["files"] = [resolve_path(n, folder) if isinstance(n, str) else n for n in names]
     for part in parts_of(fields.get("messages")):
         for key in ("image", "path", "url"):
             if part.get("type") == "image" and part.get(key):
                 part[key] = resolve_image(part[key])
 
 
-def image_paths(fields: Mapping[str, Any]) -> list[str]:
-    """The paths of a line's images, as it spells them."""
-    names = list(_as_list(fields.get("images")))
+def input_paths(fields: Mapping[str, Any]) -> list[str]:
+    """The paths of a line's images, files, schema and tools, as it spells them."""
+    names = [*_as_list(fields.get("images")), *_as_list(fields.get("files"))]
     for part in parts_of(fields.get("messages")):
         for key in ("image", "path", "url", "image_url"):
             value = part.get(key)
             names.append(value.get("url") if isinstance(value, dict) else value)
+    for name in (fields.get("json_schema"), fields.get("tools")):
+        if isinstance(name, str) and not name.lstrip().startswith(("{", "[")):
+            names.append(name)
     return [name for name in names if isinstance(name, str) and not name.startswith("data:")]
 
 
@@ -103,14 +111,18 @@ def count_embeddings(fields: Mapping[str, Any], flags: Mapping[str, Any], folder
     fields = {key: value for key, value in fields.items() if value is not None}
     merged = {**flags, **fields}
     count = len(_as_list(merged.get("text"))) + ("prompt_token_ids" in merged)
+    count += len(_as_list(merged.get("files")))
     for image in _as_list(merged.get("images")):
-        count += _count_pages(image, folder if "images" in fields else Path())
+        count += _count_pages(image, merged.get("pages"), folder if "images" in fields else Path())
     return max(1, count)
 
 
-def _count_pages(image: Any, folder: Path) -> int:
+def _count_pages(image: Any, pages: Any, folder: Path) -> int:
+    if not isinstance(image, str):
+        return 1
+    path = resolve_path(image, folder)
     try:
-        return count_pages(resolve_path(image, folder)) if isinstance(image, str) else 1
+        return count_pages(path if pages is None else Pages(path, parse_ranges(pages)))
     except RequestError:
         return 1
 

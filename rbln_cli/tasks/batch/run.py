@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import Queue
@@ -43,7 +44,11 @@ def run_lines(
             # Images may share a name, and the line's number tells them apart on any worker.
             images = fields.get("images") or [""]
             fields["output"] = model.task.output_name(images[0], number)
-        return model.parse(fields, defaults)
+        if "pages" in fields and "images" in flags:  # the defaults have theirs chosen already
+            fields.setdefault("images", flags["images"])
+        sources = ("messages", "prompt_token_ids", "text")
+        has_own = any(fields.get(key) is not None for key in sources)
+        return model.parse(fields, replace(defaults, prompt=None) if has_own else defaults)
 
     def requests() -> Iterator[BatchItem]:
         for line in _when_ready(lines, may_block=lambda: not in_progress) if is_pipe else lines:
