@@ -292,7 +292,7 @@ def test_a_checkpoint_s_template_for_tools_is_used_for_them(load, tmp_path):
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS, "ignore_eos": True}, "ignore_eos"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot have 'messages'"),
-        ({"tools": '[{"name": "f", "a": %s}]' % ("[" * 600 + "]" * 600)}, "nests too deeply"),
+        ({"tools": '[{"name": "f", "return": %s}]' % ("[" * 600 + "]" * 600)}, "nests too deeply"),
         ({"continue_final_message": True}, "the last of some messages"),
     ],
 )

@@ -39,10 +39,11 @@ def flags():
         yield f"rbln {name}"
         for parameter in command.params:
             takes = "nothing" if getattr(parameter, "is_flag", False) else "a value"
-            takes += ", again and again" if parameter.multiple else ""
             for spelling in (*parameter.opts, *parameter.secondary_opts):
                 spelling = spelling if spelling.startswith("-") else "ARGUMENT"
                 yield f"rbln {name} {spelling} takes {takes}"
+                if parameter.multiple:
+                    yield f"rbln {name} {spelling} takes {takes}, again and again"
                 if not parameter.required:
                     yield f"rbln {name} {spelling} is optional"
                 if parameter.default not in (None, False):
