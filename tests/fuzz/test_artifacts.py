@@ -84,6 +84,8 @@ def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, h
     others = [n for n in manifest.files if n not in graphs and n.rpartition("/")[2] not in unread]
     names = {"manifest": ["manifest.json"], "graphs": graphs, "others": others}[subject]
     request, results = REQUESTS.get(manifest.task, {"text": "A cat", "images": [IMAGE]}), []
+    if not manifest.vision:
+        request = request | {"images": None}
 
     def replace(name, content):
         (folder / name).unlink()  # it may still be mapped

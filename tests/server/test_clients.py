@@ -207,7 +207,10 @@ def test_lm_eval_s_scores_equal_its_hf_back_end_s(server, checkpoint, here):
         (path,) = (here / backend).rglob("results*.json")
         results = json.loads(path.read_text())["results"].values()
         return {
-            key: value for task in results for key, value in task.items() if key.endswith(",none")
+            key: value
+            for task in results
+            for key, value in task.items()
+            if "," in key and "stderr" not in key
         }
 
     folder, url = checkpoint("llama"), f"{server.url}/v1/completions"
