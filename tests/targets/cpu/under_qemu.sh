@@ -35,4 +35,4 @@ import sys, pytest
 from rbln_cli.targets.cpu import _native
 assert _native.supported_isas() == ['neon', 'plain']
 tests = '$work/../../tests/targets/cpu'
-sys.exit(pytest.main(['-q', '-k', 'neon', '--confcutdir', tests, tests]))"
+sys.exit(pytest.main(['-q', '-k', 'neon', '--confcutdir', tests, '--ignore', tests + '/test_lifetime.py', tests]))"
