@@ -1,6 +1,7 @@
 """Where a command's result goes: stdout, or the file that `-o` names."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from typing import Any, TextIO
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
 from rbln_cli.textfile import user_path
+
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which could steer a terminal
 
 
 @contextmanager

@@ -9,22 +9,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
+from rbln_cli.outfile import CONTROLS
 from rbln_cli.progress import Progress
 from rbln_cli.units import format_bytes
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32}
 BAR_DELAY_SECONDS = 0.25  # work that ends sooner shows no bar
 
 
 def escape_controls(text: str) -> str:
     """Control characters made visible, so that no text can steer a terminal."""
-    return _CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+    return CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
 
 
 def escape_json_controls(text: str) -> str:
     """The same for JSON, whose control characters all lie inside strings."""
-    unsafe = _CONTROLS if sys.stdout.encoding == "utf-8" else re.compile(r"[^ -~]")
+    unsafe = CONTROLS if sys.stdout.encoding == "utf-8" else re.compile(r"[^ -~]")
     return unsafe.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", r"\u007f"), text)
 
 

@@ -34,7 +34,7 @@ _SYNTAXES = {
 class ReplyFormat(Struct, frozen=True, kw_only=True):
     """It is sent as JSON to the process that follows the grammar."""
 
-    special: dict[str, int]  # the ids of those markers that are special tokens
+    special: dict[str, int] = {}  # the ids of those markers that are special tokens
     thinking: tuple[str, str] | None
     syntax: str | None  # of calls
     state: State = "start"  # where the prompt leaves off
@@ -64,14 +64,17 @@ def wrap(spelling: str) -> str:
     return f"{OPEN}{spelling}{CLOSE}"
 
 
-def find_format(template: str, special: Mapping[int, str]) -> ReplyFormat:
-    """`special` has the spelling of each of the tokenizer's special tokens."""
+def find_format(template: str) -> ReplyFormat:
     syntaxes = (name for name, marks in _SYNTAXES.items() if all(m in template for m in marks))
     return ReplyFormat(
-        special={text: id for id, text in special.items() if _is_marker(text)},
         thinking=next((pair for pair in _THINKING if pair[1] in template), None),
         syntax=next(syntaxes, None),
     )
+
+
+def marker_ids(special: Mapping[int, str]) -> dict[str, int]:
+    """`special` has the spelling of each of the tokenizer's special tokens."""
+    return {text: id for id, text in special.items() if _is_marker(text)}
 
 
 def _is_marker(spelling: str) -> bool:

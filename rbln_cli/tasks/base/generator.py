@@ -178,15 +178,11 @@ class TextGenerator(LoadedModel[Runner]):
         try:
             self.submit(reply)
             self._prefill(reply)
-            sent = 0
-            while not reply.finished or sent < len(reply.pieces):
-                if sent < len(reply.pieces):
-                    sent += 1
-                    yield reply.pieces[sent - 1]
-                else:
+            for piece in _follow(reply):
+                if piece is None:
                     self.step()
-            if reply.error:
-                raise reply.error
+                else:
+                    yield piece
         finally:
             self.abandon(reply)
 
@@ -196,15 +192,11 @@ class TextGenerator(LoadedModel[Runner]):
 
         try:
             self._deferred.append(lambda: self.runner.submit(reply))
-            sent = 0
-            while not reply.finished or sent < len(reply.pieces):
-                if sent < len(reply.pieces):
-                    sent += 1
-                    yield reply.pieces[sent - 1]
-                else:
+            for piece in _follow(reply):
+                if piece is None:
                     await asyncio.to_thread(self.step)
-            if reply.error:
-                raise reply.error
+                else:
+                    yield piece
         finally:
             self.abandon(reply)
 
@@ -279,3 +271,16 @@ class TextGenerator(LoadedModel[Runner]):
         finally:
             for reply in running:
                 self.abandon(reply)
+
+
+def _follow(reply: Reply) -> Iterator[Piece | None]:
+    """Each of its pieces, and None whenever the engine must step for there to be more."""
+    sent = 0
+    while not reply.finished or sent < len(reply.pieces):
+        if sent < len(reply.pieces):
+            sent += 1
+            yield reply.pieces[sent - 1]
+        else:
+            yield None
+    if reply.error:
+        raise reply.error

@@ -4,7 +4,7 @@ import re
 
 from msgspec import structs
 
-from rbln_cli.engine.markup.format import HARMONY, ReplyFormat, find_format
+from rbln_cli.engine.markup.format import HARMONY, ReplyFormat, find_format, marker_ids
 from rbln_cli.engine.markup.schemas import closed
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.builder import PromptBuilder
@@ -25,9 +25,7 @@ def reply_format(
     """
     tools = callable_tools(request.tools, request.tool_choice)
     template = builder.template_for(options) if prompt.is_chat else None
-    found = None
-    if template and builder.tokenizer:
-        found = find_format(template.source, builder.tokenizer.special)
+    found = find_format(template.source) if template else None
     notes = []
     if tools and not (found and found.syntax and template and template.shows_tools):
         cause = "the chat template has no tools" if template else "there is no chat template"
@@ -51,8 +49,10 @@ def reply_format(
             "Schema; drop the schema or the tools, or set tool_choice"
         )
     continued = request.messages[-1].text if options.continues and request.messages else None
+    assert builder.tokenizer  # which made the prompt
     format = structs.replace(
         found,
+        special=marker_ids(builder.tokenizer.special),
         state=found.state_after(prompt.text, continued),
         tools={tool.name: closed(tool.parameters) for tool in tools},
         tool_choice=mode if tools else "auto",

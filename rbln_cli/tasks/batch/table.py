@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rbln_cli.outfile import open_output
+from rbln_cli.outfile import CONTROLS, open_output
 from rbln_cli.tasks.batch.lines import Line, decode_line
 from rbln_cli.tasks.batch.output import Check, Resumed, Write, cannot_resume
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # full-width signs too
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Table:
@@ -37,7 +36,7 @@ class Table:
             def write(cells: Sequence[str]) -> None:
                 text = _row(cells)
                 if out is sys.stdout:  # which may end on a terminal
-                    text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+                    text = CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
                 print(text, end="", file=out, flush=True)
 
             if not kept.size:
