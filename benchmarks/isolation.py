@@ -1,12 +1,14 @@
 """How long a steady client and /health wait while `rbln serve` has one hostile request in hand.
 
-Name sections to run only those: chat, alone, images, embed. It exits 1 if any wait is too long.
+Name sections to run only those: chat, tools, alone, images, embed, shared. It exits 1 if any wait
+is too long.
 """
 
 import base64
 import http.client
 import io
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -20,13 +22,13 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.common import RBLN, compiled, print_sections, started
+from benchmarks.common import CACHE, RBLN, compiled, downloaded, print_sections, started
 from rbln_cli import platform
 from rbln_cli.verify.inputs import TEXT
 
 WATCH_SECONDS = 8  # then the hostile client hangs up
 MAX_SECONDS = 1
-CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
+CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 WORDS = TEXT.split()
 Body = dict[str, Any]
 Hostile = Callable[[], Body | bytes | None]
@@ -49,6 +51,16 @@ def pattern(regex: str, **more: Any) -> Body:
 def chain(length: int) -> Body:
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
     return constrained({"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"const": 1}}})
+
+
+def tools(count: int, parameters: Body, **more: Any) -> Body:
+    functions = ({"name": f"f{n}", "parameters": parameters} for n in range(count))
+    offered = [{"type": "function", "function": function} for function in functions]
+    return chat(tools=offered, tool_choice="required", ignore_eos=None, **more)
+
+
+def keys(count: int, schema: Body) -> Body:
+    return {"type": "object", "properties": {f"k{n}": schema for n in range(count)}}
 
 
 def images(count: int, side: int, format: str = "PNG", noisy: bool = False) -> Body:
@@ -84,6 +96,22 @@ CHATS: dict[str, Hostile] = {
 }
 LONG_ANSWER = "7,680 tokens with `top_logprobs: 20`"
 CHATS[LONG_ANSWER] = lambda: chat(n=8, max_tokens=960, **LOGPROBS)
+ECHO = {"prompt": " c" * 7450, "max_tokens": 0, "echo": True, "logprobs": 20}
+CHATS["`echo` of 7,500 tokens with `logprobs: 20`"] = lambda: ECHO
+TOOLS: dict[str, Hostile] = {
+    "None": lambda: None,
+    "512 tools of 64 keys": lambda: tools(512, keys(64, {"type": "integer"})),
+    "A tool with a `pattern` of 30,000 `a?`": lambda: tools(1, keys(1, {"pattern": "a?" * 30_000})),
+    "A tool with 20,000 keys": lambda: tools(1, keys(20_000, {"type": "string"})),
+    "Required calls, `n: 128`": lambda: tools(8, keys(8, {"type": "string"}), n=128),
+}
+# It names each tool, so that a request's cost lies in its grammar, and not in its prompt.
+TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    '{% if tools %}Write <tool_call>{"name": ..., "arguments": ...}</tool_call>{% endif %}'
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n"
+)
 ALONE: dict[str, Hostile] = {
     name: CHATS[name] for name in ("None", "`n: 128`", "A prompt of 7,500 tokens")
 }
@@ -140,7 +168,15 @@ def hostile_status(port: int, path: str, body: bytes | None, timeout_s: float | 
     return "Hung up"
 
 
-def beside(port: int, path: str, body: bytes | None, timeout_s: float | None) -> list[str]:
+def route_of(body: Body | bytes | None, default: str) -> str:
+    fields = body if isinstance(body, dict) else {}
+    routes = {"messages": CHAT, "prompt": COMPLETE, "input": EMBED}
+    return next((route for key, route in routes.items() if key in fields), default)
+
+
+def beside(port: int, path: str, given: Body | bytes | None, timeout_s: float | None) -> list[str]:
+    """`path` is the steady client's."""
+    body = json.dumps(given).encode() if isinstance(given, dict) else given
     done, waits = threading.Event(), {path: [0.0], "/health": [0.0]}
 
     def keep_asking(route: str) -> None:
@@ -155,7 +191,7 @@ def beside(port: int, path: str, body: bytes | None, timeout_s: float | None) ->
     for client in clients:
         client.start()
     try:
-        status = hostile_status(port, path, body, timeout_s)
+        status = hostile_status(port, route_of(given, path), body, timeout_s)
         time.sleep(0.5)  # clearing up after it is part of its cost
     finally:
         done.set()
@@ -166,18 +202,33 @@ def beside(port: int, path: str, body: bytes | None, timeout_s: float | None) ->
 
 
 def rows(
-    artifact: Path, path: str, hostiles: Mapping[str, Hostile], *flags: str
+    artifact: Path, path: str, hostiles: Mapping[str, Hostile], *flags: str | Path
 ) -> Iterator[list[str]]:
     with started(*RBLN, "serve", artifact, *flags) as port:
         longest_wait(port, path, steady(path, 0))
         for name, make in hostiles.items():
-            body = json.dumps(given).encode() if isinstance(given := make(), dict) else given
             timeout_s = None if name == LONG_ANSWER else WATCH_SECONDS
-            yield [name, *beside(port, path, body, timeout_s)]
+            yield [name, *beside(port, path, make(), timeout_s)]
 
 
 def chat_rows() -> Iterator[list[str]]:
     return rows(compiled("smollm2-served", "smollm2"), CHAT, CHATS)
+
+
+def tool_rows() -> Iterator[list[str]]:
+    folder = CACHE / "smollm2-tools"
+    if not folder.exists():
+        shutil.copytree(downloaded("smollm2"), folder)
+        (folder / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    return rows(compiled("smollm2-tools", "smollm2", model=str(folder)), CHAT, TOOLS)
+
+
+def shared_rows() -> Iterator[list[str]]:
+    """The steady client uses one model, and the hostile request the other."""
+    chat, embedder = compiled("smollm2-served", "smollm2"), compiled("minilm-served", "minilm")
+    embeddings = "2,048 inputs of 250 tokens"
+    yield from rows(chat, CHAT, {embeddings: EMBEDDINGS[embeddings]}, embedder)
+    yield from rows(chat, EMBED, {name: ALONE[name] for name in list(ALONE)[1:]}, embedder)
 
 
 def alone_rows() -> Iterator[list[str]]:
@@ -198,9 +249,11 @@ if __name__ == "__main__":
     columns = ("Its status", "A steady client's longest wait", "`/health`'s")
     sections = {
         "chat": (("Hostile request to SmolLM2", *columns), chat_rows),
+        "tools": (("With a template that has tools", *columns), tool_rows),
         "alone": (("With `batch_size: 1`", *columns), alone_rows),
         "images": (("To SmolVLM", *columns), image_rows),
         "embed": (("To MiniLM, with `--truncate`", *columns), embedding_rows),
+        "shared": (("To the other of SmolLM2 and MiniLM", *columns), shared_rows),
     }
     print(f"{platform.processor_name()}, {platform.default_threads()} threads\n")
     print_sections(sections)

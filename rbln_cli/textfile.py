@@ -99,8 +99,10 @@ def _check_text(text: str, name: str, encoding: str | None, error: type[RblnErro
     """`encoding` is given only with a file's start."""
     if encoding and text.startswith("%PDF-"):
         raise error(f"{name} is a PDF, not text; give it to `rbln run --file`, or use pdftotext")
-    if not is_valid(text) or "\0" in text:
+    if not is_valid(text):
         raise error(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8")
+    if "\0" in text:
+        raise error(f"{name} has NULs, so it is not UTF-8 or UTF-16 text; save it as UTF-8 text")
     if encoding and _is_ambiguous(text[:256], encoding):
         raise error(f"{name} seems to be UTF-16 with no BOM; save it as UTF-8, or with a BOM")
 

@@ -66,8 +66,9 @@ def _read_tool(given: Any, place: str) -> Tool:
         given = json.loads(json.dumps(given, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{place} is not JSON: {error}") from None
-    is_function = isinstance(given, dict) and given.get("type", "function") == "function"
-    function = given.get("function", given) if is_function else None
+    if isinstance(given, dict) and (kind := given.get("type", "function")) != "function":
+        raise RequestError(f"{place} has the type {kind!r:.40}, and only 'function' is supported")
+    function = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(function, dict):
         raise RequestError(f"{place} must be like {_EXAMPLE}")
     name, parameters = function.get("name"), function.get("parameters") or {"properties": {}}

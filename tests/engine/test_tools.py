@@ -285,7 +285,7 @@ def test_a_checkpoint_s_template_for_tools_is_used_for_them(load, tmp_path):
         ({"tools": [WEATHER, WEATHER]}, "two tools are called"),
         ({"tools": [{"name": "f", "parameter": {}}]}, "has no 'parameters', and has 'parameter'"),
         ({"tools": [len]}, "never runs one"),
-        ({"tools": [{"type": "web_search"}]}, "must be like"),
+        ({"tools": [{"type": "web_search"}]}, "only 'function'"),
         ({"tools": [tool({}, "a b")]}, "needs a name"),
         ({"tools": [tool({"type": "string"})]}, "of type object"),
         ({"tools": TOOLS, "tool_choice": "get_wether"}, "did you mean 'get_weather'"),

@@ -43,6 +43,8 @@ V vdpbf16ps(V sum, I a, I b) {
   sum = I(add(__m512i(sum), multiply(__m512i(a), __m512i(b))))
 #define vpmaddubsw simde_mm512_maddubs_epi16
 #define vpmaddwd simde_mm512_madd_epi16
+#undef _mm512_madd_epi16  // SIMDe 0.7.4's alias takes a mask
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define vpaddw simde_mm512_add_epi16
 #define vpaddd simde_mm512_add_epi32
 #define _mm512_cvtepi32_epi16(x) __m256i(__builtin_convertvector(__v16si(x), __v16hi))
