@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install
+.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install test-quantized
 .PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
 .PHONY: bench-encoders bench-serve bench-scale bench-cuda true-shapes
 
@@ -29,7 +29,7 @@ $(VENV)/.tools:
 
 # Its extras, and the tools of the tests.
 $(VENV)/.installed: pyproject.toml | $(VENV)/.built
-	$(PIP_INSTALL) -e '.[dev,serve,schema,pdf,ray]'
+	$(PIP_INSTALL) -e '.[dev,serve,schema,pdf,gguf,ray]'
 	touch $@
 
 # Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
@@ -110,6 +110,10 @@ fuzz: install
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz/test_artifacts.py tests/targets/cpu
 	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py
+
+# SmolLM2 through llama-quantize and compressed-tensors. The first run builds llama.cpp.
+test-quantized: install
+	PATH="$(abspath $(BIN)):$$PATH" RBLN_TEST_QUANTIZED=1 $(BIN)/pytest -q tests/quantized
 
 # Fails a compile at each of its calls to the file system. `make test-slow` takes every seventh.
 test-faults: install

@@ -1,9 +1,10 @@
 """Encoders against ONNX Runtime, and BART against transformers, on real weights.
 
-Every text of a batch has the same length, so neither side gains from skipping padding. ONNX Runtime
+But for reranking, every text of a batch has the same length, so neither side gains from skipping
+padding. ONNX Runtime
 gets the faster of a plain export and one that its transformer optimizer has fused. Errors are the
 root mean square of the difference from transformers in float32, over the spread of its values.
-Name sections to run only those: texts, tower, bart.
+Name sections to run only those: texts, rerank, tower, bart.
 """
 
 import time
@@ -40,6 +41,11 @@ class Hidden(torch.nn.Module):
         return self.model(*given).last_hidden_state
 
 
+class Logits(Hidden):
+    def forward(self, *given: torch.Tensor) -> torch.Tensor:
+        return self.model(*given).logits
+
+
 class Tower(Hidden):
     """For a whole tile. transformers works out which patches are padding, and ONNX cannot."""
 
@@ -59,7 +65,8 @@ def sessions(name: str, module: Hidden, example: dict[str, Any], format: str) ->
     if not (folder / "fused-int8.onnx").exists():
         folder.mkdir(parents=True, exist_ok=True)
         plain = str(folder / "plain-float32.onnx")
-        axes = {key: {0: "batch"} for key in example}
+        by_token = {1: "tokens"} if isinstance(module, Logits) else {}
+        axes = {key: {0: "batch"} | by_token for key in example}
         tensors = tuple(map(torch.tensor, example.values()))
         torch.onnx.export(
             module, tensors, plain, input_names=list(example), dynamic_axes=axes, dynamo=False
@@ -164,6 +171,59 @@ def text_rows() -> Iterator[list[str]]:
                 yield row(f"{label}, batch {batch}", format, ours, theirs, given, exact[:batch])
 
 
+def rerank_rows() -> Iterator[list[str]]:
+    """From texts to scores, so each side's time has its tokenizing."""
+    from sentence_transformers import CrossEncoder
+
+    source, query = downloaded("reranker"), "What shelters the fishing boats?"
+    default = CrossEncoder(str(source), device="cpu")
+    kind = transformers.AutoModelForSequenceClassification
+    module = Logits(kind.from_pretrained(source, attn_implementation="eager")).eval()
+    model = rbln_cli.load(compiled("reranker-int8", "reranker"))
+
+    def tokens(passages: list[str]) -> dict[str, Any]:
+        found = default.tokenizer(
+            [query] * len(passages), passages, padding=True, return_tensors="np"
+        )
+        return {key: found[key] for key in ("input_ids", "attention_mask", "token_type_ids")}
+
+    def onnx(session: Any, passages: list[str]) -> Any:
+        return session.run(None, tokens(passages))[0]
+
+    words = (TEXT * 2).split()
+    for label, lengths in (("60 words", [60] * 32), ("30 to 123 words", range(30, 126, 3))):
+        passages = [" ".join(words[11 * n :][:length]) for n, length in enumerate(lengths)]
+        sides: list[Callable[[], Any]] = [
+            partial(model.rerank, query, passages),
+            partial(default.predict, [(query, passage) for passage in passages]),
+            *(
+                partial(onnx, session, passages)
+                for session in sessions("reranker", module, tokens(passages), "int8")
+            ),
+        ]
+        exact = (
+            module.model.double()(**{k: torch.tensor(v) for k, v in tokens(passages).items()})
+            .logits.numpy()
+            .ravel()
+        )
+        module.float()
+        times = alternate([partial(seconds, side) for side in sides], rounds=9)
+        names = {
+            0: "rbln, int8",
+            min((2, 3), key=times.__getitem__): "ONNX Runtime, int8",
+            1: "sentence-transformers",
+        }
+        for side, name in names.items():
+            error = np.sqrt(np.mean((np.ravel(sides[side]()) - exact) ** 2)) / exact.std()
+            yield [
+                label,
+                name,
+                f"{1000 * times[side]:,.0f} ms",
+                f"{times[side] / times[0]:.2f}",
+                f"{error:.2g}",
+            ]
+
+
 def tower_rows() -> Iterator[list[str]]:
     whole = transformers.AutoModel.from_pretrained(
         downloaded("smolvlm"), dtype=torch.float32, attn_implementation="eager"
@@ -209,6 +269,7 @@ if __name__ == "__main__":
     header = ("", "", "rbln", "ONNX Runtime", "Ratio", "Our error", "Its error")
     sections = {
         "texts": (header, text_rows),
+        "rerank": (("32 passages of", "", "Time", "Over ours", "Error"), rerank_rows),
         "tower": (header, tower_rows),
         "bart": (("BART", "rbln", "transformers", "Ratio", "The same summary"), bart_rows),
     }

@@ -46,11 +46,14 @@ PALIGEMMA = {
     "vision_config": SIGLIP,
     "image_token_index": 3,
 }
+EMBEDDING_GEMMA = sizes(768, 1152, 24, 3, num_key_value_heads=1, use_bidirectional_attention=True)
+EMBEDDING_GEMMA |= {"sliding_window": 512, "vocab_size": 262_144, "max_position_embeddings": 2048}
 # By recipe: the class, what differs from its config's defaults, and the flags to run it with.
 SHAPES: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     "qwen2": ("Qwen2ForCausalLM", sizes(896, 4864, 24, 14, num_key_value_heads=2, **QWEN), CHAT),
     "qwen3": ("Qwen3ForCausalLM", QWEN3, CHAT),
     "qwen3-embed": ("Qwen3Model", QWEN3, TEXT),
+    "embeddinggemma": ("Gemma3TextModel", EMBEDDING_GEMMA, TEXT),
     "opt": ("OPTForCausalLM", {}, CHAT),
     "clip": ("CLIPModel", {}, IMAGE + TEXT),
     "depth-anything": (

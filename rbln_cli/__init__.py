@@ -28,11 +28,14 @@ if TYPE_CHECKING:
     from rbln_cli.tasks.base.streams import AsyncStream, Stream
     from rbln_cli.tasks.chat import Forward, Model
     from rbln_cli.tasks.classify import Classifier
+    from rbln_cli.tasks.classify_text import TextClassifier
     from rbln_cli.tasks.depth import DepthEstimator
     from rbln_cli.tasks.embed import Embedder
     from rbln_cli.tasks.fill_mask import MaskFiller
+    from rbln_cli.tasks.rerank import Reranker
     from rbln_cli.tasks.retrieve import Retriever
     from rbln_cli.tasks.summarize import Summarizer
+    from rbln_cli.tasks.tag import Tagger
 
 __all__ = [
     "Answerer",
@@ -56,9 +59,12 @@ __all__ = [
     "RecipeError",
     "Request",
     "RequestError",
+    "Reranker",
     "Retriever",
     "Stream",
     "Summarizer",
+    "Tagger",
+    "TextClassifier",
     "ToolCall",
     "__version__",
     "compile",
@@ -106,6 +112,12 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
                 import rbln_cli.tasks.retrieve as module
             case "Summarizer":
                 import rbln_cli.tasks.summarize as module
+            case "Reranker":
+                import rbln_cli.tasks.rerank as module
+            case "Tagger":
+                import rbln_cli.tasks.tag as module
+            case "TextClassifier":
+                import rbln_cli.tasks.classify_text as module
             case _:
                 raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(module, name)

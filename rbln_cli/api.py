@@ -15,7 +15,6 @@ from rbln_cli.errors import RblnError
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.refs import Ref
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.task import task_of
 
@@ -84,7 +83,7 @@ def load(
 def load_artifact(
     artifact: Artifact, options: RuntimeOptions, progress: Progress
 ) -> LoadedModel[Any]:
-    model = find_task(artifact.manifest.task).model_class(artifact, options, progress)
+    model = task_of(artifact).model_class(artifact, options, progress)
     if model.adapters.merged:
         progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
     for caveat in (*artifact.manifest.caveats, *model.runner.describe().get("warnings", ())):

@@ -1,8 +1,9 @@
-"""A REF that names a checkpoint, by its hub id or its folder, and the recipe that it stands for."""
+"""A REF that names a checkpoint, by its hub id or its path, and the recipe that it stands for."""
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,23 +12,26 @@ from rbln_cli import targets
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
 from rbln_cli.artifact.state import FOLDER
 from rbln_cli.errors import RecipeError
-from rbln_cli.hub.client import HUB_ID
+from rbln_cli.hub.client import HUB_ID, local_path
 from rbln_cli.progress import Progress
 from rbln_cli.textfile import keep, user_path
 
 if TYPE_CHECKING:
     from rbln_cli.recipe.schema import Recipe
 
+_GGUF_ON_HUB = re.compile(r"([^/]+/[^/]+)/(?:(?:blob|resolve)/([^/]+)/)?(.+\.gguf)")
+
 
 class ModelName(NamedTuple):
     given: str
     model: str  # a hub id, or an absolute path
     revision: str | None = None
+    gguf_file: str | None = None  # in a repository on the hub
 
     def suggested_recipe(self, progress: Progress) -> str:
         from rbln_cli.compiler.suggest import suggest_recipe
 
-        return suggest_recipe(self.model, self.revision, progress)
+        return suggest_recipe(self.model, self.revision, self.gguf_file, progress)
 
     def bare_recipe(self) -> "Recipe":
         """Enough to find its artifact."""
@@ -35,7 +39,8 @@ class ModelName(NamedTuple):
 
     def recipe(self, assignments: Sequence[str], progress: Progress, anew: bool) -> "Recipe":
         """A hub id's settings are kept unless `anew`, so that a later run needs no network."""
-        digest = hashlib.sha256(f"{self.model}@{self.revision}".encode()).hexdigest()
+        name = "/".join(filter(None, (self.model, self.gguf_file)))
+        digest = hashlib.sha256(f"{name}@{self.revision}".encode()).hexdigest()
         kept, is_local = FOLDER / f"recipes/{digest[:16]}.yaml", Path(self.model).is_absolute()
         if kept.is_file() and not anew:
             return self._load(kept.read_text(), assignments)
@@ -47,7 +52,8 @@ class ModelName(NamedTuple):
     def _load(self, text: str, assignments: Sequence[str]) -> "Recipe":
         from rbln_cli.recipe.load import load_recipe
 
-        path = Path(f"{Path(self.model).name}.yaml")  # which names the output
+        name = Path(self.gguf_file or self.model).name
+        path = Path(f"{name.removesuffix('.gguf')}.yaml")  # which names the output
         return load_recipe(path, assignments, targets.automatic, text)
 
     def describe(self, recipe: "Recipe") -> str:
@@ -72,11 +78,19 @@ def parse(ref: str | os.PathLike[str]) -> ModelName | None:
     given, path = os.fspath(ref), user_path(ref, RecipeError)
     if path.exists():
         is_ours = (path / MANIFEST).exists() or (path / VENDOR_CONFIG).exists()
-        is_checkpoint = (path / "config.json").is_file() and not is_ours
-        return ModelName(given, str(path.resolve())) if is_checkpoint else None
+        is_checkpoint = (path / "config.json").is_file() or any(path.glob("*.gguf"))
+        is_checkpoint |= path.suffix.lower() == ".gguf"
+        return ModelName(given, local_path(path)) if is_checkpoint and not is_ours else None
     repo, _, revision = given.removeprefix("https://huggingface.co/").partition("@")
+    gguf_file = None
+    if found := _GGUF_ON_HUB.fullmatch(repo):
+        repo, revision, gguf_file = found[1], revision or found[2], found[3]
     owner, has_owner, _ = repo.partition("/")
-    is_path = owner == FOLDER.parts[0] or Path(owner).exists() or path.suffix in (".yaml", ".yml")
+    is_path = (
+        owner == FOLDER.parts[0]
+        or Path(owner).exists()
+        or repo.endswith((".yaml", ".yml", ".gguf"))
+    )
     if is_path or not (isinstance(ref, str) and has_owner and HUB_ID.fullmatch(repo)):
         return None
-    return ModelName(given, repo, revision or None)
+    return ModelName(given, repo, revision or None, gguf_file)

@@ -93,6 +93,8 @@ def _resolve(
     try:
         return os.fspath(ref), read_recipe(ref)
     except RecipeError as error:
+        if path.suffix == ".gguf":
+            raise ArtifactError(f"{path} does not exist; check its name") from None
         if path.exists() or not (built := Path("artifacts", path)).is_dir():
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from error

@@ -5,10 +5,12 @@ import torch
 import transformers as tf
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from rbln_cli.models import ENCODERS
 from tests import tiny
 from tests.oracle import TOLERANCE
 
 TEXTS = ["The tide was high.", "Fishing boats still shelter behind the wall, in 2 rows!"]
+QUERY, PASSAGES = "Was the tide high?", [*TEXTS, "No.", "Bread needs flour and salt. " * 5]
 IMAGES = [tiny.image(0), tiny.image(1, 31, 53)]
 
 
@@ -22,18 +24,27 @@ def example(manifest, source):
     with torch.no_grad():
         match manifest.task:
             case "embed":
-                pooling = (
-                    "mean" if model.config.model_type in ("bert", "bart") or images else "last"
-                )
+                is_causal = model.config.model_type not in (*ENCODERS, "bart", "gemma3_text")
+                pooling = "last" if is_causal and not images else "mean"
                 items = TEXTS if texts else IMAGES
                 vectors = [embedding(model, source, item, pooling) for item in items]
                 return texts + images, {"embeddings": vectors}
+            case "rerank":
+                scores = cross_encoder(source).predict([(QUERY, text) for text in PASSAGES])
+                texts = [flag for text in PASSAGES for flag in ("--text", text)]
+                return ["-p", QUERY, *texts], {"scores": scores}
+            case "tag":
+                return texts[2:], {"entities": entities(source, TEXTS[1])}
+            case "classify" if not images:
+                return texts, text_classes(source, TEXTS)
             case "classify":
                 return texts + images, {"scores": classes(model, source, IMAGES, TEXTS)}
             case "retrieve":
                 return texts + images, {"scores": retrieval(model, source, TEXTS, IMAGES)}
             case "fill-mask":
-                text = "The [MASK] was [MASK] at noon."
+                text = "The {0} was {0} at noon.".format(
+                    tf.AutoTokenizer.from_pretrained(source).mask_token
+                )
                 return ["--text", text], {"predictions": predictions(model, source, text)}
             case "answer":
                 return ["-p", TEXTS[0], "--context", TEXTS[1]], answer(model, source, *TEXTS)
@@ -49,7 +60,8 @@ def example(manifest, source):
 def assert_record(ours, theirs, tolerance=TOLERANCE):
     for key, expected in theirs.items():
         found = np.load(ours["output"]) if key == "file" else ours[key]
-        if key == "predictions":
+        if key in ("predictions", "entities"):
+            assert expected
             for our_item, their_item in zip(found, expected, strict=True):
                 assert_record(our_item, their_item, tolerance)
         elif np.asarray(expected).dtype.kind == "f":
@@ -73,7 +85,7 @@ def embedding(model, source, given, pooling="mean"):
         **tokens(source, given) if text else image_processor(source)(given, return_tensors="pt")
     )
     for name in ("text_embeds", "image_embeds", "pooler_output"):
-        if found.get(name) is not None and model.config.model_type != "bert":
+        if found.get(name) is not None and model.config.model_type not in ENCODERS:
             return found[name][0].numpy()
     rows = found.last_hidden_state[0]
     return (rows[-1] if pooling == "last" else rows.mean(0)).numpy()
@@ -83,6 +95,32 @@ def classes(model, source, images, labels):
     pixels = image_processor(source)(images, return_tensors="pt")
     logits = [model(**tokens(source, label), **pixels).logits_per_image for label in labels]
     return torch.cat(logits, 1).softmax(1).numpy()
+
+
+def cross_encoder(source, **options):
+    from sentence_transformers import CrossEncoder
+
+    return CrossEncoder(str(source), device="cpu", **options)
+
+
+def text_classes(source, texts):
+    pipeline = tf.pipeline("text-classification", str(source), top_k=None, device="cpu")
+    labels = [label for _, label in sorted(pipeline.model.config.id2label.items())]
+    by_label = [{entry["label"]: entry["score"] for entry in row} for row in pipeline(texts)]
+    return {"labels": labels, "scores": [[row[label] for label in labels] for row in by_label]}
+
+
+def entities(source, text):
+    pipeline = tf.pipeline("ner", str(source), aggregation_strategy="first", device="cpu")
+    return [
+        {
+            "label": found["entity_group"],
+            "text": text[found["start"] : found["end"]].strip(),
+            "end": found["end"],
+            "score": found["score"],
+        }
+        for found in pipeline(text)
+    ]
 
 
 def retrieval(model, source, queries, pages):
@@ -111,7 +149,7 @@ def answer(model, source, question, context):
     )
     score, *span = max((starts[a] * ends[b], a, b) for a in rows for b in rows if 0 <= b - a < 15)
     first, last = (given.word_to_chars(given.token_to_word(row), sequence_index=1) for row in span)
-    return {"answer": context[first.start : last.end], "score": score}
+    return {"answer": context[first.start : last.end].strip(), "score": score}
 
 
 def summary(model, source, text, **settings):

@@ -75,7 +75,7 @@ def test_the_published_tensors_are_the_model_s(name, here, monkeypatch):
         dtype = np.uint8 if tensor.endswith(("_blocks", "_scales")) else np.float16
         return np.broadcast_to(dtype(0), stored[tensor])  # takes no memory
 
-    monkeypatch.setattr(tensors, "open_tensors", lambda _: {t: zeros(t) for t in stored})
+    monkeypatch.setattr(source, "stored_tensors", lambda: {t: zeros(t) for t in stored})
     model = source.family.build(config)
     tensors.CheckpointTensors(source, model.prefixes).check_and_untie(model)
 

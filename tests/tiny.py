@@ -17,6 +17,8 @@ from tests.vocabularies import (
     gemma4_tokenizer,
     gemma_tokenizer,
     qwen_vl_tokenizer,
+    roberta_tokenizer,
+    unigram_tokenizer,
     word_piece_tokenizer,
 )
 
@@ -273,6 +275,34 @@ def bert(head, **changes):
     return getattr(tf, f"Bert{head}")(config), word_piece_tokenizer()
 
 
+LABELS = {
+    "ForSequenceClassification": ["sad", "calm", "glad"],
+    "ForTokenClassification": ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"],
+}
+
+
+def encoder(name, head, labels=None, **changes):
+    sizes = DECODER | {"vocab_size": 333, "num_hidden_layers": 2, "pad_token_id": 1}
+    tokenizer = {"XLMRoberta": unigram_tokenizer, "Bert": word_piece_tokenizer}.get(name)
+    if name == "DistilBert":
+        sizes = {"vocab_size": 333, "dim": 40, "hidden_dim": 72, "n_heads": 4, "n_layers": 2}
+        tokenizer = word_piece_tokenizer
+    elif name == "ModernBert":
+        sizes |= {"num_hidden_layers": 4, "local_attention": WINDOW, "local_rope_theta": 100.0}
+        sizes |= {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
+    if labels == ["score"]:
+        sizes["sbert_ce_default_activation_function"] = "torch.nn.modules.linear.Identity"
+    if labels := labels or LABELS.get(head):
+        sizes["id2label"] = dict(enumerate(labels))
+    config = getattr(tf, f"{name}Config")(**sizes | changes)
+    return getattr(tf, name + head)(config), (tokenizer or roberta_tokenizer)()
+
+
+def embedding_gemma(**changes):
+    config = tf.Gemma3TextConfig(**GEMMA | {"use_bidirectional_attention": True} | changes)
+    return tf.Gemma3TextModel(config), gemma_tokenizer()
+
+
 def bart(head, **changes):
     halves = {"encoder_layers": 2, "encoder_attention_heads": 4, "encoder_ffn_dim": 72}
     halves |= {"decoder_layers": 3, "decoder_attention_heads": 4, "decoder_ffn_dim": 56}
@@ -427,8 +457,34 @@ FAMILIES = {
 }
 VISION_FAMILIES = ["gemma3", "idefics3", "llava_next", "llava_next_siglip", "blip2", "smolvlm"]
 VISION_FAMILIES += ANY_SHAPE
+ENCODER_HEADS = {
+    "embed": ("Model",),
+    "masked": ("ForMaskedLM",),
+    "answering": ("ForQuestionAnswering",),
+    "classifier": ("ForSequenceClassification",),
+    "reranker": ("ForSequenceClassification", ["score"]),
+    "tagger": ("ForTokenClassification",),
+}
+ENCODERS = {
+    f"{name.lower()}_{kind}": functools.partial(encoder, name, *head)
+    for name in ("Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert")
+    for kind, head in ENCODER_HEADS.items()
+    if name != "Bert" or kind in ("classifier", "reranker", "tagger")
+}
+BIASES = dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), True)
+ENCODERS |= {
+    "modernbert_mean": functools.partial(
+        ENCODERS["modernbert_classifier"], classifier_pooling="mean", **BIASES
+    ),
+    **{
+        f"{name}_untied": functools.partial(ENCODERS[f"{name}_masked"], tie_word_embeddings=False)
+        for name in ("roberta", "distilbert", "modernbert")
+    },
+    "embedding_gemma": embedding_gemma,
+}
 # The families that do not chat.
 OTHERS = {
+    **{name: ENCODERS[name] for name in ("bert_reranker", "bert_tagger", "distilbert_classifier")},
     "bert": functools.partial(bert, "Model"),
     "bert_masked": functools.partial(bert, "ForMaskedLM"),
     "bert_untied": functools.partial(bert, "ForMaskedLM", tie_word_embeddings=False),
@@ -474,11 +530,13 @@ def randomize(parameters, seed=0, gain=1.0):
 
 def save(family, folder, shard_size="1GB", **changes):
     torch.manual_seed(0)  # some vectors start out random, and `randomize` only adds to them
-    model, processor = (FAMILIES | OTHERS)[family](**changes)
+    model, processor = (FAMILIES | OTHERS | ENCODERS)[family](**changes)
     randomize(model.named_parameters())
     for name, tensor in model.named_parameters() if family.startswith("gemma4") else ():
         if name.endswith("q_norm.weight"):  # its scores are scaled by this alone
             tensor.data *= len(tensor) ** -0.5
+    if family.endswith("reranker"):  # or every document would score much the same
+        [*model.classifier.parameters()][-2].data *= 4
     if family.startswith("qwen") and family in ANY_SHAPE:  # so that no reply has an image token
         model.lm_head.weight.data[model.config.image_token_id] = 0
     if family.startswith(("gemma3", "gemma4")):

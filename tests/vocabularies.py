@@ -120,3 +120,30 @@ def word_piece_tokenizer():
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *".,;:?![]"]
     pieces = dict.fromkeys([*pieces, *(f"##{letter}" for letter in letters), *words])
     return tf.BertTokenizer({piece: id for id, piece in enumerate(pieces)})
+
+
+ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+
+
+def roberta_tokenizer():
+    """Its mask takes the space before it."""
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=330,
+        special_tokens=ROBERTA_SPECIALS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    learner.train_from_iterator([TEXT], trainer)
+    learned = json.loads(learner.to_str())["model"]
+    mask = tf.AddedToken("<mask>", lstrip=True, special=True)
+    return tf.RobertaTokenizer(learned["vocab"], [*map(tuple, learned["merges"])], mask_token=mask)
+
+
+def unigram_tokenizer():
+    """Its control tokens are words of its vocabulary too, and it splits only at spaces."""
+    words = dict.fromkeys(f"▁{word}" for word in TEXT.split() if word.isalpha())
+    pieces = [*list(words)[:200], "▁", *map(chr, range(33, 127)), *"東京都"]
+    scored = [(piece, -1 - number / 100) for number, piece in enumerate(pieces)]
+    return tf.XLMRobertaTokenizer([(token, 0.0) for token in ROBERTA_SPECIALS] + scored)

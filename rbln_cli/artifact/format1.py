@@ -13,7 +13,7 @@ from rbln_cli.graph import Graph, Op
 # What format 1 lacks: whole kinds of op, and operands of the kinds that it has.
 _NEWER_KINDS = {
     *("lookup", "mask_rows", "scale", "clamp", "merge_rows", "slice_heads"),
-    *("causal_convolution", "gated_delta", "experts"),
+    *("causal_convolution", "gated_delta", "experts", "mean_rows"),
 }
 _NEWER_SETTINGS = {
     *("presence_penalty", "frequency_penalty", "logit_bias"),
@@ -23,6 +23,7 @@ _NEWER_OPERANDS = {
     "add_positions": {"factors", "stride"},
     "rotary_angles": {"scale"},
     "rotary": {"head_dim", "start"},
+    "attention": {"ahead", "bias"},
     "paged_attention": {"index", "sinks"},
 }
 
@@ -34,7 +35,10 @@ def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
         embedding.messages
         or embedding.dimensions
         or embedding.pooling == "weighted_mean"
-        or not embedding.include_prompt
+        or (embedding.prefix and not embedding.include_prompt)
+        or embedding.dense
+        or manifest.classes
+        or (manifest.text and manifest.text.padding_id is not None)
         or any(adapter.has_chat_format for adapter in manifest.adapters.values())
         or any(module.budget for module in manifest.modules.values())
         or not _NEWER_SETTINGS.isdisjoint(manifest.recipe.get("generation", ()))

@@ -1,6 +1,8 @@
 """manifest.json: everything that a run needs to know about an artifact."""
 
+import itertools
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -14,11 +16,13 @@ FORMAT_VERSION = 2  # the newest that can be read
 MANIFEST = "manifest.json"
 VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
+DENSE = "dense.safetensors"
 MIXED = "mixed"
 
 MatrixFormat = Literal[
     "int4", "int5", "int4+int2", "int6", "int4+int4", "int8", "bfloat16", "float16", "float32"
 ]
+Activation = Literal["identity", "tanh", "sigmoid", "relu", "gelu", "silu", "softmax"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -128,6 +132,16 @@ class Text(Strict, frozen=True, kw_only=True):
     max_seq_len: Count
     batch_size: Count
     step_rows: Count  # tokens in one step, of however many texts
+    padding_id: Index | None = None  # see `positions`
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.padding_id is None else self.padding_id + 1
+
+    def positions(self, ids: Sequence[int]) -> list[int]:
+        """RoBERTa counts from after its padding token's id, which is also that token's position."""
+        counter = itertools.count(self.first_position)
+        return [id if id == self.padding_id else next(counter) for id in ids]
 
 
 class Patches(Strict, frozen=True, kw_only=True):
@@ -153,6 +167,26 @@ class Vision(Strict, frozen=True, kw_only=True):
     patches: Patches | None = None
 
 
+class Dense(Strict, frozen=True, kw_only=True):
+    """A linear that a pooled vector goes through. Its tensors are in DENSE, under its folder."""
+
+    folder: str  # in the checkpoint
+    in_features: Count
+    out_features: Count
+    bias: bool
+    activation: Activation
+    residual: bool
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        matrix = (self.out_features, self.in_features)
+        shapes: dict[str, tuple[int, ...]] = {"linear.weight": matrix}
+        if self.bias:
+            shapes["linear.bias"] = (self.out_features,)
+        if self.residual and self.in_features != self.out_features:
+            shapes["residual.weight"] = matrix
+        return shapes
+
+
 class Embedding(Strict, frozen=True, kw_only=True):
     """How a text's hidden states are pooled into one vector."""
 
@@ -167,6 +201,16 @@ class Embedding(Strict, frozen=True, kw_only=True):
     add_generation_prompt: bool = False
     include_prompt: bool = True  # whether the tokens of `prefix` are pooled
     dimensions: Count | None = None  # a vector is truncated to this, after it is normalized
+    prompts: dict[str, str] | None = None  # each can replace `prefix`; None if they were not kept
+    dense: list[Dense] = []
+
+
+class Classes(Strict, frozen=True, kw_only=True):
+    """What the logits of a head that classes texts, pairs of texts or tokens mean."""
+
+    labels: Annotated[list[str], Meta(min_length=1)]
+    activation: Activation  # from logits to scores
+    prefix: str = ""  # of a query
 
 
 class Adapter(Strict, frozen=True, kw_only=True):
@@ -195,6 +239,7 @@ class Manifest(Strict, frozen=True, kw_only=True):
     text: Text | None = None
     vision: Vision | None = None
     embedding: Embedding | None = None
+    classes: Classes | None = None
     adapters: dict[str, Adapter] = {}
     caveats: list[str] = []  # how it differs from its checkpoint; each is noted at every load
     files: dict[str, File] = {}

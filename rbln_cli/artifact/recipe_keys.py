@@ -24,7 +24,7 @@ _RECIPE = _section(
     image image_size interpolate_pos_encoding pooling normalize attn_impl kvcache_partition_len
     num_devices use_inputs_embeds use_attention_mask use_position_ids logits_to_keep phases
     model_input_names npu device device_map activate_profiler timeout rbln_config
-    max_image_tokens state_snapshots""",
+    max_image_tokens state_snapshots gguf_file""",
     quantization=_QUANTIZATION,
     vision_tower=_section("batch_size num_devices", quantization=_QUANTIZATION),
     adapters=dict[str, _section("path scaling_factor")],  # type: ignore[misc]

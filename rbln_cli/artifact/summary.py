@@ -81,8 +81,13 @@ def describe_input(manifest: Manifest) -> Record:
     record: Record = {}
     if text := manifest.text:
         record.update(max_seq_len=text.max_seq_len, batch_size=text.batch_size)
+        if classes := manifest.classes:
+            record.update(labels=classes.labels, activation=classes.activation)
         if embedding := manifest.embedding:
             record.update(pooling=embedding.pooling, normalize=embedding.normalize)
+            record["prompt_names"] = [
+                name for name, text in (embedding.prompts or {}).items() if text
+            ]
     vision = manifest.vision
     if vision and vision.patches:
         record["max_image_tokens"] = vision.patches.default_tokens

@@ -23,11 +23,13 @@ Array = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 BFLOAT16 = np.dtype(np.uint16)
+FLOAT8 = np.dtype([("e4m3", np.uint8)])  # only a checkpoint holds these
 _DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": BFLOAT16,
+    "F8_E4M3": FLOAT8,
     "I64": np.dtype(np.int64),
     "I32": np.dtype(np.int32),
     "I8": np.dtype(np.int8),

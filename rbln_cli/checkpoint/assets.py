@@ -12,7 +12,7 @@ from rbln_cli.artifact.manifest import Vision
 from rbln_cli.checkpoint.processor_config import stored_image_settings
 from rbln_cli.checkpoint.source import TOKENIZER_FILES, Source
 from rbln_cli.engine import generation_config
-from rbln_cli.errors import RecipeError
+from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.models.family import TorchModel
 from rbln_cli.prompt.images import processors
 from rbln_cli.prompt.template import ChatTemplate
@@ -83,8 +83,11 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+        with source.settings_folder() as folder:
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
+    except RblnError:
+        raise
     except Exception as error:  # transformers raises whatever its parsers do
         raise RecipeError(f"cannot read the tokenizer of {source.name}: {error}") from None
     if backend.get_vocab_size(with_added_tokens=False) < 10:  # optimum-rbln saves such an empty one
@@ -105,6 +108,7 @@ def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
     stored.pop("chat_template", None)
     stored.pop("added_tokens_decoder", None)
     stored["truncation_side"] = tokenizer.truncation_side  # tokenizer.json may have set it
+    stored["model_input_names"] = tokenizer.model_input_names  # its class may have
     return {
         "tokenizer.json": make_escapable(backend).to_str(),
         "tokenizer_config.json": _json(stored | named),

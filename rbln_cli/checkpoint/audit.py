@@ -127,7 +127,9 @@ def _cache_caveats(source: Source, model: TorchModel) -> Iterator[str]:
 
 
 def _file_notes(recipe: Recipe, source: Source, model: TorchModel) -> Iterator[str]:
-    if source.has(sentence_transformers.MODULES) and not (model.embedding or recipe.task):
+    if source.has(sentence_transformers.MODULES) and not (
+        model.embedding or recipe.task or source.family.task == "rerank"
+    ):
         advice = "to embed with it, set the recipe's task to embed"
         try:
             sentence_transformers.read(source, needs_pooling=True, recipe_has_pooling=False)

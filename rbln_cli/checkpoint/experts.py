@@ -5,45 +5,18 @@ them with inputs first and interleaves gate and up, and is published in MXFP4. N
 an expert's matrix is made only when it is packed.
 """
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from rbln_cli.artifact.tensors import BFLOAT16, Array, to_bfloat16
+from rbln_cli.checkpoint.lazy import Stack
+from rbln_cli.checkpoint.quantized.numbers import EXPONENT_BIAS, FP4_PAIRS
 
 _SEPARATE = {"gate": ("gate_proj", "w1"), "up": ("up_proj", "w3"), "down": ("down_proj", "w2")}
 _SUFFIXES, _ABSENT = ("_blocks", "_scales", "_bias"), np.empty(0)
-# MXFP4: a block is 32 four-bit floats, low nibble first, and a power of two that they share.
-_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_FP4 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
-_FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], axis=1)  # by byte
-_BLOCK_BYTES, _EXPONENT_BIAS = 16, 127
-
-
-@dataclass(frozen=True)
-class Stack:
-    """Stands in for an array of [experts, ...], of which one expert is read at a time."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    expert: Callable[[int], Array]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __getitem__(self, expert: int) -> Array:
-        return self.expert(expert)
-
-    def __iter__(self) -> Iterator[Array]:
-        return map(self.expert, range(self.shape[0]))
-
-    def reshape(self, shape: tuple[int, ...]) -> Self:
-        assert shape == self.shape
-        return self
+# MXFP4: a block is 32 four-bit floats, and a power of two that they share.
+_BLOCK_BYTES = 16
 
 
 def is_mxfp4(config: Any) -> bool:
@@ -108,8 +81,8 @@ def _from_mxfp4(blocks: Array, scales: Array) -> Stack:
 
     @np.errstate(over="ignore")
     def expert(number: int) -> Array:
-        numbers = _FP4_PAIRS[blocks[number]].reshape(outputs, num_blocks, -1)
-        exponents = scales[number].astype(np.int32)[..., None] - _EXPONENT_BIAS
+        numbers = FP4_PAIRS[blocks[number]].reshape(outputs, num_blocks, -1)
+        exponents = scales[number].astype(np.int32)[..., None] - EXPONENT_BIAS
         return to_bfloat16(np.ldexp(numbers, exponents).reshape(outputs, -1))
 
     return Stack((count, outputs, 2 * _BLOCK_BYTES * num_blocks), BFLOAT16, expert)

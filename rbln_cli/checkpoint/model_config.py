@@ -18,7 +18,8 @@ def words(text: str) -> frozenset[str]:
 
 # Wherever transformers reads one of these, the family reads it too, or refuses the value.
 HONOURED = words("""
-    model_type architectures dtype torch_dtype quantization_config tie_word_embeddings is_causal
+    model_type architectures dtype torch_dtype quantization_config compression_config
+    tie_word_embeddings is_causal
     vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads head_dim
     num_key_value_heads max_position_embeddings hidden_act hidden_activation activation_function
     rms_norm_eps layer_norm_eps attention_bias mlp_bias qkv_bias query_pre_attn_scalar
@@ -50,6 +51,10 @@ HONOURED = words("""
     use_double_wide_mlp hidden_size_per_layer_input vocab_size_per_layer_input enable_moe_block
     top_k_experts pooling_kernel_size position_embedding_size use_clipped_linears standardize
     mm_embed_dim mm_posemb_size model_patch_size output_proj_dims
+    id2label num_labels problem_type sbert_ce_default_activation_function sentence_transformers
+    dim hidden_dim n_heads n_layers activation relative_attention_num_buckets norm_eps norm_bias
+    local_attention global_attn_every_n_layers global_rope_theta local_rope_theta decoder_bias
+    classifier_pooling classifier_bias classifier_activation
 """)
 HARMLESS = (
     # Settings for training.
@@ -59,7 +64,9 @@ HARMLESS = (
     classif_dropout attention_probs_dropout_prob drop_path_rate layerdrop encoder_layerdrop
     decoder_layerdrop gradient_checkpointing pretraining_tp finetuning_task neftune_noise_alpha
     ignore_index tf_legacy_loss use_mask_token loss_type resid_pdrop embd_pdrop
-    router_aux_loss_coef router_jitter_noise output_router_logits
+    router_aux_loss_coef router_jitter_noise output_router_logits qa_dropout seq_classif_dropout
+    embedding_dropout mlp_dropout initializer_cutoff_factor sinusoidal_pos_embds sparse_prediction
+    sparse_pred_ignore_index
     """)
     # How transformers computes, and what it returns.
     | words("""
@@ -67,11 +74,11 @@ HARMLESS = (
     chunk_size_feed_forward attn_implementation _attn_implementation _attn_implementation_autoset
     _attn_implementation_internal _flash_attn_2_enabled experts_implementation fusion_config
     _experts_implementation _experts_implementation_internal distributed_config use_bfloat16
-    reshape_hidden_states
+    reshape_hidden_states deterministic_flash_attn reference_compile repad_logits_with_grad
     """)
     # Settings for heads, layers and models that we do not run.
     | words("""
-    id2label label2id num_labels _num_labels problem_type token_classification_bias embedding_size
+    label2id _num_labels cls_token_id token_classification_bias embedding_size
     projection_size image_text_hidden_size use_qformer_text_input unpadded_vocab_size
     chain_hidden_post_norm mtp_hidden_states_first mtp_layer_types logits_mup_width_multiplier
     cross_attention_hidden_size tie_encoder_decoder sep_token_id _pad_token_id mlp_layer_types
@@ -87,8 +94,8 @@ HARMLESS = (
     image_seq_length num_image_tokens num_positions _vocab_size stage_names pruned_heads prefix
     task_specific_params is_llama_config perceiver_config pixel_shuffle_factor use_resampler
     use_base_siglip size max_image_size use_image_newline_parameter backbone backbone_kwargs
-    use_pretrained_backbone use_timm_backbone sbert_ce_default_activation_function
-    sentence_transformers language name vision_start_token_id vision_end_token_id vision_token_id
+    use_pretrained_backbone use_timm_backbone tie_weights_
+    language name vision_start_token_id vision_end_token_id vision_token_id
     in_chans spatial_patch_size attn_output_gate mamba_ssm_dtype experts_per_token
     initial_context_length default_output_length vision_soft_tokens_per_image num_soft_tokens
     interpolate_factor full_attn_mod

@@ -16,10 +16,10 @@ TOKENIZER_HONOURED = words("""
     tokenizer_class added_tokens_decoder additional_special_tokens extra_special_tokens
     model_specific_special_tokens add_prefix_space legacy from_slow fix_mistral_regex do_lower_case
     strip_accents tokenize_chinese_chars trim_offsets chat_template model_max_length max_len
-    truncation_side split_special_tokens fast_tokenizer_files
+    truncation_side split_special_tokens fast_tokenizer_files model_input_names
 """)
 TOKENIZER_HARMLESS = words("""
-    name_or_path processor_class padding_side model_input_names verbose backend files_loaded
+    name_or_path processor_class padding_side verbose backend files_loaded
     is_local local_files_only max_length stride truncation_strategy pad_to_multiple_of
     pad_token_type_id errors do_basic_tokenize never_split sp_model_kwargs vocab_size use_fast
     spaces_between_special_tokens use_default_system_prompt special_tokens_map_file tokenizer_file

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rbln_cli.artifact.manifest import our_name
-from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float, open_tensors
+from rbln_cli.artifact.tensors import BFLOAT16, Array, is_float
 from rbln_cli.checkpoint import experts
 from rbln_cli.errors import RecipeError, listing
 
@@ -29,24 +29,18 @@ class CheckpointTensors:
         self.name = source.name
         self.tensors: dict[str, Array] = {}
         self._stored_names: dict[str, str] = {}  # the checkpoint's name for each of ours
-        for file in _shards(source):
-            try:
-                shard = open_tensors(source.path / file)
-            except (OSError, ValueError) as error:
+        self._is_quantized = source.is_quantized
+        for stored_name, tensor in source.stored_tensors().items():
+            name = our_name(stored_name, prefixes) or stored_name
+            for old, new in _OLD_NAMES.items():
+                name = name.replace(old, new)
+            if name in self.tensors:
                 raise RecipeError(
-                    f"cannot read {source.path / file}: {error}; download or save it again"
-                ) from None
-            for stored_name, tensor in shard.items():
-                name = our_name(stored_name, prefixes) or stored_name
-                for old, new in _OLD_NAMES.items():
-                    name = name.replace(old, new)
-                if name in self.tensors:
-                    raise RecipeError(
-                        f"{self.name} holds one tensor twice, as {self._stored_names[name]} and "
-                        f"{stored_name}; save it again into an empty folder"
-                    )
-                self.tensors[name] = tensor
-                self._stored_names[name] = stored_name
+                    f"{self.name} holds one tensor twice, as {self._stored_names[name]} and "
+                    f"{stored_name}; save it again into an empty folder"
+                )
+            self.tensors[name] = tensor
+            self._stored_names[name] = stored_name
 
     @property
     def dtype(self) -> str:
@@ -75,11 +69,13 @@ class CheckpointTensors:
 
     def _check(self, model: TorchModel) -> None:
         needed = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
-        extra = [name for name in self.tensors if name not in needed]
+        extra = [name for name in self.tensors if name not in needed and not self._is_idle(name)]
         errors = []
         if missing := [self._likely_name(n, model) for n in needed if n not in self.tensors]:
             errors.append(f"lacks {listing(missing)}")
-        if unused := [self._stored_names[n] for n in extra if not re.fullmatch(model.unused, n)]:
+        if unused := [
+            self._stored_names.get(n, n) for n in extra if not re.fullmatch(model.unused, n)
+        ]:
             errors.append(f"holds tensors that the model does not use: {listing(unused)}")
         if errors:
             raise RecipeError(
@@ -94,6 +90,11 @@ class CheckpointTensors:
                     f"{list(tensor.shape)}, and its config.json calls for floats of {list(shape)}"
                 )
             self.tensors[name] = tensor.reshape(shape)
+
+    def _is_idle(self, name: str) -> bool:
+        """GPTQ gives every linear a bias, of zeros if it had none."""
+        is_bias = self._is_quantized and name.endswith(".bias")
+        return is_bias and not np.asarray(self.tensors[name]).any()
 
     def _likely_name(self, name: str, model: TorchModel) -> str:
         """What this checkpoint would call a missing tensor, going by the names of its others."""
@@ -117,25 +118,3 @@ def _equal(a: Array, b: Array) -> bool:
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Some class tokens and position tables are saved with a leading batch axis."""
     return _squeezed(shape[1:]) if shape[:1] == (1,) else shape
-
-
-def _shards(source: Source) -> list[str]:
-    files = source.weight_files
-    if not files:
-        raise RecipeError(
-            f"{source.name} has no weights: it needs model.safetensors or pytorch_model.bin, "
-            "whole or in shards"
-        )
-    named = source.json("config.json").get("transformers_weights")
-    if named and named not in files:
-        raise RecipeError(
-            f"{source.name}'s config.json names its weights with transformers_weights, which is "
-            "not supported; load it with transformers and save it again into an empty folder"
-        )
-    index = next((name for name in files if name.endswith(".json")), None)
-    if index is None:
-        return files
-    shards = sorted(set(source.json(index).get("weight_map", {}).values()))
-    if absent := [name for name in shards if name not in files]:
-        raise RecipeError(f"{source.name} lacks {listing(absent)}, which {index} lists")
-    return shards

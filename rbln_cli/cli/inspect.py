@@ -5,7 +5,7 @@ import typer
 
 from rbln_cli.cli.common import options
 from rbln_cli.cli.common.terminal import TerminalProgress, print_json, print_note, print_table
-from rbln_cli.errors import ArtifactError, suggest
+from rbln_cli.errors import ArtifactError, listing, suggest
 from rbln_cli.units import format_bytes, format_shares
 
 
@@ -101,6 +101,9 @@ def print_summary(summary: dict[str, Any]) -> None:
         facts["Text"] = f"up to {inputs['max_seq_len']} tokens, batch size {inputs['batch_size']}"
     if "pooling" in inputs:
         facts["Pooling"] = inputs["pooling"] + (", normalised" if inputs["normalize"] else "")
+    if len(inputs.get("labels", ())) > 1:
+        facts["Labels"] = listing(inputs["labels"], 12)
+    facts["Prompts"] = ", ".join(inputs.get("prompt_names", ()))
     if "image_size" in inputs:
         facts["Images"] = "{} high by {} wide".format(*inputs["image_size"])
     if "max_image_tokens" in inputs:

@@ -53,13 +53,21 @@ def run(
     ] = None,
     text: Annotated[
         list[str] | None,
-        option("Other tasks: a text, label or query. Repeatable.", "--text", metavar="TEXT"),
+        option(
+            "Other tasks: a text, label, query or document. Repeatable.", "--text", metavar="TEXT"
+        ),
     ] = None,
     context: Annotated[
         str | None,
         option(
             "answer: the text that holds the answer. Default: stdin.", "--context", metavar="TEXT"
         ),
+    ] = None,
+    prompt_name: Annotated[
+        str | None, option("embed: one of the model's prompts, such as query.", metavar="NAME")
+    ] = None,
+    dimensions: Annotated[
+        int | None, option("embed: keep the first N numbers of each vector.", metavar="N")
     ] = None,
     truncate: Annotated[
         bool, option("Other tasks: cut a text that is too long.", "--truncate")
@@ -108,8 +116,8 @@ def run(
     from rbln_cli.cli.common.encode import run_encoder
     from rbln_cli.cli.common.generate import run_chat
     from rbln_cli.cli.common.overwrite import check_output
-    from rbln_cli.tasks import find_task
     from rbln_cli.tasks.base.request import inlined, parse_request
+    from rbln_cli.tasks.base.task import task_of
     from rbln_cli.tasks.chat import Model
 
     # 1. The flags become a request. Their errors come before any compile or load.
@@ -122,6 +130,8 @@ def run(
         images=image,
         max_image_tokens=max_image_tokens,
         context=context,
+        prompt_name=prompt_name,
+        dimensions=dimensions,
         raw=raw or None,
         system=system,
         adapter=adapter,
@@ -160,7 +170,7 @@ def run(
         artifact = options.open_artifact(ref)
         if ray is None:  # with Ray, this machine may lack the device
             model = stack.enter_context(api.load_artifact(artifact, runtime, TerminalProgress()))
-        task = find_task(artifact.manifest.task)
+        task = task_of(artifact)
         _check_flags(task, [*flags, *_given(show_prompt=show_prompt or None, file=file)], ref)
         check_output(output, paths, ref, adapter, artifact)
         if file_fields := task.file_fields(files, request.text, "context" in flags):

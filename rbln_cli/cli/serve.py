@@ -11,9 +11,8 @@ from rbln_cli.errors import RblnError, require_extra
 from rbln_cli.server.limits import MAX_QUEUE
 
 if TYPE_CHECKING:
+    from rbln_cli.server.service import Servable
     from rbln_cli.tasks.base.model import LoadedModel
-    from rbln_cli.tasks.chat import Model
-    from rbln_cli.tasks.embed import Embedder
 
 
 def serve(
@@ -58,7 +57,7 @@ def serve(
     ] = None,
     truncate: Annotated[
         bool,
-        option("Cut an input to embed that is too long, instead of refusing it.", "--truncate"),
+        option("Cut an input to embed or rerank that is too long.", "--truncate"),
     ] = False,
     threads: options.Threads = None,
     device: options.Device = None,
@@ -68,8 +67,7 @@ def serve(
 ) -> None:
     """Serve artifacts to clients of OpenAI's protocol.
 
-    Each one's task must be chat, embed or classify. SIGTERM lets running requests finish; Ctrl-C
-    stops at once.
+    Each must chat, embed or rerank. SIGTERM lets running requests finish; Ctrl-C stops at once.
     """
     require_extra("serve", "rbln serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from rbln_cli.server import app, origins
@@ -85,7 +83,7 @@ def serve(
     with app.bind(host, port) as listener, ExitStack() as stack:
         models = list(map(_servable, options.load_models(refs, runtime, stack)))
         if truncate and all(isinstance(model, Model) for model in models):
-            raise RblnError("--truncate cuts inputs to embed, and this model writes text; drop it")
+            raise RblnError("--truncate cuts inputs to embed or rerank; drop it for a chat model")
         names = names or [model.artifact.name for model in models]
         service = Service(served_names(list(zip(names, models, strict=True))), truncate)
         address, port = listener.getsockname()[:2]
@@ -115,14 +113,16 @@ def _model_names(given: list[str], count: int) -> list[str]:
     return given[-count:] if all(given[-count:]) else []
 
 
-def _servable(model: "LoadedModel[Any]") -> "Model | Embedder":
+def _servable(model: "LoadedModel[Any]") -> "Servable":
     """Its adapters are read now, so that a damaged one stops the server before it starts."""
-    from rbln_cli.tasks.chat import Model
+    from rbln_cli.server.service import Servable
     from rbln_cli.tasks.embed import Embedder
 
     advice = "use `rbln run --input -`, which answers each line as it comes"
-    if not isinstance(model, Model | Embedder):
-        raise RblnError(f"OpenAI's protocol has no route for the task {model.task.name}; {advice}")
+    if not isinstance(model, Servable):
+        raise RblnError(
+            f"the server has no route for this model's task, {model.task.name}; {advice}"
+        )
     if isinstance(model, Embedder) and not model.manifest.text:
         raise RblnError(
             f"this model embeds only images, and OpenAI's protocol sends only text; {advice}"

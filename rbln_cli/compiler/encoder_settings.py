@@ -1,10 +1,11 @@
 """Settles the tower, text encoder, embedding and beam settings, which every target shares."""
 
 import math
+from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import Embedding, Text
+from rbln_cli.artifact.manifest import Classes, Embedding, Text
 from rbln_cli.checkpoint import sentence_transformers
 from rbln_cli.checkpoint.assets import image_settings, stored_generation_config
 from rbln_cli.checkpoint.audit import is_chat
@@ -109,9 +110,12 @@ def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
     if model.decoder and len(recipe.buckets or ()) > 1:
         length = recipe.max_seq_len
         errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")
-    has_rope = model.text and model.text.config.ropes
-    if recipe.output_attentions and (model.decoder or has_rope or _predicts_pixels(model)):
-        errors.append("output_attentions is for CLIP, SigLIP, DINOv2 and BERT; remove it")
+    lacks_them = model.decoder or (model.text and not model.text.gives_attentions)
+    if recipe.output_attentions and (lacks_them or _predicts_pixels(model)):
+        errors.append(
+            "output_attentions is for CLIP, SigLIP, DINOv2, BERT, RoBERTa, XLM-R and DistilBERT; "
+            "remove it"
+        )
     if model.text:
         for name in set(recipe.model_input_names or ()) - set(INPUT_NAMES):
             errors.append(f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}")
@@ -161,6 +165,7 @@ def plan_text(recipe: Recipe, model: TorchModel, sentence: SentenceSettings) -> 
         max_seq_len=length,
         batch_size=batch_size,
         step_rows=length if model.decoder else max(length, rows),
+        padding_id=config.padding_id,
     )
 
 
@@ -186,16 +191,59 @@ def plan_embedding(
         return None
     if model.embedding.pooling == "end" and recipe.pooling:
         raise RecipeError("CLIP takes the row of a text's end token; leave pooling out")
-    fields = msgspec.structs.asdict(model.embedding) | sentence.embedding
+    fields = msgspec.structs.asdict(model.embedding) | {"prompts": {}} | sentence.embedding
     asked = {"pooling": recipe.pooling, "normalize": recipe.normalize}
     fields |= {key: value for key, value in asked.items() if value is not None}
     try:
-        return msgspec.convert(fields, Embedding)
+        embedding = msgspec.convert(fields, Embedding)
     except msgspec.ValidationError as error:
         raise sentence_transformers.damaged(source, error) from None
+    width = model.text.config.hidden_size if model.text else 0
+    for step in embedding.dense:
+        if step.in_features != width:
+            cause = f"{step.folder} takes {step.in_features} features, and is given {width}"
+            raise sentence_transformers.damaged(source, ValueError(cause))
+        width = step.out_features
+    return embedding
+
+
+def plan_classes(source: Source, config: Any, sentence: SentenceSettings) -> Classes | None:
+    """A text's scores are those of transformers' pipeline, and a pair's those of CrossEncoder."""
+    if not _has_classes(source):
+        return None
+    task, count = source.family.task, config.num_labels
+    if config.id2label.keys() != set(range(count)):
+        raise RecipeError(
+            f"the id2label of {source.name} must number its labels from 0; correct it"
+        )
+    if task == "rerank" and count != 1:
+        raise RecipeError(
+            f"{source.name} gives {count} scores for a text, and a reranker gives one; set the "
+            "recipe's task to classify, or to score pairs with it, use sentence-transformers"
+        )
+    activation = "softmax"
+    if task != "tag" and config.problem_type == "regression":
+        activation = "identity"
+    elif task != "tag" and (config.problem_type == "multi_label_classification" or count == 1):
+        activation = "sigmoid"
+    labels = [str(config.id2label[number]) for number in range(count)]
+    try:
+        return msgspec.convert(
+            {"labels": labels, "activation": activation} | sentence.classes, Classes
+        )
+    except msgspec.ValidationError as error:
+        raise RecipeError(f"the labels or prompts of {source.name} are damaged: {error}") from None
+
+
+def _has_classes(source: Source) -> bool:
+    return source.architecture.endswith(("ForSequenceClassification", "ForTokenClassification"))
 
 
 def sentence_settings(recipe: Recipe, source: Source, model: TorchModel) -> SentenceSettings:
+    if source.family.task == "rerank":
+        return sentence_transformers.read_cross_encoder(source)
+    if _has_classes(source):
+        return SentenceSettings(max_seq_len=sentence_transformers.tokenizer_limit(source))
     if model.embedding is None:
         return SentenceSettings()
     needs_pooling = bool(model.text) and model.embedding.pooling != "end"

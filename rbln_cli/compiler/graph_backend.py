@@ -13,7 +13,6 @@ from rbln_cli.artifact.memory import plan_memory
 from rbln_cli.artifact.signature import Signature, signatures
 from rbln_cli.artifact.tensors import serialize
 from rbln_cli.artifact.writer import Staging
-from rbln_cli.checkpoint import experts
 from rbln_cli.compiler import budget, sensitivity, settings
 from rbln_cli.compiler.arena import lay_out, touched_bytes
 from rbln_cli.compiler.calibrate import column_squares, input_factors, input_power
@@ -53,12 +52,6 @@ class GraphPlan(Plan):
 def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
     """Until calibration has `spent` a budget of bits, the plan spreads it evenly."""
     recipe, source, model = base.recipe, base.source, base.model
-    is_mxfp4 = experts.is_mxfp4(base.config)
-    if getattr(base.config, "quantization_config", None) and not is_mxfp4:
-        raise RecipeError(
-            f"{source.name} is already quantized, which {recipe.target} cannot read; compile "
-            "the unquantized checkpoint with 'quantization: {weights: int8}'"
-        )
     dtype = base.declared_dtype or base.stored_dtype
     decoder = settings.decoder_settings(recipe, source, model, base.text, dtype)
     batched = decoder or base.text  # a vision tower has no batch size
@@ -83,6 +76,7 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
         text=base.text,
         vision=base.vision,
         embedding=base.embedding,
+        classes=base.classes,
         adapters={name: adapter.entry for name, adapter in adapters.items()},
         caveats=base.caveats,
     )
@@ -98,6 +92,7 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
         graphs=graphs,
         adapters=adapters,
         unused_keys=settings.unused_keys(recipe, model, decoder),
+        target_notes=list(settings.widening_notes(source, entries)),
         modules=modules,
         vendor_configs=configs,
     )
@@ -112,7 +107,7 @@ def _plan_module(
     spent: Budget | None,
 ) -> ModulePlan:
     recipe, module = base.recipe, base.model.get_submodule(role)
-    format = settings.weight_format(recipe, base.model, role, dtype)
+    format = settings.weight_format(recipe, base.model, role, dtype, base.source.is_quantized)
     optional_outputs = {
         "hidden_states": recipe.output_hidden_states,
         "attentions": recipe.output_attentions,
@@ -205,7 +200,7 @@ def _spend_budget(
 def write(
     plan: GraphPlan, weights: WeightSources, staging: Staging, progress: Progress
 ) -> Manifest:
-    write_assets(plan, staging)
+    write_assets(plan, weights.source, staging)
     for folder, config in plan.vendor_configs.items():
         staging.write_json(Path(folder, VENDOR_CONFIG).as_posix(), config)
     for role, module in plan.modules.items():

@@ -17,10 +17,21 @@ import torch
 from transformers import PreTrainedConfig
 
 from rbln_cli.artifact import chat_format, lora
-from rbln_cli.artifact.manifest import Adapter, Budget, Embedding, File, Manifest, Text, Vision
+from rbln_cli.artifact.manifest import (
+    DENSE,
+    Adapter,
+    Budget,
+    Classes,
+    Embedding,
+    File,
+    Manifest,
+    Text,
+    Vision,
+)
 from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
 from rbln_cli.checkpoint import assets, audit, peft, peft_base
+from rbln_cli.checkpoint.dense import dense_file
 from rbln_cli.checkpoint.files import TextFiles
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
@@ -46,6 +57,7 @@ class ModelPlan:
     text: Text | None
     vision: Vision | None
     embedding: Embedding | None
+    classes: Classes | None
     declared_dtype: str | None  # the recipe's, or else that of config.json
     stored_dtype: str = "float32"  # that of the tensors, assumed until they have been opened
     caveats: list[str]  # stored in the manifest, and printed at every load
@@ -139,6 +151,7 @@ def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Pat
         text=encoder_settings.plan_text(recipe, model, sentence),
         vision=vision,
         embedding=encoder_settings.plan_embedding(recipe, source, model, sentence),
+        classes=encoder_settings.plan_classes(source, config, sentence),
         declared_dtype=recipe.dtype or _DTYPES.get(config.dtype),
         caveats=caveats,
         notes=notes,
@@ -208,8 +221,10 @@ def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Ma
     return plan, checkpoint.tensors
 
 
-def write_assets(plan: Plan, staging: Staging) -> None:
-    """Writes the tokenizer, the settings and the adapters. A file already written is left alone."""
+def write_assets(plan: Plan, source: Source, staging: Staging) -> None:
+    """Writes all but the modules. A file that is already written is left alone."""
+    if plan.base.embedding and plan.base.embedding.dense:
+        staging.write(DENSE, dense_file(source, plan.base.embedding.dense))
     for name, text in plan.base.assets.items():
         if name not in staging.files:
             staging.write(name, [text.encode()])

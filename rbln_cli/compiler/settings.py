@@ -1,11 +1,11 @@
 """Fills in what a recipe leaves out for cpu and cuda, and refuses what they cannot honour."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import msgspec
 
-from rbln_cli.artifact.manifest import MIXED, Decoder, Text
+from rbln_cli.artifact.manifest import MIXED, Decoder, Module, Text
 from rbln_cli.artifact.memory import blocks_per_sequence
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
@@ -25,7 +25,10 @@ _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len",
 _NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)
 
 
-def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> str:
+def weight_format(
+    recipe: Recipe, model: TorchModel, role: str, dtype: str, is_quantized: bool
+) -> str:
+    """A checkpoint that `is_quantized` goes to int8, unless the recipe names a format."""
     quantization = recipe.quantization
     if model.vision and role == "vision":
         if recipe.vision_tower and recipe.vision_tower.quantization:
@@ -35,6 +38,8 @@ def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> s
     format: str | None = quantization.weights if quantization else None
     if quantization and quantization.bits:
         format = MIXED
+    elif is_quantized and not (format or recipe.dtype or role == "vision"):
+        format = "int8"
     if format == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
     if format in ("int4", MIXED) and (role != "decoder" or model.text):
@@ -46,6 +51,19 @@ def weight_format(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> s
             )
         raise RecipeError(f"{part} is bound by arithmetic, so int4 gains nothing; use int8")
     return "float16" if format == "fp16" else format or dtype
+
+
+def widening_notes(source: Source, modules: Mapping[str, Module]) -> Iterator[str]:
+    if not source.is_quantized:
+        return
+    formats = {module.format for role, module in modules.items() if role != "vision"}
+    if formats & {"int4", MIXED}:
+        yield (
+            f"{source.name} is already quantized, so its weights are rounded a second time; the "
+            "unquantized checkpoint would give a better model of this size"
+        )
+    if source.layout and source.layout.rounds_activations:
+        yield "Only the checkpoint's weights are read: activations are not rounded as it describes"
 
 
 def _cache_format(recipe: Recipe, dtype: str) -> Literal["float32", "float16", "bfloat16", "fp8"]:

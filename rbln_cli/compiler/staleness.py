@@ -23,7 +23,7 @@ _UNRECORDED = ("output", "cache_dir", "force_download", "local_files_only")
 # Packed weights are kept only when nothing but these has changed. `weights_to_keep` compares each
 # module's format, and the checkpoint is compared by its hashes.
 _KEYS_APART_FROM_WEIGHTS = {
-    *("model", "revision", "subfolder", "quantization", "adapters", "lora_config"),
+    *("model", "revision", "subfolder", "gguf_file", "quantization", "adapters", "lora_config"),
     *("max_seq_len", "buckets", "enc_max_seq_len", "dec_max_seq_len"),
     *("batch_size", "decoder_batch_sizes", "prefill_chunk_size", "image_prefill_chunk_size"),
     *("kvcache_block_size", "kvcache_num_blocks", "memory_budget", "state_snapshots"),

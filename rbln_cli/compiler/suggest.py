@@ -27,24 +27,31 @@ _TUNED_KEYS = {
 _ANY_SHAPE = ("qwen2_5_vl", "qwen3_vl", "qwen3_5")  # whose own budget for an image is very large
 
 
-def suggest_recipe(model: str, revision: str | None, progress: Progress) -> str:
+def suggest_recipe(
+    model: str, revision: str | None, gguf_file: str | None, progress: Progress
+) -> str:
     """`model` is a hub id or an absolute path. Only its small files are downloaded."""
-    source = find_source(Recipe(model=model, revision=revision, target="cpu"), progress)
+    source = find_source(
+        Recipe(model=model, revision=revision, gguf_file=gguf_file, target="cpu"), progress
+    )
     task, memory = source.family.task, platform.memory_bytes()
     lines = [
         f"# For {platform.default_threads()} cores and {format_bytes(memory)} of memory. "
         "`rbln schema` lists every key.",
         f"model: {json.dumps(model)}",
         *([f"revision: {json.dumps(revision)}"] if revision else []),
+        *([f"gguf_file: {json.dumps(gguf_file)}"] if gguf_file else []),
     ]
     shipped = _shipped_for(model)
     tuned = {key: getattr(shipped, key, None) for key in _TUNED_KEYS}
     if _has_tower(source) and source.family.model_type.startswith(_ANY_SHAPE):
         tuned["max_image_tokens"] = tuned["max_image_tokens"] or 1024
+    if source.is_embedder and task != "embed":
+        tuned["task"] = "embed"
     for key, value in tuned.items():
         if value is not None:
             lines += ["", f"# {_TUNED_KEYS[key]}", f"{key}: {json.dumps(value)}"]
-    weights = _count_weights(source)
+    weights = source.count_weights()
     quantization = _quantization(source, shipped, weights, memory)
     context = None
     if (tuned["task"] or task) == "chat":
@@ -92,14 +99,6 @@ def _shipped_for(model: str) -> Recipe | None:
     paths = sorted(shipped_recipes().values(), key=lambda path: len(path.stem))
     recipes = (load_recipe(path) for path in paths if model in path.read_text())
     return next((recipe for recipe in recipes if recipe.model == model), None)
-
-
-def _count_weights(source: Source) -> float:
-    """From the files' sizes."""
-    config = source.json("config.json")
-    dtype = config.get("dtype") or config.get("torch_dtype")
-    bytes_each = 0.65 if config.get("quantization_config") else 4 if dtype == "float32" else 2
-    return source.weights_bytes() / bytes_each
 
 
 def _quantization(

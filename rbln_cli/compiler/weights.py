@@ -249,7 +249,8 @@ def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:
 
 
 def _is_unmasked(node: Node) -> bool:
-    if node.kind != "attention" or any(map(node.attributes.get, ("causal", "window", "softcap"))):
+    limits = ("causal", "window", "ahead", "softcap")
+    if node.kind != "attention" or any(map(node.attributes.get, limits)):
         return False
     return node.inputs["q"].node.rows == node.inputs["k"].node.rows
 

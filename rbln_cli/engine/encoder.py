@@ -71,11 +71,12 @@ class GraphEncoder:
         return outputs
 
     def _inputs(self, text: TextInput, index: int, start: int) -> dict[str, Sequence[int]]:
+        assert self._manifest.text
         ids, embedding = text.token_ids, self._manifest.embedding
         decoder_start_id = embedding.decoder_start_id if embedding else None
         return {
             "input_ids": ids,
-            "position_ids": text.position_ids or range(len(ids)),
+            "position_ids": text.position_ids or self._manifest.text.positions(ids),
             "token_type_ids": text.token_type_ids or [0] * len(ids),
             "sequence_ids": [index] * len(ids),
             "decoder_input_ids": [decoder_start_id or 0, *ids[:-1]],

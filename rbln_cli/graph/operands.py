@@ -38,13 +38,14 @@ OPERANDS = {
     "add_positions": Operands("x index factors", "table", "offset stride"),
     "select_rows": Operands("x index"),
     "merge_rows": Operands("x index", attributes="count average"),
+    "mean_rows": Operands("x sequences index"),
     "slice_heads": Operands("x", attributes="head_dim start count"),
     "slice_rows": Operands("x", attributes="start count"),
     "concat": Operands("x y", attributes="axis"),
     "rotary_angles": Operands("positions", "frequencies", "scale"),
     "rotary": Operands("x angles", attributes="head_dim start"),
     "attention": Operands(
-        "q k v sequences", attributes="head_dim scale causal window softcap quantized"
+        "q k v sequences bias", attributes="head_dim scale causal window ahead softcap quantized"
     ),
     "attention_weights": Operands("q k sequences", attributes="head_dim scale keys causal"),
     "paged_attention": Operands(

@@ -4,13 +4,15 @@
 Code outside `hub/` takes all that it needs for checkpoints and adapters from this module.
 """
 
+import io
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.hub import cache
@@ -43,6 +45,12 @@ class Folder:
 
     def size_bytes(self, names: list[str]) -> int:
         return sum((self.path / name).stat().st_size for name in names)
+
+    @contextmanager
+    def open(self, name: str, start: int = 0) -> Iterator[BinaryIO]:
+        with (self.path / name).open("rb") as file:
+            file.seek(start)
+            yield file
 
     def may_be_uncached(self, name: str) -> bool:
         """True if the cache lacks this file, and the repository has it or may have it."""
@@ -82,6 +90,34 @@ class Repository:
             with hub_errors(location, self._action):
                 total += get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
         return total
+
+    @contextmanager
+    def open(self, name: str, start: int = 0) -> Iterator[BinaryIO]:
+        """A file from `start` on, of which no more is fetched than is read."""
+        if (path := self._cached_path(name)).exists() and not self.location.force_download:
+            with Folder(path.parent, []).open(path.name, start) as file:
+                yield file
+        else:
+            with closing(self._stream(name, start)) as chunks:
+                yield io.BufferedReader(_Chunks(chunks))
+
+    def _stream(self, name: str, start: int) -> Generator[bytes, None, None]:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        location = self.location
+        url = hf_hub_url(location.name, location.prefix + name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+        request = get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS)
+        with hub_errors(location, self._action), request as response:
+            if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return
+            hf_raise_for_status(response)
+            unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            for chunk in response.iter_bytes():
+                if len(chunk) > unwanted:
+                    yield chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
 
     def _cached_path(self, name: str) -> Path:
         snapshot = cache.cache_folder(self.location) / "snapshots" / str(self.commit)
@@ -131,15 +167,36 @@ class Repository:
         return Path(path)
 
 
-Listing = Folder | Repository  # either has `names`, `commit`, `size_bytes` and `download`
+class _Chunks(io.RawIOBase):
+    """A response's body as a file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._left = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._left = self._left or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count
+
+
+Listing = Folder | Repository  # either has `names`, `commit`, `size_bytes`, `open` and `download`
 
 
 def folder_or_hub_id(name: str, folder: Path) -> str:
     """An absolute path if the name exists under `folder` or can only be a path; else the name."""
     path = folder / user_path(name, RecipeError)
-    if HUB_ID.fullmatch(name) and not path.exists():
+    if HUB_ID.fullmatch(name) and not path.exists() and path.suffix != ".gguf":
         return name
-    return str(path.resolve())
+    return local_path(path)
+
+
+def local_path(path: Path) -> str:
+    """A file keeps its own name: in a download cache it is a link to one that has none."""
+    return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
 
 
 def list_files(location: Location, progress: Progress = SILENT) -> Listing:

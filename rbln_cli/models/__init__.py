@@ -40,8 +40,10 @@ class Family(NamedTuple):
                 from rbln_cli.models.siglip import build
             case "dinov2":
                 from rbln_cli.models.dinov2 import build
-            case "bert":
+            case "bert" | "roberta" | "xlm-roberta" | "distilbert" | "mpnet":
                 from rbln_cli.models.bert import build
+            case "modernbert":
+                from rbln_cli.models.modernbert import build
             case "bart":
                 from rbln_cli.models.bart import build
             case "depth_anything":
@@ -52,6 +54,23 @@ class Family(NamedTuple):
         return build(config, self)
 
 
+# By model_type, the start of transformers' class names; and by task, their end.
+ENCODERS = {
+    "bert": "Bert",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+    "distilbert": "DistilBert",
+    "mpnet": "MPNet",
+    "modernbert": "ModernBert",
+}
+_HEADS = {
+    "embed": "Model",
+    "fill-mask": "ForMaskedLM",
+    "answer": "ForQuestionAnswering",
+    "classify": "ForSequenceClassification",
+    "rerank": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+}
 FAMILIES = [
     *(
         Family(model_type, decoder.architecture(task), task)
@@ -82,9 +101,12 @@ FAMILIES = [
     Family("siglip", "SiglipVisionModel", "embed", causal=False),
     Family("siglip_vision_model", "SiglipVisionModel", "embed", causal=False),
     Family("dinov2", "Dinov2Model", "embed", causal=False),
-    Family("bert", "BertModel", "embed", causal=False),
-    Family("bert", "BertForMaskedLM", "fill-mask", causal=False),
-    Family("bert", "BertForQuestionAnswering", "answer", causal=False),
+    *(
+        Family(model_type, start + end, task, causal=False)
+        for model_type, start in ENCODERS.items()
+        for task, end in _HEADS.items()
+    ),
+    Family("gemma3_text", "Gemma3TextModel", "embed"),
     Family("bart", "BartForConditionalGeneration", "summarize", causal=None),
     Family("bart", "BartModel", "embed", causal=None),
     Family("depth_anything", "DepthAnythingForDepthEstimation", "depth", causal=False),

@@ -1,27 +1,44 @@
-"""BERT: with no head to embed, or with a head for masked words or for question answering."""
+"""BERT, and the encoders that keep its layer: RoBERTa, XLM-R, DistilBERT and MPNet."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from rbln_cli.artifact.manifest import Embedding
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import Family, ops
-from rbln_cli.models.config import LayerConfig, TextConfig
+from rbln_cli.models.config import LayerConfig, TextConfig, activation_name
 from rbln_cli.models.family import TorchModel
-from rbln_cli.models.layers import Linear, Table, make_norm, parameter
-from rbln_cli.models.text import TextEncoder
-from rbln_cli.models.transformer import Outputs
+from rbln_cli.models.heads import Head, with_head
+from rbln_cli.models.layers import parameter
 
 STACK = {
     "tokens": "embeddings.word_embeddings",
-    "token_types": "embeddings.token_type_embeddings",
     "positions": "embeddings.position_embeddings",
     "embed_norm": "embeddings.LayerNorm",
     "layers": "encoder.layer",
 }
-PREFIXES = dict.fromkeys(("", "bert.", "cls.predictions.", "cls.predictions.transform."), "text.")
-HEADS = r"text\.((pooler|cls|classifier|qa_outputs|dense|LayerNorm|decoder)\..*|bias)"
+TOKEN_TYPES = {"token_types": "embeddings.token_type_embeddings"}
+MLP = {"mlp_norm": "output.LayerNorm", "up": "intermediate.dense", "down": "output.dense"}
+ROBERTA_HEADS = {
+    "fill-mask": Head("dense", "gelu", "layer_norm"),
+    "classify": Head("classifier.dense", "tanh", out="classifier.out_proj"),
+}
+DISTILBERT_LAYER = {
+    **{part: f"attention.{part}_lin" for part in ("q", "k", "v", "out")},
+    "attention_norm": "sa_layer_norm",
+    "up": "ffn.lin1",
+    "down": "ffn.lin2",
+    "mlp_norm": "output_layer_norm",
+}
+MPNET_LAYER = MLP | {
+    **{part: f"attention.attn.{part[0]}" for part in ("q", "k", "v", "out")},
+    "attention_norm": "attention.LayerNorm",
+}
 
 
 def attention_names(block: str, inner: str) -> dict[str, str]:
@@ -30,68 +47,98 @@ def attention_names(block: str, inner: str) -> dict[str, str]:
     return {part: f"{block}.{path}" for part, path in names.items()}
 
 
-class Bert(TextEncoder):
-    def __init__(self, config: Any) -> None:
-        position_type = getattr(config, "position_embedding_type", "absolute")
-        if config.is_decoder or position_type != "absolute":
-            raise RecipeError("BERT as a decoder, or with relative positions, is not supported")
-        mlp = {"mlp_norm": "output.LayerNorm", "up": "intermediate.dense", "down": "output.dense"}
-        names = attention_names("attention", "self") | mlp
-        layer = LayerConfig.from_hf(config, names, norm_first=False)
-        types = config.type_vocab_size
-        super().__init__(TextConfig.from_hf(config, STACK, layer, causal=False, token_types=types))
+def _prefixes(*starts: str) -> Mapping[str, str]:
+    return dict.fromkeys(("", *starts), "text.")
 
 
-class BertForMaskedLM(Bert):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.dense = Linear(config.hidden_size, config.hidden_size)
-        self.LayerNorm = make_norm(self.config.layer)
-        self.bias = parameter(config.vocab_size)
-        self.decoder: Table | None = None  # the head, when it is not tied
-
-    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
-        x = self.dense(ops.select_rows(hidden, query_position))
-        x = self.LayerNorm(ops.activate(x, self.config.layer.activation))
-        head = self.decoder or self["tokens"]
-        return {"logits": ops.linear(x, head.weight, self.bias)}
+def _bert_config(config: Any) -> TextConfig:
+    position_type = getattr(config, "position_embedding_type", "absolute")
+    if config.is_decoder or position_type != "absolute":
+        raise RecipeError("BERT as a decoder, or with relative positions, is not supported")
+    layer = LayerConfig.from_hf(
+        config, attention_names("attention", "self") | MLP, norm_first=False
+    )
+    types = config.type_vocab_size
+    return TextConfig.from_hf(config, STACK | TOKEN_TYPES, layer, causal=False, token_types=types)
 
 
-class BertForQuestionAnswering(Bert):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.qa_outputs = Linear(config.hidden_size, 2)
-
-    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
-        logits = self.qa_outputs(hidden)
-        start, end = ops.slice_columns(logits, 0, 1), ops.slice_columns(logits, 1, 1)
-        return {"start_logits": start, "end_logits": end}
+def _after_padding(text: TextConfig, padding_id: int | None) -> TextConfig:
+    if padding_id is None or not 0 <= padding_id < text.max_positions - 1:
+        raise RecipeError(
+            f"this model counts positions from its pad_token_id, which is {padding_id}; correct "
+            "it in config.json"
+        )
+    return replace(text, padding_id=padding_id, max_positions=text.max_positions - padding_id - 1)
 
 
-class FillMaskModel(TorchModel):
-    text: BertForMaskedLM
+def _bert(config: Any, task: str) -> TorchModel:
+    text = _bert_config(config)
+    heads = {
+        "fill-mask": Head("dense", text.layer.activation, "LayerNorm"),
+        "classify": Head("pooler.dense", "tanh", out="classifier"),
+    }
+    prefixes = _prefixes("bert.", "cls.predictions.", "cls.predictions.transform.")
+    return with_head(config, task, text, heads, prefixes)
 
-    def __init__(self, config: Any) -> None:
-        fallbacks = {"text.bias": ("text.decoder.bias",)}
-        super().__init__(PREFIXES, text=BertForMaskedLM(config), unused=HEADS, fallbacks=fallbacks)
-        self.tie = ("text.decoder.weight", f"text.{STACK['tokens']}.weight")
-        if not config.tie_word_embeddings:
-            self.untie_head()
 
-    def untie_head(self) -> None:
-        """An untied head has its own bias too, which transformers uses in place of the other."""
-        self.text.decoder = Table(*self.text["tokens"].weight.shape)
-        self.prefixes = PREFIXES | {
-            "cls.predictions.decoder.bias": "text.bias",
-            "cls.predictions.bias": "text.cls.bias",
-        }
-        self.fallbacks = {"text.bias": ("text.cls.bias",)}
-        self.tie = None
+def _roberta(config: Any, task: str) -> TorchModel:
+    text = _after_padding(_bert_config(config), config.pad_token_id)
+    return with_head(config, task, text, ROBERTA_HEADS, _prefixes("roberta.", "lm_head."))
+
+
+def _distilbert(config: Any, task: str) -> TorchModel:
+    layer = LayerConfig(
+        names=DISTILBERT_LAYER,
+        hidden_size=config.dim,
+        intermediate_size=config.hidden_dim,
+        heads=config.n_heads,
+        kv_heads=config.n_heads,
+        head_dim=config.dim // config.n_heads,
+        attention_scale=(config.dim // config.n_heads) ** -0.5,
+        activation=activation_name(config.activation),
+        norm_eps=1e-12,
+        norm_first=False,
+    )
+    text = TextConfig.from_hf(config, STACK | {"layers": "transformer.layer"}, layer, causal=False)
+    heads = {
+        "fill-mask": Head("vocab_transform", layer.activation, "vocab_layer_norm"),
+        "classify": Head("pre_classifier", "relu", out="classifier"),
+    }
+    prefixes = {**_prefixes("distilbert."), "vocab_projector.": "text.decoder."}
+    return with_head(config, task, text, heads, prefixes)
+
+
+class RelativeBias(nn.Module):
+    """MPNet's, which all its layers share. Half of the buckets are for keys after the query. In
+    each half, near distances have one each, and the rest share them on a logarithmic scale."""
+
+    BUCKETS, MAX_DISTANCE = 32, 128  # transformers reads neither from the config
+    buckets: Tensor
+
+    def __init__(self, rows: int, heads: int) -> None:
+        super().__init__()
+        self.weight = parameter(rows, heads)
+        distances = torch.arange(-self.MAX_DISTANCE, self.MAX_DISTANCE + 1)
+        half, exact, sizes = self.BUCKETS // 2, self.BUCKETS // 4, distances.abs()
+        scaled = torch.log(sizes.clamp(min=1) / exact) / math.log(self.MAX_DISTANCE / exact)
+        far = (exact + (scaled * exact).long()).clamp(max=half - 1)
+        buckets = torch.where(sizes < exact, sizes, far) + half * (distances > 0)
+        self.register_buffer("buckets", buckets.int()[:, None], persistent=False)
+
+    def forward(self) -> Tensor:
+        return ops.select_rows(ops.constant(self.weight), ops.constant(self.buckets))
+
+
+def _mpnet(config: Any, task: str) -> TorchModel:
+    if (rows := config.relative_attention_num_buckets) < RelativeBias.BUCKETS:
+        raise RecipeError(f"MPNet needs 32 relative_attention_num_buckets, and this has {rows}")
+    layer = LayerConfig.from_hf(config, MPNET_LAYER, norm_first=False)
+    stack = STACK | {"relative_bias": "encoder.relative_attention_bias"}
+    text = _after_padding(TextConfig.from_hf(config, stack, layer, causal=False), 1)
+    parts = {"relative_bias": partial(RelativeBias, rows, layer.heads)}
+    return with_head(config, task, text, ROBERTA_HEADS, _prefixes("mpnet.", "lm_head."), parts)
 
 
 def build(config: Any, family: Family) -> TorchModel:
-    if family.task == "fill-mask":
-        return FillMaskModel(config)
-    if family.task == "answer":
-        return TorchModel(PREFIXES, text=BertForQuestionAnswering(config), unused=HEADS)
-    return TorchModel(PREFIXES, text=Bert(config), unused=HEADS, embedding=Embedding())
+    builders = {"bert": _bert, "distilbert": _distilbert, "mpnet": _mpnet}
+    return builders.get(family.model_type, _roberta)(config, family.task)

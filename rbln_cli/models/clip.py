@@ -54,7 +54,7 @@ class TextModel(TextEncoder):
         end_token_id = None if config.eos_token_id == 2 else config.eos_token_id
         self.embedding = Embedding(pooling="end", end_token_id=end_token_id)
 
-    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
+    def run_head(self, hidden: Tensor, query_position: Tensor, sequences: Tensor) -> Outputs:
         hidden = self.final_layer_norm(hidden)
         pooled = ops.select_rows(hidden, query_position)
         if self.projection is None:

@@ -18,7 +18,7 @@ class Retriever(TextEncoder):
         super().__init__(decoders.text_config(config.vlm_config.text_config, bidirectional=True))
         self.embedding_proj_layer = Linear(self.config.hidden_size, config.embedding_dim)
 
-    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
+    def run_head(self, hidden: Tensor, query_position: Tensor, sequences: Tensor) -> Outputs:
         return {"embeddings": self.embedding_proj_layer(hidden)}
 
 

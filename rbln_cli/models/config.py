@@ -46,7 +46,7 @@ class LayerConfig:
     norm_eps: float
     rms_offset: float | None = None  # added to an RMSNorm's weight; None selects LayerNorm
     norm_first: bool = True  # pre-norm; otherwise a norm follows each residual sum
-    no_bias: Collection[str] = ()  # the parts that are linears without a bias
+    no_bias: Collection[str] = ()  # the parts that are linears without a bias; or "norms"
     softcap: float | None = None
     encoder_hidden_size: int | None = None  # the width of what cross-attention attends to
     window: int | None = None  # the sliding window, or None for full attention
@@ -94,7 +94,9 @@ class TextConfig:
     embed_size: int | None = None  # if it differs from the layers' width
     embed_scale: float = 1.0
     position_offset: int = 0  # unused rows at the start of a table of learned positions
+    padding_id: int | None = None  # if learned positions count from after it, as RoBERTa's do
     token_types: int = 0
+    centered_windows: bool = False  # a window reaches as far ahead of a token as behind it
     logit_softcap: float | None = None
     logit_scale: float = 1.0
     deepstack_layers: int = 0  # after so many layers, an image adds more features to its rows
@@ -113,6 +115,12 @@ class TextConfig:
     def hidden_size(self) -> int:
         """The width of the token embeddings and of the last hidden state."""
         return self.embed_size or self.layer.hidden_size
+
+    @property
+    def position_rows(self) -> int:
+        """Of the table of learned positions."""
+        unused = self.position_offset if self.padding_id is None else self.padding_id + 1
+        return unused + self.max_positions
 
     @property
     def windows(self) -> tuple[int | None, ...]:

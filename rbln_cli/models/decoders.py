@@ -221,7 +221,13 @@ def gemma2(config: Any) -> TextConfig:
 
 
 def gemma3(config: Any) -> TextConfig:
-    return with_windows(gemma(config, LLAMA | SANDWICH_NORMS | QK_NORMS), config)
+    text = with_windows(gemma(config, LLAMA | SANDWICH_NORMS | QK_NORMS), config)
+    if text.causal:
+        return text
+    # EmbeddingGemma's config halves the stored window. Only some releases then add the query's row.
+    query_row = 2 - type(config)(use_bidirectional_attention=True, sliding_window=2).sliding_window
+    text = text.with_layers(lambda _, layer: {"window": layer.window and layer.window + query_row})
+    return replace(text, centered_windows=True)
 
 
 def opt(config: Any) -> TextConfig:

@@ -20,7 +20,10 @@ def inner_decoder(config: Any, tied_head: bool) -> tuple[Decoder, str]:
 def build(config: Any, family: Family) -> TorchModel:
     bidirectional = getattr(config, "is_causal", None) is False
     if family.task == "embed":
-        text = text_config(config, bidirectional)
+        is_embedding_gemma = (
+            family.model_type == "gemma3_text" and config.use_bidirectional_attention
+        )
+        text = text_config(config, bidirectional or is_embedding_gemma)
         if text.long_rope_after:
             raise RecipeError("LongRoPE is supported for the task chat only, not for embed")
         return TorchModel(
@@ -28,7 +31,7 @@ def build(config: Any, family: Family) -> TorchModel:
             text=TextEncoder(text),
             unused=r"text\.(lm_head|score)\.weight",
             fallbacks={"text.embed_tokens.weight": ("text.lm_head.weight",)},
-            embedding=Embedding(pooling="last"),
+            embedding=Embedding(pooling="mean" if is_embedding_gemma else "last"),
         )
     if bidirectional:
         raise RecipeError(

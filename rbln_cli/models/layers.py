@@ -121,10 +121,15 @@ class UnitRMSNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+    bias: Tensor
+
+    def __init__(self, size: int, eps: float, bias: bool = True) -> None:
         super().__init__()
-        self.weight, self.bias = parameter(size), parameter(size)
-        self.eps = eps
+        self.weight, self.eps = parameter(size), eps
+        if bias:
+            self.bias = parameter(size)
+        else:
+            self.register_buffer("bias", torch.zeros(size), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
@@ -132,5 +137,5 @@ class LayerNorm(nn.Module):
 
 def make_norm(config: LayerConfig, size: int | None = None) -> nn.Module:
     if config.rms_offset is None:
-        return LayerNorm(size or config.hidden_size, config.norm_eps)
+        return LayerNorm(size or config.hidden_size, config.norm_eps, "norms" not in config.no_bias)
     return RMSNorm(size or config.hidden_size, config.norm_eps, config.rms_offset)

@@ -114,6 +114,12 @@ def merge_rows(x: Tensor, index: Tensor, count: int, average: bool = False) -> T
     return runs.mean(1) if average else runs.flatten(1)
 
 
+def mean_rows(x: Tensor, sequences: Tensor, index: Tensor) -> Tensor:
+    """For each row that `index` names, the mean of the rows of its sequence."""
+    members = (select_rows(sequences, index) == sequences.T).float()
+    return members @ x / members.sum(1, keepdim=True)
+
+
 def slice_rows(x: Tensor, start: int, count: int) -> Tensor:
     return x[start : start + count]
 
@@ -161,11 +167,25 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     softcap: float | None = None,
+    ahead: int | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Every query attends to every key, unless `sequences` gives each row a sequence id. Then it
-    stays in its sequence: back to `window` - 1 rows before itself, and up to itself if `causal`."""
-    mask = _mask(sequences, causal, window)
-    return _weighted_values(_softmax(q, k, head_dim, scale, mask, softcap), v, head_dim)
+    stays in its sequence: back to `window` - 1 rows before itself, and up to itself if `causal`, or
+    up to `ahead` rows after itself. `bias` is added to the scores, as `relative_bias` reads it."""
+    mask = _mask(sequences, 0 if causal else ahead, window)
+    if bias is not None:
+        rows = torch.arange(len(q), device=q.device)
+        bias = relative_bias(bias, rows - rows[:, None]).permute(2, 0, 1)
+    weights = _softmax(q, k, head_dim, scale, mask, softcap, bias=bias)
+    return _weighted_values(weights, v, head_dim)
+
+
+def relative_bias(table: Tensor, distances: Tensor) -> Tensor:
+    """Each head's bias for keys that are so far after their queries. The table's middle row is for
+    a distance of 0, and its first and last rows are for any greater distance too."""
+    reach = len(table) // 2
+    return table[distances.clamp(-reach, reach) + reach]
 
 
 def attention_weights(
@@ -178,7 +198,7 @@ def attention_weights(
     causal: bool = False,
 ) -> Tensor:
     """[rows, heads * keys]: `attention`'s weights over each row's sequence, padded with zeros."""
-    mask = _mask(sequences, causal, None)
+    mask = _mask(sequences, 0 if causal else None, None)
     weights = F.pad(_softmax(q, k, head_dim, scale, mask, None), (0, keys))
     first = 0 if mask is None else mask.int().argmax(1, keepdim=True)
     index = first + torch.arange(keys, device=q.device)
@@ -341,14 +361,14 @@ def _as_rows(planes: Tensor) -> Tensor:
     return planes[0].flatten(1).T
 
 
-def _mask(sequences: Tensor | None, causal: bool, window: int | None) -> Tensor | None:
+def _mask(sequences: Tensor | None, ahead: int | None, window: int | None) -> Tensor | None:
     if sequences is None:
         return None
     rows = torch.arange(len(sequences), device=sequences.device)
     distance = rows[:, None] - rows
     mask = sequences == sequences.T
-    if causal:
-        mask = mask & (distance >= 0)
+    if ahead is not None:
+        mask = mask & (distance >= -ahead)
     return mask if window is None else mask & (distance < window)
 
 
@@ -360,10 +380,13 @@ def _softmax(
     mask: Tensor | None,
     softcap: float | None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The attention weights, as [heads, queries, keys]."""
     q, k = (t.unflatten(1, (-1, head_dim)).transpose(0, 1) for t in (q, k))
     scores = q @ k.repeat_interleave(len(q) // len(k), dim=0).mT * scale
+    if bias is not None:
+        scores = scores + bias
     if softcap is not None:
         scores = activate(scores, "tanh", softcap)
     if mask is not None:

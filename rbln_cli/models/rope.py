@@ -68,6 +68,8 @@ def read_rope(config: Any, head_dim: int, window: int | None, partial: bool = Fa
     trained = rope.get("original_max_position_embeddings")
     if kind == "longrope":
         long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=trained + 1, layer_type=layer_type)
+        if torch.equal(frequencies, long):
+            return Rope(frequencies, scale)
         return Rope(torch.stack([frequencies, long]), scale, long_after=trained)
     stretched = int(trained * (rope.get("factor") or 1)) if kind == "yarn" else 0
     return Rope(frequencies, scale, max_positions=stretched)

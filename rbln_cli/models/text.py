@@ -39,7 +39,9 @@ def plan_caches(config: TextConfig) -> tuple[list[Cache], list[int]]:
 class TextTransformer(MappedModule):
     layer_class: Callable[[LayerConfig, int], Layer] = Layer
 
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(
+        self, config: TextConfig, **more_parts: Callable[[], nn.Module | nn.Parameter]
+    ) -> None:
         _, cache_numbers = plan_caches(config)
         embed_size, width = config.hidden_size, config.layer.hidden_size
         super().__init__(
@@ -47,11 +49,12 @@ class TextTransformer(MappedModule):
             tokens=partial(Table, config.vocab_size, embed_size),
             project_in=partial(Linear, embed_size, width, bias=False),
             token_types=partial(Table, config.token_types, width),
-            positions=partial(Table, config.max_positions + config.position_offset, width),
+            positions=partial(Table, config.position_rows, width),
             embed_norm=partial(make_norm, config.layer),
             layers=lambda: nn.ModuleList(map(self.layer_class, config.layers, cache_numbers)),
             norm=partial(make_norm, config.layer),
             project_out=partial(Linear, width, embed_size, bias=False),
+            **more_parts,
         )
         self.config = config
         for window, rope in config.ropes.items():
@@ -224,6 +227,11 @@ class TextEncoder(TextTransformer):
 
     takes_embeddings = False
 
+    @property
+    def gives_attentions(self) -> bool:
+        """They are as wide as the longest text, which is too wide with RoPE's limits."""
+        return not self.config.ropes and "relative_bias" not in self
+
     def forward(
         self,
         input_ids: Tensor,
@@ -236,14 +244,17 @@ class TextEncoder(TextTransformer):
         embeds = inputs_embeds if self.takes_embeddings else None
         x = self.embed(input_ids, embeds, position_ids, token_type_ids)
         outputs = self.encode(x, position_ids, sequence_ids)
-        return outputs | self.head(outputs["last_hidden_state"], query_position)
+        return outputs | self.run_head(outputs["last_hidden_state"], query_position, sequence_ids)
 
     def encode(
         self, x: Tensor, positions: Tensor, sequences: Tensor, cross: CrossAttention | None = None
     ) -> Outputs:
-        # Attention weights are as wide as the longest text, which is too wide with RoPE's limits.
-        max_keys = None if self.config.ropes else self.config.max_positions
-        attention = EncoderAttention(self.config.layer, max_keys, sequences, self.config.causal)
+        config = self.config
+        max_keys = config.max_positions if self.gives_attentions else None
+        bias = self["relative_bias"]() if "relative_bias" in self else None
+        attention = EncoderAttention(
+            config.layer, max_keys, sequences, config.causal, config.centered_windows, bias
+        )
 
         def attend(layer: Layer, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
             return attention(q, k, v, layer.config.window)
@@ -252,6 +263,6 @@ class TextEncoder(TextTransformer):
         outputs = numbered("hidden_states", states) | numbered("attentions", attention.weights)
         return outputs | {"last_hidden_state": states[-1]}
 
-    def head(self, hidden: Tensor, query_position: Tensor) -> Outputs:
+    def run_head(self, hidden: Tensor, query_position: Tensor, sequences: Tensor) -> Outputs:
         """A family overrides this to make more outputs from the last hidden state."""
         return {}

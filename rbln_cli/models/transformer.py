@@ -150,7 +150,7 @@ class Layer(MappedModule):
         return [keys, self.maybe_apply("v_norm", self["v"](x) if "v" in self else k)]
 
     def _pre_norm(self, block: str, x: Tensor) -> Tensor:
-        return self[f"{block}_norm"](x) if self.config.norm_first else x
+        return self.maybe_apply(f"{block}_norm", x) if self.config.norm_first else x
 
     def _add_residual(self, block: str, x: Tensor, update: Tensor) -> Tensor:
         update = self.maybe_apply(f"{block}_update_norm", update)
@@ -168,6 +168,8 @@ class EncoderAttention:
     max_keys: int | None = None
     sequence_ids: Tensor | None = None
     causal: bool = False
+    centered_windows: bool = False
+    bias: Tensor | None = None
     weights: list[Tensor] = field(default_factory=list)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
@@ -175,7 +177,9 @@ class EncoderAttention:
         mask = self.sequence_ids, self.causal
         if self.max_keys:
             self.weights.append(ops.attention_weights(q, k, head_dim, scale, self.max_keys, *mask))
-        return ops.attention(q, k, v, head_dim, scale, *mask, window, self.config.softcap)
+        ahead = window - 1 if window and self.centered_windows else None
+        softcap = self.config.softcap
+        return ops.attention(q, k, v, head_dim, scale, *mask, window, softcap, ahead, self.bias)
 
 
 def numbered(name: str, tensors: list[Tensor]) -> Outputs:

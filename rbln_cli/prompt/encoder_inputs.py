@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -11,19 +11,23 @@ from rbln_cli.artifact.chat_format import TEMPLATE, TOKENS
 from rbln_cli.artifact.manifest import Embedding, Text
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.escaping import MARK
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.inputs import TextInput, Tile
 from rbln_cli.prompt.preprocessor import Preprocessor, check_vocabulary, to_int_list
 from rbln_cli.prompt.template import ChatTemplate
+from rbln_cli.prompt.tokenizer import Token
 
+T = TypeVar("T")
 QUERY_PADDING = 10  # ColPali's query augmentation: so many pad tokens follow a query
 
 
 @dataclass(frozen=True)
-class Question:
+class Located:
+    """An input, with the place of each of one text's tokens in that text."""
+
     text_input: TextInput
-    words: dict[int, tuple[int, int]]  # the character span of each context token's word
+    rows: range  # of the input, which hold that text
+    tokens: list[Token]  # one for each of those rows, and then any that were cut off
 
 
 class EncoderInputBuilder(Preprocessor):
@@ -31,7 +35,12 @@ class EncoderInputBuilder(Preprocessor):
         super().__init__(artifact)
         stored = chat_format.stored(artifact, "processor_config.json")
         self._prefixes = {key: value for key, value in stored.items() if isinstance(value, str)}
-        self._truncates_left = chat_format.stored(artifact, TOKENS).get("truncation_side") == "left"
+        settings = chat_format.stored(artifact, TOKENS)
+        self._truncates_left = settings.get("truncation_side") == "left"
+        # Some tokenizers give a model no token types, so it takes both texts of a pair as type 0.
+        self._has_types = "token_type_ids" in str(
+            settings.get("model_input_names", "token_type_ids")
+        )
         self._embedding = artifact.manifest.embedding or Embedding()
         if self._embedding.messages:
             try:
@@ -50,27 +59,36 @@ class EncoderInputBuilder(Preprocessor):
         self.check_images([image])
         return self._tiles(image)[0][0]
 
-    def from_text(self, text: str, truncate: bool) -> TextInput:
-        """Applies an embedding model's prompt and chat template, if it has them."""
-        limit, tokenizer = self._text.max_seq_len, self._tokenizer_for(text)
-        if not (truncate and self._truncates_left):
-            head = tokenizer.head(text, limit)
-            if len(head) < len(text) and not truncate:
-                raise self._too_long(f"more than {limit}", can_cut=True)
-            text = head
+    def _head(self, text: str, truncate: bool, limit: int | None = None) -> str:
+        """Less the end of a very long text, which would only be cut off."""
+        tokenizer, max_seq_len = self._tokenizer_for(text), self._text.max_seq_len
+        if truncate and self._truncates_left:
+            return text
+        head = tokenizer.head(text, limit or max_seq_len)
+        if len(head) < len(text) and not truncate:
+            raise self._too_long(f"more than {max_seq_len}", can_cut=True)
+        return head
+
+    def _cut(self, items: list[T], count: int) -> list[T]:
+        return items[max(0, len(items) - count) :] if self._truncates_left else items[:count]
+
+    def from_text(self, text: str, truncate: bool, prefix: str | None = None) -> TextInput:
+        """Applies an embedding model's prompt, or else `prefix`, and any chat template."""
+        limit = self._text.max_seq_len
+        ids = self._encode(self._head(text, truncate), prefix)
         before, after = self.prefix_suffix_ids
-        ids = self._encode(text)
         if self._embedding.messages:  # the template has written what comes after
             if len(ids) <= limit:
                 return self._wrap(ids, [], [], truncate)
             ids = ids[: len(ids) - len(after)]
-        if truncate and self._truncates_left:
-            ids = ids[-max(1, limit - len(before) - len(after)) :]
+        if truncate:
+            ids = self._cut(ids, max(1, limit - len(before) - len(after)))
         return self._wrap(ids, before, after, truncate)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, prefix: str | None = None) -> list[int]:
         embedding, tokenizer = self._embedding, self._tokenizer_for()
-        prefix = embedding.prefix  # the checkpoint's own, so it may spell control tokens
+        if prefix is None:  # either is the checkpoint's own, so it may spell control tokens
+            prefix = embedding.prefix
         if embedding.lower_case:
             prefix, text = prefix.lower(), text.lower()
         text = tokenizer.escaper.escape(text)
@@ -97,10 +115,9 @@ class EncoderInputBuilder(Preprocessor):
             ending.insert(0, first.pop())
         return [], ending
 
-    @cached_property
-    def prompt_length(self) -> int:
+    def prompt_length(self, prefix: str) -> int:
         """How many tokens an embedding model's prompt takes, with those that open the text."""
-        return len(self.prefix_suffix_ids[0]) + len(self._encode(""))
+        return len(self.prefix_suffix_ids[0]) + len(self._encode("", prefix))
 
     def from_ids(
         self,
@@ -122,42 +139,81 @@ class EncoderInputBuilder(Preprocessor):
             return numbers[: len(kept)]
 
         types = checked(token_type_ids, "token_type_ids", self._text.token_types or 1)
-        positions = checked(position_ids, "position_ids", self._text.max_positions)
+        positions = checked(
+            position_ids, "position_ids", self._text.first_position + self._text.max_positions
+        )
         return TextInput(kept, types, positions)
 
     def from_masked_text(self, text: str, truncate: bool) -> TextInput:
         tokenizer, mask = self._tokenizer_for(text), self._tokens.get("mask_token", "[MASK]")
-        first, *rest = map(tokenizer.encode_plain, text.split(mask))
-        if not rest:
+        if (count := text.count(mask)) == 0:
             raise RequestError(
                 f'the text has no {mask} to fill; write it like "Paris is a {mask}."'
             )
         (mask_id,) = tokenizer.encode(mask, add_special_tokens=False)
-        ids = first + [token for piece in rest for token in (mask_id, *piece)]
+        # As one text, since a mask may take the space before it.
+        escaped = mask.join(map(tokenizer.escaper.escape, text.split(mask)))
+        ids = tokenizer.encode(escaped, add_special_tokens=False)
         text_input = self._wrap(ids, *tokenizer.prefix_suffix_ids, truncate)
         wanted = [row for row, token in enumerate(text_input.token_ids) if token == mask_id]
-        if len(wanted) < len(rest):
+        if len(wanted) < count:
             raise PromptTooLongError(f"cutting the text to fit would drop a {mask}; shorten it")
         return replace(text_input, wanted=wanted)
 
-    def from_question(self, question: str, context: str, truncate: bool) -> Question:
+    def from_question(self, question: str, context: str, truncate: bool) -> Located:
         """Only the context is ever truncated."""
         tokenizer = self._tokenizer_for(question, context)
-        question, context = map(tokenizer.escaper.escape, (question, context))
-        pair: Any = tokenizer.encode_pair(question, context)
-        ids, types, word_ids = pair.ids, pair.type_ids, pair.word_ids
-        rows = [row for row, part in enumerate(pair.sequence_ids) if part == 1]
-        if not rows:
+        frame, first = tokenizer.pair_frame, tokenizer.encode_plain(question)
+        if not (tokens := tokenizer.encode_spans(context)):
             raise RequestError("the context is empty")
-        start, end = rows[0], rows[-1] + 1
-        kept = self._wrap(ids[start:end], ids[:start], ids[end:], truncate).token_ids
-        stop = end - (len(ids) - len(kept))
-        words = {}
-        for row in range(start, stop):
-            offsets = pair.word_to_chars(word_ids[row], 1)  # in the escaped context
-            first, last = (at - len(MARK) * context.count(MARK, 0, at) for at in offsets)
-            words[row] = first, last
-        return Question(TextInput(kept, types[:stop] + types[end:]), words)
+        room = self._text.max_seq_len - frame.size - len(first)
+        if len(tokens) > room and (not truncate or room < 1):
+            raise self._too_long(str(frame.size + len(first) + len(tokens)), can_cut=room > 0)
+        text_input = self._pair(first, [token.id for token in tokens[:room]])
+        end = len(text_input.token_ids) - len(frame.special[-1][0])
+        return Located(text_input, range(end - len(tokens[:room]), end), tokens)
+
+    def query_ids(self, query: str, truncate: bool) -> list[int]:
+        """A reranker's, for `from_pair`."""
+        tokenizer, classes = self._tokenizer_for(), self._artifact.manifest.classes
+        escaped = tokenizer.escaper.escape(self._head(query, truncate))
+        return tokenizer.encode((classes.prefix if classes else "") + escaped, False)
+
+    def from_pair(
+        self, query: list[int], document: str, truncate: bool, max_tokens: int | None = None
+    ) -> TextInput:
+        """`max_tokens` of the document are read. Truncating then takes tokens from the longer text
+        first, as sentence-transformers does."""
+        tokenizer, limit = self._tokenizer_for(document), self._text.max_seq_len
+        if max_tokens and max_tokens <= limit:
+            document = tokenizer.head(document, max_tokens)
+        else:
+            document = self._head(document, truncate, max(limit, len(query)))
+        second, frame_size = (
+            tokenizer.encode_plain(document)[:max_tokens],
+            tokenizer.pair_frame.size,
+        )
+        length, can_cut = frame_size + len(query) + len(second), limit >= frame_size + 2
+        if length > limit and not (truncate and can_cut):
+            raise self._too_long(str(length), can_cut, "with the query, it")
+        counts = _longest_first(len(query), len(second), limit - frame_size)
+        pair = self._pair(self._cut(query, counts[0]), self._cut(second, counts[1]))
+        return replace(pair, wanted=[0])
+
+    def _pair(self, first: list[int], second: list[int]) -> TextInput:
+        ids, types = self._tokenizer_for().pair_frame.around(first, second)
+        check_vocabulary(ids, self._text.vocab_size)
+        if not (self._has_types and self._text.token_types):
+            return TextInput(ids)
+        return self.from_ids(ids, types)
+
+    def from_text_to_tag(self, text: str, truncate: bool) -> Located:
+        tokens = self._tokenizer_for().encode_spans(self._head(text, truncate))
+        before, after = self.prefix_suffix_ids
+        if truncate:
+            tokens = self._cut(tokens, max(1, self._text.max_seq_len - len(before) - len(after)))
+        text_input = self._wrap([token.id for token in tokens], before, after, truncate)
+        return Located(text_input, range(len(before), len(before) + len(tokens)), tokens)
 
     def from_query(self, text: str, truncate: bool) -> TextInput:
         tokenizer = self._tokenizer_for(text)
@@ -191,10 +247,18 @@ class EncoderInputBuilder(Preprocessor):
         check_vocabulary(ids, self._text.vocab_size)
         return TextInput(ids)
 
-    def _too_long(self, length: str, can_cut: bool) -> PromptTooLongError:
+    def _too_long(self, length: str, can_cut: bool, what: str = "the text") -> PromptTooLongError:
         limit, max_positions = self._text.max_seq_len, self._text.max_positions
         key = "enc_max_seq_len" if self._artifact.manifest.decoder else "max_seq_len"
         advice = "shorten it, or pass --truncate to cut it" if can_cut else "shorten it"
         if limit < max_positions:
             advice += f", or compile with a larger {key}, up to {max_positions}"
-        return PromptTooLongError(f"the text has {length} tokens, and {key} is {limit}; {advice}")
+        return PromptTooLongError(f"{what} has {length} tokens, and {key} is {limit}; {advice}")
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens each of two texts keeps. The shorter has up to half of the room."""
+    if first > second:
+        return _longest_first(second, first, room)[::-1]
+    kept = min(first, room // 2)
+    return kept, min(second, room - kept)

@@ -110,6 +110,6 @@ class TextInput:
 
     token_ids: list[int]
     token_type_ids: list[int] | None = None  # by default, zeros
-    position_ids: list[int] | None = None  # by default, from 0
+    position_ids: list[int] | None = None  # by default, `Text.positions`
     wanted: Sequence[int] = ()  # the positions at which a head's outputs are computed
     page: Tile | None = None  # its features replace the first tokens' embeddings

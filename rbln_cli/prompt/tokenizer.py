@@ -2,8 +2,11 @@
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import normalizers
@@ -17,6 +20,31 @@ _CUT_TOKENS = 1000  # cutting a text short changes fewer than these of its last 
 # A byte-level vocabulary spells a visible byte as itself, and the others in order from U+0100.
 _HIDDEN_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
 _VISIBLE_BYTES = {byte: code for code, byte in _HIDDEN_BYTES.items()}
+
+
+class Token(NamedTuple):
+    id: int
+    word: int | None  # the number of the word that it is part of
+    start: int  # in characters
+    end: int
+
+
+class PairFrame(NamedTuple):
+    """How a model takes two texts at once."""
+
+    special: list[tuple[list[int], list[int]]]  # ids and types: before, between and after the texts
+    types: tuple[int, int]  # of each text's tokens
+
+    @property
+    def size(self) -> int:
+        return sum(len(ids) for ids, _ in self.special)
+
+    def around(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
+        """The ids of the whole, and their types."""
+        before, between, after = self.special
+        one, two = (first, [self.types[0]] * len(first)), (second, [self.types[1]] * len(second))
+        ids, types = zip(before, one, between, two, after, strict=True)
+        return [*chain(*ids)], [*chain(*types)]
 
 
 class Tokenizer:
@@ -52,9 +80,28 @@ class Tokenizer:
             held, num_given = ids[end:], num_in_tail - (len(ids) - end)
         yield from held
 
-    def encode_pair(self, first: str, second: str) -> tokenizers.Encoding:
-        """Two texts between the model's special tokens, with each token's type and offsets."""
-        return self._tokenizer.encode_batch([(first, second)])[0]
+    def encode_spans(self, text: str) -> list[Token]:
+        """The plain encoding, with each token's place in the text."""
+        escaped = self.escaper.escape(text)
+        encoding = self._encode(escaped, add_special_tokens=False)
+        marks = [found.end() for found in re.finditer(MARK, escaped)]
+        tokens = []
+        for id, word, span in zip(encoding.ids, encoding.word_ids, encoding.offsets, strict=True):
+            start, end = (max(0, at - len(MARK) * bisect_right(marks, at)) for at in span)
+            tokens += [Token(part, word, start, end) for part in self._spelt(id, escaped, *span)]
+        return tokens
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        pair = self._tokenizer.encode("x", "x")
+        first, second = ([r for r, s in enumerate(pair.sequence_ids) if s == n] for n in (0, 1))
+        cuts = (slice(first[0]), slice(first[-1] + 1, second[0]), slice(second[-1] + 1, None))
+        special = [(pair.ids[rows], pair.type_ids[rows]) for rows in cuts]
+        return PairFrame(special, (pair.type_ids[first[0]], pair.type_ids[second[0]]))
+
+    @property
+    def is_word_piece(self) -> bool:
+        return isinstance(self._tokenizer.model, tokenizers.models.WordPiece)
 
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         if len(text) < LONG_CHARACTERS:
@@ -63,22 +110,23 @@ class Tokenizer:
         return self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def _split_escaped(self, encoding: tokenizers.Encoding, text: str) -> list[int]:
-        """An escaped text still becomes a control token if the vocabulary has that as a word too.
-        It is then spelt letter by letter."""
         if MARK not in text:
             return encoding.ids
         ids = []
         for index, id in enumerate(encoding.ids):
-            spelling = self.special.get(id, "")
-            offsets = encoding.token_to_chars(index) if spelling else None
-            start, end = offsets or (0, 0)
-            if len(spelling) == 1:  # its mark comes after it
-                end += len(MARK)
-            if MARK in text[start:end] and spelling in unescape(text[start:end]):
-                ids += [letter for c in spelling for letter in self._encode_character(c)]
-            else:
-                ids.append(id)
+            span = encoding.token_to_chars(index) if id in self.special else None
+            ids += self._spelt(id, text, *span) if span else [id]
         return ids
+
+    def _spelt(self, id: int, text: str, start: int, end: int) -> list[int]:
+        """An escaped text still becomes a control token if the vocabulary has that as a word too.
+        It is then spelt letter by letter."""
+        spelling = self.special.get(id, "")
+        if len(spelling) == 1:  # its mark comes after it
+            end += len(MARK)
+        if spelling and MARK in text[start:end] and spelling in unescape(text[start:end]):
+            return [letter for c in spelling for letter in self._encode_character(c)]
+        return [id]
 
     def _encode_character(self, character: str) -> list[int]:
         if self._is_byte_level:

@@ -160,7 +160,12 @@ class Vlm(Section, frozen=True, kw_only=True):
 class Keys(DecoderKeys, frozen=True, kw_only=True):
     """Keys that may appear at the top level of a recipe, or under one of its `targets:`."""
 
-    model: Annotated[Name | None, _doc("A hub id or a folder. The only required key.")] = None
+    model: Annotated[
+        Name | None, _doc("A hub id, a folder or a GGUF file. The only required key.")
+    ] = None
+    gguf_file: Annotated[
+        Name | None, _doc("The GGUF file to take from a `model` that has several.")
+    ] = None
     revision: Annotated[Name | None, _doc("A hub branch, tag or commit.")] = None
     subfolder: Annotated[str | None, _doc("The checkpoint's folder inside `model`.")] = None
     cache_dir: Annotated[Name | None, _doc("Where downloads are kept.")] = None

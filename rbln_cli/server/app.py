@@ -16,12 +16,16 @@ from starlette.exceptions import HTTPException
 from rbln_cli.errors import RblnError
 from rbln_cli.server import limits
 from rbln_cli.server.connection import LimitedHttpProtocol
+from rbln_cli.server.embeddings import EmbeddingRequest
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.middleware import AdmissionMiddleware, json_response
 from rbln_cli.server.origins import OriginMiddleware
 from rbln_cli.server.requests import ChatRequest, CompletionRequest
+from rbln_cli.server.rerank import RerankRequest, RerankRequestV2
 from rbln_cli.server.responses import ChatResponse, CompletionResponse
 from rbln_cli.server.service import Service
+from rbln_cli.tasks.embed import Embedder
+from rbln_cli.tasks.rerank import Reranker
 
 # Longer than clients' pools keep idle connections, so the server never closes one that is in use.
 KEEP_ALIVE_SECONDS = 120
@@ -56,7 +60,15 @@ def make_app(
 
     @app.post("/v1/embeddings")
     async def embed(request: Request) -> Response:
-        return await service.embed(request.state.rbln)
+        return await service.encode(request.state.rbln, EmbeddingRequest, Embedder)
+
+    @app.post("/v1/rerank")
+    async def rerank(request: Request) -> Response:
+        return await service.encode(request.state.rbln, RerankRequest, Reranker)
+
+    @app.post("/v2/rerank")  # where Cohere's newer client sends the same
+    async def rerank_v2(request: Request) -> Response:
+        return await service.encode(request.state.rbln, RerankRequestV2, Reranker)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -82,7 +94,7 @@ def make_app(
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = (
             f"there is no {request.method} {request.url.path[:100]}; POST to /v1/chat/completions, "
-            "/v1/completions or /v1/embeddings, or GET /v1/models, /health or /metrics"
+            "/v1/completions, /v1/embeddings or /v1/rerank, or GET /v1/models, /health or /metrics"
         )
         return json_response(ApiError(message).body(), error.status_code)
 

@@ -1,98 +1,98 @@
-"""Embeds a request's inputs, in short batches, so that concurrent requests share the model."""
+"""/v1/embeddings: its request, and the job that it makes."""
 
-import time
-from collections import deque
+from functools import partial
+from typing import Any, Literal
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS, check_vocabulary
+from rbln_cli.prompt.inputs import TextInput
+from rbln_cli.prompt.preprocessor import check_vocabulary
+from rbln_cli.server import limits, responses
+from rbln_cli.server.batching import EncoderJob, check_may_truncate
 from rbln_cli.server.limits import ApiError
-from rbln_cli.server.requests import Input
-from rbln_cli.server.turns import TURN_SECONDS, Turns
-from rbln_cli.tasks.embed import Embedder
+from rbln_cli.server.messages import Name
+from rbln_cli.server.requests import Input, OpenAIRequest, Positive, parse_inputs
+from rbln_cli.tasks.base.encoder import l2_normalize
+from rbln_cli.tasks.embed import Embedder, TooManyDimensionsError
 
-FIRST_BATCH_TOKENS = 64
 _CUT_TOKENS = 4  # the last ids of a cut list may end inside a character, so they are not compared
 
 
-class EmbeddingBatcher:
-    def __init__(self, model: Embedder, truncate: bool, turns: Turns) -> None:
-        self._model, self._truncate, self._turns = model, truncate, turns
-        self._batch_tokens = float(FIRST_BATCH_TOKENS)
+class EmbeddingRequest(OpenAIRequest, kw_only=True):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    prompt_name: Name | None = None
 
-    def tokenize(self, inputs: list[Input]) -> tuple[list[list[int]], int]:
-        """Each input's ids, and how many inputs were cut. All are checked before any is run."""
-        token_ids, num_truncated = [], 0
-        for number, item in enumerate(inputs):
+    def to_job(self, model: Embedder, adapter: str | None, truncate: bool) -> EncoderJob:
+        inputs, num_truncated = [], 0
+        for number, item in enumerate(parse_inputs(self.input, "input", limits.MAX_EMBEDDINGS)):
+            place = f"input[{number}]"
             try:
                 try:
-                    token_ids.append(self._ids(item, truncate=False))
+                    ids = _ids(model, item, self.prompt_name, truncate=False)
                 except PromptTooLongError:
-                    self._check_may_truncate(item, number)
-                    token_ids.append(self._ids(item, truncate=True))
+                    characters = len(item) if isinstance(item, str) else 0
+                    check_may_truncate(model, truncate, characters, place, "input")
+                    ids = _ids(model, item, self.prompt_name, truncate=True)
                     num_truncated += 1
             except RequestError as error:
-                raise ApiError(f"input[{number}]: {error}", "input") from None
-        return token_ids, num_truncated
+                raise ApiError(f"{place}: {error}", "input") from None
+            inputs.append(TextInput(ids))
+        response = partial(responses.embeddings, encoding=self.encoding_format)
+        return EncoderJob(inputs, num_truncated, partial(self._embed, model, adapter), response)
 
-    def embed_next(self, waiting: deque[list[int]], adapter: str | None) -> Floats:
-        """Embeds the first inputs: as many as the last batch's speed allows, and at least one."""
-        batch = [waiting.popleft()]
-        tokens = len(batch[0])
-        while waiting and tokens + len(waiting[0]) <= self._batch_tokens:
-            batch.append(waiting.popleft())
-            tokens += len(batch[-1])
-        with self._turns.take():
-            started = time.perf_counter()
-            vectors = self._model.embed_ids(batch, adapter)
-            self._batch_tokens = tokens * TURN_SECONDS / (time.perf_counter() - started)
+    def _embed(self, model: Embedder, adapter: str | None, batch: list[TextInput]) -> Floats:
+        """OpenAI's clients count on a shortened vector to have the length that a whole one has."""
+        ids, embedding = [text.token_ids for text in batch], model.manifest.embedding
+        try:
+            vectors = model.embed_ids(ids, adapter, self.prompt_name, self.dimensions)
+        except TooManyDimensionsError as error:
+            raise ApiError(str(error), "dimensions") from None
+        if (
+            embedding
+            and embedding.normalize
+            and self.dimensions not in (None, embedding.dimensions)
+        ):
+            return l2_normalize(vectors)
         return vectors
 
-    def _check_may_truncate(self, item: Input, number: int) -> None:
-        assert self._model.manifest.text
-        advice = "split it into shorter inputs"
-        if isinstance(item, str) and len(item) > MAX_PROMPT_CHARACTERS:
-            limit = f"the limit of {MAX_PROMPT_CHARACTERS:,} characters"
-        elif self._truncate:
-            return
-        else:
-            limit = f"this model's limit of {self._model.manifest.text.max_seq_len:,} tokens"
-            advice += ", or have the server started with --truncate, which cuts it"
-        message = f"input[{number}] is longer than {limit}; {advice}"
-        raise ApiError(message, "input", code="context_length_exceeded")
 
-    def _ids(self, item: Input, truncate: bool) -> list[int]:
-        if isinstance(item, str) or not (text := self._model.manifest.text):
-            return self._model.tokenize(str(item), truncate)
-        if not item:
-            raise RequestError("it is empty")
-        if cause := self._tokenizer_mismatch(item, text.vocab_size):
-            raise RequestError(
-                f"these token ids are not from this model's tokenizer: {cause}. Send text instead; "
-                "with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False"
-            )
-        if len(item) <= text.max_seq_len:
-            return item
-        if not truncate:
-            raise PromptTooLongError
-        suffix = self._model.input_builder.prefix_suffix_ids[1]
-        return item[: text.max_seq_len - len(suffix)] + suffix
+def _ids(model: Embedder, item: Input, prompt_name: str | None, truncate: bool) -> list[int]:
+    if isinstance(item, str) or not (text := model.manifest.text):
+        return model.tokenize(str(item), truncate, prompt_name)
+    if not item:
+        raise RequestError("it is empty")
+    if prompt_name is not None:
+        raise RequestError("token ids are taken as they are; drop prompt_name, or send text")
+    if cause := _tokenizer_mismatch(model, item, text.vocab_size):
+        raise RequestError(
+            f"these token ids are not from this model's tokenizer: {cause}. Send text instead; "
+            "with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False"
+        )
+    if len(item) <= text.max_seq_len:
+        return item
+    if not truncate:
+        raise PromptTooLongError
+    suffix = model.input_builder.prefix_suffix_ids[1]
+    return item[: text.max_seq_len - len(suffix)] + suffix
 
-    def _tokenizer_mismatch(self, ids: list[int], vocab_size: int) -> str | None:
-        """Another tokenizer's ids would be embedded without an error, as meaningless vectors."""
-        prefix, suffix = self._model.input_builder.prefix_suffix_ids
-        if ids[: len(prefix)] != prefix:
-            return f"they do not start with {prefix}"
-        if ids[len(ids) - len(suffix) :] != suffix:
-            return f"they do not end with {suffix}"
-        try:
-            check_vocabulary(ids, vocab_size)
-        except RequestError as error:
-            return str(error)
-        if not (prefix or suffix) and (tokenizer := self._model.input_builder.tokenizer):
-            head = ids[:256]
-            encoded = tokenizer.encode(tokenizer.decode(head, skip_special=False), False)
-            expected = head[:-_CUT_TOKENS]
-            if encoded[: len(expected)] != expected:
-                return "it would not split their text that way"
-        return None
+
+def _tokenizer_mismatch(model: Embedder, ids: list[int], vocab_size: int) -> str | None:
+    """Another tokenizer's ids would be embedded without an error, as meaningless vectors."""
+    prefix, suffix = model.input_builder.prefix_suffix_ids
+    if ids[: len(prefix)] != prefix:
+        return f"they do not start with {prefix}"
+    if ids[len(ids) - len(suffix) :] != suffix:
+        return f"they do not end with {suffix}"
+    try:
+        check_vocabulary(ids, vocab_size)
+    except RequestError as error:
+        return str(error)
+    if not (prefix or suffix) and (tokenizer := model.input_builder.tokenizer):
+        head = ids[:256]
+        encoded = tokenizer.encode(tokenizer.decode(head, skip_special=False), False)
+        expected = head[:-_CUT_TOKENS]
+        if encoded[: len(expected)] != expected:
+            return "it would not split their text that way"
+    return None

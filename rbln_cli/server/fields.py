@@ -15,7 +15,7 @@ from rbln_cli.server.limits import ApiError
 StructT = TypeVar("StructT", bound=Struct)
 
 # These only label a request, or advise a provider's cache, so any value is accepted.
-_LABELS = {"user", "safety_identifier", "metadata", "cache_control"}
+_LABELS = {"user", "safety_identifier", "metadata", "cache_control", "priority"}
 _LABELS |= {"prompt_cache_key", "prompt_cache_retention"}
 # Unsupported parameters that clients send by default, and the values at which they are accepted.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -30,6 +30,8 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (False, True),
     "include_obfuscation": (False,),
     "annotations": ([],),
+    "max_chunks_per_doc": (1,),
+    "return_embeddings": (False,),
     "detail": ("auto", "high"),
 }
 

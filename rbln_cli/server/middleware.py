@@ -78,7 +78,7 @@ class AdmissionMiddleware:
     _active: set[RequestState] = field(default_factory=set)  # the queued, and those uploading
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not f"{scope['path']}/".startswith("/v1/"):
+        if scope["type"] != "http" or not f"{scope['path']}/".startswith(("/v1/", "/v2/")):
             return await self.app(scope, receive, send)
         state = RequestState(perf_counter(), self.queue)
         scope["state"] = {**scope.get("state", {}), "rbln": state}

@@ -152,17 +152,8 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     def _prompt_fields(self) -> list[dict[str, Any]]:
         return [
             {"prompt": item, "raw": True} if isinstance(item, str) else {"prompt_token_ids": item}
-            for item in _parse_inputs(self.prompt, "prompt", limits.MAX_CHOICES)
+            for item in parse_inputs(self.prompt, "prompt", limits.MAX_CHOICES)
         ]
-
-
-class EmbeddingRequest(OpenAIRequest, kw_only=True):
-    input: Any
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Positive | None = None
-
-    def inputs(self) -> list[Input]:
-        return _parse_inputs(self.input, "input", limits.MAX_EMBEDDINGS)
 
 
 class _StreamOptions(Struct):
@@ -191,7 +182,7 @@ def _parse_schema(fields: dict[str, Any]) -> dict[str, Any] | None:
     return {"type": "object"} if response_format.type == "json_object" else None
 
 
-def _parse_inputs(value: Any, param: str, limit: int) -> list[Input]:
+def parse_inputs(value: Any, param: str, limit: int) -> list[Input]:
     items = [value] if _is_input(value) else value
     if isinstance(items, list) and len(items) > limit:
         raise ApiError(f"{param} has {len(items):,} entries, and the limit is {limit:,}", param)

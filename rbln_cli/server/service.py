@@ -7,8 +7,9 @@ never waits behind it.
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -19,46 +20,54 @@ from starlette.types import Receive, Scope, Send
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import RblnError, suggest
-from rbln_cli.server import limits, responses
-from rbln_cli.server.embeddings import EmbeddingBatcher
+from rbln_cli.server import limits
+from rbln_cli.server.batching import Batcher, EncoderJob
+from rbln_cli.server.embeddings import EmbeddingRequest
 from rbln_cli.server.fields import StructT, parse_body
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
 from rbln_cli.server.middleware import RequestState, as_api_error, json_response, note_header
-from rbln_cli.server.requests import EmbeddingRequest, GenerationRequest
+from rbln_cli.server.requests import GenerationRequest
+from rbln_cli.server.rerank import RerankRequest
 from rbln_cli.server.responses import Json, ResponseBuilder
 from rbln_cli.server.turns import Turns
 from rbln_cli.server.worker import Cursor, ReplyGroup, Worker, too_many_logprobs
 from rbln_cli.tasks.chat import Model
 from rbln_cli.tasks.embed import Embedder
+from rbln_cli.tasks.rerank import Reranker
 
 T = TypeVar("T")
-Pool = Literal["small", "large", "images", "schemas", "responses", "embedder"]
+Pool = Literal["small", "large", "images", "schemas", "responses", "encoder"]
 POOL_THREADS: dict[Pool, int] = {
     "small": 4,
     "large": 3,
     "images": 3,  # each may hold all the pixels of a request
     "schemas": 4,
     "responses": 3,
-    "embedder": 1,  # so that batches run in order of arrival
+    "encoder": 1,  # so that batches run in order of arrival
 }
 MAX_INLINE_LOGPROBS = 64  # tokens whose log-probabilities the event loop encodes itself
-MAX_SMALL_VECTORS = 16  # embeddings that are encoded in the pool "small"
+MAX_SMALL_RESULTS = 16  # an encoder's, that are encoded in the pool "small"
 _DESCRIPTION_NOTE = "A schema's description is not shown to the model; put it in a message"
-_GIVES_EMBEDDINGS = "this model gives embeddings, and no text; call /v1/embeddings"
-_GIVES_TEXT = "this model gives text; serve one whose task is embed"
+Servable = Model | Embedder | Reranker
+# What each kind of model gives, its route, and its task.
+_ROUTES: dict[type[Servable], tuple[str, str, str]] = {
+    Model: ("text", "/v1/chat/completions", "chat"),
+    Embedder: ("embeddings, and no text", "/v1/embeddings", "embed"),
+    Reranker: ("scores for documents", "/v1/rerank", "rerank"),
+}
 
 
 class Served(NamedTuple):
     """What a client gets for a name."""
 
     name: str
-    model: Model | Embedder
+    model: Servable
     base: str  # the model's own name
     adapter: str | None
 
 
-def served_names(models: Sequence[tuple[str, Model | Embedder]]) -> dict[str, Served]:
+def served_names(models: Sequence[tuple[str, Servable]]) -> dict[str, Served]:
     """Each model under its name, and then its adapters under theirs."""
     found: dict[str, Served] = {}
     for base, model in models:
@@ -82,7 +91,7 @@ class Service:
         self.metrics = Metrics(self.queue)
         self._pools = {pool: ThreadPoolExecutor(size, pool) for pool, size in POOL_THREADS.items()}
         self._workers: dict[str, Worker] = {}  # these two are by a model's own name
-        self._batchers: dict[str, EmbeddingBatcher] = {}
+        self._batchers: dict[str, Batcher] = {}
 
     def start(self) -> None:
         """Called on the event loop."""
@@ -92,7 +101,7 @@ class Service:
             if isinstance(model, Model):
                 self._workers[base] = Worker(model, self.metrics, turns)
             else:
-                self._batchers[base] = EmbeddingBatcher(model, self._truncate, turns)
+                self._batchers[base] = Batcher(turns)
 
     def stop(self) -> None:
         for worker in self._workers.values():
@@ -103,19 +112,18 @@ class Service:
             worker.check_health()
 
     def describe(self, name: str) -> Json:
-        served = self._find(name, self.served)
+        served = self._named(name)
         record = {"id": name, "object": "model", "created": self._created, "owned_by": "rbln"}
         return record | {"parent": served.base if served.adapter else None}
 
     async def generate(
         self, state: RequestState, struct: type[GenerationRequest], builder: type[ResponseBuilder]
     ) -> Response:
-        if not self._workers:
-            raise ApiError(_GIVES_EMBEDDINGS, "model")
+        self._find(None, Model)  # before the body is parsed
         request, pool = await self._parse(state, struct)
-        served = self._find(request.model, self._workers)
-        if not isinstance(model := served.model, Model):
-            raise ApiError(_GIVES_EMBEDDINGS, "model")
+        served = self._find(request.model, Model)
+        model = served.model
+        assert isinstance(model, Model)
         worker, is_streamed = self._workers[served.base], request.stream
         worker.check_health()
         if request.has_images():
@@ -165,34 +173,47 @@ class Service:
             return encode(cursors)
         return await self._run_in("responses", encode, cursors)
 
-    async def embed(self, state: RequestState) -> Response:
-        if not self._batchers:
-            raise ApiError(_GIVES_TEXT, "model")
-        request, pool = await self._parse(state, EmbeddingRequest)
-        name, _, base, adapter = self._find(request.model, self._batchers)
-        if (batcher := self._batchers.get(base)) is None:
-            raise ApiError(_GIVES_TEXT, "model")
-        ids, num_cut = await self._run_in(pool, lambda: batcher.tokenize(request.inputs()))
-        waiting = deque(ids)
-        vectors: list[Floats] = []
+    async def encode(
+        self,
+        state: RequestState,
+        struct: type[EmbeddingRequest | RerankRequest],
+        kind: type[Servable],
+    ) -> Response:
+        """For the routes of encoders. `kind` is the class of model that the route needs."""
+        self._find(None, kind)
+        request: Any
+        request, pool = await self._parse(state, struct)
+        name, model, base, adapter = self._find(request.model, kind)
+        job: EncoderJob = await self._run_in(pool, request.to_job, model, adapter, self._truncate)
+        waiting = deque(job.inputs)
+        results: list[Floats] = []
         while waiting:
-            vectors.extend(await self._run_in("embedder", batcher.embed_next, waiting, adapter))
-            size = len(vectors[0])
-            if request.dimensions not in (None, size):
-                raise ApiError(f"this model's embeddings have {size} dimensions", "dimensions")
-        tokens = sum(map(len, ids))
+            results.extend(
+                await self._run_in("encoder", self._batchers[base].run_next, job, waiting)
+            )
+        tokens = sum(len(text.token_ids) for text in job.inputs)
         self.metrics.prompt_tokens.inc(tokens)
         state.leave_queue()
-        pool = "small" if len(vectors) <= MAX_SMALL_VECTORS else "responses"
-        encoding = request.encoding_format
-        record = await self._run_in(pool, responses.embeddings, name, vectors, tokens, encoding)
-        notes = [f"{num_cut} of {len(ids)} inputs were cut to the model's limit"] if num_cut else []
-        return json_response(record, headers=note_header(notes))
+        pool = "small" if len(results) <= MAX_SMALL_RESULTS else "responses"
+        record = await self._run_in(pool, job.response, name, results, tokens)
+        cut = f"{job.num_truncated} of {len(results)} inputs were cut to the model's limit"
+        return json_response(record, headers=note_header([cut] if job.num_truncated else []))
 
-    def _find(self, name: str | None, suitable: Collection[str]) -> Served:
-        """With no name, the first model that suits the route. A checkpoint's name will do."""
-        if name is None:
-            return self.served[next(iter(suitable))]
+    def _find(self, name: str | None, kind: type[Servable]) -> Served:
+        """With no name, the first model that suits the route."""
+        suitable = (served for served in self.served.values() if isinstance(served.model, kind))
+        served = next(chain(suitable, self.served.values())) if name is None else self._named(name)
+        if not isinstance(served.model, kind):
+            gives, route, _ = next(row for k, row in _ROUTES.items() if isinstance(served.model, k))
+            raise ApiError(
+                f"this model gives {gives}; call {route}, or serve one whose task is "
+                f"{_ROUTES[kind][2]}",
+                "model",
+            )
+        return served
+
+    def _named(self, name: str) -> Served:
+        """A checkpoint's name will do."""
         bases = [served for served in self.served.values() if not served.adapter]
         by_hub_id = [served for served in bases if served.model.manifest.source.model == name]
         if name not in self.served and len(by_hub_id) == 1:

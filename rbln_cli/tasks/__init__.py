@@ -8,33 +8,56 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from rbln_cli.engine.job import Floats
     from rbln_cli.tasks.answer import Answerer
     from rbln_cli.tasks.base.task import Task
     from rbln_cli.tasks.chat import Model
     from rbln_cli.tasks.classify import Classifier
     from rbln_cli.tasks.depth import DepthEstimator
     from rbln_cli.tasks.fill_mask import MaskFiller
+    from rbln_cli.tasks.rerank import Reranker
     from rbln_cli.tasks.retrieve import Retriever
     from rbln_cli.tasks.summarize import Summarizer
+    from rbln_cli.tasks.tag import Tagger
 
     class AnyModel(  # type: ignore[misc]
-        Model, Classifier, Retriever, MaskFiller, Answerer, DepthEstimator, Summarizer
+        Model,
+        Classifier,
+        Retriever,
+        MaskFiller,
+        Answerer,
+        DepthEstimator,
+        Summarizer,
+        Reranker,
+        Tagger,
     ):
         """What a type checker sees of a model whose task is known only once its artifact is open.
         It has every task's methods; at run time, another task's method raises a RequestError."""
 
         def run(self, **fields: Any) -> Any: ...
 
+        def classify(self, *arguments: Any, **options: Any) -> Floats: ...
+
         def run_batch(self, requests: Any, **defaults: Any) -> Iterator[Any]: ...
 
 
 TaskName = Literal[
-    "chat", "embed", "fill-mask", "answer", "classify", "retrieve", "summarize", "depth"
+    "chat",
+    "embed",
+    "fill-mask",
+    "answer",
+    "classify",
+    "retrieve",
+    "summarize",
+    "depth",
+    "rerank",
+    "tag",
 ]
 TASK_NAMES: tuple[str, ...] = get_args(TaskName)
 
 
-def find_task(name: str) -> "Task":
+def find_task(name: str, has_labels: bool = False) -> "Task":
+    """A model classifies with labels of its own, or else with those of each request."""
     match name:
         case "chat":
             from rbln_cli.tasks.chat import TASK
@@ -44,6 +67,8 @@ def find_task(name: str) -> "Task":
             from rbln_cli.tasks.fill_mask import TASK
         case "answer":
             from rbln_cli.tasks.answer import TASK
+        case "classify" if has_labels:
+            from rbln_cli.tasks.classify_text import TASK
         case "classify":
             from rbln_cli.tasks.classify import TASK
         case "retrieve":
@@ -52,6 +77,10 @@ def find_task(name: str) -> "Task":
             from rbln_cli.tasks.summarize import TASK
         case "depth":
             from rbln_cli.tasks.depth import TASK
+        case "rerank":
+            from rbln_cli.tasks.rerank import TASK
+        case "tag":
+            from rbln_cli.tasks.tag import TASK
         case _:
             raise KeyError(name)
     return TASK

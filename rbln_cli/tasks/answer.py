@@ -6,7 +6,9 @@ import numpy as np
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
-from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, softmax
+from rbln_cli.prompt.words import strip_span
+from rbln_cli.tasks.base.activations import softmax
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task
 
@@ -34,13 +36,15 @@ class Answerer(EncoderOnlyModel):
         question = self.input_builder.from_question(request.prompt or "", context, request.truncate)
 
         def postprocess(outputs: list[Outputs]) -> Record:
-            rows = list(question.words)
+            rows = question.rows
             # The first token stands for "no answer", and keeps its share of the probability.
             starts = softmax(outputs[0]["start_logits"][[0, *rows], 0])[1:]
             ends = softmax(outputs[0]["end_logits"][[0, *rows], 0])[1:]
             scores = np.tril(np.triu(np.outer(starts, ends)), MAX_ANSWER_TOKENS - 1)
             first, last = divmod(int(scores.argmax()), len(rows))
-            start, end = question.words[rows[first]][0], question.words[rows[last]][1]
+            words = {question.tokens[first].word, question.tokens[last].word}
+            ends_of_span = [token for token in question.tokens if token.word in words]
+            start, end = strip_span(context, ends_of_span[0].start, ends_of_span[-1].end)
             score = float(scores[first, last])
             return {"answer": context[start:end], "score": score, "start": start, "end": end}
 

@@ -8,7 +8,8 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.prompt.images.loading import ImageInput
-from rbln_cli.tasks.base.encoder import Prepared, Record, l2_normalize, softmax
+from rbln_cli.tasks.base.activations import softmax
+from rbln_cli.tasks.base.encoder import Prepared, Record, l2_normalize
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, ranking_rows, shorten
 from rbln_cli.tasks.embed import Embedder

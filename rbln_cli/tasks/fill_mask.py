@@ -8,7 +8,8 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.sampler import top_k_ids
 from rbln_cli.prompt.inputs import TextInput
-from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record, softmax
+from rbln_cli.tasks.base.activations import softmax
+from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, shorten
 

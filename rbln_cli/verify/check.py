@@ -22,7 +22,16 @@ from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.chat import Model
 from rbln_cli.units import format_bytes
-from rbln_cli.verify import chat_cases, chat_checks, embed, inputs, measure, originals, summarize
+from rbln_cli.verify import (
+    chat_cases,
+    chat_checks,
+    embed,
+    inputs,
+    labels,
+    measure,
+    originals,
+    summarize,
+)
 from rbln_cli.verify.encoder_cases import AnswerCases, EncoderCases, RetrieveCases
 from rbln_cli.verify.measure import Case, Check, Limits, limits_for
 from rbln_cli.verify.reference import Reference
@@ -74,14 +83,23 @@ def verify(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    with warnings.catch_warnings(action="ignore"):
-        reference = Reference(originals.find_checkpoint(model, source), reference_dtype, model)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        originals.open_checkpoint(model, source, reference_dtype) as checkpoint,
+    ):
+        reference = Reference(checkpoint.loadable, reference_dtype, model)
         _check_same_model(model, reference, source)
         isa = model.runner.describe().get("isa")
         limits = limits_for(manifest, reference.stored_dtype, reference_dtype, isa)
         limits = limits if max_kl is None else Limits(max_kl, None)
         sides = Sides(model, reference, adapter, lora, limits)
         checks = _hash_checks(sides)
+        _note_changes(sides, "The checkpoint", checkpoint.folder, manifest.source.files)
+        if checkpoint.loadable != checkpoint.folder:
+            sides.note(
+                "transformers is given this checkpoint as rbln widens it, so that step is not "
+                "checked; --source with the original model shows what its quantization costs"
+            )
         with model.progress.task("Loading the checkpoint into transformers"):
             _load_reference(sides)
         if text and len(text) > inputs.MAX_CHARACTERS:
@@ -137,6 +155,12 @@ def _compare(
             return RetrieveCases(sides).run(text, images), []
         case "answer":
             return AnswerCases(sides).run(text, images), []
+        case "rerank":
+            return labels.RerankCases(sides).run(text, images), labels.checks(sides)
+        case "classify" if sides.model.manifest.classes:
+            return labels.ClassifyCases(sides).run(text, images), labels.checks(sides)
+        case "tag":
+            return EncoderCases(sides).run(text, images), labels.checks(sides)
         case _:
             return EncoderCases(sides).run(text, images), []
 
@@ -162,7 +186,6 @@ def _load_reference(sides: Sides[Any]) -> None:
         sides.note(
             "The checkpoint names code of its own, which is not run; transformers' class is used"
         )
-    _note_changes(sides, "The checkpoint", reference.folder, model.manifest.source.files)
     if not (sides.lora and name):
         reference.load()
         return

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.errors import listing
+from rbln_cli.models import ENCODERS
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.tasks.embed import Embedder
 from rbln_cli.verify import inputs, sentence_model
@@ -25,18 +25,6 @@ _POOLINGS = {
 
 
 class EmbedCases(EncoderCases):
-    def run(self, text: str | None, images: list[LoadedImage]) -> list[Case]:
-        if text and self.reference.sentence_model:
-            special = [t for t in self.reference.tokenizer.all_special_tokens if t in text]
-            for token in special:
-                text = text.replace(token, " ")
-            if special:
-                self.sides.note(
-                    f"Left out {listing(special)} from the text: sentence-transformers would take "
-                    "them for control tokens, and rbln never does"
-                )
-        return super().run(text, images)
-
     def cases(self, windows: list[str], images: list[LoadedImage]) -> Iterator[Case]:
         yield from super().cases(windows, images)
         yield from _vector_cases(self.sides, windows, images)
@@ -111,7 +99,8 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
         names = [key for key in ("image_embeds", "text_embeds", "pooler_output") if key in outputs]
         vector = outputs[names[0]] if names else outputs["last_hidden_state"].mean(axis=0)
     else:
-        default = "mean" if model_type in ("bert", "bart") else "last"
+        reads_ahead = getattr(sides.reference.config, "use_bidirectional_attention", False)
+        default = "mean" if model_type in (*ENCODERS, "bart") or reads_ahead else "last"
         vector = _POOLINGS[recipe.get("pooling", default)](outputs["last_hidden_state"])
     if recipe.get("normalize"):
         vector = torch.nn.functional.normalize(torch.tensor(vector), dim=0).numpy()
@@ -120,10 +109,14 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
 
 def _prompt_fault(sides: Sides[Embedder]) -> str | None:
     text = inputs.REQUEST + inputs.UNTIDY
-    theirs = sentence_model.encode(sides.reference.sentence_model, text)[1]
-    ours = sides.model.tokenize(text, truncate=True)
-    tokenizer = sides.reference.tokenizer
-    return inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers")
+    model, tokenizer = sides.reference.sentence_model, sides.reference.tokenizer
+    has_names = sides.model.manifest.embedding and sides.model.manifest.embedding.prompts
+    for name in (None, *(model.prompts if has_names else ())):
+        theirs = sentence_model.encode(model, text, prompt_name=name)[1]
+        ours = sides.model.tokenize(text, truncate=True, prompt_name=name)
+        if fault := inputs.describe_difference(tokenizer, ours, theirs, "sentence-transformers"):
+            return fault
+    return None
 
 
 def _length_fault(sides: Sides[Embedder]) -> str | None:

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from rbln_cli.engine.job import Outputs
-from rbln_cli.errors import PromptTooLongError
+from rbln_cli.errors import PromptTooLongError, listing
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, l2_normalize
@@ -31,9 +31,22 @@ class EncoderCases:
 
     def run(self, text: str | None, images: list[LoadedImage]) -> list[Case]:
         """A user's text is compared in windows, each of which the model takes whole."""
+        if text and self.reference.sentence_model:
+            text = self._without_control_tokens(text)
         windows = list(inputs.windows(text, self._fits)) if text else []
         images = (images or [inputs.test_image()]) if self.model.manifest.vision else []
         return list(self.cases(windows, images))
+
+    def _without_control_tokens(self, text: str) -> str:
+        special = [token for token in self.reference.tokenizer.all_special_tokens if token in text]
+        for token in special:
+            text = text.replace(token, " ")
+        if special:
+            self.sides.note(
+                f"Left out {listing(special)} from the text: sentence-transformers would take "
+                "them for control tokens, and rbln never does"
+            )
+        return text
 
     def cases(self, windows: list[str], images: list[LoadedImage]) -> Iterator[Case]:
         if self.model.manifest.text and windows:

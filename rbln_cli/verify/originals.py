@@ -5,20 +5,31 @@ file that the compile wrongly passed over.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from rbln_cli.artifact import lora
+from rbln_cli.checkpoint.source import fetch_weights, is_gguf, open_source
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
 from rbln_cli.tasks.base.model import LoadedModel
+from rbln_cli.verify.widened import save_widened
 
 _SETTINGS = re.compile(r"[^/]+\.(json|jinja|txt|model)|(additional_chat_templates|\d+_\w+)/[^/]+")
 _WEIGHTS = (r"model[^/]*\.safetensors", r"pytorch_model[^/]*\.bin")  # the first kind that is there
 
 
-def find_checkpoint(model: LoadedModel[Any], name: str | None) -> Path:
+class Checkpoint(NamedTuple):
+    folder: Path  # of the files that were compiled
+    loadable: Path  # the same, or else a plain copy of a quantized checkpoint
+
+
+@contextmanager
+def open_checkpoint(model: LoadedModel[Any], name: str | None, dtype: str) -> Iterator[Checkpoint]:
     recorded = model.manifest.source
     if not (name or recorded.model):
         raise RblnError("this folder does not record its checkpoint; name it with --source")
@@ -27,13 +38,25 @@ def find_checkpoint(model: LoadedModel[Any], name: str | None) -> Path:
     else:
         subfolder = model.manifest.recipe.get("subfolder")
         location = hub.Location(recorded.model, recorded.revision, subfolder)
+    gguf_file = None if name else model.manifest.recipe.get("gguf_file")
     try:
-        folder = _fetch(location, model.progress)
+        source = open_source(location, gguf_file, None, model.progress)
+        if not source.has("config.json"):
+            raise RblnError(f"{location.name} has no config.json; name a checkpoint with --source")
+        is_gguf_file = any(map(is_gguf, source.weight_files))
+        if is_gguf_file or (model.manifest.target != "npu" and source.is_quantized):
+            source, plain = fetch_weights(source, model.progress), None
+        else:
+            plain = _fetch(location, model.progress).path
     except hub.UnreachableError as error:
         raise RblnError(f"verify needs the checkpoint: {error}. Name it with --source") from None
-    if "config.json" not in folder.names:
-        raise RblnError(f"{location.name} has no config.json; name a checkpoint with --source")
-    return folder.path
+    if plain:
+        yield Checkpoint(plain, plain)
+        return
+    with TemporaryDirectory() as folder:
+        with model.progress.task("Widening the checkpoint"):
+            save_widened(source, Path(folder), dtype)
+        yield Checkpoint(source.path, Path(folder))
 
 
 def find_adapter(model: LoadedModel[Any], name: str) -> Path | None:

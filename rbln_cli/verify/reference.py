@@ -38,7 +38,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 class Reference:
     def __init__(self, folder: Path, dtype: str, ours: LoadedModel[Any]) -> None:
         self.folder, self._dtype = folder, dtype
-        self._task = ours.task
+        self._task, self._has_labels = ours.task, bool(ours.manifest.classes)
         self._adapter_folder: Path | None = None
         self.recipe = recipe = ours.manifest.recipe
         with reference_errors(f"transformers cannot load {folder}"):
@@ -68,9 +68,11 @@ class Reference:
         options["experts_implementation"] = "eager"  # the grouped one takes only some sizes
         if (getattr(self.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
             options["quantization_config"] = Mxfp4Config(dequantize=True)
-        if self.has_sentence_files and sentence_model.is_installed():
+        reranks = self._task.name == "rerank"
+        if (self.has_sentence_files or reranks) and sentence_model.is_installed():
+            load = sentence_model.load_reranker if reranks else sentence_model.load
             with reference_errors(f"sentence-transformers cannot load {self.folder}"):
-                self.sentence_model = sentence_model.load(self.folder, options, self.recipe)
+                self.sentence_model = load(self.folder, options, self.recipe)
             self.model = self.sentence_model[0].auto_model
             return
         with reference_errors(f"transformers cannot load {self.folder}"):
@@ -186,8 +188,10 @@ class Reference:
             options = {"return_tensors": "pt", **self._image_options}
             return dict(self._processor(images=pil_images, text=texts, **options))
 
-    def text_inputs(self, text: str, pair: str | None, max_length: int) -> Inputs:
-        truncation = "only_second" if pair else True
+    def text_inputs(
+        self, text: str, pair: str | None, max_length: int, cut: str = "only_second"
+    ) -> Inputs:
+        truncation = cut if pair else True
         options = {"truncation": truncation, "max_length": max_length, "split_special_tokens": True}
         with reference_errors(f"transformers' tokenizer for {self.folder} fails"):
             return dict(self.tokenizer(text, pair, return_tensors="pt", **options))
@@ -203,7 +207,7 @@ class Reference:
         """For one input, under our graphs' names."""
         model, arguments = self.model, self._converted(inputs)
         arguments.pop("labels", None)
-        if self.recipe.get("output_hidden_states"):
+        if self.recipe.get("output_hidden_states") or self._has_labels:
             arguments["output_hidden_states"] = True
         if hasattr(model, "logit_scale"):  # CLIP: an input goes through one of two towers
             is_image = "pixel_values" in arguments
@@ -215,6 +219,8 @@ class Reference:
                 outputs[name] = project(outputs["pooler_output"])
         else:
             outputs = dict(model(**arguments))
+        if self._has_labels:
+            outputs["last_hidden_state"] = outputs["hidden_states"][-1]
         for kind in ("hidden_states", "attentions"):
             layers = outputs.pop(kind, None) or outputs.get(f"decoder_{kind}", ())
             outputs |= {f"{kind}.{index}": layer for index, layer in enumerate(layers)}

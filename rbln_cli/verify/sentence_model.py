@@ -1,4 +1,4 @@
-"""Loads and runs an embedder in sentence-transformers. The recipe overrides the checkpoint."""
+"""Runs an embedder or a reranker in sentence-transformers. The recipe overrides the checkpoint."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,10 +23,7 @@ def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any])
     model: Any = SentenceTransformer(
         str(folder), device="cpu", model_kwargs=model_options, local_files_only=True
     )
-    if length := recipe.get("max_seq_len"):
-        model.max_seq_length = length
-        for options in _text_options(model):
-            options.pop("max_length", None)
+    _set_length(model, recipe)
     steps = list(model)[1:]
     if pooling := recipe.get("pooling"):
         mode = "lasttoken" if pooling == "last" else pooling
@@ -38,6 +35,31 @@ def load(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any])
         model.encode = partial(model.encode, normalize_embeddings=normalize)
     del model[1:]
     return model.extend(steps).eval()
+
+
+def load_reranker(folder: Path, model_options: dict[str, Any], recipe: Mapping[str, Any]) -> Any:
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder(
+        str(folder), device="cpu", model_kwargs=model_options, local_files_only=True
+    )
+    _set_length(model, recipe)
+    return model.eval()
+
+
+def _set_length(model: Any, recipe: Mapping[str, Any]) -> None:
+    if length := recipe.get("max_seq_len"):
+        model.max_seq_length = length
+        for options in _text_options(model):
+            options.pop("max_length", None)
+
+
+@reference_errors("sentence-transformers cannot encode a pair of texts")
+def pair_inputs(model: Any, query: str, document: str) -> dict[str, torch.Tensor]:
+    prompt = model.prompts.get(model.default_prompt_name)
+    features = model.preprocess([(query, document)], prompt=prompt)
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    return {name: features[name] for name in names if name in features}
 
 
 def length_limit(model: Any) -> int | None:
@@ -53,7 +75,10 @@ def _text_options(model: Any) -> list[dict[str, Any]]:
 
 @reference_errors("sentence-transformers cannot encode a text")
 def encode(
-    model: Any, text: str, rows_for: Callable[[list[int]], Floats] | None = None
+    model: Any,
+    text: str,
+    rows_for: Callable[[list[int]], Floats] | None = None,
+    prompt_name: str | None = None,
 ) -> tuple[Floats, list[int]]:
     """A text's vector, and its token ids. `rows_for` stands in for the transformer,
     so that only the steps after it are sentence-transformers'."""
@@ -67,5 +92,7 @@ def encode(
             rows[0, kept] = torch.tensor(rows_for(ids))
 
     with model[0].register_forward_hook(after_transformer):
-        vector = model.encode([text], convert_to_tensor=True, show_progress_bar=False)
+        vector = model.encode(
+            [text], prompt_name=prompt_name, convert_to_tensor=True, show_progress_bar=False
+        )
     return vector.float().numpy(), ids

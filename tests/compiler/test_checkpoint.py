@@ -76,7 +76,7 @@ def test_a_wrong_tensor_is_named(change, cause, own_checkpoint, load):
             "rotates whole heads",
         ),
         ({"hidden_act": "mish"}, "mish"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
     ],
 )
 def test_an_unsupported_config_is_refused(changes, cause, own_checkpoint, load):

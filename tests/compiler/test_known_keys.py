@@ -110,7 +110,7 @@ def test_peft():
 def test_sentence_transformers():
     from sentence_transformers.sentence_transformer import modules
 
-    for step in ("Transformer", "Pooling", "Normalize"):
+    for step in ("Transformer", "Pooling", "Dense", "Normalize"):
         theirs = inspect.signature(getattr(modules, step)).parameters.keys() - {
             "model_name_or_path"
         }

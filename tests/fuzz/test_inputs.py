@@ -1,6 +1,7 @@
 """Damaged recipes, batch lines, saved chats and requests give a result or a clean error."""
 
 import json
+import shutil
 from contextlib import suppress
 
 import pytest
@@ -12,6 +13,8 @@ from rbln_cli.tasks.batch.lines import Line
 from rbln_cli.tasks.batch.run import run_lines
 from tests import tiny
 from tests.fuzz.mutations import each_seed, garbled, mutated
+from tests.quantized import gguf_files
+from tests.quantized.make_samples import SAMPLES
 
 pytestmark = pytest.mark.slow
 RECIPE = {
@@ -32,6 +35,8 @@ LINES = [
     {"id": 1, "prompt": "Hi", "images": ["a.png"], "stop": ["a"], "top_p": 0.5, "logprobs": 1},
     {"messages": [{"role": "user", "content": PARTS}], "system": "A", "seed": 1, "adapter": None},
     {"prompt_token_ids": [20, 30], "raw": False, "json_schema": {"enum": [1]}, "top_k": 2},
+    {"prompt": "a", "text": ["b [SEP]", ""], "truncate": False},
+    {"text": "a b", "prompt_name": "query", "dimensions": 4},
     {"text": ["a [MASK]"], "truncate": True, "top_k": 2},
     {"prompt_token_ids": [20, 30], "token_type_ids": [0, 1], "position_ids": [0, 1]},
 ]
@@ -73,7 +78,9 @@ def test_recipes_that_reach_the_compiler(checkpoint, here):
     assert planned
 
 
-@pytest.mark.parametrize("family", ["gemma3", "bert", "bert_masked"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "bert", "bert_masked", "bert_reranker", "bert_tagger"]
+)
 def test_batch_lines(family, load, here):
     tiny.image().save("a.png")
     model = load(family)
@@ -98,5 +105,42 @@ def test_saved_chats(load, here):
         with suppress(rbln_cli.RequestError):
             chat.load("a.json")
             assert chat.send("Again").token_ids
+
+    each_seed(attempt)
+
+
+def compiles_or_refuses(path):
+    with suppress(rbln_cli.RblnError):
+        outcome = rbln_cli.compile(path, force=True)
+        assert rbln_cli.load(outcome).generate(prompt_token_ids=[5], max_new_tokens=1).token_ids
+
+
+def test_gguf_files(recipe, here):
+    source = tiny.save("llama", here / "llama", **tiny.WHOLE_GROUPS)
+    whole = gguf_files.write(here / "a.gguf", source).read_bytes()
+    path, names = recipe(here / "a.gguf"), whole.index(b"tokenizer.chat_template")
+
+    def attempt(chance):
+        content = bytearray(whole)
+        for _ in range(chance.choice((1, 1, 3))):  # most of a header is tokens, which matter least
+            at = chance.choice((chance.randrange(600), names + chance.randrange(-200, 1700)))
+            content[at] = chance.choice((0, 1, 2, 8, 255, content[at] ^ 1 << chance.randrange(8)))
+        end = chance.randrange(len(content)) if chance.random() < 0.1 else None
+        (here / "a.gguf").write_bytes(content[:end])
+        compiles_or_refuses(path)
+
+    each_seed(attempt)
+
+
+@pytest.mark.parametrize("sample", ["awq", "gptq", "modelopt"])
+def test_the_settings_of_quantization(sample, recipe, here):
+    folder = shutil.copytree(SAMPLES / sample, here / "copy")
+    file = folder / ("hf_quant_config.json" if sample == "modelopt" else "config.json")
+    whole, path = json.loads(file.read_text()), recipe(folder, max_seq_len=16)
+    key = "quantization" if sample == "modelopt" else "quantization_config"
+
+    def attempt(chance):
+        file.write_text(json.dumps(whole | mutated({key: whole[key]}, chance)))
+        compiles_or_refuses(path)
 
     each_seed(attempt)

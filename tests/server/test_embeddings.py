@@ -5,9 +5,8 @@ import numpy as np
 import openai
 import pytest
 
-from rbln_cli.server.embeddings import EmbeddingBatcher
+from rbln_cli.server.embeddings import EmbeddingRequest
 from rbln_cli.server.limits import ApiError
-from rbln_cli.server.turns import Turns
 from rbln_cli.verify.inputs import TEXT
 
 LONG = "the cat " * 400
@@ -47,14 +46,15 @@ def test_truncate_cuts_texts_and_ids_and_says_so(serve, artifact, load, rbln):
         assert np.array_equal(vectors(found.parse()), expected)
         assert "rbln-note" not in create(model=server.name, input="a").headers
     refusal = rbln("serve", artifact("llama"), "--port", 0, "--truncate", status=2)
-    assert "this model writes text" in refusal.stderr
+    assert "drop it for a chat model" in refusal.stderr
 
 
 def test_another_tokenizer_s_ids_are_refused_even_without_special_tokens(load):
     model = load("qwen3", task="embed")
     assert model.input_builder.prefix_suffix_ids == ([], [])
-    embeddings, own = EmbeddingBatcher(model, False, Turns()), model.tokenize(TEXT[:200])
-    assert embeddings.tokenize([own, own[:9]]) == ([own, own[:9]], 0)
+    own = model.tokenize(TEXT[:200])
+    job = EmbeddingRequest(input=[own, own[:9]]).to_job(model, None, False)
+    assert [text.token_ids for text in job.inputs] == [own, own[:9]] and not job.num_truncated
     for foreign in ([id + 1 for id in own], [100_000]):
         with pytest.raises(ApiError, match="check_embedding_ctx_length=False"):
-            embeddings.tokenize([foreign])
+            EmbeddingRequest(input=[foreign]).to_job(model, None, False)

@@ -4,15 +4,19 @@ import json
 
 import numpy as np
 import pytest
+from torch import nn
 
 import rbln_cli
-from rbln_cli import RecipeError
+from rbln_cli import RecipeError, RequestError
 from rbln_cli.verify.check import verify
 from tests import oracle, tiny
 
 TEXTS = ["The tide came in.", "Bread needs flour, water and salt. " * 9]
 OWN, GENERAL = "sentence_bert_config.json", "config_sentence_transformers.json"
 PROMPT = {"prompts": {"query": "the query: "}, "default_prompt_name": "query"}
+SQUARE = {"in_features": 40, "out_features": 40}
+WIDEN = {"in_features": 40, "out_features": 56, "bias": False, "activation_function": None}
+NARROW = {"in_features": 56, "out_features": 24, "use_residual": True}
 
 
 @pytest.fixture
@@ -20,9 +24,10 @@ def saved(checkpoint, tmp_path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    def save(family, length=40, pooling=("mean",), normalize=True, own=(), **general):
+    def save(family, length=40, pooling=("mean",), normalize=True, own=(), dense=(), **general):
         body = modules.Transformer(str(checkpoint(family)), max_seq_length=length, **dict(own))
-        steps = [body, modules.Pooling(40, *pooling), *[modules.Normalize()] * normalize]
+        steps = [body, modules.Pooling(40, *pooling), *(modules.Dense(**keys) for keys in dense)]
+        steps += [modules.Normalize()] * normalize
         SentenceTransformer(modules=steps, **general).save(str(tmp_path), create_model_card=False)
         return tmp_path
 
@@ -52,6 +57,9 @@ def assert_same_vectors(folder, recipe, notes, format_version=1, texts=TEXTS):
         ("bert", {"pooling": ["weightedmean", False], **PROMPT}, 2),
         ("bert", {"own": {"processing_kwargs": {"text": {"max_length": 12}}}}, 1),
         ("bert", {"own": {"processor_kwargs": {"truncation_side": "left"}}}, 1),
+        ("bert", {"dense": [SQUARE], "normalize": False}, 2),
+        ("bert", {"dense": [WIDEN, NARROW | {"activation_function": nn.GELU()}]}, 2),
+        ("bert", {"dense": [SQUARE | {"use_residual": True, "activation_function": nn.SiLU()}]}, 2),
         ("qwen3_bare", {"pooling": ["lasttoken"]}, 2),
         ("qwen3_bare", {"length": 60, **PROMPT}, 2),
         (
@@ -88,6 +96,44 @@ def test_a_recipe_that_normalizes_gets_length_1_after_the_cut(saved, load):
     theirs = SentenceTransformer(str(folder)).encode(TEXTS, normalize_embeddings=True)
     np.testing.assert_allclose(model.embed(TEXTS, truncate=True), theirs, atol=oracle.TOLERANCE)
     assert verify(model).ok
+
+
+def test_embedding_gemma_s_steps_prompts_and_dimensions(saved, load, rbln):
+    from sentence_transformers import SentenceTransformer
+
+    prompts = {"query": "the query: ", "STS": "alike: ", "document": ""}
+    folder = saved("embedding_gemma", 200, ["mean", False], dense=[WIDEN, NARROW], prompts=prompts)
+    model, theirs = load(folder, max_seq_len=None), SentenceTransformer(str(folder))
+    for name, dimensions in ((None, None), ("query", 8), ("STS", 24), ("document", None)):
+        ours = model.embed(TEXTS, truncate=True, prompt_name=name, dimensions=dimensions)
+        expected = theirs.encode(TEXTS, prompt_name=name, truncate_dim=dimensions)
+        np.testing.assert_allclose(ours, expected, atol=oracle.TOLERANCE)
+    np.testing.assert_array_equal(model.embed(TEXTS[0]), ours[:1])
+    assert verify(model).ok
+    flags = ("--text", TEXTS[0], "--prompt-name", "query", "--dimensions", 8, "--json")
+    record = json.loads(rbln("run", model.artifact.path, *flags).stdout)
+    assert record["embeddings"] == model.embed(TEXTS[0], prompt_name="query", dimensions=8).tolist()
+    with pytest.raises(RequestError, match="did you mean 'query'"):
+        model.embed("a", prompt_name="qeury")
+    with pytest.raises(RequestError, match="have 24 dimensions"):
+        model.embed("a", dimensions=25)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda f: (f / "model.safetensors").unlink(), "lacks 2_Dense/model.safetensors"),
+        (lambda f: tiny.amend(f / "config.json", bias=False), "calls for floats"),
+        (lambda f: tiny.amend(f / "config.json", in_features=41), "takes 41 features"),
+        (lambda f: tiny.amend(f / "config.json", activation_function="my.Tanh"), "my.Tanh"),
+        (lambda f: tiny.amend(f / "config.json", module_input_name="token_embeddings"), "input"),
+    ],
+)
+def test_a_dense_step_that_cannot_be_followed_is_refused(change, cause, saved, load):
+    folder = saved("bert", dense=[SQUARE])
+    change(folder / "2_Dense")
+    with pytest.raises(RecipeError, match=cause):
+        load(folder)
 
 
 def reorder(folder):

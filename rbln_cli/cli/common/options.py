@@ -55,7 +55,7 @@ Ref = Annotated[
     str | None,
     typer.Argument(
         metavar="[REF]",
-        help="An artifact, a recipe, a checkpoint's hub id or folder, or hf:org/name[@revision]. "
+        help="An artifact, a recipe, a checkpoint's hub id or path, or hf:org/name[@revision]. "
         "Default: $RBLN_ARTIFACT, else the artifact last compiled from this directory.",
         autocompletion=complete_ref,
     ),

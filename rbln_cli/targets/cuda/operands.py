@@ -75,6 +75,7 @@ class Attention:
     softcap: float | None
     dtype: torch.dtype  # of the products
     sinks: Tensor | None = None  # [heads]
+    bias: Tensor | None = None  # as `ops.relative_bias` takes it, where a key's position is its row
 
 
 @dataclass(frozen=True)

@@ -235,8 +235,8 @@ class Program:
     def _bind_attention(self, op: Op) -> BoundOp:
         attention = self._attention(op)
         head_dim = attention.head_dim
-        causal = bool(op.attributes.get("causal"))
         window = cast(int | None, op.attributes.get("window"))
+        ahead = 0 if op.attributes.get("causal") else cast(int | None, op.attributes.get("ahead"))
 
         def run_unmasked(_: Context, out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
             q, k, v = (
@@ -248,11 +248,13 @@ class Program:
             out.unflatten(1, (-1, head_dim)).copy_(result[0].transpose(0, 1))
 
         def run_packed(
-            _: Context, out: Tensor, q: Tensor, k: Tensor, v: Tensor, sequences: Tensor
+            _: Context, out: Tensor, q: Tensor, k: Tensor, v: Tensor, **more: Tensor
         ) -> None:
+            sequences = more["sequences"][:, 0].contiguous()
             tile_rows = min(len(q), self.backend.max_tile_rows(q.shape[1] // k.shape[1], head_dim))
-            metadata = _packed_metadata(sequences[:, 0].contiguous(), causal, window, tile_rows)
-            self.backend.attention(q, k, v, attention, metadata, out)
+            metadata = _packed_metadata(sequences, ahead, window, tile_rows)
+            biased = replace(attention, bias=more.get("bias"))
+            self.backend.attention(q, k, v, biased, metadata, out)
 
         return run_packed if "sequences" in op.inputs else run_unmasked
 
@@ -263,7 +265,7 @@ def _select_rows(metadata: AttentionMetadata, rows: Tensor, tiles: Tiles) -> Att
 
 
 def _packed_metadata(
-    sequences: Tensor, causal: bool, window: int | None, tile_rows: int
+    sequences: Tensor, ahead: int | None, window: int | None, tile_rows: int
 ) -> AttentionMetadata:
     """Each row attends within its own sequence. `sequences` numbers the rows in ascending order."""
     count = len(sequences)
@@ -271,10 +273,9 @@ def _packed_metadata(
     begins = torch.searchsorted(sequences, sequences, out_int32=True)
     if window:
         begins = torch.maximum(begins, rows - (window - 1))
-    if causal:
-        ends = rows + 1
-    else:
-        ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
+    ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
+    if ahead is not None:
+        ends = torch.minimum(ends, rows + (1 + ahead))
     firsts = rows[::tile_rows]
     tiles = torch.stack([firsts, (count - firsts).clamp(max=tile_rows), firsts], 1)
     return AttentionMetadata(begins, ends, tiles, tile_rows, count)

@@ -126,6 +126,9 @@ class TorchBackend:
         # [tiles, kv_heads, query heads for each, tile_rows, head_dim]
         q = q[rows].unflatten(2, (k.shape[-4], -1, op.head_dim)).permute(0, 2, 3, 1, 4)
         scores = (q.to(op.dtype) @ k.mT).float() * op.scale
+        if op.bias is not None:
+            bias = ops.relative_bias(op.bias, positions - rows[..., None])
+            scores += bias.permute(0, 3, 1, 2).unflatten(1, scores.shape[1:3])
         if op.softcap:
             scores = ops.activate(scores, "tanh", op.softcap)
         scores = scores.masked_fill(~visible[:, None, None], -math.inf)

@@ -134,6 +134,7 @@ class TritonBackend(TorchBackend):
         attention.attention[len(meta.tiles), kv_heads, splits](
             *_strided(q), *_strided(k), *_strided(v), meta.begins, meta.ends, meta.tiles,
             *_strided(meta.block_tables), *_strided(out), partials, op.sinks, op.scale,
+            *_strided(op.bias), 0 if op.bias is None else len(op.bias) // 2,
             op.softcap or 0.0, gqa_ratio, op.head_dim, meta.block_size, _DTYPES[op.dtype],
             BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=stages,
         )  # fmt: skip

@@ -71,6 +71,9 @@ _PATCH_TOWERS = (
     *(f"{stem}VisionModel" for stem in ("Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Gemma4")),
 )
 _BERT = NpuFamily("BERT", text_encoder="masked", max_inputs=4)
+_ROBERTA = replace(_BERT, name="RoBERTa")
+_ROBERTA_CLASSIFIER = replace(_ROBERTA, task="classify", outputs=("logits",))
+_UNTYPED = replace(_BERT, max_inputs=2)
 _BART = NpuFamily("BART", text_encoder="masked")
 _CLIP = NpuFamily("CLIP", text_encoder="unmasked", layer_outputs=True)
 # The chat models that optimum-rbln lacks, and what to do instead.
@@ -128,6 +131,16 @@ NPU_FAMILIES = {
     "BertForMaskedLM": replace(_BERT, task="fill-mask", outputs=("logits",)),
     "BertForQuestionAnswering": replace(
         _BERT, task="answer", needs_token_types=True, outputs=("start_logits", "end_logits")
+    ),
+    "RobertaForMaskedLM": replace(_ROBERTA, task="fill-mask", outputs=("logits",)),
+    "RobertaForSequenceClassification": _ROBERTA_CLASSIFIER,
+    "XLMRobertaModel": replace(_ROBERTA, outputs=("last_hidden_state",)),
+    "XLMRobertaForSequenceClassification": _ROBERTA_CLASSIFIER,
+    "DistilBertForQuestionAnswering": replace(
+        _UNTYPED, name="DistilBERT", task="answer", outputs=("start_logits", "end_logits")
+    ),
+    "ModernBertForMaskedLM": replace(
+        _UNTYPED, name="ModernBERT", task="fill-mask", outputs=("logits",)
     ),
     "BartModel": replace(_BART, max_inputs=2, outputs=("last_hidden_state",)),
     "BartForConditionalGeneration": replace(_BART, task="summarize", patch="head_bias"),

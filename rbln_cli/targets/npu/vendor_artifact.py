@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import VENDOR_CONFIG, Adapter, File, Manifest
+from rbln_cli.artifact.manifest import DENSE, VENDOR_CONFIG, Adapter, File, Manifest
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import assets
+from rbln_cli.checkpoint.dense import dense_file
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.compiler.decoder_rules import is_recurrent
@@ -53,11 +54,14 @@ class VendorArtifact(Artifact):
             recipe=msgspec.to_builtins(keys),
             text=encoder_settings.plan_text(recipe, model, sentence),
             embedding=encoder_settings.plan_embedding(recipe, source, model, sentence),
+            classes=encoder_settings.plan_classes(source, model_config, sentence),
             caveats=limits.caveats(model, source.architecture),
             adapters={entry["lora_name"]: _adapter(entry) for entry in entries},
         )
         texts = assets.collect(source, model_config, recipe, model)
         self._files = {name: text.encode() for name, text in texts.items()}
+        if (embedding := self.manifest.embedding) and embedding.dense:
+            self._files[DENSE] = b"".join(dense_file(source, embedding.dense))
         for folder, _ in vendor.modules(config):
             for file in filter(Path.is_file, (path / folder).iterdir()):
                 name = file.relative_to(path).as_posix()
@@ -73,7 +77,8 @@ def _source(path: Path, architecture: str) -> Source:
     model_type = source.json("config.json").get("model_type")
     for family in FAMILIES:
         if family.model_type == model_type and family.architecture == architecture:
-            source.family = family
+            if not architecture.endswith("ForSequenceClassification"):  # whose labels decide
+                source.family = family
             return source
     raise ArtifactError(
         f"{path} holds {architecture} (model_type {model_type}), which rbln can inspect but not "
@@ -145,7 +150,7 @@ def _recipe_keys(source: Source, model: TorchModel, config: vendor.Config) -> di
         length = module["max_seq_len"] // chunk * chunk if model.text.config.causal else chunk
         return {"max_seq_len": length, "output_hidden_states": module["output_hidden_states"]}
     batch_size, length = vendor.input_shapes(module["_compile_cfgs"][0])["input_ids"]
-    return {"max_seq_len": length, "batch_size": batch_size}
+    return {"max_seq_len": min(length, model.text.config.max_positions), "batch_size": batch_size}
 
 
 def _tower_keys(config: vendor.Config) -> dict[str, Any]:

@@ -232,8 +232,3 @@ def _as_encoded(outputs: Outputs, max_keys: int | None = None) -> Encoded:
 
 def l2_normalize(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
-
-
-def softmax(logits: Floats) -> Floats:
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return weights / weights.sum(axis=-1, keepdims=True)

@@ -36,6 +36,8 @@ class TaskRequest:
     text: tuple[str, ...] = ()
     context: str | None = None
     truncate: bool = False
+    prompt_name: str | None = None
+    dimensions: int | None = None
     images: tuple[ImageInput, ...] = ()
     files: tuple[Attachment, ...] = ()
     pages: Ranges | None = None  # `images` and `files` have only these already
@@ -197,6 +199,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "prompt": _text,
     "system": _text,
     "context": _text,
+    "prompt_name": _text,
+    "dimensions": _count,
     "raw": _boolean,
     "truncate": _boolean,
     "text": _texts,

@@ -108,7 +108,8 @@ class Task:
 
 
 def task_of(artifact: Artifact) -> Task:
-    task, modules = find_task(artifact.manifest.task), artifact.manifest.modules
+    manifest = artifact.manifest
+    task, modules = find_task(manifest.task, bool(manifest.classes)), manifest.modules
     if set(modules) not in task.modules:
         cause = f"its modules {sorted(modules)} do not suit the task '{task.name}'"
         raise artifact.damaged(MANIFEST, cause)

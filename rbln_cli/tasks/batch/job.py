@@ -16,9 +16,9 @@ from rbln_cli.errors import RblnError
 from rbln_cli.outfile import check_not_input, is_array_file
 from rbln_cli.progress import Progress
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.tasks import find_task
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.request import TaskRequest
+from rbln_cli.tasks.base.task import task_of
 from rbln_cli.tasks.batch.folder import folder_lines
 from rbln_cli.tasks.batch.journal import InputFiles, Journal, JournalEntry, fingerprint, lock
 from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, read_lines
@@ -53,7 +53,7 @@ class Batch:
         as_csv: bool = False,
     ) -> None:
         self._artifact, self._flags, self._progress = artifact, flags, progress
-        self._task = task = find_task(artifact.manifest.task)
+        self._task = task = task_of(artifact)
         self._name, self._path = name, platform.STDIN if name == "-" else user_path(name)
         self._folder = Path() if name == "-" else self._path.parent
         self._is_file = name != "-" and self._path.is_file()

@@ -115,6 +115,11 @@ def array_writer(output: Path, source: Path, kept: Resumed, progress: Progress) 
                 rows = np.array(result.record["embeddings"], np.float32)
             else:
                 rows = np.full((result.missing[0], width or result.missing[1]), np.nan)
+            if width not in (0, rows.shape[1]):
+                raise RblnError(
+                    f"{output} has rows of {width} numbers, and a line asks for {rows.shape[1]}; "
+                    "give all lines the same dimensions, or write JSON Lines"
+                )
             width = rows.shape[1]
             add(rows)
 

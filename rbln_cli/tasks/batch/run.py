@@ -36,7 +36,7 @@ def run_lines(
     """In order. `folder` is the input's, and `defaults` are the `flags`, parsed."""
     in_progress: deque[tuple[int, Any, int]] = deque()  # each line's number, id and embeddings
     embeds = model.task.gives_embeddings
-    width = cache(lambda: _embedding_width(model) if isinstance(model, Embedder) else 0)
+    width = cache(lambda: _embedding_width(model, flags) if isinstance(model, Embedder) else 0)
 
     def parse(fields: dict[str, Any], number: int) -> TaskRequest:
         resolve_paths(fields, folder, model.manifest.adapters)
@@ -69,8 +69,10 @@ def run_lines(
             yield LineResult({"id": id, **as_json(result)})
 
 
-def _embedding_width(model: Embedder) -> int:
+def _embedding_width(model: Embedder, flags: Mapping[str, Any]) -> int:
     """From a small input of our own, since every line of a job may fail."""
+    if "dimensions" in flags:
+        return flags["dimensions"]
     text = model.manifest.text
     with suppress(RequestError):
         if text is None:

@@ -16,6 +16,7 @@ from tests.artifact.test_reader import edit
 CHAT = ["llama3", "gemma3", "idefics3", "gemma2", "opt_350m", "llava_next", "blip2"]
 OTHERS = ["bert", "bert_masked", "bert_answering", "bart", "bart_bare", "clip", "siglip"]
 OTHERS += ["colpali", "depth_metric", "gemma2_bare"]
+OTHERS += ["mpnet_embed", "modernbert_mean", "embedding_gemma", "roberta_tagger", "bert_reranker"]
 
 
 @pytest.mark.parametrize("family", CHAT)

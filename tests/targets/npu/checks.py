@@ -18,6 +18,10 @@ FLASH = {"max_seq_len": 2048, "kvcache_partition_len": 1024}
 REFUSED = {"dinov2": "no class for Dinov2Model", "opt_350m": "as OPT-350m does"}
 ABSENT = ("smolvlm", "phi3", "smollm3", "granite", "qwen3_5_moe", "qwen3_5_moe_text")
 REFUSED |= dict.fromkeys([*ABSENT, "gemma4_unified"], "no class for")
+ENCODERS = ["roberta_masked", "roberta_classifier", "roberta_reranker", "xlmroberta_embed"]
+ENCODERS += ["xlmroberta_reranker", "distilbert_answering", "modernbert_masked"]
+LACKED = ["bert_reranker", "bert_tagger", "distilbert_classifier", "mpnet_embed", "embedding_gemma"]
+REFUSED |= dict.fromkeys(LACKED, "no class for")
 IMAGES = [tiny.image(0), tiny.image(1)]
 
 

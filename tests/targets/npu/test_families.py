@@ -8,10 +8,19 @@ import pytest
 import rbln_cli
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
-from tests.targets.npu.checks import IMAGES, REFUSED, assert_matches, in_process, load_reference
+from tests.targets.npu.checks import (
+    ENCODERS,
+    IMAGES,
+    REFUSED,
+    assert_matches,
+    in_process,
+    load_reference,
+)
 
 
-@pytest.mark.parametrize("family", [f for f in tiny.FAMILIES | tiny.OTHERS if f not in REFUSED])
+@pytest.mark.parametrize(
+    "family", [f for f in (*tiny.FAMILIES, *tiny.OTHERS, *ENCODERS) if f not in REFUSED]
+)
 def test_a_compiled_and_moved_artifact_matches_transformers(
     family, npu, npu_recipe, npu_checkpoint, here, capsys
 ):
@@ -20,7 +29,7 @@ def test_a_compiled_and_moved_artifact_matches_transformers(
     planned, outcome = rbln_cli.compile(path, dry_run=True).summary(), rbln_cli.compile(path)
     model = rbln_cli.load(shutil.move(outcome.path, "moved"))
 
-    if family in tiny.OTHERS:
+    if family not in tiny.FAMILIES:
         flags, theirs = oracle_tasks.example(outcome.manifest, source)
         oracle_tasks.assert_record(in_process(capsys, "run", "moved", *flags), theirs, npu)
     else:

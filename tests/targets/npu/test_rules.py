@@ -210,6 +210,9 @@ def test_unused_keys_are_named(npu_recipe, notes):
 DOWNLOADED = [name for name in shipped_recipes() if "smol" in name and name not in published.MODELS]
 REFUSED_RECIPES = REFUSED | {"gemma4": "share keys and values"}
 REFUSED_RECIPES |= dict.fromkeys(["smolvlm2", "phi4-mini", "qwen3.5-moe"], "no class for")
+REFUSED_RECIPES |= dict.fromkeys(
+    ["reranker", "sentiment", "ner", "mpnet", "embeddinggemma"], "no class for"
+)
 del REFUSED_RECIPES["smolvlm"]  # that recipe's model is an Idefics3
 
 

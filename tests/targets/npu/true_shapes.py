@@ -3,6 +3,7 @@
 import transformers as tf
 
 from benchmarks import shapes
+from benchmarks.true_shapes import EMBEDDING_GEMMA
 
 
 def sizes(hidden, intermediate, layers, heads, **more):
@@ -27,6 +28,12 @@ SHAPES = {
     "bert": ("BertForMaskedLM", {}),
     "bert-squad": ("BertForQuestionAnswering", {"vocab_size": 28996}),
     "minilm": ("BertModel", sizes(384, 1536, 6, 12)),
+    "reranker": ("BertForSequenceClassification", sizes(384, 1536, 6, 12, num_labels=1)),
+    "ner": ("BertForTokenClassification", {"vocab_size": 28996, "num_labels": 9}),
+    "sentiment": ("DistilBertForSequenceClassification", {}),
+    "mpnet": ("MPNetModel", {"max_position_embeddings": 514}),
+    "modernbert": ("ModernBertForMaskedLM", {}),
+    "embeddinggemma": ("Gemma3TextModel", EMBEDDING_GEMMA),
     "clip": ("CLIPModel", {}),
     "siglip": ("SiglipModel", {}),
     "dinov2": ("Dinov2Model", DINOV2),

@@ -77,7 +77,7 @@ struct KvCache {
 struct Mask {
   ArenaValue sequences;
   bool causal;
-  int window;
+  int window, ahead;
 
   struct Layout {
     std::vector<Segment> segments, key_segments;
@@ -87,7 +87,8 @@ struct Mask {
   Mask(Args args, const Qkv& qkv)
       : sequences(args.has("sequences") ? args.rowwise("sequences") : ArenaValue{}),
         causal(args.flag("causal")),
-        window(args.has("window") ? args.size("window") : kMaxSize) {
+        window(args.has("window") ? args.size("window") : kMaxSize),
+        ahead(args.has("ahead") ? args.size("ahead", 0) : kMaxSize) {
     require(qkv.k.same_rows(qkv.q) || (!sequences.data && qkv.k.extent == Value::kFixed),
             "'k' has the wrong rows");
   }
@@ -104,13 +105,28 @@ struct Mask {
       for (int position = 0; position < end - first; ++position) {
         layout.positions.push_back(position);
         layout.begins.push_back(std::max(0, position - window + 1));
-        layout.ends.push_back(causal ? position + 1 : end - first);
+        layout.ends.push_back(std::min(position + 1 + (causal ? 0 : ahead), end - first));
       }
     }
     layout.key_segments = layout.segments;
     return layout;
   }
 };
+
+// Spells out a table of [distances][heads] for every distance within the step's longest sequence.
+std::vector<float> expand_bias(Rows table, const std::vector<Segment>& segments, Attention& op) {
+  const int reach = std::ranges::max(segments, {}, &Segment::rows).rows + kKeyTile;
+  op.bias_stride = 2 * reach;
+  std::vector<float> bias(op.bias_stride * table.width);
+  for (int distance = -reach; distance < reach; ++distance) {
+    const float* row = table[std::clamp(table.count / 2 + distance, 0, table.count - 1)];
+    for (int head = 0; head < table.width; ++head) {
+      bias[head * op.bias_stride + reach + distance] = row[head];
+    }
+  }
+  op.bias = bias.data() + reach;
+  return bias;
+}
 
 // Splits a step's rows by sequence, and checks that every position they touch has a block.
 std::vector<Segment> find_segments(const Step& step, const Integers& sequences, size_t block_pool,
@@ -212,14 +228,20 @@ Op attention(Args args) {
   const Qkv qkv(args);
   const Mask mask(args, qkv);
   const bool quantized = args.flag("quantized");
-  require(
-      !quantized || !(mask.causal || args.has("window") || qkv.softcap || !qkv.k.same_rows(qkv.q)),
-      "quantized attention takes no mask");
+  const bool is_masked = mask.causal || args.has("window") || args.has("ahead");
+  require(!quantized || !(is_masked || qkv.softcap || !qkv.k.same_rows(qkv.q)),
+          "quantized attention takes no mask");
+  const ArenaValue bias = args.has("bias") ? args.input("bias") : ArenaValue{};
+  require(!bias.data || (bias.extent == Value::kFixed && bias.width == qkv.q.width / qkv.head_dim &&
+                         qkv.k.same_rows(qkv.q)),
+          "'bias' has the wrong shape");
   require(!quantized || qkv.head_dim <= kMaxInt16HeadDim, "quantized heads are wider than 256");
   return [=](const Context& c) {
     Attention op = qkv.kernel_args(c.step);
     if (op.q.count == 0) return;
     Mask::Layout layout = mask.layout(op.q.count, op.k.count);
+    std::vector<float> expanded;
+    if (bias.data) expanded = expand_bias(bias.view(c.step), layout.segments, op);
     if (quantized) {
       for (const Segment& segment : layout.segments) {
         Attention part = op;

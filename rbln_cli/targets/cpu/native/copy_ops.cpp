@@ -83,6 +83,31 @@ Op slice_heads(Args args) {
   };
 }
 
+// A sequence's rows are consecutive.
+Op mean_rows(Args args) {
+  const ArenaValue x = args.input("x"), sequences = args.input("sequences");
+  const ArenaValue index = args.rowwise("index"), out = args.out;
+  require(out.width == x.width && sequences.same_rows(x), "the rows do not make the output");
+  return [=](const Context& c) {
+    const Rows from = x.view(c.step), rows = out.view(c.step);
+    for (int row = 0; row < rows.count; ++row) {
+      require(index.integer(row) >= 0 && index.integer(row) < from.count, "a row is missing");
+    }
+    for_each_row(rows, c.pool, [&](int row) {
+      int first = index.integer(row), end = first + 1;
+      const int sequence = sequences.integer(first);
+      while (first > 0 && sequences.integer(first - 1) == sequence) --first;
+      while (end < from.count && sequences.integer(end) == sequence) ++end;
+      float* mean = rows[row];
+      std::fill_n(mean, rows.width, 0.f);
+      for (int i = first; i < end; ++i) {
+        for (int column = 0; column < rows.width; ++column) mean[column] += from[i][column];
+      }
+      for (int column = 0; column < rows.width; ++column) mean[column] /= end - first;
+    });
+  };
+}
+
 Op merge_rows(Args args) {
   const ArenaValue x = args.input("x"), index = args.rowwise("index"), out = args.out;
   const int count = args.size("count");

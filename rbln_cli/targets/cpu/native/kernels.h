@@ -128,6 +128,10 @@ struct Attention {
   int block_size;
   size_t slots;        // a multiple of kKeyTile
   const float* sinks;  // for each query head, a score that joins its softmax; or null
+  // Added to the scores, if not null. A key that is `distance` after its query, which may be
+  // negative, gets bias[head * bias_stride + distance]. It may be read a vector past either end.
+  const float* bias;
+  size_t bias_stride;
 };
 
 // Consecutive rows of one sequence in a recurrent op. The state is read from one place and written

@@ -254,6 +254,7 @@ Op bind_op(const std::string& kind, const Operands& operands, Bytes arena) {
       {"linear", linear},
       {"lookup", lookup},
       {"mask_rows", mask_rows},
+      {"mean_rows", mean_rows},
       {"merge_rows", merge_rows},
       {"multiply", [](Args args) { return elementwise(args, std::multiplies()); }},
       {"paged_attention", paged_attention},

@@ -29,6 +29,7 @@ Op concat(Args args);
 Op constant(Args args);
 Op lookup(Args args);
 Op mask_rows(Args args);
+Op mean_rows(Args args);
 Op merge_rows(Args args);
 Op select_rows(Args args);
 Op slice_heads(Args args);

@@ -23,6 +23,7 @@ def attention(
     block_tables: tl.tensor, block_tables_stride: tl.tensor,
     out: tl.tensor, out_stride: tl.tensor,
     partials: tl.tensor, sinks: tl.tensor, scale: tl.tensor,
+    bias: tl.tensor, bias_stride: tl.tensor, BIAS_REACH: tl.constexpr,
     SOFTCAP: tl.constexpr, GQA_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, DTYPE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -61,6 +62,9 @@ def attention(
         k = tl.load(keys + slots[:, None] * keys_stride + columns, kv_mask, 0.0).to(DTYPE)
         v = tl.load(values + slots[:, None] * values_stride + columns, kv_mask, 0.0).to(DTYPE)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee") * scale
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(positions - rows[:, None], -BIAS_REACH), BIAS_REACH)
+            scores += tl.load(bias + (distances + BIAS_REACH) * bias_stride + heads[:, None])
         if SOFTCAP > 0:
             scores = SOFTCAP * tanh(scores / SOFTCAP)
         visible = (begin[:, None] <= positions) & (positions < tl.minimum(end, high)[:, None])

@@ -9,7 +9,7 @@ import msgspec
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.tensors import tensor_names
 from rbln_cli.checkpoint.experts import is_mxfp4
-from rbln_cli.checkpoint.source import Source
+from rbln_cli.checkpoint.source import Source, is_gguf
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models
 from rbln_cli.compiler.plan import ModelPlan, Plan, plan_adapters
@@ -44,6 +44,10 @@ class NpuPlan(Plan):
 
 def plan_artifact(base: ModelPlan) -> NpuPlan:
     recipe, model, architecture = base.recipe, base.model, base.source.architecture
+    if any(map(is_gguf, base.source.weight_files)):
+        raise RecipeError(
+            "optimum-rbln cannot read GGUF; name the model's own checkpoint, or use --target cpu"
+        )
     if errors := list(limits.model_errors(model, architecture, base.config)):
         raise RecipeError("\n".join(errors))
     if isinstance(model.vision, PatchEncoder) and (patches := model.vision.spec.patches):
@@ -87,6 +91,7 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
         task=base.source.family.task,
         text=base.text,
         embedding=base.embedding,
+        classes=base.classes,
         adapters={
             name: msgspec.structs.replace(adapter.entry, merged=bool(merge_reason))
             for name, adapter in adapters.items()

@@ -59,7 +59,7 @@ def write_artifact(
                 staging.write_json(name.as_posix(), config)
             elif any(map(name.match, _VENDOR_FILES)):
                 staging.adopt(name.as_posix(), path)
-    write_assets(plan, staging)
+    write_assets(plan, weights.source, staging)
     budget = plan.manifest.decoder.memory_budget if plan.manifest.decoder else None
     fields = manifest_fields(plan.base.model, configs[VENDOR_CONFIG], budget)
     return msgspec.structs.replace(plan.manifest, **fields)

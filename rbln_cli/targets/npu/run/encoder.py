@@ -30,6 +30,7 @@ class NpuEncoder(NpuDevice):
         self._text: VendorModel = models.get("text")
         if self._text is not None:
             self._family = device.family_of(self._text)
+        self._limits = manifest.text
         self._output_hidden_states = manifest.recipe.get("output_hidden_states")
 
     def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
@@ -55,12 +56,18 @@ class NpuEncoder(NpuDevice):
 
     def _check_inputs(self, text: TextInput) -> None:
         compiled = self._text.rbln_config.model_input_names if self._family.max_inputs else ()
-        for name, default in _default_inputs(text).items():
+        for name, default in self._default_inputs(text).items():
             if getattr(text, name) not in (None, default) and name not in compiled:
                 advice = USE_CPU
                 if self._family.max_inputs > 2:  # the recipe may list more than ids and a mask
                     advice = "list it in the recipe's model_input_names, and compile again"
                 raise RequestError(f"this artifact has no input {name}; {advice}")
+
+    def _default_inputs(self, text: TextInput) -> dict[str, list[int]]:
+        """What a graph without these inputs takes them to be."""
+        assert self._limits
+        ids = text.token_ids
+        return {"token_type_ids": [0] * len(ids), "position_ids": self._limits.positions(ids)}
 
     def _masked(self, texts: list[TextInput], lora: Lora | None) -> Tensors:
         """BERT and BART: a batch is padded to the shortest bucket that holds it, and masked."""
@@ -74,13 +81,14 @@ class NpuEncoder(NpuDevice):
         for row, text in enumerate(texts):
             length = len(text.token_ids)
             inputs = {"input_ids": text.token_ids, "attention_mask": [1] * length}
-            for name, default in _default_inputs(text).items():
+            for name, default in self._default_inputs(text).items():
                 inputs[name] = getattr(text, name) or default
             batch[:, row, :length] = torch.tensor([inputs[name] for name in names])
         result = self._text.model[0](*(column.clone() for column in batch))
         tensors = [result] if torch.is_tensor(result) else result
         outputs = zip(self._family.outputs, tensors, strict=False)
-        return {name: tensor.reshape(options.batch_size, bucket, -1) for name, tensor in outputs}
+        rows = 1 if self._family.task == "classify" else bucket
+        return {name: tensor.reshape(options.batch_size, rows, -1) for name, tensor in outputs}
 
     def _unmasked(self, texts: list[TextInput], lora: Lora | None) -> Tensors:
         """CLIP's graph takes no mask. Its attention is causal, so a text does not see padding."""
@@ -116,12 +124,6 @@ class NpuEncoder(NpuDevice):
         if device.family_of(self._root).projects_rows:
             outputs["embeddings"] = self._root.embedding_proj_layer(result.logits[0].float())[None]
         return outputs
-
-
-def _default_inputs(text: TextInput) -> dict[str, list[int]]:
-    """What a graph without these inputs takes them to be."""
-    length = len(text.token_ids)
-    return {"token_type_ids": [0] * length, "position_ids": list(range(length))}
 
 
 def _unpadded(tensors: Tensors, row: int, text: TextInput) -> Outputs:

@@ -264,6 +264,7 @@ class AttentionJob {
             count, [&]<int R>() { qk_scores<R>(work.queries[first], in_span, work); });
         for (int r = 0; r < count; ++r) {
           const Range visible = work.visible[first + r].intersect(span);
+          if (op_.bias) add_bias(work.scores[r], in_span, block, first + r, start);
           if (op_.softcap) apply_softcap(work.scores[r], in_span);
           softmax(work.scores[r], in_span, {visible.begin - start, visible.end - start},
                   work.current[r]);
@@ -318,6 +319,15 @@ class AttentionJob {
       tile.template accumulate<kQueryStride, 1>(
           queries, dim_, values, [&](int k, int c) { return load(keys[c] + k * kKeyTile); });
       tile.write(work.scores[0] + key, kStride);
+    }
+  }
+
+  // `start` is the position of the span's first key.
+  void add_bias(float* scores, Range range, const QueryBlock& block, int query, int start) const {
+    const float* bias = op_.bias + column_of(block, query) / dim_ * op_.bias_stride;
+    bias += start - op_.positions[row_of(block, query)];
+    for (int i = range.begin / kLanes * kLanes; i < range.end; i += kLanes) {
+      store(scores + i, load(scores + i) + load(bias + i));
     }
   }
 

@@ -134,7 +134,15 @@ class Int16Attention {
           multiply<C>(work.queries[tile], span.keys + key * pairs_, kColumns, pairs_,
                       span.key_scales + key, work.scores[0] + key, kStride);
         }
-        for (int r = 0; r < R; ++r) softmax(work, r, work.query_scales[tile + r], keys);
+        for (int r = 0; r < R; ++r) {
+          float scale = work.query_scales[tile + r];
+          if (op_.bias) {
+            const int distance = index * kSpan - first - imin(tile + r, count - 1);
+            add_bias(work.scores[r], scale, op_.bias + head * op_.bias_stride + distance, keys);
+            scale = 1;
+          }
+          softmax(work, r, scale, keys);
+        }
         weighted_values(span, keys, work);
         for (int r = 0; r < R; ++r) work.merged[tile + r].merge(work.current[r], padded_dim_);
       }
@@ -161,6 +169,12 @@ class Int16Attention {
       const int r = i / Vectors, at = i % Vectors * kLanes;
       store(out + r * out_stride + at,
             __builtin_convertvector(sums[r][i % Vectors], V) * load(scales + at));
+    }
+  }
+
+  static void add_bias(float* scores, float scale, const float* bias, int keys) {
+    for (int i = 0; i < keys; i += kLanes) {
+      store(scores + i, fma(load(scores + i), splat(scale), load(bias + i)));
     }
   }
 
