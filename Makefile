@@ -10,7 +10,7 @@ NPU_VENV := $(VENV)-npu
 
 .PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install test-quantized
 .PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
-.PHONY: bench-encoders bench-serve bench-scale bench-cuda true-shapes
+.PHONY: bench-encoders bench-serve bench-tools bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built $(VENV)/.installed
 
@@ -156,6 +156,10 @@ bench-encoders: install cat.jpg
 bench-serve: install
 	$(BIN)/python -m benchmarks.isolation
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m benchmarks.serving
+
+# What offering tools costs a reply.
+bench-tools: install
+	$(BIN)/python -m benchmarks.tools
 
 # Ten times the usual sizes, and how soon Ctrl-C is obeyed.
 bench-scale: install cat.jpg

@@ -29,6 +29,7 @@ from rbln_cli.verify.inputs import TEXT
 WATCH_SECONDS = 8  # then the hostile client hangs up
 MAX_SECONDS = 1
 CHAT, COMPLETE, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RERANK = "/v1/rerank"
 WORDS = TEXT.split()
 Body = dict[str, Any]
 Hostile = Callable[[], Body | bytes | None]
@@ -127,6 +128,18 @@ EMBEDDINGS: dict[str, Hostile] = {
     "2,048 inputs of one word": lambda: {"input": ["a"] * 2048},
     "15 inputs of 4 million characters": lambda: {"input": ["a" * 4_000_000] * 15},
 }
+RERANKS: dict[str, Hostile] = {
+    "None": lambda: None,
+    "2,048 documents of 500 tokens": lambda: {"query": "a", "documents": ["a " * 500] * 2048},
+    "A query of 4 million characters, and 2,048 documents": lambda: {
+        "query": "a " * 2_000_000,
+        "documents": ["a"] * 2048,
+    },
+    "15 documents of 4 million characters": lambda: {
+        "query": "a",
+        "documents": ["a" * 4_000_000] * 15,
+    },
+}
 
 
 @contextmanager
@@ -151,6 +164,8 @@ def longest_wait(port: int, path: str, body: Body | None) -> float:
 
 def steady(path: str, number: int) -> Body:
     text = f"{number} {' '.join(WORDS[:10])}"
+    if path == RERANK:
+        return {"query": "What?", "documents": [text]}
     return {"input": text} if path == EMBED else chat(text, max_tokens=4, stream=True)
 
 
@@ -170,7 +185,7 @@ def hostile_status(port: int, path: str, body: bytes | None, timeout_s: float | 
 
 def route_of(body: Body | bytes | None, default: str) -> str:
     fields = body if isinstance(body, dict) else {}
-    routes = {"messages": CHAT, "prompt": COMPLETE, "input": EMBED}
+    routes = {"messages": CHAT, "prompt": COMPLETE, "input": EMBED, "query": RERANK}
     return next((route for key, route in routes.items() if key in fields), default)
 
 
@@ -245,6 +260,10 @@ def embedding_rows() -> Iterator[list[str]]:
     return rows(compiled("minilm-served", "minilm"), EMBED, EMBEDDINGS, "--truncate")
 
 
+def rerank_rows() -> Iterator[list[str]]:
+    return rows(compiled("reranker-served", "reranker"), RERANK, RERANKS, "--truncate")
+
+
 if __name__ == "__main__":
     columns = ("Its status", "A steady client's longest wait", "`/health`'s")
     sections = {
@@ -253,6 +272,7 @@ if __name__ == "__main__":
         "alone": (("With `batch_size: 1`", *columns), alone_rows),
         "images": (("To SmolVLM", *columns), image_rows),
         "embed": (("To MiniLM, with `--truncate`", *columns), embedding_rows),
+        "rerank": (("To a reranker, with `--truncate`", *columns), rerank_rows),
         "shared": (("To the other of SmolLM2 and MiniLM", *columns), shared_rows),
     }
     print(f"{platform.processor_name()}, {platform.default_threads()} threads\n")

@@ -39,7 +39,7 @@ def checkpoint() -> Path:
         tokenizer.save_pretrained(folder)
         torch.manual_seed(0)
         config = transformers.Qwen3Config.from_dict(SHAPE | {"vocab_size": len(tokenizer)})
-        transformers.Qwen3ForCausalLM(config).bfloat16().save_pretrained(folder)  # type: ignore[call-arg]
+        transformers.Qwen3ForCausalLM(config).bfloat16().save_pretrained(folder)
     return folder
 
 
@@ -53,7 +53,7 @@ if __name__ == "__main__":
     keys = {"model": str(checkpoint()), "quantization__weights": "int8", "max_seq_len": 2048}
     model = rbln_cli.load(compiled("qwen3-tools", "qwen3", **keys))
     described = {"system": model.build_prompt("Hi", tools=TOOLS).text}  # for as long a context
-    sides = {"None": described, "Offered": {"tools": TOOLS}}
+    sides: dict[str, dict[str, Any]] = {"None": described, "Offered": {"tools": TOOLS}}
     rates = alternate([partial(rate, model, options) for options in sides.values()], rounds=9)
     print(f"{machine()}\n")
     rows = [

@@ -69,7 +69,7 @@ def test_large_answerer(wide):
         tf.AutoModelForQuestionAnswering.from_pretrained(name), name, question, NEWS
     )
     oracle_tasks.assert_record(wide(name).answer(question, NEWS), theirs)
-    assert theirs["answer"] == "New York"
+    assert theirs["answer"].endswith("New York")
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,9 @@ def plan_embedding(
         return None
     if model.embedding.pooling == "end" and recipe.pooling:
         raise RecipeError("CLIP takes the row of a text's end token; leave pooling out")
-    fields = msgspec.structs.asdict(model.embedding) | {"prompts": {}} | sentence.embedding
+    fields: dict[str, Any] = (
+        msgspec.structs.asdict(model.embedding) | {"prompts": {}} | sentence.embedding
+    )
     asked = {"pooling": recipe.pooling, "normalize": recipe.normalize}
     fields |= {key: value for key, value in asked.items() if value is not None}
     try:

@@ -103,7 +103,10 @@ class Repository:
 
     def _stream(self, name: str, start: int) -> Generator[bytes, None, None]:
         from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+        )
 
         location = self.location
         url = hf_hub_url(location.name, location.prefix + name, revision=self.commit)

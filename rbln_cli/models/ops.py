@@ -116,7 +116,7 @@ def merge_rows(x: Tensor, index: Tensor, count: int, average: bool = False) -> T
 
 def mean_rows(x: Tensor, sequences: Tensor, index: Tensor) -> Tensor:
     """For each row that `index` names, the mean of the rows of its sequence."""
-    members = (select_rows(sequences, index) == sequences.T).float()
+    members = (select_rows(sequences, index) == sequences.T).to(x.dtype)
     return members @ x / members.sum(1, keepdim=True)
 
 

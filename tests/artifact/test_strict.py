@@ -59,6 +59,7 @@ def test_the_table_of_operands_matches_the_definitions():
         for name, function in inspect.getmembers(ops, inspect.isfunction)
         if function.__module__ == ops.__name__ and not name.startswith("_")
     }
+    del definitions["relative_bias"]  # a part of attention
     del definitions["slice_columns"]  # compiled to a view
     definitions["linear"].remove("axes")  # applied when the weight is packed
     definitions["experts"] -= {"gate", "up", "gate_bias", "up_bias"}  # packed together
@@ -71,6 +72,7 @@ def test_the_table_of_operands_is_what_the_compiler_writes(recipe, tmp_path):
     int8, int4 = ({"quantization": {"weights": weights}} for weights in ("int8", "int4"))
     cases = [(family, {}) for family in (*tiny.FAMILIES, *tiny.OTHERS)]
     cases += [("gemma3", int4 | {"vision_tower": int8}), ("clip", {"output_attentions": True})]
+    cases += [("mpnet_embed", {}), ("modernbert_mean", {})]
     cases += [("mixtral", int4), ("gemma4_text", int8)]
     cases += [
         (tiny.save("gemma3_text", tmp_path, **tiny.LARGE_HEAD), {"quantization": {"bits": 7}})

@@ -72,7 +72,7 @@ def test_every_family_s_folder_gets_settings_that_all_apply(family, checkpoint, 
 )
 def test_the_settings_follow_the_memory(gigabytes, quantization, context, monkeypatch):
     monkeypatch.setattr(platform, "memory_bytes", lambda: gigabytes << 30)
-    monkeypatch.setattr(Source, "weights_bytes", lambda _: 61_000_000_000)
+    monkeypatch.setattr(Source, "count_weights", lambda _: 30_500_000_000)
     text = suggest_recipe(str(published.folder("qwen3-moe").resolve()), None, None, SILENT)
     assert yaml.safe_load(text)["targets"]["cpu"]["quantization"] == quantization
     assert load_recipe(Path("a.yaml"), text=text).max_seq_len == context

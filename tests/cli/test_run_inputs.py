@@ -83,7 +83,7 @@ def test_a_file_is_the_context_of_a_question_or_of_a_batch(texts, artifact, load
     ("family", "flags", "cause"),
     [
         ("llama", "--file paper", "paper is a PDF"),
-        ("llama", "--file packed", "packed is not UTF-8"),
+        ("llama", "--file packed", "packed has NULs, so it is not UTF-8"),
         ("llama", "--file a.png", "a.png is an image.*--image"),
         ("llama", "--file empty", "empty holds no text"),
         ("llama", "--file absent", "cannot read absent"),

@@ -133,9 +133,9 @@ def test_an_adapter_in_the_model_s_folder_is_not_ignored(own_checkpoint, load, t
     oracle.assert_matches(model, theirs, prompt_token_ids=IDS, adapter="tuned")
 
 
-def test_a_reranker_is_not_sent_to_another_task(own_checkpoint, recipe, notes):
+def test_an_unsupported_head_is_not_sent_to_another_task(own_checkpoint, recipe, notes):
     folder = own_checkpoint("bert")
-    tiny.amend(folder / "config.json", architectures=["BertForSequenceClassification"])
+    tiny.amend(folder / "config.json", architectures=["BertForMultipleChoice"])
     with pytest.raises(RecipeError, match="head that is not supported") as refusal:
         rbln_cli.compile(recipe(folder))
     assert "embed" not in str(refusal.value)

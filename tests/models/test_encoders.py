@@ -17,8 +17,10 @@ BODIES.append("embedding_gemma")
 
 @pytest.mark.parametrize("family", [name for name in tiny.ENCODERS if name not in tiny.OTHERS])
 def test_a_head_gives_its_library_s_answer(family, load, checkpoint, here, monkeypatch):
-    if family.endswith("tagger"):  # the pipeline finds these tokenizers' words by spaces alone
-        monkeypatch.setattr(oracle_tasks, "TEXTS", ["", "Fishing boats still shelter in rows"])
+    # The pipeline finds these tokenizers' words by spaces alone, and takes a lone mark of a word's
+    # start for a word. So this text has neither punctuation nor such a mark.
+    if family.endswith("tagger"):
+        monkeypatch.setattr(oracle_tasks, "TEXTS", ["", "Fishing boats still shelter in"])
     model = load(family, output_hidden_states=True)
     flags, theirs = oracle_tasks.example(model.manifest, checkpoint(family))
     fields = {}
@@ -66,6 +68,8 @@ def test_positions_count_from_the_padding_token(family, load, reference):
     ]
     for inputs in given:
         ours = model.encode(token_ids=inputs["input_ids"], position_ids=inputs.get("position_ids"))
+        # Without a mask, transformers takes a jump in the positions for the start of another text.
+        inputs["attention_mask"] = [1] * len(inputs["input_ids"])
         theirs = reference(family)(**{key: torch.tensor([row]) for key, row in inputs.items()})
         np.testing.assert_allclose(ours["last_hidden_state"], theirs[0][0], atol=TOLERANCE, rtol=0)
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import unicodedata
 
 import numpy as np
 import pytest
@@ -34,6 +35,8 @@ for folder in sys.argv[1:]:
     name = __import__("json").loads(Path(folder, "config.json").read_text())["architectures"][0]
     conversion.get_model_class(name).set_vocab = TextModel._set_vocab_gpt2
     sys.argv = ["", folder, "--outfile", f"{folder}.gguf", "--outtype", "f32"]
+    if "Qwen3_5" in name:
+        sys.argv.append("--no-mtp")
     convert_hf_to_gguf.main()
 """
 # A GGUF file cannot say every setting, so these are as the published models have them.
@@ -94,6 +97,8 @@ def test_a_vocabulary_gives_the_ids_that_llama_cpp_expects(name):
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(lines) > 40
     for text, line in zip(texts, lines, strict=False):
+        if name.startswith("qwen") and not unicodedata.is_normalized("NFC", text):
+            continue  # Qwen's own tokenizer composes a text, as ours does, and llama.cpp does not
         ids = tokenizer.encode(text, add_special_tokens=False)
         assert ids == [*map(int, line.split())] and tokenizer.decode(ids) == text
 

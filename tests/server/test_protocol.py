@@ -288,7 +288,7 @@ def test_embeddings(serve, artifact, load):
         found = create(model="org/mine", input=ids)
         assert found.data[0].embedding == expected[0].tolist()
         assert found.usage.prompt_tokens == len(ids)
-        for fields in ({"input": "a", "dimensions": 3}, {"input": []}, {"input": "a " * 999}):
+        for fields in ({"input": "a", "dimensions": 999}, {"input": []}, {"input": "a " * 999}):
             with pytest.raises(openai.BadRequestError):
                 create(model="org/mine", **fields)
         with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):

@@ -123,8 +123,8 @@ def test_sentence_transformers_settings_are_followed(stored, pool, own_checkpoin
     rows = reference("bert")(**oracle_tasks.tokens(folder, TEXTS[1])).last_hidden_state[0]
     assert_close(load(folder).embed(TEXTS[1])[0], pool(rows) / pool(rows).norm())
     assert_close(load(folder, pooling="mean", normalize=False).embed(TEXTS[1])[0], rows.mean(0))
-    write_pooling(folder, ["Pooling", "Dense"], **stored)
-    with pytest.raises(RecipeError, match="Dense"):
+    write_pooling(folder, ["Pooling", "LSTM"], **stored)
+    with pytest.raises(RecipeError, match="LSTM"):
         load(folder)
 
 

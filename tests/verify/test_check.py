@@ -32,7 +32,7 @@ def test_a_sound_artifact_passes(family, keys, load):
 def test_a_new_encoder_task_gets_the_generic_cases(load):
     model = load("bert_masked")
     expected = verify(model, max_kl=0.1)
-    model.task = dataclasses.replace(model.task, name="tag")
+    model.task = dataclasses.replace(model.task, name="proofread")
     assert verify(model, max_kl=0.1) == expected and len(expected.cases) == 2
 
 

@@ -173,7 +173,7 @@ class Vocabulary:
         model = BPE(
             vocab, merges, unk_token=self._token("unknown"), fuse_unk=True, byte_fallback=True
         )
-        steps = [normalizers.Replace(" ", SPACE)]
+        steps: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
         undo = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._keys.get("add_space_prefix", bool, self._model == "llama"):
             steps.insert(0, normalizers.Prepend(SPACE))

@@ -149,7 +149,8 @@ def _packed(tensors: Tensors, name: str, layout: Layout) -> Matrix:
     bits = next((bits for bits in (4, 8) if ceil_div(inputs * bits, 32) == count), None)
     if bits is None or outputs != len(words):
         raise ValueError(f"it is packed as {list(words.shape)}, and is {[outputs, inputs]}")
-    middle, zeros = 1 << bits - 1, None
+    middle = 1 << (bits - 1)
+    zeros: Callable[[Array], Array] | None = None
     if (stored := tensors.pop(f"{name}_zero_point", None)) is not None:
         if stored.dtype == np.int32:
             _expect(

@@ -36,4 +36,4 @@ class DenseSteps:
 
 def _linear(vectors: Floats, weight: Floats) -> Floats:
     """A matrix product would round by the batch's size, and wake BLAS's threads."""
-    return np.vecdot(weight[:, None], vectors).T
+    return np.vecdot(weight[:, None], np.ascontiguousarray(vectors)).T

@@ -117,6 +117,20 @@ def test_packed_sequences_match_their_twin_and_their_solo_runs(isa, mask):
     assert np.array_equal(run(slice(18, 288)), ours[18:288])
 
 
+@pytest.mark.parametrize(
+    ("window", "ahead", "quantized"), [(None, None, False), (5, 4, False), (None, None, True)]
+)
+def test_a_relative_bias_and_a_centred_window_match_their_twin(isa, window, ahead, quantized):
+    lengths, bias = (1, 17, 270, 3), noise(5, 21, 4)
+    q, k, v = heads(sum(lengths), 4, 4, 12)
+    numbers = np.repeat(np.arange(4, dtype=np.int32), lengths)[:, None]
+    values = {"q": q, "k": k, "v": v, "sequences": numbers, "bias": bias}
+    options = {"window": window, "ahead": ahead, "quantized": quantized}
+    ours = run_op(isa, "attention", q.shape, values, head_dim=12, scale=0.3, **options)
+    theirs = twin(ops.attention, q, k, v, 12, 0.3, numbers, False, window, None, ahead, bias)
+    np.testing.assert_allclose(ours, theirs, atol=0.015 if quantized else 2e-5, rtol=0)
+
+
 def test_a_few_queries_over_other_keys_and_their_weights(isa):
     q, k, v = heads(300, 2, 2, 12)
     values, options = {"q": q[:5], "k": k}, {"head_dim": 12, "scale": 0.3}

@@ -60,6 +60,15 @@ def test_ops_that_move_numbers(isa):
         for rows in (49, 1):
             check(isa, kind, {"x": x, "y": noise(1, rows, 5)}, "x", "y")
     check(isa, "select_rows", {"x": x, "index": index}, "x", "index")
+    sequences = np.arange(49, dtype=np.int32)[:, None] // 20
+    check(
+        isa,
+        "mean_rows",
+        {"x": x, "sequences": sequences, "index": index},
+        "x",
+        "sequences",
+        "index",
+    )
     check(isa, "slice_rows", {"x": x}, "x", "start", "count", start=3, count=46)
     check(isa, "constant", {}, "table", table=x)
     for axis in (0, 1):
