@@ -10,7 +10,7 @@ NPU_VENV := $(VENV)-npu
 
 .PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install test-quantized
 .PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
-.PHONY: bench-encoders bench-serve bench-tools bench-scale bench-cuda true-shapes
+.PHONY: bench-encoders bench-diffusion bench-serve bench-tools bench-scale bench-cuda true-shapes
 
 install: $(VENV)/.built $(VENV)/.installed
 
@@ -29,7 +29,7 @@ $(VENV)/.tools:
 
 # Its extras, and the tools of the tests.
 $(VENV)/.installed: pyproject.toml | $(VENV)/.built
-	$(PIP_INSTALL) -e '.[dev,serve,schema,pdf,gguf,ray]'
+	$(PIP_INSTALL) -e '.[dev,serve,schema,pdf,gguf,diffusers,ray]'
 	touch $@
 
 # Chelsea the cat, by Stefan van der Walt (CC0), from scikit-image's data.
@@ -61,7 +61,7 @@ $(NPU_VENV)/.installed: $(VENV)/.installed
 	$(NPU_VENV)/bin/pip install -q --no-deps optimum-rbln==0.12.0
 	echo "import site; site.addsitedir('$$(echo $(abspath $(VENV))/lib/python*/site-packages)')" \
 		>$$(echo $(NPU_VENV)/lib/python*/site-packages)/borrowed.pth
-	$(NPU_VENV)/bin/pip install -q --no-warn-conflicts transformers==5.15.1 tokenizers==0.22.1 accelerate cloudpickle
+	$(NPU_VENV)/bin/pip install -q --no-warn-conflicts transformers==5.15.1 tokenizers==0.22.1 diffusers==0.38.0 accelerate cloudpickle
 	touch $@
 
 # The real optimum-rbln over that stand-in, and our prompts on its version of that.
@@ -151,6 +151,10 @@ bench-cores: install cat.jpg
 bench-encoders: install cat.jpg
 	$(BIN)/pip install -q onnx onnxruntime
 	$(BIN)/python -m benchmarks.encoders
+
+# A step of Stable Diffusion 1.5, against diffusers.
+bench-diffusion: install
+	$(BIN)/python -m benchmarks.diffusion
 
 # A steady client beside hostile requests; then against llama-server, and under a long mixed load.
 bench-serve: install

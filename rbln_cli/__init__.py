@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rbln_cli.tasks.retrieve import Retriever
     from rbln_cli.tasks.summarize import Summarizer
     from rbln_cli.tasks.tag import Tagger
+    from rbln_cli.tasks.text_to_image import ImageGenerator
 
 __all__ = [
     "Answerer",
@@ -48,6 +49,7 @@ __all__ = [
     "Embedder",
     "Encoded",
     "Forward",
+    "ImageGenerator",
     "MaskFiller",
     "Model",
     "Outcome",
@@ -118,6 +120,8 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
                 import rbln_cli.tasks.tag as module
             case "TextClassifier":
                 import rbln_cli.tasks.classify_text as module
+            case "ImageGenerator":
+                import rbln_cli.tasks.text_to_image as module
             case _:
                 raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(module, name)

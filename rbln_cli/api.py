@@ -84,8 +84,8 @@ def load_artifact(
     artifact: Artifact, options: RuntimeOptions, progress: Progress
 ) -> LoadedModel[Any]:
     model = task_of(artifact).model_class(artifact, options, progress)
-    if model.adapters.merged:
-        progress.note(f"Adapter '{model.adapters.merged}' is merged into it, and always on")
+    for name in model.adapters.all_merged:
+        progress.note(f"Adapter '{name}' is merged into it, and always on")
     for caveat in (*artifact.manifest.caveats, *model.runner.describe().get("warnings", ())):
         if progress is SILENT:
             warnings.warn(caveat, stacklevel=3)

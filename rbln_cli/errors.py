@@ -39,11 +39,13 @@ def listing(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(found[:most]) + rest
 
 
-def require_extra(extra: str, purpose: str, *modules: str) -> None:
+def require_extra(
+    extra: str, purpose: str, *modules: str, error: type[RblnError] = RequestError
+) -> None:
     from importlib.util import find_spec
 
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise RequestError(
+        raise error(
             f"{purpose} needs the extra '{extra}', and {listing(missing)} is not installed; in "
             f"rbln's folder, run: pip install '.[{extra}]'"
         )

@@ -64,6 +64,9 @@ class ModelName(NamedTuple):
             "target": recipe.target,
             "bits" if isinstance(weights, float) else "weights": weights,
             "vision_tower": tower and tower.weights,
+            "variant": recipe.variant,
+            "image_size": recipe.image_size and "{} by {}".format(*recipe.image_size),
+            "steps": recipe.generation and recipe.generation.steps,
             "max_seq_len": recipe.max_seq_len,
             "batch_size": recipe.batch_size,
             "max_image_tokens": recipe.max_image_tokens,
@@ -78,7 +81,9 @@ def parse(ref: str | os.PathLike[str]) -> ModelName | None:
     given, path = os.fspath(ref), user_path(ref, RecipeError)
     if path.exists():
         is_ours = (path / MANIFEST).exists() or (path / VENDOR_CONFIG).exists()
-        is_checkpoint = (path / "config.json").is_file() or any(path.glob("*.gguf"))
+        is_checkpoint = any(
+            any(path.glob(name)) for name in ("config.json", "model_index.json", "*.gguf")
+        )
         is_checkpoint |= path.suffix.lower() == ".gguf"
         return ModelName(given, local_path(path)) if is_checkpoint and not is_ours else None
     repo, _, revision = given.removeprefix("https://huggingface.co/").partition("@")

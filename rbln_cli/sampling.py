@@ -13,7 +13,9 @@ from msgspec import Meta, Struct
 from rbln_cli.errors import RequestError
 from rbln_cli.textfile import parse_json
 
-MAX_LOGPROBS, MAX_BIASES = 1 << 20, 1024
+MAX_LOGPROBS, MAX_BIASES, MAX_STEPS = 1 << 20, 1024, 1000
+Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+GuidanceScale = Annotated[float, Meta(ge=0, le=1000)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 TokenId = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]  # as a key of JSON
 
@@ -147,6 +149,7 @@ CHAT_KEYS = (  # which a summary refuses
     *("presence_penalty", "frequency_penalty", "logit_bias"),
     *("think", "chat_template_kwargs", "keep_special_tokens"),
 )
+DENOISING_KEYS = ("steps", "guidance_scale", "negative_prompt")  # of the task text-to-image
 SETTING_TYPES = {field.name: field.type for field in msgspec.structs.fields(Search)}
 _MAPPINGS = ("logit_bias", "chat_template_kwargs")
 
@@ -160,11 +163,15 @@ def parse_setting(key: str, value: Any) -> Any:
         value = parse_json(value, key, RequestError)
     elif key in _MAPPINGS and isinstance(value, Mapping):
         value = {str(name): item for name, item in value.items()}
-    elif hasattr(value, "item"):  # a numpy or torch scalar
-        value = value.item()
+    return parse_value(SETTING_TYPES[key], key, value)
+
+
+def parse_value(kind: Any, key: str, value: Any) -> Any:
     try:
-        return msgspec.convert(value, SETTING_TYPES[key], strict=False)
-    except msgspec.ValidationError as error:
+        if hasattr(value, "item"):  # a numpy or torch scalar
+            value = value.item()
+        return msgspec.convert(value, kind, strict=False)
+    except ValueError as error:
         raise RequestError(f"{key} cannot be {value!r:.200}: {explain(error)}") from None
 
 
@@ -191,7 +198,7 @@ def template_variables(*layers: Sampling) -> dict[str, Any]:
     return variables
 
 
-def explain(fault: msgspec.ValidationError) -> str:
+def explain(fault: ValueError) -> str:
     """msgspec's message, in words that suit someone who wrote YAML, JSON or a flag."""
     message = str(fault).split(" - at ")[0].split(", got")[0].replace(" | null", "")
     for name, words in (

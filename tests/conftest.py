@@ -72,6 +72,14 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda family: tiny.save(family, tmp_path_factory.mktemp(family)))
 
 
+@pytest.fixture(scope="session")
+def pipeline(tmp_path_factory):
+    """A tiny diffusers pipeline's shared folder."""
+    from tests.diffusion import pipelines
+
+    return functools.cache(lambda name: pipelines.save(name, tmp_path_factory.mktemp(name)))
+
+
 @pytest.fixture
 def own_checkpoint(checkpoint, tmp_path):
     return lambda family: Path(shutil.copytree(checkpoint(family), tmp_path / family))

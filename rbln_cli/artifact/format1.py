@@ -13,7 +13,7 @@ from rbln_cli.graph import Graph, Op
 # What format 1 lacks: whole kinds of op, and operands of the kinds that it has.
 _NEWER_KINDS = {
     *("lookup", "mask_rows", "scale", "clamp", "merge_rows", "slice_heads"),
-    *("causal_convolution", "gated_delta", "experts", "mean_rows"),
+    *("causal_convolution", "gated_delta", "experts", "mean_rows", "group_norm"),
 }
 _NEWER_SETTINGS = {
     *("presence_penalty", "frequency_penalty", "logit_bias"),
@@ -21,6 +21,7 @@ _NEWER_SETTINGS = {
 }
 _NEWER_OPERANDS = {
     "add_positions": {"factors", "stride"},
+    "convolution": {"residual"},
     "rotary_angles": {"scale"},
     "rotary": {"head_dim", "start"},
     "attention": {"ahead", "bias"},
@@ -38,6 +39,7 @@ def needed_version(manifest: Manifest, graphs: Iterable[Graph] = ()) -> int:
         or (embedding.prefix and not embedding.include_prompt)
         or embedding.dense
         or manifest.classes
+        or manifest.diffusion
         or (manifest.text and manifest.text.padding_id is not None)
         or any(adapter.has_chat_format for adapter in manifest.adapters.values())
         or any(module.budget for module in manifest.modules.values())

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from rbln_cli.graph import Count, Index, Offset
+from rbln_cli.sampling import MAX_STEPS
 from rbln_cli.units import parse_budget
 from rbln_cli.version import __version__
 
@@ -18,11 +19,13 @@ VENDOR_CONFIG = "rbln_config.json"
 WEIGHTS = "weights.safetensors"
 DENSE = "dense.safetensors"
 MIXED = "mixed"
+SCHEDULER = "scheduler/scheduler_config.json"
 
 MatrixFormat = Literal[
     "int4", "int5", "int4+int2", "int6", "int4+int4", "int8", "bfloat16", "float16", "float32"
 ]
 Activation = Literal["identity", "tanh", "sigmoid", "relu", "gelu", "silu", "softmax"]
+EvenSize = Annotated[int, Meta(ge=4, le=1 << 14, multiple_of=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 
@@ -213,6 +216,75 @@ class Classes(Strict, frozen=True, kw_only=True):
     prefix: str = ""  # of a query
 
 
+class PromptEncoder(Strict, frozen=True, kw_only=True):
+    """One of a pipeline's text encoders."""
+
+    vocab_size: Count
+    hidden_size: Count
+    pooled_size: Count | None  # if it also gives one row for the whole prompt
+    end_token_id: Index | None  # the token whose row that is; None: the highest id
+
+
+class Diffusion(Strict, frozen=True, kw_only=True):
+    """A pipeline: its text encoders' rows steer a UNet, whose latents a VAE turns into pixels."""
+
+    latent_channels: Count
+    latent_size: tuple[Count, Count]
+    vae_scale: Count  # the pixels along a side of one latent
+    scaling_factor: Annotated[float, Meta(gt=0)]  # the UNet's latents are the VAE's, times this
+    latents_mean: tuple[float, ...] | None  # for each channel, if they are normalised first
+    latents_std: tuple[float, ...] | None
+    text_encoders: Annotated[dict[str, PromptEncoder], Meta(min_length=1)]  # by role
+    prompt_tokens: Count
+    zeros_for_no_prompt: bool  # whether no negative prompt is zeros, or else an empty text
+    # The widths of sinusoidal embeddings: of the timestep, of the guidance scale if the UNet was
+    # distilled to take it, and of each of `time_ids` if it takes those.
+    timestep_size: EvenSize
+    guidance_size: EvenSize | None
+    side_size: EvenSize | None
+    steps: Annotated[int, Meta(ge=1, le=MAX_STEPS)]  # this and the next are a request's defaults
+    guidance_scale: float
+
+    @property
+    def roles(self) -> list[str]:
+        return [*self.text_encoders, "unet", "vae"]
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.latent_size[0] * self.vae_scale, self.latent_size[1] * self.vae_scale
+
+    @property
+    def is_xl(self) -> bool:
+        return self.side_size is not None
+
+    @property
+    def time_ids(self) -> list[int]:
+        """What XL is told of the image: its original size, the corner of its crop, and its size."""
+        return [*self.image_size, 0, 0, *self.image_size]
+
+    @property
+    def prompt_width(self) -> int:
+        return sum(encoder.hidden_size for encoder in self.text_encoders.values())
+
+    @property
+    def pooled_size(self) -> int | None:
+        return [*self.text_encoders.values()][-1].pooled_size
+
+    def is_guided(self, guidance_scale: float) -> bool:
+        """Whether each step runs the UNet for a negative prompt too."""
+        return guidance_scale > 1 and not self.guidance_size
+
+    def __post_init__(self) -> None:
+        if any(
+            len(each) != self.latent_channels
+            for each in (self.latents_mean, self.latents_std)
+            if each
+        ):
+            raise ValueError("the latents' mean or deviation lacks a channel")
+        if self.is_xl != bool(self.pooled_size):
+            raise ValueError("XL, and nothing else, has a pooled prompt")
+
+
 class Adapter(Strict, frozen=True, kw_only=True):
     path: str
     scaling_factor: float
@@ -232,7 +304,7 @@ class Manifest(Strict, frozen=True, kw_only=True):
     dtype: str
     recipe: dict[str, Any] = {}  # see recipe_keys.py
     source: Provenance = Provenance()
-    modules: dict[str, Module]  # by role: decoder, text, vision
+    modules: dict[str, Module]  # by role: decoder, text, vision, or those of a pipeline
     # Maps the prefixes of tensor names in checkpoints and adapters to ours.
     prefixes: dict[str, str]
     decoder: Decoder | None = None
@@ -240,12 +312,23 @@ class Manifest(Strict, frozen=True, kw_only=True):
     vision: Vision | None = None
     embedding: Embedding | None = None
     classes: Classes | None = None
+    diffusion: Diffusion | None = None
     adapters: dict[str, Adapter] = {}
     caveats: list[str] = []  # how it differs from its checkpoint; each is noted at every load
     files: dict[str, File] = {}
 
+    @property
+    def runner(self) -> Literal["engine", "seq2seq", "encoder", "diffuser"]:
+        """Which interface of engine/protocols.py every target runs it through."""
+        if self.diffusion:
+            return "diffuser"
+        if self.decoder:
+            return "seq2seq" if self.text else "engine"
+        return "encoder"
+
     def __post_init__(self) -> None:
         described = {role for role in ("decoder", "text", "vision") if getattr(self, role)}
+        described.update(self.diffusion.roles if self.diffusion else ())
         if not described or described != self.modules.keys():
             raise ValueError(f"its modules {sorted(self.modules)} are not those that it describes")
 

@@ -12,6 +12,7 @@ DEFAULT_BUDGET = "90%"
 # Measured by benchmarks/memory.py: the interpreter with its libraries, and a loaded tokenizer.
 PROCESS_BYTES = 68 << 20
 TOKENIZER_BYTES_PER_TOKEN = 400
+SCHEDULER_BYTES = 350 << 20  # a pipeline's, which needs diffusers and torch
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class MemoryPlan:
     def shortfall(self) -> str | None:
         if self.total_bytes <= self.budget_bytes:
             return None
+        if not self.pools:
+            return (
+                f"the model needs {format_bytes(self.total_bytes)}, and {self.budget_name} allows "
+                f"{format_bytes(self.budget_bytes)}; lower image_size, max_seq_len or batch_size, "
+                "or quantize"
+            )
         blocks = "state_snapshots" if self.parts.get("states") else "kvcache_num_blocks"
         return (
             f"the model needs {format_bytes(self.total_bytes)} with a KV cache of "
@@ -121,6 +128,8 @@ def plan_memory(
         "process": PROCESS_BYTES + TOKENIZER_BYTES_PER_TOKEN * vocab_size,
         "kv_cache": 0,
     }
+    if manifest.diffusion:
+        parts["process"] += SCHEDULER_BYTES
     if decoder and text:
         slots = text.batch_size * source_block_size(text)
         parts["kv_cache"] = slots * _slot_bytes(decoder, _caches(decoder, "cross"))

@@ -7,7 +7,9 @@ from typing import Any
 
 from msgspec import defstruct
 
-from rbln_cli.sampling import Search
+from rbln_cli.sampling import DENOISING_KEYS, Search
+
+COMPONENTS = ("text_encoder", "text_encoder_2", "unet", "vae")  # a pipeline's, each with a section
 
 
 def _section(keys: str, **sections: Any) -> Any:
@@ -24,13 +26,14 @@ _RECIPE = _section(
     image image_size interpolate_pos_encoding pooling normalize attn_impl kvcache_partition_len
     num_devices use_inputs_embeds use_attention_mask use_position_ids logits_to_keep phases
     model_input_names npu device device_map activate_profiler timeout rbln_config
-    max_image_tokens state_snapshots gguf_file""",
+    max_image_tokens state_snapshots gguf_file variant scheduler scheduler_config""",
+    **dict.fromkeys(COMPONENTS, _section("dtype batch_size", quantization=_QUANTIZATION)),
     quantization=_QUANTIZATION,
     vision_tower=_section("batch_size num_devices", quantization=_QUANTIZATION),
-    adapters=dict[str, _section("path scaling_factor")],  # type: ignore[misc]
+    adapters=dict[str, _section("path scaling_factor weight_name")],  # type: ignore[misc]
     lora_config=_section("max_lora_rank"),
-    generation=_section(" ".join(("system", *Search.__struct_fields__))),
-    bench=_section("prompt_tokens new_tokens batch_sizes depth repeats"),
+    generation=_section(" ".join(("system", *DENOISING_KEYS, *Search.__struct_fields__))),
+    bench=_section("prompt_tokens new_tokens batch_sizes depth steps repeats"),
 )
 # Decoding a manifest as this type looks at nothing but the keys of its recipe.
 RecipeKeys = defstruct("RecipeKeys", [("recipe", _RECIPE, None)])

@@ -3,10 +3,11 @@
 What happens inside a graph is checked by the executor that binds it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rbln_cli.artifact.manifest import MANIFEST, Decoder, Manifest, Patches, Text, Vision
+from rbln_cli.artifact.manifest import MANIFEST, Decoder, Diffusion, Manifest, Patches, Text, Vision
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.graph import Extent, Graph, decoder_graph
 from rbln_cli.graph.operands import CACHE_KINDS
@@ -26,9 +27,9 @@ class Signature:
 
 
 def signatures(
-    decoder: Decoder | None, text: Text | None, vision: Vision | None
+    decoder: Decoder | None, text: Text | None, vision: Vision | None, diffusion: Diffusion | None
 ) -> dict[str, Signature]:
-    by_role = {}
+    by_role = _pipeline(diffusion) if diffusion else {}
     if vision and vision.patches and decoder:
         by_role["vision"] = _patch_tower(vision.patches, vision.tokens_per_tile, decoder)
     elif vision:
@@ -54,6 +55,37 @@ def signatures(
 
 def _rows(count: int) -> dict[Extent, int]:
     return {"rows": count, "wanted": count}
+
+
+def _pipeline(diffusion: Diffusion) -> dict[str, Signature]:
+    """Every shape is fixed. A graph has the name of its role."""
+
+    def floats(rows: int, width: int) -> TensorSpec:
+        return TensorSpec(rows, width, "float32")
+
+    by_role, tokens = {}, diffusion.prompt_tokens
+    for role, encoder in diffusion.text_encoders.items():
+        inputs = dict.fromkeys(("input_ids", "position_ids", "sequence_ids"), TensorSpec(tokens))
+        outputs = {"prompt_embeds": floats(tokens, encoder.hidden_size)}
+        if encoder.pooled_size:
+            inputs["query_position"] = TensorSpec(1)
+            outputs["text_embeds"] = floats(1, encoder.pooled_size)
+        by_role[role] = Signature(inputs, outputs, {role: {}})
+    latents = floats(math.prod(diffusion.latent_size), diffusion.latent_channels)
+    inputs = {
+        "sample": latents,
+        "timestep_embeds": floats(1, diffusion.timestep_size),
+        "encoder_hidden_states": floats(tokens, diffusion.prompt_width),
+    }
+    if diffusion.guidance_size:
+        inputs["guidance_embeds"] = floats(1, diffusion.guidance_size)
+    if diffusion.side_size and diffusion.pooled_size:
+        width = diffusion.pooled_size + len(diffusion.time_ids) * diffusion.side_size
+        inputs["added_embeds"] = floats(1, width)
+    by_role["unet"] = Signature(inputs, {"sample": latents}, {"unet": {}})
+    pixels = floats(math.prod(diffusion.image_size), 3)
+    by_role["vae"] = Signature({"z": latents}, {"sample": pixels}, {"vae": {}})
+    return by_role
 
 
 def _patch_tower(patches: Patches, max_tokens: int, decoder: Decoder) -> Signature:
@@ -96,7 +128,9 @@ def _decoder(decoder: Decoder, encoder: Text | None) -> Signature:
 
 def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
     manifest, module = artifact.manifest, artifact.manifest.modules[role]
-    expected = signatures(manifest.decoder, manifest.text, manifest.vision)[role]
+    expected = signatures(manifest.decoder, manifest.text, manifest.vision, manifest.diffusion)[
+        role
+    ]
     graphs = artifact.graphs(module)
     if graphs.keys() != expected.capacities.keys():
         names = ", ".join(expected.capacities)

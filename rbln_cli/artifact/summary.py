@@ -88,6 +88,10 @@ def describe_input(manifest: Manifest) -> Record:
             record["prompt_names"] = [
                 name for name, text in (embedding.prompts or {}).items() if text
             ]
+    if diffusion := manifest.diffusion:
+        record["image_size"] = list(diffusion.image_size)
+        record["prompt_tokens"] = diffusion.prompt_tokens
+        record.update(steps=diffusion.steps, guidance_scale=diffusion.guidance_scale)
     vision = manifest.vision
     if vision and vision.patches:
         record["max_image_tokens"] = vision.patches.default_tokens

@@ -24,6 +24,7 @@ Array = NDArray[Any]
 ALIGNMENT = 64  # a cache line, and the widest vector
 BFLOAT16 = np.dtype(np.uint16)
 FLOAT8 = np.dtype([("e4m3", np.uint8)])  # only a checkpoint holds these
+_METADATA = "__metadata__"
 _DTYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
@@ -51,18 +52,24 @@ def _header(buffer: Buffer) -> tuple[dict[str, msgspec.Raw], int]:
             raise ValueError("it is a Git LFS pointer")
         raise ValueError("it is cut short or not safetensors")
     header = msgspec.json.decode(buffer[8:start], type=dict[str, msgspec.Raw])
-    header.pop("__metadata__", None)
     return header, start
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with path.open("rb") as file:
+        header, _ = _header(map_file(file.fileno()))
+    return msgspec.json.decode(header.get(_METADATA, b"null"), type=dict[str, str] | None) or {}
 
 
 def tensor_names(path: Path) -> list[str]:
     with path.open("rb") as file:
-        return list(_header(map_file(file.fileno()))[0])
+        return [name for name in _header(map_file(file.fileno()))[0] if name != _METADATA]
 
 
 def view_tensors(buffer: Buffer) -> dict[str, Array]:
     """Read-only views of a file's tensors. Raises ValueError if it is damaged."""
     header, start = _header(buffer)
+    header.pop(_METADATA, None)
     tensors = {}
     for name, raw in header.items():
         entry = msgspec.json.decode(raw, type=_Entry)

@@ -67,6 +67,8 @@ class Result(Sample, frozen=True, kw_only=True):
 class Bench(ABC, Generic[ModelT]):
     """One case, ready to be timed repeatedly."""
 
+    result_class: type[Result] = Result
+
     def __init__(
         self,
         model: ModelT,
@@ -98,8 +100,8 @@ class Bench(ABC, Generic[ModelT]):
             rates = values(name)
             return (max(rates) - min(rates)) / 2 / statistics.median(rates) if rates else None
 
-        medians: Any = {name: median(values(name)) for name in Sample.__struct_fields__}
-        return Result(
+        medians: Any = {name: median(values(name)) for name in samples[0].__struct_fields__}
+        return self.result_class(
             **medians,
             **vars(self.case),
             image_tokens=self._image_tokens,

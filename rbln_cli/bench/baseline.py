@@ -11,7 +11,7 @@ from rbln_cli.bench.base import Result
 from rbln_cli.errors import RblnError
 from rbln_cli.textfile import read_json
 
-FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms")
+FIGURES = ("prefill_tokens_per_s", "decode_tokens_per_s", "vision_ms", "step_ms", "vae_ms")
 _SAVE_AGAIN = "run with the flags that made it, or save a new one with --json"
 
 
@@ -25,6 +25,9 @@ class _SavedResult(msgspec.Struct):
     prefill_tokens_per_s: float | None = None
     decode_tokens_per_s: float | None = None
     vision_ms: float | None = None
+    steps: int = 0
+    step_ms: float | None = None
+    vae_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Baseline:
 
     def _changes(self, case: str, saved: _SavedResult, result: Result) -> Iterator[Change]:
         for figure in FIGURES:
-            before, now = getattr(saved, figure), getattr(result, figure)
+            before, now = getattr(saved, figure), getattr(result, figure, None)
             if now and not before:
                 raise RblnError(f"{self._path} has no {figure} for {case}; {_SAVE_AGAIN}")
             if before and not (now and math.isfinite(now)):
@@ -86,6 +89,7 @@ def describe_case(result: Result | _SavedResult) -> str:
         "prompt": result.prompt_tokens,
         "new": result.new_tokens,
         "depth": result.depth,
+        "steps": getattr(result, "steps", 0),
         "image tokens": result.image_tokens,
         "adapter": result.adapter,
     }

@@ -38,7 +38,7 @@ def _label(event: OpEvent) -> str:
     """Linears are told apart by their weight, whichever layer they are in."""
     if event.op.kind != "linear":
         return event.op.kind
-    return "linear " + re.sub(r"^.*\.\d+\.|\.weight$", "", event.op.tensors["weight"])
+    return "linear " + re.sub(r"^.*\.[\d+]+\.(?=.*\.)|\.weight$", "", event.op.tensors["weight"])
 
 
 def by_op(events: Sequence[OpEvent]) -> list[dict[str, Any]]:

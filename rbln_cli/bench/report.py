@@ -6,12 +6,14 @@ from typing import Any
 import msgspec
 
 from rbln_cli import platform
-from rbln_cli.bench import chat, encoders
+from rbln_cli.bench import chat, encoders, pipelines
 from rbln_cli.bench.base import Bench, Case, Result, Sweep, median
+from rbln_cli.errors import RblnError
 from rbln_cli.prompt.images.loading import ImageInput
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.chat import Model
+from rbln_cli.tasks.text_to_image import ImageGenerator
 from rbln_cli.version import __version__
 
 REPEATS = 3
@@ -25,6 +27,10 @@ class Report(msgspec.Struct, frozen=True):
 def plan_cases(model: LoadedModel[Any], flags: Sweep) -> list[Case]:
     """Flags override the recipe's `bench:`."""
     sweep = model.manifest.recipe.get("bench", {}) | {k: v for k, v in flags.items() if v}
+    if isinstance(model, ImageGenerator):
+        return pipelines.plan_cases(model, sweep)
+    if sweep.get("steps"):
+        raise RblnError(f"--steps does not suit the task {model.task.name}; drop it")
     if isinstance(model, EncoderModel):
         return encoders.plan_cases(model, sweep)
     assert isinstance(model, Model)
@@ -38,6 +44,8 @@ def prepare(
     adapter: str | None,
 ) -> list[Bench[Any]]:
     bench_class: Any = encoders.EncoderBench if isinstance(model, EncoderModel) else chat.ChatBench
+    if isinstance(model, ImageGenerator):
+        bench_class = pipelines.ImageBench
     return [bench_class(model, case, images, adapter) for case in cases]
 
 

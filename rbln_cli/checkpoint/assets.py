@@ -46,7 +46,7 @@ def collect(source: Source, config: Any, recipe: Recipe, model: TorchModel) -> d
     if not (model.decoder or model.text):
         return files
     if any(source.has(name) for name in TOKENIZER_FILES):
-        files |= _tokenizer_files(source, vision)
+        files |= tokenizer_files(source, vision)
     chat = chat_format.read(source, has_processor=bool(vision))
     templates = {chat_format.TEMPLATE: chat.template, chat_format.TOOL_TEMPLATE: chat.tool_template}
     for name, template in templates.items():
@@ -77,7 +77,7 @@ def stored_generation_config(source: Source, config: Any) -> dict[str, Any]:
     return stored
 
 
-def _tokenizer_files(source: Source, vision: Vision | None) -> dict[str, str]:
+def tokenizer_files(source: Source, vision: Vision | None = None) -> dict[str, str]:
     """A tokenizer class may rebuild parts of tokenizer.json, so we keep what it built."""
     from tokenizers import AddedToken
     from transformers import AutoTokenizer

@@ -66,13 +66,16 @@ def findings(
             f"The checkpoint is a {stored['architectures'][0]}, and its head is left out: this "
             "artifact does not give what it was trained to give"
         )
-    key_notes = [
+    return caveats, [*model.notes, *_file_notes(recipe, source, model), *unknown_key_notes(unknown)]
+
+
+def unknown_key_notes(by_file: Mapping[str, list[str]]) -> list[str]:
+    return [
         f"{file} has {listing(keys, 10)}, which rbln does not know and ignores; `rbln verify` "
         "shows whether the answers still match"
-        for file, keys in unknown.items()
+        for file, keys in by_file.items()
         if keys
     ]
-    return caveats, [*model.notes, *_file_notes(recipe, source, model), *key_notes]
 
 
 def _check_generation(

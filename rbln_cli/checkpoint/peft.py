@@ -120,7 +120,7 @@ def read_lora(
     def refuse(cause: str) -> RblnError:
         return RblnError(f"adapter '{name}' {cause}")
 
-    if cause := _unsupported(config, tensors):
+    if cause := unsupported_config(config) or _unsupported_tensors(config, tensors):
         raise refuse(f"{cause}; {MERGE}")
     if not tensors:
         raise refuse("has no tensors; save it again")
@@ -145,8 +145,7 @@ def read_lora(
             raise refuse(f"needs exactly one lora_A and one lora_B for {module}; save it again")
         try:
             rank = int(_for_module(config, "rank_pattern", module, config.get("r", 8)))
-            alpha = float(_for_module(config, "alpha_pattern", module, config.get("lora_alpha", 8)))
-            scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+            scale = lora_scale(config, module, rank)
         except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
             raise refuse(f"has a bad rank, alpha or pattern in {CONFIG}: {error}") from None
         if (shape := shapes[layer]) is None:
@@ -172,8 +171,13 @@ def read_lora(
     return Lora(updates, name, notes=notes)
 
 
-def _unsupported(config: dict[str, Any], tensors: dict[str, Array]) -> str | None:
-    """Says why an adapter is more than a plain LoRA, if it is."""
+def lora_scale(config: dict[str, Any], module: str, rank: int) -> float:
+    alpha = float(_for_module(config, "alpha_pattern", module, config.get("lora_alpha", 8)))
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def unsupported_config(config: dict[str, Any]) -> str | None:
+    """Says why an adapter is more than a plain LoRA, if its config shows that."""
     if config.get("peft_type", "LORA") != "LORA":
         return f"is {config['peft_type']}, and only LORA is supported"
     if options := [option for option in UNSUPPORTED if config.get(option)]:
@@ -189,6 +193,10 @@ def _unsupported(config: dict[str, Any], tensors: dict[str, Array]) -> str | Non
             f"has init_lora_weights '{init}', which is not known to leave the base weights as "
             "they are"
         )
+    return None
+
+
+def _unsupported_tensors(config: dict[str, Any], tensors: dict[str, Array]) -> str | None:
     if others := [key for key in tensors if not _LORA_MATRIX.fullmatch(key)]:
         kind = "modules_to_save" if config.get("modules_to_save") else "not LoRA matrices"
         return f"has tensors that cannot be applied ({kind}): {listing(others)}"

@@ -13,6 +13,7 @@ from rbln_cli.artifact import lora
 from rbln_cli.artifact.tensors import Array, open_tensors
 from rbln_cli.checkpoint import peft
 from rbln_cli.checkpoint.files import TextFiles
+from rbln_cli.checkpoint.pipeline.lora import fetch_lora
 from rbln_cli.checkpoint.quantized.layouts import GPTQ_FILE, MODELOPT_FILE, Layout, find_layout
 from rbln_cli.checkpoint.quantized.widen import widen
 from rbln_cli.errors import RecipeError
@@ -99,8 +100,13 @@ class Source(TextFiles):
 
     def stored_tensors(self) -> dict[str, Any]:
         """By the checkpoint's names. One that is quantized is widened as it is read."""
+        tensors = self.read_shards(self._checked_weight_files())
+        return widen(tensors, self.layout, self.name) if self.layout else tensors
+
+    def read_shards(self, files: list[str], folder: str = "") -> dict[str, Array]:
+        """`files` are one model's, in `folder`, with their index if they have one."""
         tensors: dict[str, Array] = {}
-        for file in self._shards():
+        for file in self._indexed(files, folder):
             try:
                 shard = open_tensors(self.path / file)
             except (OSError, ValueError) as error:
@@ -113,9 +119,12 @@ class Source(TextFiles):
                     "again into an empty folder"
                 )
             tensors |= shard
-        return widen(tensors, self.layout, self.name) if self.layout else tensors
+        return tensors
 
-    def _shards(self) -> list[str]:
+    def check_weight_files(self) -> None:
+        """Refuses a choice of weights that the list of files shows to be wrong."""
+
+    def _checked_weight_files(self) -> list[str]:
         files = self.weight_files
         if not files:
             raise RecipeError(
@@ -128,10 +137,14 @@ class Source(TextFiles):
                 f"{self.name}'s config.json names its weights with transformers_weights, which is "
                 "not supported; load it with transformers and save it again into an empty folder"
             )
+        return files
+
+    def _indexed(self, files: list[str], folder: str) -> list[str]:
         index = next((name for name in files if name.endswith(".json")), None)
         if index is None:
             return files
-        shards = sorted(set(self.json(index).get("weight_map", {}).values()))
+        listed = set(self.json(index).get("weight_map", {}).values())
+        shards = sorted(f"{folder}/{name}".lstrip("/") for name in listed)
         if absent := [name for name in shards if name not in files]:
             raise RecipeError(f"{self.name} lacks {errors.listing(absent)}, which {index} lists")
         return shards
@@ -221,11 +234,16 @@ def find_source(recipe: Recipe, progress: Progress = SILENT) -> Source:
         recipe.gguf_file,
         recipe.task,
         progress,
+        recipe.variant,
     )
 
 
 def open_source(
-    location: hub.Location, gguf_file: str | None, task: str | None, progress: Progress
+    location: hub.Location,
+    gguf_file: str | None,
+    task: str | None,
+    progress: Progress,
+    variant: str | None = None,
 ) -> Source:
     name, path = location.name, Path(location.name)
     if path.is_absolute() and is_gguf(name) and not path.is_dir():
@@ -233,6 +251,13 @@ def open_source(
             raise hub.UnreachableError(f"{path} does not exist")
         location, gguf_file = hub.Location(str(path.parent)), path.name
     listing = hub.list_files(location, progress)
+    if "model_index.json" in listing.names and not gguf_file:
+        from rbln_cli.checkpoint.pipeline.source import PipelineSource, is_settings
+
+        folder = _download(listing, list(filter(is_settings, listing.names)), progress)
+        return PipelineSource(name, folder, task, listing, variant)
+    if variant:
+        raise RecipeError(f"variant is for a diffusers pipeline, and {name} is not one; remove it")
     if gguf_file := gguf_file or _only_gguf(name, listing.names):
         from rbln_cli.checkpoint.gguf.source import GgufSource
 
@@ -263,6 +288,7 @@ def _only_gguf(model: str, names: list[str]) -> str | None:
 def fetch_weights(source: Source, progress: Progress = SILENT) -> Source:
     """The same checkpoint, at the same commit, with its weight files too."""
     assert source.listing
+    source.check_weight_files()
     weights = source.weight_files
     if isinstance(source.listing, hub.Repository):
         source.listing.announce(weights, progress)
@@ -282,8 +308,15 @@ def _download(listing: hub.Listing, names: list[str], progress: Progress) -> hub
     return folder
 
 
-def find_adapters(recipe: Recipe, progress: Progress = SILENT) -> dict[str, Path]:
-    return {
-        name: peft.fetch_adapter(_location(recipe, adapter.path), progress)
-        for name, adapter in recipe.adapters.items()
-    }
+def find_adapters(recipe: Recipe, task: str, progress: Progress = SILENT) -> dict[str, Path]:
+    """Each one's PEFT folder or, for a pipeline, its file."""
+    found = {}
+    for name, adapter in recipe.adapters.items():
+        location = _location(recipe, adapter.path)
+        if task == "text-to-image":
+            found[name] = fetch_lora(location, adapter.weight_name, progress)
+        elif adapter.weight_name:
+            raise RecipeError(f"adapters.{name}.weight_name is for a pipeline's LoRA; remove it")
+        else:
+            found[name] = peft.fetch_adapter(location, progress)
+    return found

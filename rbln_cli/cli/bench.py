@@ -36,6 +36,9 @@ def bench(
     depth: Annotated[
         str | None, option("Tokens already in the context. Default: 0.", metavar="N,...")
     ] = None,
+    steps: Annotated[
+        str | None, option("text-to-image: steps. Default: up to 4.", metavar="N,...")
+    ] = None,
     image: options.Images = None,
     adapter: options.Adapter = None,
     repeats: Annotated[
@@ -76,6 +79,7 @@ def bench(
         ("new_tokens", new_tokens),
         ("batch_sizes", batch_sizes),
         ("depth", depth),
+        ("steps", steps),
     ):
         if text is not None:
             flag = "--" + key.replace("_", "-")
@@ -161,17 +165,30 @@ def _print_report(report: "Report", ops: list[dict[str, Any]]) -> None:
     def rate(value: float | None, spread: float | None) -> str:
         return f"{value:,.1f} +/-{spread:.0%}" if value else ""
 
+    def milliseconds(value: float | None) -> str:
+        return f"{value:,.1f} ms" if value else ""
+
     bandwidth = report.machine["memory_bandwidth_bytes_per_s"]
     suffix = f"; memory reads at {bandwidth / 1e9:.1f} GB/s" if bandwidth else ""
     print(f"{escape_controls(_machine(report))}{suffix}\n")
     first = "First token" if any(r.new_tokens for r in report.results) else "Time"
     header = ["Batch", "Depth", "Prompt", "New", "Vision", first, "Per token", "Inputs/s"]
-    header += ["Prefill tok/s", "Decode tok/s", "Of bandwidth", "Peak memory"]
+    header += [
+        "Steps",
+        "Per step",
+        "VAE",
+        "Prefill tok/s",
+        "Decode tok/s",
+        "Of bandwidth",
+        "Peak memory",
+    ]
     rows = [
         (
             *(r.batch_size, r.depth or "", r.prompt_tokens or "", r.new_tokens or ""),
-            *(f"{ms:,.1f} ms" if ms else "" for ms in (r.vision_ms, r.ttft_ms, r.tpot_ms)),
+            *map(milliseconds, (r.vision_ms, r.ttft_ms, r.tpot_ms)),
             f"{r.inputs_per_s:,.2f}" if r.inputs_per_s else "",
+            getattr(r, "steps", ""),
+            *(milliseconds(getattr(r, name, None)) for name in ("step_ms", "vae_ms")),
             rate(r.prefill_tokens_per_s, r.prefill_spread),
             rate(r.decode_tokens_per_s, r.decode_spread),
             f"{r.bandwidth_share:.0%}" if r.bandwidth_share else "",

@@ -106,6 +106,9 @@ def print_summary(summary: dict[str, Any]) -> None:
     facts["Prompts"] = ", ".join(inputs.get("prompt_names", ()))
     if "image_size" in inputs:
         facts["Images"] = "{} high by {} wide".format(*inputs["image_size"])
+    if "steps" in inputs:
+        facts["Prompt"] = f"up to {inputs['prompt_tokens']} tokens"
+        facts["Steps"] = f"{inputs['steps']}, at a guidance scale of {inputs['guidance_scale']:g}"
     if "max_image_tokens" in inputs:
         facts["Images"] = (
             f"any shape, in at most {inputs['max_image_tokens']} tokens of "

@@ -69,6 +69,13 @@ def run(
     dimensions: Annotated[
         int | None, option("embed: keep the first N numbers of each vector.", metavar="N")
     ] = None,
+    negative_prompt: Annotated[
+        str | None, option("text-to-image: what to steer away from.", metavar="TEXT")
+    ] = None,
+    steps: Annotated[int | None, option("text-to-image: steps of denoising.", metavar="N")] = None,
+    guidance_scale: Annotated[
+        float | None, option("text-to-image: how closely to follow the prompt.", metavar="X")
+    ] = None,
     truncate: Annotated[
         bool, option("Other tasks: cut a text that is too long.", "--truncate")
     ] = False,
@@ -109,7 +116,7 @@ def run(
 
     On a terminal and without -p, this is a chat. Off a terminal, the prompt is standard input.
     Sampling follows the flags, then the recipe, then the checkpoint. An artifact with another task
-    than chat takes --text, --file or --image.
+    than chat takes -p, --text, --file or --image.
     """
     from rbln_cli import api, platform
     from rbln_cli.cli.common import attachments, stdin
@@ -132,6 +139,9 @@ def run(
         context=context,
         prompt_name=prompt_name,
         dimensions=dimensions,
+        negative_prompt=negative_prompt,
+        steps=steps,
+        guidance_scale=guidance_scale,
         raw=raw or None,
         system=system,
         adapter=adapter,
@@ -215,7 +225,7 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 def _check_flags(task: "Task", given: list[str], ref: str | None) -> None:
     known = {*task.fields, "adapter", "pages", "show_prompt" if task.name == "chat" else "truncate"}
-    if known & {"prompt", "text"}:
+    if known & {"files", "text", "context"}:
         known.add("file")
     for key in given:
         if key not in known:

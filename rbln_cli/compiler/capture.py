@@ -1,6 +1,7 @@
 """Traces a module with torch.fx, on meta tensors, into nodes that the passes can rewrite."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +23,11 @@ class Weight:
     shape: tuple[int, ...]
     sensitivity: Sensitivity
     axes: tuple[int, ...] | None = None  # the permutation that gives [outputs..., inputs...]
+    first_row: int | None = None  # if it is only as many rows of its tensor as `shape` says
+
+    def of(self, tensors: Mapping[str, Array]) -> Array:
+        tensor, first = tensors[self.name], self.first_row
+        return tensor if first is None else tensor[first : first + self.shape[0]]
 
 
 @dataclass(eq=False)
@@ -99,6 +105,9 @@ def capture(module: nn.Module, role: str, inputs: dict[str, TensorSpec]) -> Trac
             if step.target is ops.slice_columns:
                 x = arguments["x"]
                 operands[step] = View(x.node, x.start + arguments["start"], arguments["count"])
+            elif step.target is ops.slice_rows and isinstance(arguments["x"], Weight):
+                shape = tuple(examples[step].shape)
+                operands[step] = replace(arguments["x"], shape=shape, first_row=arguments["start"])
             else:
                 trace.nodes.append(_node(step.target.__name__, arguments, examples[step]))
                 operands[step] = trace.nodes[-1].whole()

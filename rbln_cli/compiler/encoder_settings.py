@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from rbln_cli.artifact.manifest import Classes, Embedding, Text
+from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.checkpoint import sentence_transformers
 from rbln_cli.checkpoint.assets import image_settings, stored_generation_config
 from rbln_cli.checkpoint.audit import is_chat
@@ -18,7 +19,7 @@ from rbln_cli.models.family import PatchEncoder, TorchModel
 from rbln_cli.prompt.images.processors import make_image_processor
 from rbln_cli.prompt.images.processors.base import PatchProcessor, final_size
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.sampling import CHAT_KEYS, SEARCH_KEYS
+from rbln_cli.sampling import CHAT_KEYS, DENOISING_KEYS, SEARCH_KEYS
 
 # Tokens in an encoder's step. On a CPU, more would push its activations out of the caches.
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
@@ -107,6 +108,9 @@ def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
     chat_keys = [key for key in CHAT_KEYS if getattr(recipe.generation, key, None) is not None]
     if model.decoder and model.text and chat_keys:
         errors.append(f"generation.{chat_keys[0]} is for the task chat; remove it")
+    for key in DENOISING_KEYS:
+        if getattr(recipe.generation, key, None) is not None:
+            errors.append(f"generation.{key} is for the task text-to-image; remove it")
     if model.decoder and len(recipe.buckets or ()) > 1:
         length = recipe.max_seq_len
         errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")
@@ -125,12 +129,17 @@ def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
 
 def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
     """The recipe's keys that concern a part which this model lacks."""
-    parts = {
-        ("image", "vision_tower", "image_size", "interpolate_pos_encoding"): model.vision,
+    is_pipeline = "unet" in model.roles
+    parts: dict[tuple[str, ...], object] = {
+        ("image", "vision_tower", "interpolate_pos_encoding"): model.vision,
+        ("image_size",): model.vision or is_pipeline,
+        ("scheduler", "scheduler_config"): is_pipeline,
+        ("batch_size", "prefill_chunk_size"): not is_pipeline,
+        **{(role,): role in model.roles for role in COMPONENTS},
         ("max_image_tokens",): isinstance(model.vision, PatchEncoder),
         ("state_snapshots",): model.decoder and not model.text,
         ("max_seq_len",): model.text or model.decoder,
-        ("generation",): model.decoder,
+        ("generation",): model.decoder or is_pipeline,
         ("enc_max_seq_len", "dec_max_seq_len"): model.text and model.decoder,
         ("pooling",): model.text and model.embedding,
         ("normalize",): model.embedding,

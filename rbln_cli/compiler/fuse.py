@@ -84,7 +84,7 @@ def _fold_residual(node: Node, absorbable: Absorbable) -> list[Node]:
         return []
     residual = node.inputs["x"]
     update = absorbable(node.inputs["y"])
-    if not update or update.kind not in ("linear", "rms_norm", "layer_norm"):
+    if not update or update.kind not in ("linear", "convolution", "rms_norm", "layer_norm"):
         return []
     if "residual" in update.inputs or (update.rows, update.width) != (node.rows, node.width):
         return []

@@ -56,7 +56,7 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
     decoder = settings.decoder_settings(recipe, source, model, base.text, dtype)
     batched = decoder or base.text  # a vision tower has no batch size
     batch_size = batched.batch_size if batched else 1
-    by_role = signatures(decoder, base.text, base.vision)
+    by_role = signatures(decoder, base.text, base.vision, base.diffusion)
     modules = {
         role: _plan_module(base, role, by_role[role], dtype, batch_size, spent)
         for role in model.roles
@@ -77,7 +77,8 @@ def plan_artifact(base: ModelPlan, spent: Budget | None = None) -> GraphPlan:
         vision=base.vision,
         embedding=base.embedding,
         classes=base.classes,
-        adapters={name: adapter.entry for name, adapter in adapters.items()},
+        diffusion=base.diffusion,
+        adapters={name: adapter.entry for name, adapter in adapters.items()} | base.fused_entries(),
         caveats=base.caveats,
     )
     # A budget given as a percentage depends on the machine that loads the artifact.
@@ -107,6 +108,7 @@ def _plan_module(
     spent: Budget | None,
 ) -> ModulePlan:
     recipe, module = base.recipe, base.model.get_submodule(role)
+    dtype = settings.module_dtype(recipe, base.model, role, dtype)
     format = settings.weight_format(recipe, base.model, role, dtype, base.source.is_quantized)
     optional_outputs = {
         "hidden_states": recipe.output_hidden_states,

@@ -19,9 +19,10 @@ from rbln_cli.artifact import format1, state
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
+from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import Source, fetch_weights, find_adapters, find_source
 from rbln_cli.compiler import staleness
-from rbln_cli.errors import ArtifactError, RecipeError
+from rbln_cli.errors import ArtifactError, RecipeError, require_extra
 from rbln_cli.graph import Graph
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import SILENT, Progress
@@ -61,8 +62,8 @@ def compile_recipe(
     output = _output(recipe)
     check_replaceable(output)
     source = find_source(recipe, progress)
-    source.check_family()  # before anything more is downloaded
-    adapters = find_adapters(recipe, progress)
+    task = source.family.task  # refuses an unknown model before anything more is downloaded
+    adapters = find_adapters(recipe, task, progress)
     if dry_run:
         _, plan = _plan(recipe, source, adapters, progress)
         unhashed = Provenance(model=source.name, revision=source.folder.commit)
@@ -72,6 +73,8 @@ def compile_recipe(
     with _explaining_os_errors(output):
         clear_leftovers(output, progress)
         if not force and (current := _up_to_date(recipe, output, source, adapters, progress)):
+            for caveat in current.manifest.caveats:
+                progress.note(caveat)
             return _finish("up_to_date", current, recipe)
 
         # Each file is hashed before it is read, and again at the end. Otherwise a mix of two saves
@@ -125,7 +128,8 @@ def find_usable(recipe: Recipe, progress: Progress = SILENT) -> Artifact | str:
     adapters = dict(recorded.adapters)
     for name, adapter in recipe.adapters.items():
         try:
-            folders = find_adapters(structs.replace(offline, adapters={name: adapter}))
+            alone = structs.replace(offline, adapters={name: adapter})
+            folders = find_adapters(alone, artifact.manifest.task)
             adapters |= staleness.adapter_hashes(folders, progress)
         except hub.UnreachableError:
             has_all_sources = False
@@ -164,10 +168,16 @@ def _plan(
 ) -> tuple["Backend[Any]", "Plan"]:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # read as transformers is imported
     with progress.task("Planning the graphs"):
-        from rbln_cli.compiler.plan import plan_model
-
         backend = targets.find(recipe.target).backend()
-        plan = backend.plan(plan_model(recipe, source, adapters))
+        if isinstance(source, PipelineSource):
+            require_extra("diffusers", "A pipeline", "diffusers", error=RecipeError)
+            from rbln_cli.compiler.diffusion import plan_pipeline
+
+            plan = backend.plan(plan_pipeline(recipe, source, adapters))
+        else:
+            from rbln_cli.compiler.plan import plan_model
+
+            plan = backend.plan(plan_model(recipe, source, adapters))
     for note in plan.notes():
         progress.note(note)
     return backend, plan

@@ -6,15 +6,14 @@ recipe is refused before any weights are downloaded, and a dry run reads none.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import torch
-from transformers import PreTrainedConfig
 
 from rbln_cli.artifact import chat_format, lora
 from rbln_cli.artifact.manifest import (
@@ -22,6 +21,7 @@ from rbln_cli.artifact.manifest import (
     Adapter,
     Budget,
     Classes,
+    Diffusion,
     Embedding,
     File,
     Manifest,
@@ -33,6 +33,7 @@ from rbln_cli.artifact.writer import Staging
 from rbln_cli.checkpoint import assets, audit, peft, peft_base
 from rbln_cli.checkpoint.dense import dense_file
 from rbln_cli.checkpoint.files import TextFiles
+from rbln_cli.checkpoint.fused import FusedTensors
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.compiler import encoder_settings
@@ -51,13 +52,16 @@ _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: 
 class ModelPlan:
     recipe: Recipe
     source: Source
-    adapter_folders: Mapping[str, Path]
-    config: PreTrainedConfig
+    adapter_folders: Mapping[str, Path] = field(default_factory=dict)  # that a request may choose
+    fused: Sequence[lora.Lora] = ()  # the adapters that are added into the weights
+    config: Any  # as `Source.config` gives it
     model: TorchModel  # on the meta device
-    text: Text | None
-    vision: Vision | None
-    embedding: Embedding | None
-    classes: Classes | None
+    text: Text | None = None
+    vision: Vision | None = None
+    embedding: Embedding | None = None
+    classes: Classes | None = None
+    diffusion: Diffusion | None = None
+    collect_assets: Callable[[], dict[str, str]]  # each file's text, by its name in the artifact
     declared_dtype: str | None  # the recipe's, or else that of config.json
     stored_dtype: str = "float32"  # that of the tensors, assumed until they have been opened
     caveats: list[str]  # stored in the manifest, and printed at every load
@@ -66,7 +70,21 @@ class ModelPlan:
     @cached_property
     def assets(self) -> dict[str, str]:
         """Loading the tokenizer is slow, so a dry run does it only to check an adapter's."""
-        return assets.collect(self.source, self.config, self.recipe, self.model)
+        return self.collect_assets()
+
+    def fused_entries(self) -> dict[str, Adapter]:
+        """For the manifest. Their files are not kept."""
+        return {
+            adapter.name: Adapter(
+                path=f"adapters/{adapter.name}",
+                scaling_factor=self.recipe.adapters[adapter.name].scaling_factor,
+                rank=adapter.rank,
+                target_modules=sorted({layer.partition(".")[0] for layer in adapter.updates}),
+                size_bytes=0,
+                merged=True,
+            )
+            for adapter in self.fused
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +170,7 @@ def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Pat
         vision=vision,
         embedding=encoder_settings.plan_embedding(recipe, source, model, sentence),
         classes=encoder_settings.plan_classes(source, config, sentence),
+        collect_assets=partial(assets.collect, source, config, recipe, model),
         declared_dtype=recipe.dtype or _DTYPES.get(config.dtype),
         caveats=caveats,
         notes=notes,
@@ -218,7 +237,7 @@ def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Ma
         scale = math.exp(to_float32(checkpoint.tensors["logit_scale"]).item())
         embedding = msgspec.structs.replace(base.embedding, logit_scale=scale)
         plan = replace(plan, manifest=msgspec.structs.replace(plan.manifest, embedding=embedding))
-    return plan, checkpoint.tensors
+    return plan, FusedTensors(checkpoint.tensors, base.fused)
 
 
 def write_assets(plan: Plan, source: Source, staging: Staging) -> None:

@@ -7,6 +7,7 @@ import msgspec
 
 from rbln_cli.artifact.manifest import MIXED, Decoder, Module, Text
 from rbln_cli.artifact.memory import blocks_per_sequence
+from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
@@ -14,7 +15,7 @@ from rbln_cli.errors import RecipeError
 from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe import RUNTIME_KEYS
-from rbln_cli.recipe.schema import Recipe, VisionTower
+from rbln_cli.recipe.schema import Component, Recipe, VisionTower
 
 CHUNK_SIZE = 256
 BLOCK_SIZE = 16
@@ -25,11 +26,24 @@ _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len",
 _NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)
 
 
+def component_keys(recipe: Recipe, role: str) -> Component:
+    """The recipe's section for one module of a pipeline. It is empty for any other role."""
+    return (getattr(recipe, role) if role in COMPONENTS else None) or Component()
+
+
+def module_dtype(recipe: Recipe, model: TorchModel, role: str, dtype: str) -> str:
+    if dtype == "float16" and role in model.overflows_float16:
+        dtype = "float32"
+    return component_keys(recipe, role).dtype or dtype
+
+
 def weight_format(
     recipe: Recipe, model: TorchModel, role: str, dtype: str, is_quantized: bool
 ) -> str:
     """A checkpoint that `is_quantized` goes to int8, unless the recipe names a format."""
-    quantization = recipe.quantization
+    quantization, own = recipe.quantization, component_keys(recipe, role)
+    if own.quantization or own.dtype or role in model.unquantized:
+        quantization = own.quantization
     if model.vision and role == "vision":
         if recipe.vision_tower and recipe.vision_tower.quantization:
             quantization = recipe.vision_tower.quantization
@@ -43,7 +57,8 @@ def weight_format(
     if format == "fp8":
         raise RecipeError("quantization.weights: fp8 is for npu only; use int8 here")
     if format in ("int4", MIXED) and (role != "decoder" or model.text):
-        part = "a vision tower" if role == "vision" else "a model that encodes whole texts"
+        parts = {"vision": "a vision tower", **dict.fromkeys(COMPONENTS, "a pipeline")}
+        part = parts.get(role, "a model that encodes whole texts")
         if format == MIXED:
             raise RecipeError(
                 f"{part} is bound by arithmetic, so `bits` gains nothing; leave it out, and use "
@@ -151,11 +166,15 @@ def unused_keys(recipe: Recipe, model: TorchModel, settings: Decoder | None) -> 
     """Keys that the recipe gives and that change nothing for this model on this target."""
     unused = [key for key in _NPU_KEYS if getattr(recipe, key) is not None]
     tower = recipe.vision_tower or VisionTower()
-    sections = {
+    sections: dict[str, tuple[object, tuple[str, ...]]] = {
         "quantization": (recipe.quantization, ("activations", "format", "dynamic")),
         "vision_tower": (tower, ("batch_size", "num_devices")),
         "vision_tower.quantization": (tower.quantization, ("activations", "kv_caches")),
     }
+    for role in set(COMPONENTS).intersection(model.roles):
+        own = component_keys(recipe, role)
+        sections[role] = (own, ("batch_size",))
+        sections[f"{role}.quantization"] = (own.quantization, ("activations", "kv_caches"))
     for name, (section, keys) in sections.items():
         unused += [f"{name}.{key}" for key in keys if getattr(section, key, None) is not None]
     unused += keys_for_other_models(recipe, model)

@@ -11,6 +11,7 @@ from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import WEIGHTS, File, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import peft
+from rbln_cli.checkpoint.pipeline.lora import lora_files
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import RblnError, listing
 from rbln_cli.hub import client as hub
@@ -28,7 +29,7 @@ _KEYS_APART_FROM_WEIGHTS = {
     *("batch_size", "decoder_batch_sizes", "prefill_chunk_size", "image_prefill_chunk_size"),
     *("kvcache_block_size", "kvcache_num_blocks", "memory_budget", "state_snapshots"),
     "max_image_tokens",
-    *("generation", "bench", "pooling", "normalize"),
+    *("generation", "bench", "pooling", "normalize", "scheduler", "scheduler_config"),
 }
 _FILES_APART_FROM_WEIGHTS = {"generation_config.json", "chat_template.jinja", "chat_template.json"}
 
@@ -48,10 +49,12 @@ def provenance(source: Source, adapters: Mapping[str, Path], progress: Progress)
 
 
 def adapter_hashes(adapters: Mapping[str, Path], progress: Progress) -> dict[str, dict[str, str]]:
-    return {
-        name: _hashes(folder, peft.adapter_files(folder), progress)
-        for name, folder in adapters.items()
-    }
+    def hashes(path: Path) -> dict[str, str]:
+        if path.is_file():
+            return _hashes(path.parent, lora_files(path), progress)
+        return _hashes(path, peft.adapter_files(path), progress)
+
+    return {name: hashes(path) for name, path in adapters.items()}
 
 
 def _hashes(folder: Path, paths: list[Path], progress: Progress) -> dict[str, str]:
@@ -114,17 +117,20 @@ def has_same_weights(old: Manifest, recipe: Recipe, new: Provenance) -> bool:
 
 def weights_to_keep(old: Manifest | None, new: Manifest) -> dict[str, File]:
     """By role, the files of `old`, which `has_same_weights`, that packing would only repeat."""
-    kept = {}
+    kept: dict[str, File] = {}
+    if old is None or any(a.merged for each in (old, new) for a in each.adapters.values()):
+        return kept
     for role, module in new.modules.items():
-        file = old.files.get(module.path(WEIGHTS)) if old and role in old.modules else None
-        if old and file and _packing(old, role) == _packing(new, role):
+        file = old.files.get(module.path(WEIGHTS)) if role in old.modules else None
+        if file and _packing(old, role) == _packing(new, role):
             kept[role] = file
     return kept
 
 
 def _packing(manifest: Manifest, role: str) -> tuple[object, ...]:
     module = manifest.modules[role]
-    dtype = manifest.dtype if role == "vision" else None  # a quantized tower has matrices in it
+    # A quantized tower or UNet has some matrices in the dtype.
+    dtype = None if role in ("decoder", "text") else manifest.dtype
     if module.budget:  # its size is known only after calibration, and its routers are in the dtype
         return manifest.architecture, module.folder, module.budget.bits, manifest.dtype
     return manifest.architecture, module.folder, module.format, module.weights_bytes, dtype

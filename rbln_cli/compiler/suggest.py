@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rbln_cli import platform
+from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import Source, find_source
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.load import load_recipe, shipped_recipes
@@ -43,6 +44,8 @@ def suggest_recipe(
         *([f"gguf_file: {json.dumps(gguf_file)}"] if gguf_file else []),
     ]
     shipped = _shipped_for(model)
+    if isinstance(source, PipelineSource):
+        return "\n".join([*lines, *_pipeline_lines(source, shipped)]) + "\n"
     tuned = {key: getattr(shipped, key, None) for key in _TUNED_KEYS}
     if _has_tower(source) and source.family.model_type.startswith(_ANY_SHAPE):
         tuned["max_image_tokens"] = tuned["max_image_tokens"] or 1024
@@ -63,6 +66,21 @@ def suggest_recipe(
     if context and context > NPU_CONTEXT:
         lines += ["  npu:", f"    max_seq_len: {NPU_CONTEXT}"]
     return "\n".join(lines) + "\n"
+
+
+def _pipeline_lines(source: PipelineSource, shipped: Recipe | None) -> Iterator[str]:
+    if "fp16" in source.variants:
+        yield "variant: fp16  # half the download"
+    if shipped and shipped.image_size:
+        yield f"image_size: {list(shipped.image_size)}"
+    if shipped and shipped.generation:
+        yield f"generation: {_flow(msgspec.to_builtins(shipped.generation))}"
+    else:
+        yield "# A Turbo or Lightning model needs a few steps and no guidance:"
+        yield "# generation: {steps: 4, guidance_scale: 0}"
+    yield from ("", "targets:", "  cpu:")
+    yield "    # `rbln verify` shows what this costs. Without it, weights keep their format."
+    yield "    quantization: {weights: int8}"
 
 
 def _sections(

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rbln_cli.artifact.manifest import Decoder, Manifest, Text
+from rbln_cli.artifact.manifest import Decoder, Diffusion, Manifest, Text
 from rbln_cli.compiler.decoder_rules import phases
 from rbln_cli.compiler.encoder_settings import INPUT_NAMES
 from rbln_cli.graph import Graph
@@ -108,7 +108,19 @@ def _graph_inputs(graph: Graph) -> Inputs:
     return inputs
 
 
+def pipeline_options(diffusion: Diffusion, role: str) -> Config:
+    if role == "unet":
+        sizes = {"sample_size": list(diffusion.latent_size), "max_seq_len": diffusion.prompt_tokens}
+        return {"batch_size": 1} | sizes
+    if role == "vae":
+        sizes = {"sample_size": list(diffusion.image_size), "vae_scale_factor": diffusion.vae_scale}
+        return {"batch_size": 1, "uses_encoder": False} | sizes
+    return {"batch_size": 1}
+
+
 def _options(manifest: Manifest, recipe: Recipe, role: str) -> Config:
+    if manifest.diffusion:
+        return pipeline_options(manifest.diffusion, role)
     outputs = {k: bool(getattr(recipe, k)) for k in ("output_hidden_states", "output_attentions")}
     if role == "vision" and (vision := manifest.vision):
         options: Config = {"batch_size": 1}

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from rbln_cli.units import round_up
 
 PIECE_ELEMENTS = 1 << 18  # a piece and its temporaries stay in the L2 or L3 cache
 FEEDBACK_ELEMENTS = 1 << 22  # feedback takes one input at a time, and needs many rows to be quick
+MAX_INT16_HEAD_DIM = 256
 SPLIT = "int4+int4"  # eight bits, of which a screened head reads four
 _INT4_FORMATS = {Sensitivity.LOW: "int4", Sensitivity.MEDIUM: "int8", Sensitivity.VOCABULARY: SPLIT}
 BYTE, FLOAT = np.dtype(np.uint8), np.dtype(np.float32)
@@ -67,7 +69,7 @@ class WeightPlan:
             elif node.kind in ("linear", "embed", "convolution"):
                 name = node.weights["weight"][0].name
                 self._plan_matrix(node, chosen.get(name) or _format_for(node, format, dtype))
-            elif format in packing.QUANTIZED and _is_unmasked(node):
+            elif format in packing.QUANTIZED and _suits_int16(node):
                 self.attributes[node]["quantized"] = True
             else:
                 for operand, (weight,) in node.weights.items():
@@ -85,9 +87,8 @@ class WeightPlan:
         }
 
     def _add(self, node: Node, operand: str, tensor: _Tensor) -> None:
-        if operand in node.weights:  # named after all its parts: mlp.gate_proj+up_proj.weight
-            paths = [weight.name.split(".")[1:] for weight in node.weights[operand]]
-            name = ".".join("+".join(dict.fromkeys(level)) for level in zip(*paths, strict=True))
+        if operand in node.weights:
+            name = _joined_name([weight.name for weight in node.weights[operand]])
         else:  # not in the checkpoint, so named after the weight that it goes with
             name = self.names[node]["weight"].removesuffix("weight") + operand
         self.names[node][operand] = name
@@ -104,13 +105,13 @@ class WeightPlan:
         has_factors = format in packing.GRIDS and first.name not in self._tables
 
         def pack(weights: WeightSources, remainder: bool = False) -> Iterator[Array]:
-            matrices = [as_matrix(weights.tensors[part.name], part.axes, depth) for part in parts]
+            matrices = [as_matrix(part.of(weights.tensors), part.axes, depth) for part in parts]
             factors = weights.input_factors[first.name] if has_factors else None
             rounding = _rounding(first.name, format, weights)
             return _pack(first.name, matrices, columns, format, factors, rounding, remainder)
 
         def bias(weights: WeightSources) -> list[Array]:
-            biases = [to_float32(weights.tensors[part.name]) for part in node.weights["bias"]]
+            biases = [to_float32(part.of(weights.tensors)) for part in node.weights["bias"]]
             return [packing.gather(biases, columns, 0, panels * packing.PANEL)]
 
         def factors(weights: WeightSources) -> list[Array]:
@@ -132,7 +133,8 @@ class WeightPlan:
         self.attributes[node]["format"] = stored_format
         if node.kind == "embed":
             self.attributes[node]["count"] = widths[0]
-        elif not first.axes and first.name.endswith(".weight"):  # an adapter can change these
+        elif not first.axes and first.first_row is None and first.name.endswith(".weight"):
+            # An adapter can change these.
             layers = [part.name.removesuffix(".weight") for part in parts]
             self.parts[node] = dict(zip(layers, widths, strict=True))
 
@@ -208,6 +210,14 @@ class WeightPlan:
         self.attributes[node]["format"] = format
 
 
+def _joined_name(names: list[str]) -> str:
+    """Of a tensor with several parts, without the role: mlp.gate_proj+up_proj.weight."""
+    paths = [name.split(".")[1:] for name in names]
+    levels = zip_longest(*map(reversed, paths))
+    joined = ["+".join(dict.fromkeys(filter(None, level))) for level in levels]
+    return ".".join(reversed(joined))
+
+
 def _rounding(name: str, format: str, weights: WeightSources) -> packing.Rounding | None:
     if format in packing.GRIDS and name in weights.hessians:
         return Feedback(weights.hessians[name]).round
@@ -248,11 +258,12 @@ def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:
     return _Tensor(FLOAT, weight.shape, lambda weights: [to_float32(weights.tensors[weight.name])])
 
 
-def _is_unmasked(node: Node) -> bool:
+def _suits_int16(node: Node) -> bool:
     limits = ("causal", "window", "ahead", "softcap")
     if node.kind != "attention" or any(map(node.attributes.get, limits)):
         return False
-    return node.inputs["q"].node.rows == node.inputs["k"].node.rows
+    is_self_attention = node.inputs["q"].node.rows == node.inputs["k"].node.rows
+    return is_self_attention and int(node.attributes["head_dim"]) <= MAX_INT16_HEAD_DIM
 
 
 def _format_for(node: Node, format: str, dtype: str) -> str:

@@ -1,7 +1,7 @@
 """Runs encoder and encoder-decoder models over an executor. They need no scheduler."""
 
 from array import array
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
-from rbln_cli.engine.executor import EMBEDDED, Executor, Step, encode_image
+from rbln_cli.engine.executor import EMBEDDED, Executor, Step, encode_image, run_to_end
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.engine.protocols import Beam
 from rbln_cli.prompt.inputs import TextInput, Tile
@@ -31,7 +31,7 @@ class GraphEncoder:
         return None  # encoding is bound by arithmetic, not by memory
 
     def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs:
-        return _run_to_end(encode_image(self.executor, tile, lora))
+        return run_to_end(encode_image(self.executor, tile, lora))
 
     def encode_texts(self, text_inputs: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
         assert self._manifest.text
@@ -64,7 +64,7 @@ class GraphEncoder:
                     inputs["inputs_embeds"][start : start + len(features)] = features
                     inputs["input_ids"][start : start + len(features)] = EMBEDDED
         outputs: list[Outputs] = [{} for _ in texts]
-        for name, rows in _run_to_end(self.executor.execute("text", inputs, lora)).items():
+        for name, rows in run_to_end(self.executor.execute("text", inputs, lora)).items():
             starts = offsets[graph.values[graph.outputs[name]].extent or "rows"]
             for text_outputs, (start, end) in zip(outputs, pairwise(starts), strict=True):
                 text_outputs[name] = rows[start:end]
@@ -127,11 +127,3 @@ class GraphSeq2Seq(GraphEncoder):
         }
         cuts = list(accumulate(map(len, beams.values())))[:-1]
         return dict(zip(beams, np.split(self.executor.run(step)["logits"], cuts), strict=True))
-
-
-def _run_to_end(work: Generator[float, None, Outputs]) -> Outputs:
-    while True:
-        try:
-            next(work)
-        except StopIteration as stop:
-            return stop.value

@@ -62,3 +62,11 @@ def encode_image(
     executor: Executor, tile: Tile, lora: Lora | None
 ) -> Generator[float, None, Outputs]:
     return executor.execute("vision", tile.tower_inputs(), lora)
+
+
+def run_to_end(work: Generator[float, None, Outputs]) -> Outputs:
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            return stop.value

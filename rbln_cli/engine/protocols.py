@@ -48,6 +48,31 @@ class Encoder(BaseRunner, Protocol):
     def encode_image(self, tile: Tile, lora: Lora | None) -> Outputs: ...
 
 
+class Condition(NamedTuple):
+    """An encoded prompt."""
+
+    states: Floats  # [tokens, width]
+    pooled: Floats | None  # [1, width], for XL
+
+
+class Diffuser(BaseRunner, Protocol):
+    """Runs a pipeline's modules. Latents are [channels, height, width]. It is not thread-safe."""
+
+    def encode_prompt(self, role: str, token_ids: Sequence[int]) -> Condition: ...
+
+    def predict(
+        self,
+        latents: Floats,
+        timestep: float,
+        guidance_scale: float,
+        conditions: Sequence[Condition],
+    ) -> list[Floats]:
+        """The UNet's output under each condition. Only a distilled UNet reads the scale."""
+
+    def decode(self, latents: Floats) -> Floats:
+        """[height, width, 3], from about -1 to 1."""
+
+
 Beam = tuple[int, ...]  # a decoder's tokens so far, from its start token on
 
 

@@ -2,6 +2,7 @@
 
 from rbln_cli.artifact.memory import PoolShape
 from rbln_cli.artifact.reader import Artifact
+from rbln_cli.engine.diffuser import GraphDiffuser
 from rbln_cli.engine.encoder import GraphEncoder, GraphSeq2Seq
 from rbln_cli.engine.engine import Engine
 from rbln_cli.engine.executor import Executor
@@ -9,7 +10,15 @@ from rbln_cli.engine.protocols import BaseRunner
 
 
 def make_runner(executor: Executor, artifact: Artifact, pools: list[PoolShape]) -> BaseRunner:
-    decoder, text = artifact.manifest.decoder, artifact.manifest.text
-    if decoder and not text:
-        return Engine(executor, decoder, pools)
-    return (GraphSeq2Seq if decoder else GraphEncoder)(executor, artifact)
+    manifest = artifact.manifest
+    match manifest.runner:
+        case "engine":
+            assert manifest.decoder
+            return Engine(executor, manifest.decoder, pools)
+        case "diffuser":
+            assert manifest.diffusion
+            return GraphDiffuser(executor, manifest.diffusion)
+        case "seq2seq":
+            return GraphSeq2Seq(executor, artifact)
+        case "encoder":
+            return GraphEncoder(executor, artifact)

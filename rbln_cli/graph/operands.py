@@ -23,13 +23,14 @@ OPERANDS = {
         "weight bias remainder input_factors",
         "format remainder_format activation gated",
     ),
-    "convolution": Operands("x", "weight bias", "format columns stride"),
+    "convolution": Operands("x residual", "weight bias", "format columns stride"),
     "embed": Operands("ids given", "weight remainder", "format remainder_format count scale"),
     "lookup": Operands("ids", "table scales", "format scale default_id"),
     "mask_rows": Operands("x ids"),
     "constant": Operands("", "table"),
     "rms_norm": Operands("x residual", "weight", "eps offset"),
     "layer_norm": Operands("x residual", "weight bias", "eps"),
+    "group_norm": Operands("x", "weight bias", "groups eps activation"),
     "activate": Operands("x", attributes="activation scale"),
     "scale": Operands("x", attributes="factor offset"),
     "clamp": Operands("x", "low high"),
@@ -78,7 +79,7 @@ CHOICES = {
     "format": _FORMATS,
     "down_format": _FORMATS,
     "remainder_format": ("int4", "int2"),
-    "mode": ("bilinear", "bicubic"),
+    "mode": ("nearest", "bilinear", "bicubic"),
 }
 _SETS = {kind: [set(names.split()) for names in known] for kind, known in OPERANDS.items()}
 

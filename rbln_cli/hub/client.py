@@ -192,7 +192,11 @@ Listing = Folder | Repository  # either has `names`, `commit`, `size_bytes`, `op
 def folder_or_hub_id(name: str, folder: Path) -> str:
     """An absolute path if the name exists under `folder` or can only be a path; else the name."""
     path = folder / user_path(name, RecipeError)
-    if HUB_ID.fullmatch(name) and not path.exists() and path.suffix != ".gguf":
+    if (
+        HUB_ID.fullmatch(name)
+        and not path.exists()
+        and path.suffix not in (".gguf", ".safetensors")
+    ):
         return name
     return local_path(path)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Family(NamedTuple):
     model_type: str
-    architecture: str  # the transformers class that we match
+    architecture: str  # the class of transformers or diffusers that we match
     task: str
     causal: bool | None = True  # the `is_causal` that config.json may state; None if parts differ
 
@@ -48,6 +48,8 @@ class Family(NamedTuple):
                 from rbln_cli.models.bart import build
             case "depth_anything":
                 from rbln_cli.models.depth_anything import build
+            case "stable-diffusion":
+                from rbln_cli.models.diffusion.pipeline import build
             case _:
                 assert self.model_type in DECODERS, f"Family.build has no case for {self}"
                 from rbln_cli.models.language_model import build
@@ -110,6 +112,10 @@ FAMILIES = [
     Family("bart", "BartForConditionalGeneration", "summarize", causal=None),
     Family("bart", "BartModel", "embed", causal=None),
     Family("depth_anything", "DepthAnythingForDepthEstimation", "depth", causal=False),
+]
+PIPELINES = [
+    Family("stable-diffusion", f"{name}Pipeline", "text-to-image")
+    for name in ("StableDiffusion", "StableDiffusionXL", "LatentConsistencyModel")
 ]
 # A checkpoint of the first class contains the second.
 _CONTAINS = {"SiglipModel": "SiglipVisionModel", "BertForPreTraining": "BertForMaskedLM"}

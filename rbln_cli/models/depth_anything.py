@@ -1,48 +1,16 @@
 """Depth Anything: a DINOv2 tower's layers become maps of four sizes, fused from coarse to fine."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rbln_cli.models import Family, dinov2, ops
 from rbln_cli.models.family import ImageEncoder, TorchModel
+from rbln_cli.models.feature_maps import Map, Size
+from rbln_cli.models.feature_maps import SensitiveConv as Conv
 from rbln_cli.models.layers import Sensitivity, parameter
 from rbln_cli.models.transformer import Outputs
-from rbln_cli.models.vit import Size
-from rbln_cli.units import ceil_div
-
-
-class Map(NamedTuple):
-    rows: Tensor  # a feature map, as [height * width, channels]
-    size: Size
-
-    def activated(self, activation: str = "relu") -> "Map":
-        return Map(ops.activate(self.rows, activation), self.size)
-
-    def resized(self, size: Size) -> "Map":
-        return Map(ops.resize(self.rows, self.size[1], *size, "bilinear", align_corners=True), size)
-
-    def plus(self, other: "Map") -> "Map":
-        return Map(ops.add(self.rows, other.rows), self.size)
-
-
-class Conv(nn.Module):
-    sensitivity = Sensitivity.HIGH
-
-    def __init__(
-        self, inputs: int, outputs: int, size: int = 3, stride: int = 1, bias: bool = True
-    ) -> None:
-        super().__init__()
-        self.size, self.stride = size, stride
-        self.weight = parameter(outputs, inputs, size, size)
-        self.bias = parameter(outputs) if bias else None
-
-    def forward(self, x: Map) -> Map:
-        if self.size == 1:
-            return Map(ops.linear(x.rows, self.weight, self.bias, axes=(0, 2, 3, 1)), x.size)
-        rows = ops.convolution(x.rows, self.weight, self.bias, x.size[1], self.stride)
-        return Map(rows, (ceil_div(x.size[0], self.stride), ceil_div(x.size[1], self.stride)))
 
 
 class Upsample(nn.Module):

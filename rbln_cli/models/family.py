@@ -85,6 +85,7 @@ class TorchModel(nn.Module):
         decoder: Decoder | None = None,
         text: TextEncoder | None = None,
         vision: ImageEncoder | PatchEncoder | None = None,
+        parts: Mapping[str, nn.Module] = {},
         submodules: Mapping[str, tuple[str, str]] = {},
         unused: str = "(?!)",
         fallbacks: Mapping[str, tuple[str, ...]] = {},
@@ -92,8 +93,11 @@ class TorchModel(nn.Module):
         interpolation: Literal["never", "when asked", "always"] = "never",
         left_out: Sequence[str] = (),
         notes: Sequence[str] = (),
+        unquantized: Sequence[str] = (),
+        overflows_float16: Sequence[str] = (),
     ) -> None:
-        """Our name for a tensor is its role (decoder, text or vision), then its path in there.
+        """Our name for a tensor is its role, then its path in there. The roles are decoder, text,
+        vision, and the names of any other `parts`.
 
         - `prefixes` map the starts of a checkpoint's tensor names to ours.
         - `submodules` give a role optimum-rbln's folder and class, if it is not at the root.
@@ -102,10 +106,16 @@ class TorchModel(nn.Module):
         - `interpolation` says when the tower takes another size than it was trained on.
         - `left_out` are the starts of more such names, of layers that an adapter too may hold.
         - `notes` tell the user what the compile leaves out, or cannot do.
+        - `unquantized` are the roles that only their own section of a recipe can quantize.
+        - `overflows_float16` are the roles whose activations are too large for that format.
         """
         super().__init__()
         self.decoder, self.text, self.vision = decoder, text, vision
         self.roles = [role for role in ("vision", "text", "decoder") if getattr(self, role)]
+        for role, part in parts.items():
+            self.add_module(role, part)
+            self.roles.append(role)
+        self.unquantized, self.overflows_float16 = unquantized, overflows_float16
         self.folders = {role: submodules.get(role, ("",))[0] for role in self.roles}
         self.classes = {role: name for role, (_, name) in submodules.items()}
         self.prefixes, self.fallbacks = dict(prefixes), fallbacks

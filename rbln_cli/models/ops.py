@@ -69,6 +69,14 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
+def group_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, activation: str | None = None
+) -> Tensor:
+    """Each group of columns is normalised over all the rows."""
+    normalised = torch.group_norm(x.T[None], groups, weight, bias, eps)[0].T
+    return ACTIVATIONS[activation](normalised) if activation else normalised
+
+
 def activate(x: Tensor, activation: str, scale: float = 1.0) -> Tensor:
     """With tanh, a scale makes this a soft cap."""
     return scale * ACTIVATIONS[activation](x / scale)
@@ -121,6 +129,7 @@ def mean_rows(x: Tensor, sequences: Tensor, index: Tensor) -> Tensor:
 
 
 def slice_rows(x: Tensor, start: int, count: int) -> Tensor:
+    """Of a linear's weight or bias this is no op, but a part of the tensor."""
     return x[start : start + count]
 
 
@@ -348,9 +357,9 @@ def average_pool(x: Tensor, factor: int, columns: int) -> Tensor:
 def resize(
     x: Tensor, columns: int, height: int, width: int, mode: str, align_corners: bool
 ) -> Tensor:
-    """`mode` is bilinear or bicubic."""
-    planes = _as_planes(x, columns)
-    return _as_rows(F.interpolate(planes, (height, width), mode=mode, align_corners=align_corners))
+    """`mode` is nearest, bilinear or bicubic."""
+    planes, corners = _as_planes(x, columns), align_corners or None
+    return _as_rows(F.interpolate(planes, (height, width), mode=mode, align_corners=corners))
 
 
 def _as_planes(x: Tensor, columns: int) -> Tensor:

@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from rbln_cli.sampling import Search
+from rbln_cli.sampling import GuidanceScale, Search, Steps
 from rbln_cli.tasks import TaskName
 
 Count = Annotated[int, Meta(ge=1, le=1 << 24)]
 Natural = Annotated[int, Meta(ge=0, le=1 << 24)]
 Name = Annotated[str, Meta(min_length=1)]
 TargetName = Literal["cpu", "cuda", "npu"]
+Dtype = Literal["float32", "bfloat16", "float16"]
 Side = Annotated[int, Meta(ge=1, le=4096)]
 BASE_NAMES = ("base", "none")  # adapter names that select the base model
 MAX_BITS = 16  # int8 takes 8.25 with its scales, and more where a matrix is padded
@@ -45,7 +46,10 @@ class Quantization(Section, frozen=True, kw_only=True):
 
 
 class Adapter(Section, frozen=True, kw_only=True):
-    path: Annotated[Name, _doc("A PEFT folder or hub id.")]
+    path: Annotated[Name, _doc("A PEFT folder or hub id; for a pipeline, also a LoRA's file.")]
+    weight_name: Annotated[
+        Name | None, _doc("For a pipeline: the file to take from a `path` that has several.")
+    ] = None
     scaling_factor: Annotated[
         Annotated[float, Meta(ge=-1e6, le=1e6)], _doc("Multiplies the adapter's own scale.")
     ] = 1.0
@@ -65,6 +69,11 @@ class LoraConfig(Section, frozen=True, kw_only=True):
 
 class Generation(Search, frozen=True, kw_only=True):
     system: Annotated[str | None, _doc("The system prompt.")] = None
+    steps: Annotated[Steps | None, _doc("text-to-image: steps of denoising.")] = None
+    guidance_scale: Annotated[
+        GuidanceScale | None, _doc("text-to-image: how closely to follow the prompt.")
+    ] = None
+    negative_prompt: Annotated[str | None, _doc("text-to-image: what to steer away from.")] = None
 
 
 class Bench(Section, frozen=True, kw_only=True):
@@ -75,6 +84,7 @@ class Bench(Section, frozen=True, kw_only=True):
         tuple[Natural, ...] | None,
         _doc("Context lengths to sweep: tokens already cached before the prompt."),
     ] = None
+    steps: Annotated[tuple[Steps, ...] | None, _doc("A pipeline's steps, to sweep.")] = None
     repeats: Annotated[Count | None, _doc("Timed runs of each case.")] = None
 
 
@@ -86,6 +96,20 @@ class VisionTower(Section, frozen=True, kw_only=True):
     interpolate_pos_encoding: Annotated[bool | None, _doc("Same as at the top level.")] = None
     batch_size: Annotated[Count | None, _doc("npu only: the tower's batch size.")] = None
     num_devices: Annotated[Count | None, _doc("npu only: the tower's tensor-parallel size.")] = None
+
+
+class Component(Section, frozen=True, kw_only=True):
+    """Keys for one module of a pipeline."""
+
+    quantization: Annotated[
+        Quantization | None, _doc("Default: as at the top level, but none for a text encoder.")
+    ] = None
+    dtype: Annotated[
+        Dtype | None, _doc("The module's own. Without `quantization` here, it is not quantized.")
+    ] = None
+    batch_size: Annotated[
+        Count | None, _doc("npu only, for the UNet. Default: 2 with guidance, and otherwise 1.")
+    ] = None
 
 
 class DecoderKeys(Section, frozen=True, kw_only=True):
@@ -167,6 +191,9 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
         Name | None, _doc("The GGUF file to take from a `model` that has several.")
     ] = None
     revision: Annotated[Name | None, _doc("A hub branch, tag or commit.")] = None
+    variant: Annotated[
+        Name | None, _doc("Which of a pipeline's weights to take, such as fp16.")
+    ] = None
     subfolder: Annotated[str | None, _doc("The checkpoint's folder inside `model`.")] = None
     cache_dir: Annotated[Name | None, _doc("Where downloads are kept.")] = None
     force_download: Annotated[bool | None, _doc("Download files even if they are cached.")] = None
@@ -176,7 +203,7 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
         Name | None, _doc("The artifact's folder. Default: `artifacts/<recipe name>`.")
     ] = None
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None,
+        Dtype | None,
         _doc("The format of weights that are not quantized. Default: the checkpoint's."),
     ] = None
     adapters: Annotated[
@@ -188,7 +215,7 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     ] = None
     image_size: Annotated[
         Side | tuple[Side, ...] | None,
-        _doc("What images are resized to: a side, or height and width. Default: the model's."),
+        _doc("The size of images in or out: a side, or height and width. Default: the model's."),
     ] = None
     max_image_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 14)] | None,
@@ -225,6 +252,16 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     ] = None
     text_model: Annotated[DecoderKeys | None, _doc("Alias of `language_model`.")] = None
     vlm: Annotated[Vlm | None, _doc("optimum-rbln's section for ColPali's keys.")] = None
+    text_encoder: Annotated[Component | None, _doc("Keys for a pipeline's text encoder.")] = None
+    text_encoder_2: Annotated[Component | None, _doc("Keys for XL's second one.")] = None
+    unet: Annotated[Component | None, _doc("Keys for a pipeline's UNet.")] = None
+    vae: Annotated[Component | None, _doc("Keys for a pipeline's VAE decoder.")] = None
+    scheduler: Annotated[
+        Name | None, _doc("A class of diffusers, such as LCMScheduler. Default: the pipeline's.")
+    ] = None
+    scheduler_config: Annotated[
+        dict[str, Any] | None, _doc("Settings of the scheduler to change.")
+    ] = None
     model_input_names: Annotated[tuple[str, ...] | None, _doc("Default: inferred.")] = None
     npu: Annotated[Name | None, _doc("npu only: the device to compile for, such as RBLN-CA22.")] = (
         None

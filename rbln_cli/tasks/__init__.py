@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from rbln_cli.tasks.retrieve import Retriever
     from rbln_cli.tasks.summarize import Summarizer
     from rbln_cli.tasks.tag import Tagger
+    from rbln_cli.tasks.text_to_image import ImageGenerator
 
     class AnyModel(  # type: ignore[misc]
         Model,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         Summarizer,
         Reranker,
         Tagger,
+        ImageGenerator,
     ):
         """What a type checker sees of a model whose task is known only once its artifact is open.
         It has every task's methods; at run time, another task's method raises a RequestError."""
@@ -52,6 +54,7 @@ TaskName = Literal[
     "depth",
     "rerank",
     "tag",
+    "text-to-image",
 ]
 TASK_NAMES: tuple[str, ...] = get_args(TaskName)
 
@@ -81,6 +84,8 @@ def find_task(name: str, has_labels: bool = False) -> "Task":
             from rbln_cli.tasks.rerank import TASK
         case "tag":
             from rbln_cli.tasks.tag import TASK
+        case "text-to-image":
+            from rbln_cli.tasks.text_to_image import TASK
         case _:
             raise KeyError(name)
     return TASK

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.memory import ELEMENT_BYTES
 from rbln_cli.artifact.packing import QUANTIZED
+from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import ArtifactError, RblnError, listing, suggest
 from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_pages
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.chat import Model
+from rbln_cli.tasks.text_to_image import ImageGenerator
 from rbln_cli.units import format_bytes
 from rbln_cli.verify import (
     chat_cases,
@@ -71,17 +73,22 @@ def verify(
         raise RblnError(f"the limit on KL must be 0 or more, and finite; not {max_kl}")
     if max_kl is not None and not model.task.gives_logits:
         raise RblnError(f"the task {manifest.task} gives no logits for a limit on KL; drop it")
+    if text is not None and not text.strip():
+        raise RblnError("the text is empty")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if isinstance(model, ImageGenerator):
+        if images:
+            raise RblnError(f"the task {manifest.task} takes no image; drop --image")
+        model.adapters.find(adapter)
+        return _verify_pipeline(model, text, source, reference_dtype)
     builder = model.prompts if isinstance(model, Model) else model.input_builder
     if text is not None and builder.tokenizer is None:
         raise RblnError("this model has no tokenizer, so it cannot be given a text")
-    if text is not None and not text.strip():
-        raise RblnError("the text is empty")
     pages = [page for image in images for page in load_pages(image)]
     builder.check_images(pages)
     lora = model.adapters.find(adapter)
     _check_memory(manifest, reference_dtype)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
     with (
         warnings.catch_warnings(action="ignore"),
@@ -93,8 +100,8 @@ def verify(
         limits = limits_for(manifest, reference.stored_dtype, reference_dtype, isa)
         limits = limits if max_kl is None else Limits(max_kl, None)
         sides = Sides(model, reference, adapter, lora, limits)
-        checks = _hash_checks(sides)
-        _note_changes(sides, "The checkpoint", checkpoint.folder, manifest.source.files)
+        checks = _hash_checks(model.artifact, sides.note)
+        _note_changes(sides.note, "The checkpoint", checkpoint.folder, manifest.source.files)
         if checkpoint.loadable != checkpoint.folder:
             sides.note(
                 "transformers is given this checkpoint as rbln widens it, so that step is not "
@@ -127,6 +134,41 @@ def verify(
         cases=cases,
         checks=checks,
         notes=sides.notes,
+    )
+
+
+def _verify_pipeline(
+    model: ImageGenerator, text: str | None, name: str | None, dtype: str
+) -> Report:
+    from rbln_cli.verify import pipeline
+
+    manifest, notes = model.manifest, list[str]()
+
+    def note(message: str) -> None:
+        notes.append(message)
+        model.progress.note(message)
+
+    _check_memory(manifest, dtype)
+    source = pipeline.find_checkpoint(model, name)
+    _note_changes(note, "The checkpoint", source.path, manifest.source.files)
+    limits = limits_for(manifest, "float32", dtype, model.runner.describe().get("isa"))
+    with warnings.catch_warnings(action="ignore"):
+        with model.progress.task("Loading the checkpoint into diffusers"):
+            reference = pipeline.load_reference(model, source, dtype)
+        with model.progress.task("Comparing"):
+            comparison = pipeline.PipelineCases(model, reference, text)
+            cases = list(comparison.cases(limits))
+            checks = _hash_checks(model.artifact, note) + comparison.checks()
+    return Report(
+        ok=all(case.ok for case in cases) and all(check.ok for check in checks),
+        max_abs_diff=max(case.max_abs_diff for case in cases),
+        mean_kl=None,
+        top1_agreement=None,
+        max_kl=limits.mean_kl,
+        reference=f"diffusers{' with PEFT' if manifest.adapters else ''} in {dtype}",
+        cases=cases,
+        checks=checks,
+        notes=notes,
     )
 
 
@@ -165,11 +207,11 @@ def _compare(
             return EncoderCases(sides).run(text, images), []
 
 
-def _hash_checks(sides: Sides[Any]) -> list[Check]:
+def _hash_checks(artifact: Artifact, note: Callable[[str], None]) -> list[Check]:
     """A damaged weight may be one that no input here would read."""
-    artifact, damaged = sides.model.artifact, []
+    damaged = []
     if not all(entry.sha256 for entry in artifact.manifest.files.values()):
-        sides.note("The files are not checked: optimum-rbln made this folder, so it has no hashes")
+        note("The files are not checked: optimum-rbln made this folder, so it has no hashes")
         return []
     for name in artifact.manifest.files:
         try:
@@ -197,7 +239,9 @@ def _load_reference(sides: Sides[Any]) -> None:
         sides.note(f"The folder that adapter '{name}' came from is not here; using the artifact's")
         folder = model.adapters.folder(name)
     else:
-        _note_changes(sides, f"Adapter '{name}'", folder, model.manifest.source.adapters.get(name))
+        _note_changes(
+            sides.note, f"Adapter '{name}'", folder, model.manifest.source.adapters.get(name)
+        )
     if reference.has_sentence_files and (folder / "modules.json").is_file():
         sides.note(f"Adapter '{name}' has sentence-transformers' files, which are not compared")
     reference.load()
@@ -207,13 +251,13 @@ def _load_reference(sides: Sides[Any]) -> None:
 
 
 def _note_changes(
-    sides: Sides[Any], what: str, folder: Path, recorded: dict[str, str] | None
+    note: Callable[[str], None], what: str, folder: Path, recorded: dict[str, str] | None
 ) -> None:
     """Notes source files that changed after the compile, since no case may show the change."""
     before = {folder / name: digest for name, digest in (recorded or {}).items()}
-    now = state.hash_files(filter(Path.is_file, before), sides.model.progress)
+    now = state.hash_files(filter(Path.is_file, before))
     if names := [str(path.relative_to(folder)) for path in now if now[path] != before[path]]:
-        sides.note(f"{what} has another {listing(names)} than was compiled; compile it again")
+        note(f"{what} has another {listing(names)} than was compiled; compile it again")
 
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:

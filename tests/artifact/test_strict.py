@@ -30,7 +30,7 @@ ADDED = {
         "gated",
         "remainder_format",
     },
-    "convolution": {"format"},
+    "convolution": {"format", "residual"},
     "embed": {"remainder", "remainder_format", "format", "count"},
     "rms_norm": {"residual"},
     "layer_norm": {"residual"},
@@ -68,12 +68,12 @@ def test_the_table_of_operands_matches_the_definitions():
     assert set(CHOICES["activation"]) == set(ops.ACTIVATIONS)
 
 
-def test_the_table_of_operands_is_what_the_compiler_writes(recipe, tmp_path):
+def test_the_table_of_operands_is_what_the_compiler_writes(recipe, pipeline, tmp_path):
     int8, int4 = ({"quantization": {"weights": weights}} for weights in ("int8", "int4"))
     cases = [(family, {}) for family in (*tiny.FAMILIES, *tiny.OTHERS)]
     cases += [("gemma3", int4 | {"vision_tower": int8}), ("clip", {"output_attentions": True})]
     cases += [("mpnet_embed", {}), ("modernbert_mean", {})]
-    cases += [("mixtral", int4), ("gemma4_text", int8)]
+    cases += [("mixtral", int4), ("gemma4_text", int8), (pipeline("lcm"), {})]
     cases += [
         (tiny.save("gemma3_text", tmp_path, **tiny.LARGE_HEAD), {"quantization": {"bits": 7}})
     ]

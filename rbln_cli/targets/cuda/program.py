@@ -22,7 +22,7 @@ from rbln_cli.targets.cuda.experts import Experts
 from rbln_cli.targets.cuda.input_buffers import StepLayout, Tiles
 from rbln_cli.targets.cuda.lookup import HostTable
 from rbln_cli.targets.cuda.operands import Attention, AttentionMetadata, GatedDelta, Linear, Norm
-from rbln_cli.targets.cuda.torch_backend import TorchBackend, dequantize, product_dtype, rotate
+from rbln_cli.targets.cuda.torch_backend import TorchBackend, product_dtype, unrotated
 from rbln_cli.targets.cuda.weights import Weights
 
 
@@ -136,8 +136,7 @@ class Program:
         table = self.weights.matrix(op, int(op.attributes["count"]), width)
 
         def run(_: Context, out: Tensor, ids: Tensor, given: Tensor | None = None) -> None:
-            rotated = dequantize(table, ids[:, 0].clamp(min=0), torch.float32)
-            rows = rotate(rotated, table)[:, :width] * scale  # a second rotation undoes the first
+            rows = unrotated(table, ids[:, 0].clamp(min=0))[:, :width] * scale
             out.copy_(rows if given is None else torch.where(ids < 0, given, rows))
 
         return run
@@ -183,16 +182,18 @@ class Program:
         outputs = self.graph.values[op.out].width
         inputs = self.graph.values[op.inputs["x"]].width
         matrix = self.weights.matrix(op, outputs, 9 * inputs)
-        weight = matrix.values[:, : 9 * inputs].unflatten(1, (3, 3, inputs)).permute(0, 3, 1, 2)
         bias = self.weights.bias(op, outputs)
-        dtype = product_dtype(weight.dtype, weight.device)
+        dtype = product_dtype(matrix.compute_dtype, matrix.values.device)
         columns, stride = int(op.attributes["columns"]), int(op.attributes["stride"])
 
-        def run(_: Context, out: Tensor, x: Tensor) -> None:
+        def run(_: Context, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
+            rows = matrix.values if matrix.scales is None else unrotated(matrix, slice(None))
+            weight = rows[:, : 9 * inputs].unflatten(1, (3, 3, inputs)).permute(0, 3, 1, 2)
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 out.copy_(ops.convolution(x.to(dtype), weight.to(dtype), None, columns, stride))
-            if bias is not None:
-                out += bias
+            for term in (bias, residual):
+                if term is not None:
+                    out += term
 
         return run
 

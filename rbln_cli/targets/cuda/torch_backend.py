@@ -48,6 +48,11 @@ def rotate(x: Tensor, matrix: Matrix, factors: Tensor | None = None) -> Tensor:
     return (x.unflatten(1, (-1, GROUP)) @ matrix.hadamard).flatten(1)
 
 
+def unrotated(matrix: Matrix, rows: slice | Tensor) -> Tensor:
+    """Some of a matrix's rows as they were before packing. A second rotation undoes the first."""
+    return rotate(dequantize(matrix, rows, torch.float32), matrix)
+
+
 class TorchBackend:
     """Each op reads float32 rows and writes to `out`. None waits for the device, so that a CUDA
     graph can capture them."""

@@ -23,7 +23,7 @@ def modules(config: Config, folder: str = "") -> Iterator[tuple[str, Config]]:
 
 def loadable(config: Config) -> dict[str, Config]:
     """The folders that the vendor loads, each with its submodules."""
-    return submodules(config) if npu_family(architecture(config)).halves else {"": config}
+    return submodules(config) if npu_family(architecture(config)).separate else {"": config}
 
 
 def language_model(config: Config) -> Config:

@@ -17,7 +17,7 @@ class NpuFamily:
     name: str  # for messages
     task: str | None = None  # of a class with a head, for `inspect` on a folder with no manifest
     alternative: str | None = None  # what to do instead, if optimum-rbln has no such class
-    halves: bool = False  # the text and vision models are separate vendor folders, under our root
+    separate: bool = False  # its modules are vendor folders that load alone, under our root
     host_files: tuple[str, ...] = ()  # tensors that the vendor saves beside the graphs
     root_switches: tuple[str, ...] = ()  # recipe keys that the root takes as well as its submodule
     # See compile/patches.py.
@@ -154,13 +154,18 @@ NPU_FAMILIES = {
     ),
     "BartModel": replace(_BART, max_inputs=2, outputs=("last_hidden_state",)),
     "BartForConditionalGeneration": replace(_BART, task="summarize", patch="head_bias"),
-    "CLIPModel": replace(_CLIP, halves=True),
+    "CLIPModel": replace(_CLIP, separate=True),
     "CLIPTextModel": replace(_CLIP, outputs=("last_hidden_state", "pooler_output")),
     "CLIPTextModelWithProjection": replace(_CLIP, outputs=("text_embeds", "last_hidden_state")),
     "CLIPVisionModel": _CLIP,
     "CLIPVisionModelWithProjection": _CLIP,
     "SiglipVisionModel": NpuFamily("SigLIP", layer_outputs=True),
     "DepthAnythingForDepthEstimation": NpuFamily("Depth Anything", "depth", tower="depth"),
+    "StableDiffusionPipeline": NpuFamily("Stable Diffusion", separate=True),
+    "StableDiffusionXLPipeline": NpuFamily("Stable Diffusion XL", separate=True),
+    "LatentConsistencyModelPipeline": NpuFamily(
+        "LCM", alternative=f"fuse an LCM LoRA into a usual pipeline, or {USE_CPU}"
+    ),
     "Dinov2Model": NpuFamily("DINOv2", alternative=f"{USE_CPU}, or embed with siglip.yaml"),
     **{name: NpuFamily(name, "chat", alternative=way_out) for name, way_out in _ABSENT.items()},
 }

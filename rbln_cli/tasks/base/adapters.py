@@ -23,8 +23,11 @@ MAX_CACHED_EXTERNAL = 16
 class Adapters:
     def __init__(self, artifact: Artifact, progress: Progress) -> None:
         self._artifact, self._progress = artifact, progress
-        self.merged = next((n for n, a in artifact.manifest.adapters.items() if a.merged), None)
-        self._compiled_in = not targets.find(artifact.manifest.target).takes_new_adapters
+        manifest = artifact.manifest
+        self.all_merged = [name for name, entry in manifest.adapters.items() if entry.merged]
+        self.merged = next(iter(self.all_merged), None)
+        takes_new = targets.find(manifest.target).takes_new_adapters and not manifest.diffusion
+        self._compiled_in = not takes_new
         self._in_artifact: dict[str, lora.Lora] = {}
         self._external: OrderedDict[object, lora.Lora] = OrderedDict()
         self._downloaded: dict[str, Path] = {}
@@ -44,7 +47,7 @@ class Adapters:
             return self._find(name)
 
     def _find(self, name: AdapterName | None) -> lora.Lora | None:
-        if self.merged and name not in (None, self.merged):
+        if self.merged and name not in (None, *self.all_merged):
             raise RequestError(
                 f"adapter '{self.merged}' is merged into this artifact, and is always on; compile "
                 "another artifact for the base model or another adapter"
@@ -58,7 +61,7 @@ class Adapters:
             if self._compiled_in:
                 known = suggest(str(name), [*self._artifact.manifest.adapters, BASE_NAMES[0]])
                 raise RequestError(
-                    f"'{name}' is not in this artifact, and on its target a new adapter must be "
+                    f"'{name}' is not in this artifact, and for it a new adapter must be "
                     f"listed in the recipe and compiled; {known}"
                 )
             return self._from_folder(self.folder(os.fspath(name)))

@@ -4,6 +4,7 @@ and `parse_request` checks them once. Everything after it trusts the `TaskReques
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from typing import Annotated, Any
 
@@ -17,7 +18,15 @@ from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
 from rbln_cli.prompt.messages import Message, read_messages
 from rbln_cli.prompt.pages import Pages, Ranges, parse_ranges
 from rbln_cli.prompt.tools import Tool, ToolChoice, read_tool_choice, read_tools
-from rbln_cli.sampling import SETTING_TYPES, SamplingFields, Search, parse_setting
+from rbln_cli.sampling import (
+    SETTING_TYPES,
+    GuidanceScale,
+    SamplingFields,
+    Search,
+    Steps,
+    parse_setting,
+    parse_value,
+)
 from rbln_cli.textfile import parse_json, read_json, read_text, user_path
 
 MAX_FILES = 1024
@@ -53,6 +62,9 @@ class TaskRequest:
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     splits_reasoning: bool = False  # from the text, even if no setting speaks of thinking
+    negative_prompt: str | None = None
+    steps: int | None = None
+    guidance_scale: float | None = None
     output: str | None = None
     sampling: Search = Search()  # with the settings of beam search  # noqa: RUF009
 
@@ -214,5 +226,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "tool_choice": lambda key, value: read_tool_choice(value),
     "parallel_tool_calls": _boolean,
     "continue_final_message": _boolean,
+    "negative_prompt": _text,
+    "steps": partial(parse_value, Steps),
+    "guidance_scale": partial(parse_value, GuidanceScale),
     "output": lambda key, value: str(value),
 }

@@ -239,19 +239,30 @@ def test_embed_reads_rows_back(isa, format):
 
 
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_convolution_matches_its_twin(isa, stride):
-    x, w, bias = noise(0, 37 * 41, 9), noise(1, 35, 9, 3, 3) / 9, noise(2, 35)
-    theirs = twin(ops.convolution, x, w, bias, 41, stride)
-    rows = w.transpose(0, 2, 3, 1).reshape(35, -1)
-    operands = {"weight": packed([rows], "float32"), "bias": packed([bias], "float32")}
-    ours = run_op(
-        isa,
-        "convolution",
-        theirs.shape,
-        {"x": x},
-        format="float32",
-        columns=41,
-        stride=stride,
-        **operands,
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("height", "width", "channels"), [(37, 41, 9), (75, 61, 64), (1, 1, 128), (3, 1, 64)]
+)
+def test_a_convolution_matches_its_twin(isa, stride, format, height, width, channels):
+    x, rows, bias = (
+        exact(noise(0, height * width, channels)),
+        weight(1, 35, 9 * channels),
+        noise(2, 35),
     )
-    np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=0)
+    w = rows.reshape(35, 3, 3, channels).transpose(0, 3, 1, 2)
+    theirs = twin(ops.convolution, x, w, bias, width, stride)
+    values = {"x": x, "residual": noise(3, *theirs.shape)}
+    operands = {"weight": packed([rows], format), "bias": packed([bias], "float32")}
+    operands |= {"format": format, "columns": width, "stride": stride}
+    ours, alone = (run_op(isa, "convolution", theirs.shape, values, n, **operands) for n in (16, 1))
+    assert np.array_equal(ours, alone)
+    if format != "int8":
+        np.testing.assert_allclose(ours, theirs + values["residual"], atol=ERRORS[format], rtol=0)
+
+    # It has the bits of a linear over each output's nine inputs, and so that op's rounding.
+    padded = np.pad(x.reshape(height, width, channels), ((1, 1), (1, 1), (0, 0)))
+    taps = [padded[y : y + height : stride, x : x + width : stride] for y, x in np.ndindex(3, 3)]
+    values["x"] = np.concatenate(taps, axis=2).reshape(len(ours), -1)
+    assert np.array_equal(
+        ours, run_op(isa, "linear", ours.shape, values, weight_name="w", **operands)
+    )

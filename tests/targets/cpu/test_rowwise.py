@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -84,8 +86,21 @@ def test_ops_on_cells(isa, kind):
     check(isa, kind, {"x": noise(0, 7 * 10, 18)}, "x", "factor", "columns", factor=3, columns=10)
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize(("rows", "width", "groups"), [(1, 4, 2), (65, 18, 3), (700, 320, 32)])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_group_norm_keeps_its_precision_far_from_zero(isa, rows, width, groups, activation):
+    x = noise(0, rows, width) + noise(1, width) + 100
+    operands = {"weight": noise(2, width), "bias": noise(3, width), "groups": groups, "eps": 1e-5}
+    operands["activation"] = activation
+    ours, alone = (run_op(isa, "group_norm", x.shape, {"x": x}, n, **operands) for n in (7, 1))
+    np.testing.assert_allclose(ours, twin(ops.group_norm, x, *operands.values()), atol=1e-4, rtol=0)
+    assert np.array_equal(ours, alone)
+
+
+@pytest.mark.parametrize(
+    ("mode", "align_corners"),
+    [("nearest", False), *itertools.product(["bilinear", "bicubic"], [False, True])],
+)
 def test_resize(isa, mode, align_corners):
     for height, width in ((1, 1), (3, 11), (5, 4), (12, 9)):
         options = {"columns": 4, "height": height, "width": width, "mode": mode}

@@ -6,6 +6,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/bandwidth.h"
+#include "kernels/group_norm.h"
 #include "kernels/int16_attention.h"
 #include "kernels/linear.h"
 #include "kernels/recurrent.h"
@@ -14,7 +15,7 @@
 namespace rbln::RBLN_ISA {
 
 extern const Kernels kernels = {
-    linear,     attention,    int16_attention,    norm,       rotary, activate_rows,
-    unpack_row, read_through, causal_convolution, gated_delta};
+    linear,     attention,    int16_attention,    norm,        rotary,    activate_rows,
+    unpack_row, read_through, causal_convolution, gated_delta, group_norm};
 
 }  // namespace rbln::RBLN_ISA

@@ -107,6 +107,9 @@ struct Linear {
   const RowGroup* groups = nullptr;
   int num_groups = 1;
   const int32_t* sources = nullptr;  // if given, each row of `out` comes from this row of `x`
+  // For a convolution, `sources` has this many for each row of `out`. They are taken side by side,
+  // and a negative one is zeros. The width of `x` is then whole groups.
+  int taps = 1;
 };
 
 // Consecutive rows of one sequence, and that sequence's block table.
@@ -166,6 +169,14 @@ struct Norm {
   float eps, offset;
 };
 
+struct GroupNorm {
+  Rows x, out;
+  const float *weight, *bias;
+  int groups;
+  float eps;
+  Activation activation;
+};
+
 struct Kernels {
   void (*linear)(const Linear&, ThreadPool&);
   void (*attention)(const Attention&, ThreadPool&);
@@ -177,6 +188,7 @@ struct Kernels {
   void (*read_through)(const uint8_t* memory, size_t bytes, ThreadPool&);
   void (*causal_convolution)(const CausalConvolution&, ThreadPool&);
   void (*gated_delta)(const GatedDelta&, ThreadPool&);
+  void (*group_norm)(const GroupNorm&, ThreadPool&);
 };
 
 }  // namespace rbln

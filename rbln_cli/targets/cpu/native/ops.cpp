@@ -250,6 +250,7 @@ Op bind_op(const std::string& kind, const Operands& operands, Bytes arena) {
       {"embed", embed},
       {"experts", experts},
       {"gated_delta", gated_delta},
+      {"group_norm", group_norm},
       {"layer_norm", [](Args args) { return norm(args, true); }},
       {"linear", linear},
       {"lookup", lookup},

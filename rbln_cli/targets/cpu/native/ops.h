@@ -46,6 +46,7 @@ Op gated_delta(Args args);
 Op average_pool(Args args);
 Op convolution(Args args);
 Op depth_to_space(Args args);
+Op group_norm(Args args);
 Op resize(Args args);
 Op space_to_depth(Args args);
 

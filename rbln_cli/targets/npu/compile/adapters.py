@@ -65,4 +65,4 @@ def merge(hf_model: torch.nn.Module, lora: Lora, prefixes: dict[str, str]) -> No
     for layer, update in lora.updates.items():
         down, up = (torch.tensor(to_float32(matrix)) for matrix in (update.down, update.up))
         weight = weights[f"{layer}.weight"]
-        weight.copy_(weight.float() + update.scale * up @ down)
+        weight.copy_(weight.float() + (update.scale * up @ down).view(weight.shape))

@@ -13,6 +13,7 @@ from rbln_cli.compiler.vendor_config import Config, Inputs, VendorModule
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.config import LayerConfig
 from rbln_cli.models.family import ImageEncoder
+from rbln_cli.targets.npu.compile import pipeline
 from rbln_cli.targets.npu.compile.rules import LanguageModel
 from rbln_cli.targets.npu.config import TOWER_SWITCHES
 from rbln_cli.targets.npu.families import npu_family
@@ -26,6 +27,8 @@ def plan_modules(
 ) -> dict[str, VendorModule]:
     """By folder. Each has its own options: at the root, a batch size would reach a projector."""
     model, architecture = base.model, base.source.architecture
+    if base.diffusion:
+        return pipeline.plan_modules(base, dtype)
     if model.text and model.decoder:
         return {"": _seq2seq(base, dtype)}
     family = npu_family(architecture)

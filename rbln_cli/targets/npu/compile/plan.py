@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from rbln_cli.artifact.manifest import Manifest
+from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.artifact.tensors import tensor_names
 from rbln_cli.checkpoint.experts import is_mxfp4
 from rbln_cli.checkpoint.source import Source, is_gguf
@@ -22,12 +23,14 @@ from rbln_cli.recipe.schema import Keys
 from rbln_cli.targets.npu import chips, limits, sdk
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu.compile import adapters as npu_adapters
+from rbln_cli.targets.npu.compile import pipeline
 from rbln_cli.targets.npu.compile.modules import plan_modules
 from rbln_cli.targets.npu.compile.rules import INPUT_SWITCHES, LanguageModel
 from rbln_cli.targets.npu.manifest import manifest_fields
 
 _SUBMODULES = (
     *("language_model", "text_model", "vision_tower", "vision_model", "visual", "qformer", "vlm"),
+    *COMPONENTS,
 )
 _LANGUAGE_MODEL_KEYS = (
     *("attn_impl", "kvcache_partition_len", "kvcache_block_size", "kvcache_num_blocks"),
@@ -70,6 +73,7 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
         errors += language.errors()
     errors += limits.key_errors(recipe, model, architecture)
     errors += _quantization_errors(base)
+    errors += pipeline.errors(base) if base.diffusion else ()
     errors += _passthrough_errors(recipe.rbln_config or {})
     if merge_reason and len(adapters) > 1:
         errors.append(
@@ -92,7 +96,9 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
         text=base.text,
         embedding=base.embedding,
         classes=base.classes,
-        adapters={
+        diffusion=base.diffusion,
+        adapters=base.fused_entries()
+        | {
             name: msgspec.structs.replace(adapter.entry, merged=bool(merge_reason))
             for name, adapter in adapters.items()
         },
@@ -117,6 +123,8 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
 
 def _implied_dtype(base: ModelPlan) -> str:
     """Qwen's configs state it only for the language model, and gpt-oss's not at all."""
+    if base.diffusion:  # as diffusers loads one
+        return "float32"
     stated = str(base.config.get_text_config().dtype).removeprefix("torch.")
     if stated in ("bfloat16", "float16", "float32"):
         return stated
@@ -146,7 +154,9 @@ def _quantization_errors(base: ModelPlan) -> Iterator[str]:
             "rbln does not pass quantization to optimum-rbln for experts or recurrent layers; move "
             "the key under targets.cpu"
         )
-    if not (is_declared or source.has("hf_quant_config.json") or _has_scales(source)):
+    if not (
+        base.diffusion or is_declared or source.has("hf_quant_config.json") or _has_scales(source)
+    ):
         yield (
             f"quantization on npu loads a checkpoint that is already quantized, and {source.name} "
             "is not; name one that is, or move the key under targets.cpu"

@@ -14,6 +14,7 @@ import transformers
 
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
 from rbln_cli.artifact.writer import Staging
+from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler.plan import WeightSources, write_assets
 from rbln_cli.compiler.vendor_config import nest
@@ -22,12 +23,12 @@ from rbln_cli.progress import Progress
 from rbln_cli.recipe import RUNTIME_KEYS
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import sdk
-from rbln_cli.targets.npu.compile import adapters, patches
+from rbln_cli.targets.npu.compile import adapters, patches, pipeline
 from rbln_cli.targets.npu.compile.plan import NpuPlan
 from rbln_cli.targets.npu.families import npu_family
 from rbln_cli.targets.npu.manifest import manifest_fields
 
-_VENDOR_FILES = ("*.rbln", "*.pth", "config.json", "*/generation_config.json")
+_VENDOR_FILES = ("*.rbln", "*.pth", "config.json", "*/generation_config.json", "model_index.json")
 _HALF_PROJECTIONS = {"text_model": "text_projection", "vision_model": "visual_projection"}
 
 
@@ -90,12 +91,15 @@ def _compile(plan: NpuPlan, source: Source, options: vendor.Config, folder: Path
     model, architecture = plan.base.model, source.architecture
     dtype = getattr(torch, plan.manifest.dtype)
     try:
+        if isinstance(source, PipelineSource):
+            pipeline.compile_pipeline(plan.base, source, plan.vendor_config, options, folder)
+            return
         hf_model = _load(source, options, dtype)
         for name, adapter in plan.adapters.items():
             if plan.manifest.adapters[name].merged:
                 adapters.merge(hf_model, adapter.lora, model.prefixes)
         patches.patch_model(hf_model, model, architecture, dtype)
-        if npu_family(architecture).halves:
+        if npu_family(architecture).separate:
             _compile_halves(plan, hf_model, options, folder)
         else:
             vendor_class = patches.patched_class(model, architecture)

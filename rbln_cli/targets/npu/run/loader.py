@@ -7,14 +7,15 @@ from tempfile import TemporaryDirectory
 import torch
 
 from rbln_cli.artifact import lora
-from rbln_cli.artifact.manifest import VENDOR_CONFIG
+from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError, suggest
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import sdk
 from rbln_cli.targets.npu.run.decoder import VendorDecoder
-from rbln_cli.targets.npu.run.device import NpuDevice
+from rbln_cli.targets.npu.run.device import NpuDevice, VendorModel
+from rbln_cli.targets.npu.run.diffuser import NpuDiffuser
 from rbln_cli.targets.npu.run.encoder import NpuEncoder
 from rbln_cli.targets.npu.run.runner import NpuRunner
 from rbln_cli.targets.npu.run.seq2seq import NpuSeq2Seq
@@ -36,17 +37,30 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> NpuDevice:
             )
     except (OSError, RuntimeError, ValueError) as error:
         raise RblnError(f"optimum-rbln cannot load {artifact.path}: {str(error).strip()}") from None
-    runner: NpuDevice
-    if manifest.decoder is None:
-        runner = NpuEncoder(loaded, manifest)
-    elif manifest.text:
-        runner = NpuSeq2Seq(loaded[""], manifest.text.batch_size)
-    else:
-        decoder = VendorDecoder(loaded[""], manifest.modules["decoder"].folder, manifest.decoder)
-        image_chunks = vendor.image_chunk_sizes(vendor.language_model(config))
-        runner = NpuRunner(decoder, manifest.decoder, image_chunks)
+    runner = _make_runner(loaded, manifest, config)
     runner.files = links
     return runner
+
+
+def _make_runner(
+    loaded: dict[str, VendorModel], manifest: Manifest, config: vendor.Config
+) -> NpuDevice:
+    match manifest.runner:
+        case "engine":
+            assert manifest.decoder
+            decoder = VendorDecoder(
+                loaded[""], manifest.modules["decoder"].folder, manifest.decoder
+            )
+            image_chunks = vendor.image_chunk_sizes(vendor.language_model(config))
+            return NpuRunner(decoder, manifest.decoder, image_chunks)
+        case "diffuser":
+            assert manifest.diffusion
+            return NpuDiffuser(loaded, manifest.diffusion)
+        case "seq2seq":
+            assert manifest.text
+            return NpuSeq2Seq(loaded[""], manifest.text.batch_size)
+        case "encoder":
+            return NpuEncoder(loaded, manifest)
 
 
 def link_files(artifact: Artifact, links: Path) -> None:

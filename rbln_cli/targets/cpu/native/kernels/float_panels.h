@@ -30,6 +30,10 @@ struct FloatPanels {
     void prefetch_first_row() const {
       for (int i = 0; i < kGroup; i += 16) __builtin_prefetch(x[0] + i);
     }
+
+    void copy_row(int row, const Inputs& from, int from_row) {
+      std::memcpy(x[row], from.x[from_row], sizeof x[row]);
+    }
   };
 
   static void pack(Inputs* tile, int row, const float* x, const float* /*factors*/, int width) {

@@ -45,14 +45,14 @@ class LinearJob {
         pool_(pool),
         all_rows_{0, op.out.count, 0},
         row_groups_(op.groups ? op.groups : &all_rows_),
-        groups_(ceil_div(op.x.width, kGroup)),
+        groups_(op.taps * ceil_div(op.x.width, kGroup)),
         panels_(ceil_div(op.weight.columns, kPanel)),
         panel_bytes_(panel_bytes(op.weight.format, groups_, kPanel)),
         inputs_(static_cast<Inputs*>(pool.inputs.reserve(
             sizeof(Inputs) * (op.out.count / kRows + op.num_groups) * groups_))) {}
 
   void run() {
-    pack_inputs();
+    op_.taps > 1 ? pack_taps() : pack_inputs();
     if (op_.adapters) lora_.project_down(op_, inputs_, groups_, pool_);
     if (!multiply_split_depth()) multiply();
     if constexpr (Panels::kStored == Format::int4) {
@@ -75,6 +75,31 @@ class LinearJob {
         const int place = row - row_groups_[index].first_row;
         Panels::pack(tiles_of(index) + size_t(place / kRows) * groups_, place % kRows,
                      op_.x[op_.sources ? op_.sources[row] : row], op_.input_factors, op_.x.width);
+      }
+    });
+  }
+
+  // A pixel is an input of several outputs. It is quantized once, and then only copied.
+  void pack_taps() const {
+    const int groups = groups_ / op_.taps, count = op_.out.count;
+    auto* pixels = static_cast<Inputs*>(
+        pool_.partials.reserve(sizeof(Inputs) * (op_.x.count / kRows + 2) * groups));
+    const auto tile_of = [&](int pixel) { return pixels + size_t(pixel / kRows + 1) * groups; };
+    const float zeros[kGroup] = {};
+    for (int g = 0; g < groups; ++g) Panels::pack(pixels + g, 0, zeros, nullptr, kGroup);
+    pool_.run(ceil_div(op_.x.count, kRows), [&](int tile, void*) {
+      for (int pixel = tile * kRows; pixel < imin(op_.x.count, (tile + 1) * kRows); ++pixel) {
+        Panels::pack(tile_of(pixel), pixel % kRows, op_.x[pixel], nullptr, op_.x.width);
+      }
+    });
+    pool_.run(ceil_div(count, kRows), [&](int tile, void*) {
+      for (int tap = 0; tap < op_.taps; ++tap) {
+        Inputs* to = inputs_ + size_t(tile) * groups_ + tap * groups;
+        for (int row = 0; row < imin(kRows, count - tile * kRows); ++row) {
+          const int pixel = op_.sources[size_t(tile * kRows + row) * op_.taps + tap];
+          const Inputs* from = pixel < 0 ? pixels : tile_of(pixel);
+          for (int g = 0; g < groups; ++g) to[g].copy_row(row, from[g], imax(0, pixel) % kRows);
+        }
       }
     });
   }

@@ -81,6 +81,13 @@ struct alignas(64) QuantizedInputs {
 
   void prefetch_first_row() const { __builtin_prefetch(x), __builtin_prefetch(scale); }
 
+  void copy_row(int row, const QuantizedInputs& from, int from_row) {
+    std::memcpy(x[row], from.x[from_row], sizeof x[row]);
+    std::memcpy(correction[row], from.correction[from_row], sizeof correction[row]);
+    scale[row] = from.scale[from_row];
+    narrow_correction[row] = from.narrow_correction[from_row];
+  }
+
   // Makes a row that is already quantized suit weights of another width.
   template <int Bits>
   void correct_for(int row) {

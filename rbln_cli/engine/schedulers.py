@@ -1,0 +1,89 @@
+"""diffusers' schedulers, which decide how each step's prediction changes a latent image."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import diffusers
+
+from rbln_cli.errors import RequestError, suggest
+
+Scheduler = Any  # diffusers' classes have no common type for what we call
+# Those that take a Stable Diffusion UNet's predictions.
+NAMES = tuple(
+    f"{name}Scheduler"
+    for name in """
+    DDIM DDPM PNDM LMSDiscrete EulerDiscrete EulerAncestralDiscrete HeunDiscrete KDPM2Discrete
+    KDPM2AncestralDiscrete DPMSolverMultistep DPMSolverSinglestep DEISMultistep UniPCMultistep
+    SASolver LCM TCD EDMEuler EDMDPMSolverMultistep
+    """.split()  # noqa: SIM905
+)
+
+
+@contextmanager
+def explaining_errors(name: str) -> Iterator[None]:
+    """A scheduler finds some bad settings, and some bad numbers of steps, only as it runs."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (
+        *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError),
+        *(RuntimeError, TypeError, UnboundLocalError, ValueError),
+    ) as error:
+        raise RequestError(
+            f"diffusers' {name} fails: {str(error).strip():.300}; change the steps, or the "
+            "recipe's scheduler or scheduler_config"
+        ) from None
+
+
+def _find(name: object) -> Any:
+    if name not in NAMES:
+        raise RequestError(
+            f"the scheduler {name!s:.60} is not supported; for the recipe's scheduler, "
+            f"{suggest(str(name), NAMES)}"
+        )
+    return getattr(diffusers, str(name))
+
+
+def _keys(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
+def build(config: Mapping[str, Any]) -> Scheduler:
+    """Like diffusers, it ignores the keys that only other schedulers have."""
+    kind = _find(config.get("_class_name"))
+    with explaining_errors(kind.__name__):
+        return kind.from_config(dict(config))
+
+
+def correct_old_config(scheduler: Scheduler) -> None:
+    """StableDiffusionPipeline does this to whatever scheduler it is given."""
+    for key, value in (("steps_offset", 1), ("clip_sample", False)):
+        if key in scheduler.config:
+            scheduler.register_to_config(**{key: value})
+
+
+def derive(scheduler: Scheduler, name: str, options: Mapping[str, Any]) -> Scheduler:
+    """Another scheduler for the same model, made as diffusers' users make one."""
+    kind = _find(name)
+    for key in options:
+        if key not in _keys(kind):
+            raise RequestError(f"{name} has no setting '{key}'; {suggest(key, _keys(kind))}")
+    with explaining_errors(name):
+        return kind.from_config(scheduler.config, **options)
+
+
+def config_of(scheduler: Scheduler) -> dict[str, Any]:
+    """With every default written out, so that a later diffusers does not change it."""
+    kind = type(scheduler)
+    return {"_class_name": kind.__name__} | {key: scheduler.config[key] for key in _keys(kind)}
+
+
+def start(config: Mapping[str, Any], steps: int) -> Scheduler:
+    """A scheduler has state, so each image gets a new one."""
+    scheduler = build(config)
+    with explaining_errors(type(scheduler).__name__):
+        scheduler.set_timesteps(steps)
+    return scheduler
