@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= 2
 COMMA := ,
 NPU_VENV := $(VENV)-npu
 
-.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install test-quantized
+.PHONY: test test-faults test-slow test-isolated test-npu test-avx512 test-avxvnni test-threads test-neon test-cuda test-install test-quantized test-released
 .PHONY: install demo lint format docs fuzz bench-peers bench-accuracy bench-cores
 .PHONY: bench-encoders bench-diffusion bench-serve bench-tools bench-scale bench-cuda true-shapes
 
@@ -109,7 +109,18 @@ fuzz: install
 	$(call with_variant,address) $(call preload,libasan) RBLN_FUZZ_ROUNDS=$(ROUNDS) RUST_BACKTRACE=0 \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(BIN)/pytest -q -n 2 --capture=sys tests/fuzz/test_artifacts.py tests/targets/cpu
-	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py
+	RBLN_FUZZ_ROUNDS=$(ROUNDS) $(BIN)/pytest -q -n 2 tests/fuzz/test_inputs.py tests/fuzz/test_combinations.py
+
+# Builds release 0.1.0 from this repository's history. Its environment borrows our dependencies.
+FIRST_RELEASE := build/release-0.1.0
+$(FIRST_RELEASE)/.built: | install
+	$(PYTHON) -m venv $(FIRST_RELEASE)
+	$(FIRST_RELEASE)/bin/pip install -q --no-deps git+file://$(CURDIR)@20af95f
+	echo $(abspath $(VENV))/lib/python*/site-packages >$$(echo $(FIRST_RELEASE)/lib/python*/site-packages)/borrowed.pth
+	touch $@
+
+test-released: $(FIRST_RELEASE)/.built
+	RBLN_TEST_RELEASE=$(abspath $(FIRST_RELEASE))/bin/python $(BIN)/pytest -q -n 2 tests/formats
 
 # SmolLM2 through llama-quantize and compressed-tensors. The first run builds llama.cpp.
 test-quantized: install

@@ -55,6 +55,7 @@ def restack(tensors: dict[str, Any], path: str, shape: tuple[int, ...], is_gpt_o
             tensors |= {f"{path}.{part}": matrices[:, rows] for part, rows in parts.items()}
         if is_gpt_oss and biases.ndim == 2:
             del tensors[f"{stored}_bias"]
+            biases = np.asarray(biases)  # those of a GGUF file are lazy
             tensors |= {f"{path}.{part}_bias": biases[:, rows] for part, rows in parts.items()}
 
 

@@ -88,6 +88,12 @@ def adapter_files(folder: Path) -> list[Path]:
     return [folder / CONFIG, weights[0], *prompt_files]
 
 
+def lora_files(path: Path) -> list[Path]:
+    """Of an adapter that is named by its one file. PEFT's own has its config beside it."""
+    config = path.with_name(CONFIG)
+    return [path, config] if path.name in WEIGHTS and config.is_file() else [path]
+
+
 def open_adapter(folder: Path, prefixes: dict[str, str]) -> PeftFolder:
     config_path, weights_path, *_ = paths = adapter_files(folder)
     lfs.refuse_pointers(paths, RblnError)

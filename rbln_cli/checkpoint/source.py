@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
@@ -13,8 +13,13 @@ from rbln_cli.artifact import lora
 from rbln_cli.artifact.tensors import Array, open_tensors
 from rbln_cli.checkpoint import peft
 from rbln_cli.checkpoint.files import TextFiles
-from rbln_cli.checkpoint.pipeline.lora import fetch_lora
-from rbln_cli.checkpoint.quantized.layouts import GPTQ_FILE, MODELOPT_FILE, Layout, find_layout
+from rbln_cli.checkpoint.quantized.layouts import (
+    GPTQ_FILE,
+    MODELOPT_FILE,
+    Layout,
+    declares_quantization,
+    find_layout,
+)
 from rbln_cli.checkpoint.quantized.widen import widen
 from rbln_cli.errors import RecipeError
 from rbln_cli.hub import client as hub
@@ -85,8 +90,10 @@ class Source(TextFiles):
         assert self.listing
         config = self.json("config.json")
         each: float = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
-        if config.get("quantization_config") or self.has(MODELOPT_FILE):
-            each = 1.1 if self.layout and self.layout.bits == 8 else 0.65
+        if declares_quantization(self):
+            each = 0.65
+            with suppress(RecipeError):  # an NPU's compiler may know a layout that we do not
+                each = 1.1 if self.layout and self.layout.bits == 8 else each
         return self.listing.size_bytes(self.weight_files) / each
 
     @cached_property
@@ -121,8 +128,10 @@ class Source(TextFiles):
             tensors |= shard
         return tensors
 
-    def check_weight_files(self) -> None:
-        """Refuses a choice of weights that the list of files shows to be wrong."""
+    @property
+    def components(self) -> list[str]:
+        """A pipeline's models, each saved in a folder that is named after its role."""
+        return []
 
     def _checked_weight_files(self) -> list[str]:
         files = self.weight_files
@@ -288,7 +297,6 @@ def _only_gguf(model: str, names: list[str]) -> str | None:
 def fetch_weights(source: Source, progress: Progress = SILENT) -> Source:
     """The same checkpoint, at the same commit, with its weight files too."""
     assert source.listing
-    source.check_weight_files()
     weights = source.weight_files
     if isinstance(source.listing, hub.Repository):
         source.listing.announce(weights, progress)
@@ -314,6 +322,8 @@ def find_adapters(recipe: Recipe, task: str, progress: Progress = SILENT) -> dic
     for name, adapter in recipe.adapters.items():
         location = _location(recipe, adapter.path)
         if task == "text-to-image":
+            from rbln_cli.checkpoint.pipeline.lora import fetch_lora
+
             found[name] = fetch_lora(location, adapter.weight_name, progress)
         elif adapter.weight_name:
             raise RecipeError(f"adapters.{name}.weight_name is for a pipeline's LoRA; remove it")

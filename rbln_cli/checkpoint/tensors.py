@@ -44,7 +44,12 @@ class CheckpointTensors:
 
     @property
     def dtype(self) -> str:
-        return float_format(max(self.tensors.values(), key=lambda tensor: tensor.size))
+        return self.dtype_of("")
+
+    def dtype_of(self, start: str) -> str:
+        """That of the largest tensor whose name starts so."""
+        tensors = (tensor for name, tensor in self.tensors.items() if name.startswith(start))
+        return float_format(max(tensors, key=lambda tensor: tensor.size))
 
     def check_and_untie(self, model: TorchModel) -> None:
         """Checks every tensor against the model, and unties the model's head if it must."""

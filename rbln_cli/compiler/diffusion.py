@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,18 @@ _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 SIDE_MULTIPLE = 8  # diffusers asks for this, whatever the VAE
 
 
-def plan_pipeline(
-    recipe: Recipe, source: PipelineSource, adapter_files: Mapping[str, Path]
-) -> ModelPlan:
+def plan_pipeline(recipe: Recipe, source: Source, adapter_files: Mapping[str, Path]) -> ModelPlan:
+    assert isinstance(source, PipelineSource)
     config = source.config()
     config = replace(config, latent_size=_latent_size(recipe, config))
     _check_keys(recipe)
     model = source.family.build(config)
     diffusion = _describe(recipe, source, config)
     scheduler = _scheduler_config(recipe, source, diffusion.steps)
+    collect_assets = cache(partial(_collect_assets, source, diffusion, scheduler))
+    if source.weight_files or source.variants:  # a folder of settings alone can be planned too
+        source.check_weight_files()
+        collect_assets()  # refuses a bad tokenizer before the download
     return ModelPlan(
         recipe=recipe,
         source=source,
@@ -51,7 +54,7 @@ def plan_pipeline(
         model=model,
         diffusion=diffusion,
         fused=_read_adapters(recipe, adapter_files, model, config),
-        collect_assets=partial(_collect_assets, source, diffusion, scheduler),
+        collect_assets=collect_assets,
         declared_dtype=recipe.dtype or _VARIANT_DTYPES.get(recipe.variant or ""),
         caveats=[_safety_caveat(source)],
         notes=[*_file_notes(source), *audit.unknown_key_notes(config.unknown_keys)],
@@ -122,18 +125,17 @@ def _describe(recipe: Recipe, source: PipelineSource, config: PipelineConfig) ->
 
 
 def _scheduler_config(recipe: Recipe, source: PipelineSource, steps: int) -> dict[str, Any]:
-    """model_index.json names the class, whichever class saved the scheduler's own file."""
-    entry = source.json(INDEX).get("scheduler")
-    own_class = str(entry[-1]) if isinstance(entry, list) and entry else ""
+    own, options = source.scheduler_config, recipe.scheduler_config or {}
+    name = recipe.scheduler or own["_class_name"]
+    is_kept = schedulers.can_build(own)
     try:
-        scheduler = schedulers.build(source.json(SCHEDULER) | {"_class_name": own_class})
+        scheduler = schedulers.build(own) if is_kept else schedulers.derive(own, name, options)
         if source.architecture == "StableDiffusionPipeline":
             schedulers.correct_old_config(scheduler)
-        if recipe.scheduler or recipe.scheduler_config:
-            name, options = recipe.scheduler or own_class, recipe.scheduler_config or {}
-            scheduler = schedulers.derive(scheduler, name, options)
+        if is_kept and (recipe.scheduler or options):
+            scheduler = schedulers.derive(scheduler.config, name, options)
         config = schedulers.config_of(scheduler)
-        schedulers.start(config, steps)
+        schedulers.try_a_step(config, steps)
     except RblnError as error:
         raise RecipeError(str(error)) from None
     if (

@@ -108,7 +108,7 @@ def _plan_module(
     spent: Budget | None,
 ) -> ModulePlan:
     recipe, module = base.recipe, base.model.get_submodule(role)
-    dtype = settings.module_dtype(recipe, base.model, role, dtype)
+    dtype = settings.module_dtype(recipe, base.model, role, base.own_dtypes.get(role, dtype))
     format = settings.weight_format(recipe, base.model, role, dtype, base.source.is_quantized)
     optional_outputs = {
         "hidden_states": recipe.output_hidden_states,

@@ -19,7 +19,6 @@ from rbln_cli.artifact import format1, state
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
-from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import Source, fetch_weights, find_adapters, find_source
 from rbln_cli.compiler import staleness
 from rbln_cli.errors import ArtifactError, RecipeError, require_extra
@@ -169,7 +168,7 @@ def _plan(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # read as transformers is imported
     with progress.task("Planning the graphs"):
         backend = targets.find(recipe.target).backend()
-        if isinstance(source, PipelineSource):
+        if source.components:
             require_extra("diffusers", "A pipeline", "diffusers", error=RecipeError)
             from rbln_cli.compiler.diffusion import plan_pipeline
 

@@ -64,6 +64,7 @@ class ModelPlan:
     collect_assets: Callable[[], dict[str, str]]  # each file's text, by its name in the artifact
     declared_dtype: str | None  # the recipe's, or else that of config.json
     stored_dtype: str = "float32"  # that of the tensors, assumed until they have been opened
+    own_dtypes: Mapping[str, str] = field(default_factory=dict)  # of roles saved in another one
     caveats: list[str]  # stored in the manifest, and printed at every load
     notes: list[str]  # printed at the compile only
 
@@ -112,8 +113,8 @@ class Plan:
         no_effect = f"has no effect for this model on target {self.base.recipe.target}"
         notes = [f"{key} {no_effect}" for key in self.unused_keys]
         notes += [*self.target_notes, *self.manifest.caveats, *self.base.notes]
-        for adapter in self.adapters.values():
-            notes += adapter.lora.notes
+        for adapter in (*self.base.fused, *(each.lora for each in self.adapters.values())):
+            notes += adapter.notes
         return notes
 
 
@@ -230,9 +231,11 @@ def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Ma
     checkpoint.check_and_untie(base.model)
     for name, adapter in plan.adapters.items():
         peft_base.check_copies(name, adapter.folder.base_copies, checkpoint.tensors)
-    has_other_dtype = not base.declared_dtype and checkpoint.dtype != base.stored_dtype
-    if base.model.tie != tie_before or has_other_dtype:
-        plan = backend.plan(replace(base, stored_dtype=checkpoint.dtype))
+    by_role = {role: checkpoint.dtype_of(f"{role}.") for role in source.components}
+    own_dtypes = {role: dtype for role, dtype in by_role.items() if dtype != checkpoint.dtype}
+    has_other_dtype = checkpoint.dtype != base.stored_dtype or own_dtypes
+    if base.model.tie != tie_before or (has_other_dtype and not base.declared_dtype):
+        plan = backend.plan(replace(base, stored_dtype=checkpoint.dtype, own_dtypes=own_dtypes))
     if base.embedding and "logit_scale" in checkpoint.tensors:
         scale = math.exp(to_float32(checkpoint.tensors["logit_scale"]).item())
         embedding = msgspec.structs.replace(base.embedding, logit_scale=scale)

@@ -11,7 +11,6 @@ from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import WEIGHTS, File, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.checkpoint import peft
-from rbln_cli.checkpoint.pipeline.lora import lora_files
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import RblnError, listing
 from rbln_cli.hub import client as hub
@@ -51,7 +50,7 @@ def provenance(source: Source, adapters: Mapping[str, Path], progress: Progress)
 def adapter_hashes(adapters: Mapping[str, Path], progress: Progress) -> dict[str, dict[str, str]]:
     def hashes(path: Path) -> dict[str, str]:
         if path.is_file():
-            return _hashes(path.parent, lora_files(path), progress)
+            return _hashes(path.parent, peft.lora_files(path), progress)
         return _hashes(path, peft.adapter_files(path), progress)
 
     return {name: hashes(path) for name, path in adapters.items()}

@@ -73,6 +73,10 @@ def _pipeline_lines(source: PipelineSource, shipped: Recipe | None) -> Iterator[
         yield "variant: fp16  # half the download"
     if shipped and shipped.image_size:
         yield f"image_size: {list(shipped.image_size)}"
+    if shipped and shipped.scheduler:
+        yield f"scheduler: {shipped.scheduler}"
+    if shipped and shipped.scheduler_config:
+        yield f"scheduler_config: {_flow(shipped.scheduler_config)}"
     if shipped and shipped.generation:
         yield f"generation: {_flow(msgspec.to_builtins(shipped.generation))}"
     else:

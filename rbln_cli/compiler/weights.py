@@ -259,7 +259,7 @@ def _unpacked(weight: Weight, buffers: dict[str, Array]) -> _Tensor:
 
 
 def _suits_int16(node: Node) -> bool:
-    limits = ("causal", "window", "ahead", "softcap")
+    limits = ("causal", "window", "ahead", "softcap", "upcast")
     if node.kind != "attention" or any(map(node.attributes.get, limits)):
         return False
     is_self_attention = node.inputs["q"].node.rows == node.inputs["k"].node.rows

@@ -2,7 +2,6 @@
 
 from rbln_cli.artifact.memory import PoolShape
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.engine.diffuser import GraphDiffuser
 from rbln_cli.engine.encoder import GraphEncoder, GraphSeq2Seq
 from rbln_cli.engine.engine import Engine
 from rbln_cli.engine.executor import Executor
@@ -16,6 +15,8 @@ def make_runner(executor: Executor, artifact: Artifact, pools: list[PoolShape]) 
             assert manifest.decoder
             return Engine(executor, manifest.decoder, pools)
         case "diffuser":
+            from rbln_cli.engine.diffuser import GraphDiffuser
+
             assert manifest.diffusion
             return GraphDiffuser(executor, manifest.diffusion)
         case "seq2seq":

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import diffusers
+import torch
 
 from rbln_cli.errors import RequestError, suggest
 
@@ -58,6 +59,14 @@ def build(config: Mapping[str, Any]) -> Scheduler:
         return kind.from_config(dict(config))
 
 
+def can_build(config: Mapping[str, Any]) -> bool:
+    try:
+        build(config)
+    except RequestError:
+        return False
+    return True
+
+
 def correct_old_config(scheduler: Scheduler) -> None:
     """StableDiffusionPipeline does this to whatever scheduler it is given."""
     for key, value in (("steps_offset", 1), ("clip_sample", False)):
@@ -65,14 +74,14 @@ def correct_old_config(scheduler: Scheduler) -> None:
             scheduler.register_to_config(**{key: value})
 
 
-def derive(scheduler: Scheduler, name: str, options: Mapping[str, Any]) -> Scheduler:
+def derive(config: Mapping[str, Any], name: str, options: Mapping[str, Any]) -> Scheduler:
     """Another scheduler for the same model, made as diffusers' users make one."""
     kind = _find(name)
     for key in options:
         if key not in _keys(kind):
             raise RequestError(f"{name} has no setting '{key}'; {suggest(key, _keys(kind))}")
     with explaining_errors(name):
-        return kind.from_config(scheduler.config, **options)
+        return kind.from_config(dict(config), **options)
 
 
 def config_of(scheduler: Scheduler) -> dict[str, Any]:
@@ -87,3 +96,12 @@ def start(config: Mapping[str, Any], steps: int) -> Scheduler:
     with explaining_errors(type(scheduler).__name__):
         scheduler.set_timesteps(steps)
     return scheduler
+
+
+def try_a_step(config: Mapping[str, Any], steps: int) -> None:
+    """Refuses the settings that only a step reads, such as prediction_type."""
+    scheduler, zeros = start(config, steps), torch.zeros(1, 1, 1, 1)
+    with explaining_errors(type(scheduler).__name__):
+        timestep = scheduler.timesteps[0]
+        scheduler.scale_model_input(zeros, timestep)
+        scheduler.step(zeros, timestep, zeros)

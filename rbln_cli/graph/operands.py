@@ -46,7 +46,8 @@ OPERANDS = {
     "rotary_angles": Operands("positions", "frequencies", "scale"),
     "rotary": Operands("x angles", attributes="head_dim start"),
     "attention": Operands(
-        "q k v sequences bias", attributes="head_dim scale causal window ahead softcap quantized"
+        "q k v sequences bias",
+        attributes="head_dim scale causal window ahead softcap quantized upcast",
     ),
     "attention_weights": Operands("q k sequences", attributes="head_dim scale keys causal"),
     "paged_attention": Operands(

@@ -178,10 +178,12 @@ def attention(
     softcap: float | None = None,
     ahead: int | None = None,
     bias: Tensor | None = None,
+    upcast: bool | None = None,
 ) -> Tensor:
     """Every query attends to every key, unless `sequences` gives each row a sequence id. Then it
     stays in its sequence: back to `window` - 1 rows before itself, and up to itself if `causal`, or
-    up to `ahead` rows after itself. `bias` is added to the scores, as `relative_bias` reads it."""
+    up to `ahead` rows after itself. `bias` is added to the scores, as `relative_bias` reads it.
+    With `upcast`, a target must compute in float32, whatever the format of the weights."""
     mask = _mask(sequences, 0 if causal else ahead, window)
     if bias is not None:
         rows = torch.arange(len(q), device=q.device)

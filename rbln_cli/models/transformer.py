@@ -170,6 +170,7 @@ class EncoderAttention:
     causal: bool = False
     centered_windows: bool = False
     bias: Tensor | None = None
+    upcast: bool | None = None
     weights: list[Tensor] = field(default_factory=list)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
@@ -178,8 +179,8 @@ class EncoderAttention:
         if self.max_keys:
             self.weights.append(ops.attention_weights(q, k, head_dim, scale, self.max_keys, *mask))
         ahead = window - 1 if window and self.centered_windows else None
-        softcap = self.config.softcap
-        return ops.attention(q, k, v, head_dim, scale, *mask, window, softcap, ahead, self.bias)
+        more = self.config.softcap, ahead, self.bias, self.upcast
+        return ops.attention(q, k, v, head_dim, scale, *mask, window, *more)
 
 
 def numbered(name: str, tensors: list[Tensor]) -> Outputs:

@@ -36,7 +36,8 @@ class ClipPrompts:
             )
         if not is_valid(text):
             raise RequestError(f"the {what} is not valid Unicode; save or pass it as UTF-8")
-        ids = self._tokenizer.encode(self._escaper.escape(text), add_special_tokens=True)
+        found = self._tokenizer.encode(self._escaper.escape(text), add_special_tokens=True)
+        ids = [each for id in found for each in self._with_its_vectors(id)]
         if (excess := len(ids) - self._length) > 0:
             if not truncate:
                 raise PromptTooLongError(
@@ -50,3 +51,11 @@ class ClipPrompts:
                 f"it out of the {what}"
             )
         return ids + [self._pad_id] * (self._length - len(ids)), max(0, excess)
+
+    def _with_its_vectors(self, id: int) -> list[int]:
+        """A textual inversion of several vectors adds the tokens <cat>, <cat>_1, <cat>_2 and so on,
+        and diffusers writes them all where a prompt has the first."""
+        ids, piece = [id], self._tokenizer.piece(id)
+        while (following := self._tokenizer.id_of(f"{piece}_{len(ids)}")) is not None:
+            ids.append(following)
+        return ids

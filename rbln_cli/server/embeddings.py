@@ -49,11 +49,7 @@ class EmbeddingRequest(OpenAIRequest, kw_only=True):
             vectors = model.embed_ids(ids, adapter, self.prompt_name, self.dimensions)
         except TooManyDimensionsError as error:
             raise ApiError(str(error), "dimensions") from None
-        if (
-            embedding
-            and embedding.normalize
-            and self.dimensions not in (None, embedding.dimensions)
-        ):
+        if embedding and embedding.normalize and self.dimensions:
             return l2_normalize(vectors)
         return vectors
 

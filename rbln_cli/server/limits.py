@@ -18,6 +18,7 @@ MAX_CHOICES = 128  # prompts times `n`
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 1000
 MAX_TOP_LOGPROBS = 20
 MAX_LOGPROBS = 2_000_000  # in a response, top ones included
+MAX_RANK_FIELDS = 32
 MAX_EMBEDDINGS = 2048
 MAX_QUEUE = 256  # requests that are running or waiting
 CLIENT_TIMEOUT_SECONDS = 60  # for a client that has stopped sending or reading

@@ -16,6 +16,7 @@ from rbln_cli.server.responses import Json
 from rbln_cli.tasks.rerank import Reranker
 
 Documents = Annotated[list[str | dict[str, Any]], Meta(max_length=limits.MAX_EMBEDDINGS)]
+Fields = Annotated[tuple[str, ...], Meta(max_length=limits.MAX_RANK_FIELDS)]
 
 
 class RerankRequest(OpenAIRequest, kw_only=True):
@@ -23,7 +24,7 @@ class RerankRequest(OpenAIRequest, kw_only=True):
     documents: Documents
     top_n: Positive | None = None
     return_documents: bool = True
-    rank_fields: tuple[str, ...] = ()  # the keys of a document that are read; by default, `text`
+    rank_fields: Fields = ()  # the keys of a document that are read; by default, `text`
     max_tokens_per_doc: Positive | None = None
 
     def to_job(self, model: Reranker, adapter: str | None, truncate: bool) -> EncoderJob:

@@ -1,12 +1,13 @@
 """The task answer: the span of a context that answers a question."""
 
+from bisect import bisect_right
 from typing import TypedDict, cast
 
 import numpy as np
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
-from rbln_cli.prompt.words import strip_span
+from rbln_cli.prompt.words import strip_span, word_starts
 from rbln_cli.tasks.base.activations import softmax
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
 from rbln_cli.tasks.base.request import TaskRequest
@@ -42,9 +43,11 @@ class Answerer(EncoderOnlyModel):
             ends = softmax(outputs[0]["end_logits"][[0, *rows], 0])[1:]
             scores = np.tril(np.triu(np.outer(starts, ends)), MAX_ANSWER_TOKENS - 1)
             first, last = divmod(int(scores.argmax()), len(rows))
-            words = {question.tokens[first].word, question.tokens[last].word}
-            ends_of_span = [token for token in question.tokens if token.word in words]
-            start, end = strip_span(context, ends_of_span[0].start, ends_of_span[-1].end)
+            tokens, tokenizer = question.tokens, self.input_builder.tokenizer
+            assert tokenizer
+            edges = [*word_starts(context, tokens, tokenizer.is_word_piece), len(tokens)]
+            begin, after = edges[bisect_right(edges, first) - 1], edges[bisect_right(edges, last)]
+            start, end = strip_span(context, tokens[begin].start, tokens[after - 1].end)
             score = float(scores[first, last])
             return {"answer": context[start:end], "score": score, "start": start, "end": end}
 

@@ -100,7 +100,24 @@ class Embedder(EncoderOnlyModel):
 
     def prepare_defaults(self, defaults: TaskRequest) -> TaskRequest:
         self._prefix(defaults.prompt_name)
+        if defaults.dimensions:
+            self.width(defaults.dimensions)
         return super().prepare_defaults(defaults)
+
+    def width(self, dimensions: int | None = None) -> int:
+        """Of the vectors that such a request gets. It is found from a small input of our own."""
+        text = self.manifest.text
+        try:
+            if text is None:
+                return self.embed(
+                    images=np.zeros((32, 32, 3), np.uint8), dimensions=dimensions
+                ).shape[1]
+            ids = self.tokenize("a", truncate=True) if self.input_builder.tokenizer else [0]
+            return self.embed_ids([ids], dimensions=dimensions).shape[1]
+        except TooManyDimensionsError:
+            raise
+        except RequestError:  # then every request fails too
+            return text.hidden_size if text else 1
 
     def _prefix(self, prompt_name: str | None) -> str:
         """As in sentence-transformers, every model has prompts for queries and for documents."""

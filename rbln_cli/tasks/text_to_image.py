@@ -20,7 +20,7 @@ from rbln_cli.tasks.base.encoder import EncoderModel, Record
 from rbln_cli.tasks.base.model import BatchItem, result_or_error
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task
-from rbln_cli.textfile import parse_json, user_path
+from rbln_cli.textfile import is_valid, parse_json, user_path
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -96,6 +96,8 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
         negative = (
             recipe.negative_prompt if request.negative_prompt is None else request.negative_prompt
         )
+        if negative and not is_valid(negative):  # even one with no effect is recorded in the PNG
+            raise RequestError("the negative prompt is not valid Unicode; save or pass it as UTF-8")
         if negative and not self.diffusion.is_guided(scale):
             cause = (
                 "in this model" if self.diffusion.guidance_size else "unless guidance is above 1"

@@ -12,6 +12,7 @@ import torch
 from rbln_cli.checkpoint.pipeline.lora import fetch_lora
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import fetch_weights, open_source
+from rbln_cli.engine import schedulers
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Condition
 from rbln_cli.errors import RblnError, RequestError
@@ -54,9 +55,11 @@ def load_reference(model: ImageGenerator, source: PipelineSource, dtype: str) ->
     diffusers.logging.disable_progress_bar()
     recipe = model.manifest.recipe
     try:
-        pipeline = source.load(getattr(torch, dtype))
+        is_kept = schedulers.can_build(source.scheduler_config)
+        replaced = {} if is_kept else {"scheduler": schedulers.build(model.scheduler_config)}
+        pipeline = source.load(getattr(torch, dtype), **replaced)
         pipeline.set_progress_bar_config(disable=True)
-        if recipe.get("scheduler") or recipe.get("scheduler_config"):
+        if is_kept and (recipe.get("scheduler") or recipe.get("scheduler_config")):
             kind = getattr(diffusers, recipe.get("scheduler", ""), type(pipeline.scheduler))
             options = recipe.get("scheduler_config", {})
             pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **options)
@@ -106,7 +109,8 @@ class PipelineCases:
         for role, prompts in self._model.prompts.items():
             tokenizer = getattr(self._pipeline, tokenizer_folder(role))
             for text in (self._settings.prompt, self._settings.negative_prompt or "", PROMPT * 20):
-                theirs = tokenizer(text, padding="max_length", max_length=length, truncation=True)
+                full = self._pipeline.maybe_convert_prompt(text, tokenizer)
+                theirs = tokenizer(full, padding="max_length", max_length=length, truncation=True)
                 if prompts.token_ids(text, "prompt", truncate=True)[0] != theirs["input_ids"]:
                     faults.append(f"{role} gets other ids for {json.dumps(text[:40])}")
         return [measure.check("tokens", next(iter(faults), None))]

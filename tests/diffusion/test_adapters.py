@@ -171,3 +171,10 @@ def test_one_of_several_files_is_chosen_by_name(plain, pipeline, recipe, tmp_pat
     ):
         with pytest.raises(rbln_cli.RecipeError, match=cause):
             plan(**keys)
+
+
+def test_a_layer_that_no_image_depends_on_is_named(plain, pipeline, recipe, tmp_path, notes):
+    unread = {f"lora_te1_text_projection.lora_{m}.weight": torch.ones(2, 2) for m in ("down", "up")}
+    save_file(plain | unread, path := tmp_path / "a.safetensors")
+    rbln_cli.compile(recipe(pipeline("xl"), adapters={"a": path}), dry_run=True, progress=notes)
+    assert any("text_encoder.projection too" in note for note in notes)

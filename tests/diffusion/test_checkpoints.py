@@ -165,13 +165,14 @@ def test_a_setting_that_we_lack_is_refused_before_the_weights(
         ({"task": "chat"}, "cannot do the task chat"),
         ({"scheduler": "LcmScheduler"}, "did you mean 'LCMScheduler'"),
         ({"scheduler_config": {"use_karras_sigmas": True}}, "PNDMScheduler has no setting"),
+        ({"scheduler_config": {"prediction_type": "v-prediction"}}, "fails: prediction_type"),
         ({"generation": {"temperature": 1}}, "for a model that writes text"),
         ({"quantization": {"weights": "int4"}}, "a pipeline is bound by arithmetic"),
     ],
 )
 def test_a_key_that_does_not_suit_is_refused(keys, cause, pipeline, recipe):
     with pytest.raises(RecipeError, match=cause):
-        rbln_cli.compile(recipe(pipeline("sd1"), **keys))
+        rbln_cli.compile(recipe(pipeline("sd1"), **keys), dry_run=True)
 
 
 def test_a_pipeline_s_keys_do_not_pass_unseen_elsewhere(recipe, notes):

@@ -44,6 +44,7 @@ def test_a_file_that_is_not_named_replaces_none(painter, here):
         ({"prompt": None}, "needs a prompt"),
         ({"output": "a.jpg"}, "written as PNG"),
         ({"output": "/dev/null/a.png"}, "cannot write"),
+        ({"negative_prompt": "caf\udce9", "guidance_scale": 0}, "not valid Unicode"),
         ({"steps": 0}, "steps cannot be 0"),
         ({"steps": 1000}, "PNDMScheduler fails"),
         ({"guidance_scale": float("nan")}, "guidance_scale cannot be"),

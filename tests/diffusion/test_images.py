@@ -3,6 +3,7 @@
 import diffusers as df
 import numpy as np
 import pytest
+import torch
 
 import rbln_cli
 from rbln_cli.engine import schedulers
@@ -107,7 +108,7 @@ def test_each_module_s_format_verifies(target, keys, formats, painter):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not pipelines.torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("keys", [{}, INT8, {"dtype": "float16"}])
 def test_a_gpu_verifies(keys, painter):
     assert verify(painter("xl", target="cuda", device="cuda", **keys)).ok
@@ -127,3 +128,46 @@ def test_verify_names_the_module_that_differs(file, change, failed, own_pipeline
     tiny.amend(folder / file, **change)
     report = verify(painter("sd1"), source=str(folder))
     assert [case.name for case in report.cases if not case.ok] == [*failed, "image in 3 steps"]
+
+
+def test_a_textual_inversion_of_several_vectors(pipeline, painter, tmp_path):
+    theirs, prompt = pipelines.load(pipeline("sd1")), "a <cat> here"
+    vectors = torch.randn(3, 20, generator=torch.Generator().manual_seed(0))
+    theirs.load_textual_inversion({"<cat>": vectors})
+    theirs.save_pretrained(tmp_path)
+    ours = painter(tmp_path).generate_image(prompt, steps=3, seed=1)
+    assert distance(ours, paint(theirs, prompt)) <= 2
+
+
+def test_upcast_attention_is_kept_from_int16(own_pipeline, painter):
+    folder = own_pipeline("sd2")
+    for upcast in (False, True):
+        tiny.amend(folder / "unet/config.json", upcast_attention=upcast)
+        model = painter(folder, **INT8)
+        ops = model.artifact.all_graphs()["unet"]["unet"].ops
+        attentions = [op.attributes for op in ops if op.kind == "attention"]
+        assert {"upcast" in each for each in attentions} == {upcast}
+        assert any("quantized" in each for each in attentions) != upcast
+    assert verify(model).ok and verify(painter(folder, target="cuda", **INT8)).ok
+
+
+def test_each_component_keeps_the_dtype_that_it_was_saved_in(pipeline, painter, tmp_path):
+    theirs = pipelines.load(pipeline("sd1"))
+    theirs.text_encoder.to(torch.bfloat16), theirs.unet.half()
+    theirs.save_pretrained(tmp_path)
+    formats = [module.format for module in painter(tmp_path).manifest.modules.values()]
+    assert formats == ["bfloat16", "float16", "float32"]
+
+
+def test_the_recipe_replaces_a_scheduler_that_we_lack(own_pipeline, painter):
+    folder = own_pipeline("sd1")
+    tiny.amend(folder / "model_index.json", scheduler=["diffusers", "DPMSolverSDEScheduler"])
+    with pytest.raises(rbln_cli.RecipeError, match="DPMSolverSDEScheduler is not supported"):
+        painter(folder)
+    scheduler = df.DDIMScheduler.from_pretrained(folder / "scheduler")
+    theirs, model = (
+        pipelines.load(folder, scheduler=scheduler),
+        painter(folder, scheduler="DDIMScheduler"),
+    )
+    assert distance(model.generate_image(PROMPT, steps=3, seed=1), paint(theirs)) <= 2
+    assert verify(model).ok

@@ -33,12 +33,18 @@ KINDS = {
     "clip": {},
     "colpali": {},
     "depth_anything": {},
+    "mpnet_reranker": INT8,
+    "modernbert_mean": {},
+    "roberta_tagger": {},
+    "xl": INT8,
 }
 IMAGE = tiny.image()
 REQUESTS = {
     "chat": {"prompt": "The cat sat.", "images": [IMAGE], "max_new_tokens": 3},
     "summarize": {"prompt": "The cat sat.", "max_new_tokens": 3},
     "fill-mask": {"text": "The [MASK] sat."},
+    "rerank": {"prompt": "Who?", "text": ["The cat sat."]},
+    "text-to-image": {"prompt": "A cat", "steps": 1, "output": "cat.png"},
     "depth": {"images": [IMAGE], "output": "depth.png"},
 }
 
@@ -67,7 +73,14 @@ def damaged(content, name, rng):
     if not name.endswith(".json") or rng.random() < 0.05:
         return garbled(content.decode(), rng).encode()
     tree = json.loads(content)
-    part = rng.choice([None, *sorted({"ops", "values", "decoder", "text", "vision"} & {*tree})])
+    part = rng.choice(
+        [
+            None,
+            *sorted(
+                {"ops", "values", "decoder", "text", "vision", "classes", "diffusion"} & {*tree}
+            ),
+        ]
+    )
     if part and tree[part]:
         return json.dumps(tree | {part: mutated(tree[part], rng)}).encode()
     return json.dumps(mutated(tree, rng)).encode()
@@ -75,9 +88,12 @@ def damaged(content, name, rng):
 
 @pytest.mark.parametrize("subject", ["manifest", "graphs", "others"])
 @pytest.mark.parametrize("family", KINDS)
-def test_every_outcome_is_a_result_or_a_clean_error(family, subject, artifact, here, monkeypatch):
+def test_every_outcome_is_a_result_or_a_clean_error(
+    family, subject, artifact, pipeline, here, monkeypatch
+):
     sizes = {"max_seq_len": 64} if family in tiny.OTHERS else {}
-    folder = shutil.copytree(artifact(family, **KINDS[family] | sizes), here / "copy")
+    source = pipeline(family) if family == "xl" else family
+    folder = shutil.copytree(artifact(source, **KINDS[family] | sizes), here / "copy")
     whole, manifest = (folder / "manifest.json").read_bytes(), Artifact(folder).manifest
     graphs = [m.path(f"{name}.json") for m in manifest.modules.values() for name in m.graphs]
     unread = ("config.json", "rbln_config.json")

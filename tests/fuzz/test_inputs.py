@@ -1,6 +1,7 @@
 """Damaged recipes, batch lines, saved chats and requests give a result or a clean error."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 
@@ -11,7 +12,8 @@ import rbln_cli
 from rbln_cli.recipe.load import load_recipe, shipped_recipes
 from rbln_cli.tasks.batch.lines import Line
 from rbln_cli.tasks.batch.run import run_lines
-from tests import tiny
+from tests import tiny, tool_models
+from tests.cli.test_documents import write_pdf
 from tests.fuzz.mutations import each_seed, garbled, mutated
 from tests.quantized import gguf_files
 from tests.quantized.make_samples import SAMPLES
@@ -40,6 +42,13 @@ LINES = [
     {"text": ["a [MASK]"], "truncate": True, "top_k": 2},
     {"prompt_token_ids": [20, 30], "token_type_ids": [0, 1], "position_ids": [0, 1]},
 ]
+POINT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"]}
+PROPERTIES = {
+    "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+    "mode": {"anyOf": [{"const": "a"}, {"type": "null"}, {"type": "string", "pattern": "^b+$"}]},
+}
+NESTED = {"type": "object", "properties": PROPERTIES, "$defs": {"point": POINT}}
+NESTED = {"type": "function", "function": {"name": "draw", "parameters": NESTED}}
 
 
 def spoilt(tree, chance):
@@ -107,6 +116,59 @@ def test_saved_chats(load, here):
             assert chat.send("Again").token_ids
 
     each_seed(attempt)
+
+
+def test_pdfs(load, here):
+    whole = (
+        (here / write_pdf("a.pdf", "Café", "Two", pageCompression=0)).read_bytes().decode("latin-1")
+    )
+    model, answers = load("gemma3"), []
+
+    def attempt(chance):
+        text = garbled(whole, chance).encode("latin-1", "replace")
+        number = chance.choice([*re.finditer(rb"\d+", text)])
+        odd = chance.choice((b"0", b"-1", b"99999999", b"1e9", number[0]))
+        (here / "a.pdf").write_bytes(text[: number.start()] + odd + text[number.end() :])
+        for field in ("files", "images"):
+            with suppress(rbln_cli.RequestError):
+                answers.append(model.generate("Hi", **{field: ["a.pdf"]}, max_new_tokens=1))
+
+    each_seed(attempt)
+    assert answers
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "qwen_xml", "gemma4"])
+def test_tools(syntax, load, here):
+    """Each of these writes arguments in its own way. A call that is made must parse."""
+    model, calls = load(tool_models.save(syntax, here / "model"), max_seq_len=4096), []
+
+    def attempt(chance):
+        fields = {"tools": spoilt([tool_models.WEATHER, NESTED], chance), "tool_choice": "required"}
+        fields |= {"temperature": 1, "seed": chance.randrange(99), "max_new_tokens": 200}
+        with suppress(rbln_cli.RequestError):
+            reply = model.generate("Hi", think=False, parallel_tool_calls=False, **fields)
+            if reply.finish_reason == "tool_calls":
+                calls.append(json.loads(reply.tool_calls[0].function.arguments))
+
+    each_seed(attempt)
+    assert calls
+
+
+def test_the_settings_of_a_pipeline(pipeline, recipe, here):
+    folder, planned = shutil.copytree(pipeline("lcm"), here / "model"), []
+    files = [path for path in sorted(folder.rglob("*.json")) if "tokenizer" not in path.parent.name]
+
+    def attempt(chance):
+        whole = (path := chance.choice(files)).read_text()
+        path.write_text(spoilt(json.loads(whole), chance))
+        try:
+            with suppress(rbln_cli.RblnError):
+                planned.append(rbln_cli.compile(recipe(folder), dry_run=True))
+        finally:
+            path.write_text(whole)
+
+    each_seed(attempt)
+    assert planned
 
 
 def compiles_or_refuses(path):

@@ -19,8 +19,8 @@ BODIES.append("embedding_gemma")
 def test_a_head_gives_its_library_s_answer(family, load, checkpoint, here, monkeypatch):
     # The pipeline finds these tokenizers' words by spaces alone, and takes a lone mark of a word's
     # start for a word. So this text has neither punctuation nor such a mark.
-    if family.endswith("tagger"):
-        monkeypatch.setattr(oracle_tasks, "TEXTS", ["", "Fishing boats still shelter in"])
+    if family.endswith(("tagger", "answering")):
+        monkeypatch.setattr(oracle_tasks, "TEXTS", ["Where?", "Fishing boats still shelter in"])
     model = load(family, output_hidden_states=True)
     flags, theirs = oracle_tasks.example(model.manifest, checkpoint(family))
     fields = {}
@@ -100,3 +100,9 @@ def test_an_adapter_matches_peft(family, targets, checkpoint, load, tmp_path):
 def test_attention_weights_that_would_be_wrong_are_refused(family, load):
     with pytest.raises(RecipeError, match="output_attentions is for"):
         load(family, output_attentions=True)
+
+
+def test_an_answer_s_words_end_at_punctuation_where_there_are_no_spaces(load):
+    context = ",".join(["tide", "wall", "boats"] * 12)
+    answer = load("xlmroberta_answering").answer("Which?", context)["answer"]
+    assert answer and len(answer) < len(context) / 2

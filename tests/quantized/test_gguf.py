@@ -46,6 +46,12 @@ def test_a_file_runs_by_its_name_with_its_own_tokenizer_and_template(source, loa
     assert "absent.gguf does not exist" in rbln("run", "absent.gguf", status=2).stderr
 
 
+def test_its_suppressed_tokens_are_never_drawn(source, load, here):
+    first = load(write(here / "a.gguf", source)).generate("Hi", max_new_tokens=1).token_ids
+    path = write(here / "b.gguf", source, changes={"tokenizer.ggml.suppress_tokens": first})
+    assert load(path).generate("Hi", max_new_tokens=1).token_ids != first
+
+
 def test_parts_equal_the_whole(source, load, here):
     whole = load(write(here / "a.gguf", source)).forward(prompt_token_ids=IDS).logits
     write(here / "b.gguf", source, parts=3)
@@ -84,6 +90,8 @@ def test_a_repository_s_file_is_chosen_and_planned_from_its_header(source, hub, 
         ({"changes": {"tokenizer.ggml.pre": None}}, "the pre-tokenizer None"),
         ({"changes": {"llama.attention.clamp_kqv": 8.0}}, "the key llama.attention.clamp_kqv"),
         ({"changes": {"llama.attention.causal": False}}, "attention.causal"),
+        ({"changes": {"tokenizer.ggml.normalizer.lowercase": True}}, "normalizer.lowercase"),
+        ({"changes": {"general.sampling.mirostat": 2}}, "mirostat 2"),
         ({"changes": {"prism.hadamard.version": 1}}, "rotated"),
         ({"more_tensors": {"blk.0.attn_q.scale": [2]}}, "the tensor 'blk.0.attn_q.scale'"),
     ],

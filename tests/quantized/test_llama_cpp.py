@@ -51,7 +51,7 @@ FAMILIES = {
     **{name: {} for name in ("granite", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text")},
     "qwen2": {"use_sliding_window": False, "layer_types": [FULL] * 2},
     "mixtral": {"sliding_window": None},
-    "qwen3_moe": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gpt_oss": {
         "swiglu_limit": 7.0,
         **tiny.rope("yarn", factor=4.0, original_max_position_embeddings=128, truncate=False),
@@ -101,6 +101,15 @@ def test_a_vocabulary_gives_the_ids_that_llama_cpp_expects(name):
             continue  # Qwen's own tokenizer composes a text, as ours does, and llama.cpp does not
         ids = tokenizer.encode(text, add_special_tokens=False)
         assert ids == [*map(int, line.split())] and tokenizer.decode(ids) == text
+
+
+def test_a_text_cannot_spell_gemma_4_s_markers():
+    with (llama_cpp.source() / "models/ggml-vocab-gemma-4.gguf").open("rb") as file:
+        metadata = read_header(file).metadata | {"tokenizer.ggml.add_bos_token": False}
+    tokenizer = Tokenizer(Vocabulary(metadata).tokenizer_json())
+    for marker in ('<|"|>', "<tool_response|>", "<|channel>"):
+        assert tokenizer.encode(marker, True) == [2, tokenizer.id_of(marker)]
+        assert tokenizer.id_of(marker) not in tokenizer.encode_plain(marker)
 
 
 needs_build = pytest.mark.skipif(

@@ -150,3 +150,30 @@ def test_one_layout_is_never_read_as_another(sample, settings, cause, load, tmp_
     tiny.amend(folder / "config.json", quantization_config=settings)
     with pytest.raises(RecipeError, match=cause):
         load(folder, **WIDE)
+
+
+def test_a_tensor_that_the_settings_call_for_is_needed(load, checkpoint, tmp_path):
+    compressed.compress(
+        tiny.save("llama", tmp_path / "a", **tiny.WHOLE_GROUPS),
+        tmp_path / "b",
+        "int4 with zero points",
+    )
+    ordered = Path(shutil.copytree(SAMPLES / "gptq", tmp_path / "c"))
+    for folder, ending in ((tmp_path / "b", "zero_point"), (ordered, "g_idx")):
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file({name: t for name, t in tensors.items() if not name.endswith(ending)}, path)
+        with pytest.raises(RecipeError, match=f"has no {ending.replace('o_p', 'o p')}"):
+            load(folder, **WIDE)
+
+
+def test_the_npu_does_not_take_scaled_weights_for_plain_ones(recipe, tmp_path):
+    folder = Path(shutil.copytree(SAMPLES / "modelopt", tmp_path / "copy"))
+    tiny.amend(folder / "config.json", quantization_config=None)
+    keys = {
+        "target": "npu",
+        "kvcache_block_size": None,
+        "prefill_chunk_size": 64,
+        "max_seq_len": 64,
+    }
+    with pytest.raises(RecipeError, match="is quantized; say how"):
+        rbln_cli.compile(recipe(folder, **keys), dry_run=True)

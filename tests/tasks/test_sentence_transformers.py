@@ -166,3 +166,13 @@ def test_a_control_token_in_a_text_is_noted_once(artifact, notes):
     model = rbln_cli.load(artifact("bert"), progress=notes)
     model.embed(["a [b", "a [SEP] b", "a [MASK]"])
     assert sum("spells a control token" in note for note in notes) == 1
+
+
+def test_a_failed_line_s_row_has_the_dimensions_that_it_asked_for(artifact, rbln, here):
+    lines = b'{"text": 5, "dimensions": 4}\n{"text": "a", "dimensions": 4}'
+    command = ("run", artifact("bert"), "--input", "-", "-o", "a.npy")
+    rbln(*command, input=lines, status=1)
+    assert np.isnan(np.load("a.npy")).sum(1).tolist() == [4, 0]
+    assert (
+        "have 40 dimensions" in rbln(*command, "--dimensions", 10**20, input=lines, status=2).stderr
+    )

@@ -1,6 +1,6 @@
 """Makes a config.json of a GGUF file's metadata. Where that is silent, llama.cpp's rule applies."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 @dataclass(frozen=True)
 class File:
     keys: Metadata  # the architecture's
-    tensors: Collection[str]
+    tensors: Mapping[str, tuple[int, ...]]  # their shapes
     read_vector: Callable[[str], list[float]]  # a small tensor
 
 
@@ -32,6 +32,8 @@ def _common(file: File) -> Config:
     hidden, heads = get("embedding_length", Count), get("attention.head_count", Count)
     head_dim = get("attention.key_length", Count, hidden // heads)
     layers = get("block_count", Count) - get("nextn_predict_layers", int, 0)
+    if not head_dim:
+        raise ValueError(f"it has {heads} heads, and a width of {hidden}")
     if not 0 < layers <= len(file.tensors):
         raise ValueError(f"it has {layers} layers, and {len(file.tensors)} tensors")
     file.keys.expect("attention.value_length", head_dim)
@@ -244,7 +246,7 @@ def _gemma4(file: File, config: Config) -> Config:
     rope = {"rope_type": "proportional", "rope_theta": keys.get("rope.freq_base", float)}
     rope["partial_rotary_factor"] = 2 * divisors.count(1) / full_dim
     first = {kind: windows["layer_types"].index(kind) for kind in (FULL, SLIDING)}
-    layers, widths = config["num_hidden_layers"], config["intermediate_size"]
+    layers, widths = config["num_hidden_layers"], keys.get("feed_forward_length", PerLayer)
     kv_heads = config["num_key_value_heads"]
     kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * layers
     widths = widths if isinstance(widths, list) else [widths]
@@ -258,8 +260,9 @@ def _gemma4(file: File, config: Config) -> Config:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int, 0),
         "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
-        "vocab_size_per_layer_input": config["vocab_size"],
     }
+    if shape := file.tensors.get("per_layer_token_embd.weight"):
+        found["vocab_size_per_layer_input"] = shape[0]
     if keys.get("expert_count", int, 0):
         found |= _experts(file, "num_experts", "moe_intermediate_size", "top_k_experts")
         found["enable_moe_block"] = True

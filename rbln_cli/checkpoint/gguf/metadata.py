@@ -1,6 +1,6 @@
 """A GGUF file's metadata, which remembers the keys that were read, so that none is passed over."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -42,9 +42,8 @@ class Metadata:
         if (value := self.get(key, Any, None)) not in (None, *allowed):
             raise Unsupported(f"{self._prefix}{key} {value!r:.60}")
 
-    def check_all_read(self) -> None:
+    def check_all_read(self, is_known: Callable[[str], bool] = lambda key: False) -> None:
         """A value of zero, or an empty one, asks for nothing."""
-        if unread := [
-            key for key, value in self._stored.items() if value and key not in self._read
-        ]:
-            raise Unsupported(f"the key {self._prefix}{unread[0]:.80}")
+        for key, value in self._stored.items():
+            if value and key not in self._read and not is_known(key):
+                raise Unsupported(f"the key {self._prefix}{key:.80}")

@@ -132,10 +132,9 @@ class GgufSource(Source):
             if "token_embd.weight" not in infos:
                 raise ValueError("it lacks token_embd.weight")
             vocabulary = Vocabulary(metadata)
-            file = config.File(keys, infos.keys(), lambda name: self._vector(name, infos))
-            settings = config.make_config(
-                architecture, file, infos["token_embd.weight"][1].shape[0]
-            )
+            shapes = {name: tuple(info.shape) for name, (_, info) in infos.items()}
+            file = config.File(keys, shapes, lambda name: self._vector(name, infos))
+            settings = config.make_config(architecture, file, shapes["token_embd.weight"][0])
             for name, (_, info) in infos.items():
                 tensors.transformers_name(name, settings)
                 tensors.check_type(name, info)

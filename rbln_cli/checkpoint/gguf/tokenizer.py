@@ -1,5 +1,6 @@
 """Makes a tokenizer's files, and the settings of generation, of a GGUF file's metadata."""
 
+import re
 from typing import Any, NamedTuple
 
 from gguf.constants import TokenType
@@ -62,6 +63,16 @@ _END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>"),
     *("<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 )
+# llama.cpp's converter makes these ordinary, so that its own parser sees them.
+_GEMMA4_CONTROLS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+}
+# Keys that change no id: other named tokens, and what only decoding or another tokenizer reads.
+_HARMLESS = re.compile(
+    r".*_token_id|token_type_count|add_sep_token|clean_spaces|precompiled_charsmap"
+)
+_READ_LATER = ("scores", "merges", "add_bos_token", "add_eos_token", "add_space_prefix")
 _WHOLE_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
@@ -82,6 +93,22 @@ class Vocabulary:
         self._types: list[int] = get("token_type", list[int])
         if len(self._types) != len(self.tokens):
             raise ValueError("it does not give each token a type")
+        if self._model == "gemma4":
+            pairs = zip(self.tokens, self._types, strict=True)
+            self._types = [
+                TokenType.CONTROL if t in _GEMMA4_CONTROLS else kind for t, kind in pairs
+            ]
+        if get("eos_token_id", int, None) is not None and self.id("eos") is None:
+            raise ValueError("its eos_token_id is past its vocabulary")
+        if self._byte_level and get("normalizer.nfc", bool, False):
+            self._byte_level = self._byte_level._replace(composes=True)
+        self._suppressed = get("suppress_tokens", list[int], [])
+        self._keys.check_all_read(
+            lambda key: key in ("pre", *_READ_LATER) or bool(_HARMLESS.fullmatch(key))
+        )
+        self._sampling = Metadata(metadata, "general.sampling.")
+        for key in ("mirostat", "xtc_probability"):
+            self._sampling.expect(key, 0)
 
     def id(self, name: str) -> int | None:
         id = self._keys.get(f"{name}_token_id", int, None)
@@ -100,11 +127,13 @@ class Vocabulary:
         if "<|return|>" in ends:  # in gpt-oss, the other ends one message of a reply
             ends.pop("<|end|>", None)
         ids = dict.fromkeys([self.id("eos"), self.id("eot"), self.id("eom"), *ends.values()])
-        keys = Metadata(self._metadata, "general.sampling.")
+        keys = self._sampling
         sampling = keys.present(float, temperature="temp", top_p="top_p", min_p="min_p")
         sampling |= keys.present(int, top_k="top_k")
         found = sampling | keys.present(float, repetition_penalty="penalty_repeat")
         found = {key: round(value, 6) for key, value in found.items()}  # they were float32
+        if self._suppressed:
+            found["suppress_tokens"] = self._suppressed
         end_ids = [id for id in ids if id is not None]
         return found | {"do_sample": bool(sampling), "eos_token_id": end_ids or None}
 
@@ -145,7 +174,9 @@ class Vocabulary:
         adds_bos = self._byte_level.adds_bos if self._byte_level else True
         parts, special = ["$A"], []
         for name, default, place in (("bos", adds_bos, 0), ("eos", False, 2)):
-            if self._keys.get(f"add_{name}_token", bool, default) and (token := self._token(name)):
+            is_forced = (name, self._model) == ("bos", "gemma4")  # as in llama.cpp
+            is_added = self._keys.get(f"add_{name}_token", bool, default) or is_forced
+            if is_added and (token := self._token(name)):
                 parts.insert(place, name)
                 special.append({"id": name, "ids": [self.id(name)], "tokens": [token]})
         return processors.TemplateProcessing(parts, None, special)

@@ -46,10 +46,10 @@ FIXED: dict[str, dict[str, Any]] = {
         "quantization_config": None,
     },
 }
-# Keys for training, for precision that we have anyway, and for blocks and pipelines that we lack.
+# Keys for training, and for blocks and pipelines that we lack.
 HARMLESS = {
     "unet": {
-        *("dropout", "upcast_attention", "addition_embed_type_num_heads", "cross_attention_norm"),
+        *("dropout", "addition_embed_type_num_heads", "cross_attention_norm"),
         *("mid_block_only_cross_attention", "resnet_skip_time_act", "resnet_out_scale_factor"),
     },
     "vae": {"in_channels", "down_block_types", "sample_size", "use_quant_conv", "shift_factor"},

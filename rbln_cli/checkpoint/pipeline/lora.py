@@ -21,12 +21,15 @@ from rbln_cli.textfile import parse_json, read_json
 
 _USUAL_NAMES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin", *WEIGHTS)
 _METADATA_KEY = "lora_adapter_metadata"  # under which diffusers saves PEFT's config
+_UNREAD = "text_encoder.projection"  # kohya's scripts can train it for XL
 
 
 def fetch_lora(location: hub.Location, weight_name: str | None, progress: Progress) -> Path:
     """`location` is the file itself, or a folder or a repository that holds it."""
     path = Path(location.name)
     if path.is_absolute() and path.is_file():
+        if weight_name not in (None, path.name):
+            raise RecipeError(f"{path} is a file, so it has no {weight_name}; remove weight_name")
         return path
     found = hub.list_files(location, progress)
     files = [name for name in found.names if name.endswith((".safetensors", ".bin"))]
@@ -47,12 +50,6 @@ def fetch_lora(location: hub.Location, weight_name: str | None, progress: Progre
     return found.download(names, progress).path / name
 
 
-def lora_files(path: Path) -> list[Path]:
-    """PEFT's own file has its config beside it."""
-    config = path.with_name(CONFIG)
-    return [path, config] if path.name in WEIGHTS and config.is_file() else [path]
-
-
 def read_lora(
     name: str, path: Path, shapes: Mapping[str, tuple[int, ...]], unet: UNetConfig, factor: float
 ) -> Lora:
@@ -70,7 +67,7 @@ def read_lora(
         )
     if not tensors:
         raise refuse("has no tensors; save it again")
-    layer_names = LayerNames(shapes, unet)
+    layer_names = LayerNames([*shapes, _UNREAD], unet)
     layers = {key: layer_names.find(parts[0]) for key, parts in names.items() if parts}
     if unknown := [key for key, layer in layers.items() if layer is None]:
         raise refuse(
@@ -85,8 +82,12 @@ def read_lora(
             raise refuse(f"holds {key} twice, under two names; save it again")
         found[parts[1]] = tensors[key]
 
-    updates = {}
+    updates, notes = {}, []
+    if len(by_layer) > 1 and by_layer.pop(_UNREAD, None):
+        notes.append(f"Adapter '{name}' changes {_UNREAD} too, which no image depends on")
     for layer, found in by_layer.items():
+        if layer == _UNREAD:
+            raise refuse(f"changes only {layer}, which no image depends on; remove it")
         if not {"down", "up"} <= found.keys():
             raise refuse(f"lacks one of the two matrices for {layer}; save it again")
         down, up = found["down"], found["up"]
@@ -106,12 +107,12 @@ def read_lora(
         if not all(np.isfinite(each).all() for each in (to_float32(down), to_float32(up), scale)):
             raise refuse(f"holds NaN or infinity for {layer}; train or download it again")
         updates[layer] = Update(down, up, scale * factor)
-    return Lora(updates, name)
+    return Lora(updates, name, notes=notes)
 
 
 def _open(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors, and any of PEFT's settings, whose keys may start with a role."""
-    _, *config = lora_files(path)
+    _, *config = peft.lora_files(path)
     lfs.refuse_pointers([path], RecipeError)
     try:
         tensors = open_tensors(path)

@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from typing import Any
 
+from rbln_cli.artifact.manifest import SCHEDULER
 from rbln_cli.checkpoint.pipeline.config import INDEX, read_config
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import RecipeError, listing
@@ -92,6 +93,7 @@ class PipelineSource(Source):
         return [name for component in self.components for name in self._weights_of(component)]
 
     def check_weight_files(self) -> None:
+        """Refuses a choice of weights that the list of files shows to be wrong."""
         advice = f"set variant to {' or '.join(sorted(self.variants))}" if self.variants else ""
         if self.variant and not any(self.files_of(part, self.variant) for part in self.components):
             raise RecipeError(
@@ -107,11 +109,19 @@ class PipelineSource(Source):
 
     def stored_tensors(self) -> dict[str, Any]:
         """Each name starts with its component's."""
+        self.check_weight_files()
         return {
             f"{component}.{name}": tensor
             for component in self.components
             for name, tensor in self.read_shards(self._weights_of(component), component).items()
         }
+
+    @property
+    def scheduler_config(self) -> dict[str, Any]:
+        """model_index.json names the class, whichever class saved the scheduler's own file."""
+        entry = self.json(INDEX).get("scheduler")
+        name = str(entry[-1]) if isinstance(entry, list) and entry else ""
+        return self.json(SCHEDULER) | {"_class_name": name}
 
     def left_out(self) -> dict[str, Any]:
         """The arguments with which diffusers loads only what a compile reads."""
@@ -120,11 +130,11 @@ class PipelineSource(Source):
         absent = dict.fromkeys(("safety_checker", "feature_extractor", "image_encoder"))
         return absent | {"requires_safety_checker": False}
 
-    def load(self, dtype: Any) -> Any:
+    def load(self, dtype: Any, **replaced: Any) -> Any:
         """diffusers' own pipeline."""
         import diffusers
 
         kind = getattr(diffusers, self.architecture)
         return kind.from_pretrained(
-            self.path, torch_dtype=dtype, variant=self.variant, **self.left_out()
+            self.path, torch_dtype=dtype, variant=self.variant, **self.left_out(), **replaced
         )

@@ -23,10 +23,21 @@ class Layout:
     bits: int = 8  # of a code; the fewest, where compressed-tensors has several kinds
     zero_offset: int = 0  # the first GPTQ format stores each zero point less one
     rounds_activations: bool = False
+    needs_zero_points: bool = False  # every matrix must then have them
+    needs_order: bool = False  # and here its g_idx
 
 
 class _Unknown(Exception):
     """Names the part of a layout that we cannot read."""
+
+
+def declares_quantization(files: TextFiles) -> bool:
+    """In any of the places that `find_layout` reads, whether or not we know the layout."""
+    config = files.json("config.json")
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
+    keys = ("quantization_config", "compression_config")
+    is_stated = any(part.get(key) for part in parts for key in keys)
+    return is_stated or files.has(MODELOPT_FILE) or files.has(GPTQ_FILE)
 
 
 def find_layout(files: TextFiles, name: str) -> Layout | None:
@@ -97,7 +108,7 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Layout:
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.get(key):
             raise _Unknown(f"a {key}")
-    blocks, bits, rounds_activations = [], 8, False
+    blocks, symmetric, bits, rounds_activations = [], [], 8, False
     for group in settings.get("config_groups", {}).values():
         rounds_activations |= bool(
             group.get("input_activations") or group.get("output_activations")
@@ -105,7 +116,14 @@ def _compressed_tensors(settings: Mapping[str, Any]) -> Layout:
         if weights := group.get("weights"):
             blocks.append(_compressed_block(group.get("format") or settings["format"], weights))
             bits = min(bits, weights.get("num_bits", 8))
-    return Layout("scaled", tuple(blocks), bits, rounds_activations=rounds_activations)
+            symmetric.append(weights.get("symmetric") is not False)
+    return Layout(
+        "scaled",
+        tuple(blocks),
+        bits,
+        rounds_activations=rounds_activations,
+        needs_zero_points=not any(symmetric),
+    )
 
 
 def _compressed_block(format: str, weights: Mapping[str, Any]) -> Block:
@@ -155,7 +173,10 @@ def _gptq(settings: Mapping[str, Any]) -> Layout:
     for key in ("checkpoint_format", "format"):
         _expect(settings, key, "gptq", "gptq_v2")
     format = settings.get("checkpoint_format") or settings.get("format") or "gptq"
-    return Layout("gptq", (_group(settings),), settings["bits"], int(format.lower() == "gptq"))
+    block, offset = _group(settings), int(format.lower() == "gptq")
+    is_reordered = settings.get("desc_act") and not settings.get("static_groups")
+    needs_order = bool(is_reordered) and block[1] != WHOLE
+    return Layout("gptq", (block,), settings["bits"], offset, needs_order=needs_order)
 
 
 _READERS = {

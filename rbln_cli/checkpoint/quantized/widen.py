@@ -69,13 +69,18 @@ def _matrix(
     if len(fitting) != 1:
         raise ValueError(f"it is {list(shape)}, and its scales are {list(scales.shape)}")
     height, width = fitting[0]
-    columns = np.arange(shape[1]) // width if groups is None else groups
-    if columns.shape != shape[1:] or columns.dtype.kind != "i":
+    if layout.needs_zero_points and zeros is None:
+        raise ValueError("it is not symmetric, and has no zero points")
+    if groups is None:
+        if layout.needs_order:
+            raise ValueError("its inputs were reordered (desc_act), and it has no g_idx")
+    elif groups.shape != shape[1:] or groups.dtype.kind != "i":
         raise ValueError("its g_idx does not have a group for each input")
-    if not 0 <= columns.min() <= columns.max() < scales.shape[1]:
+    elif not 0 <= groups.min() <= groups.max() < scales.shape[1]:
         raise ValueError("its g_idx names a group that has no scale")
 
     def rows(numbers: Array) -> Array:
+        columns = np.arange(shape[1]) // width if groups is None else groups
         values = codes(numbers).astype(np.float32)
         if zeros:
             values -= zeros(numbers // height)[:, columns]

@@ -34,6 +34,7 @@ class UNetConfig(Struct, frozen=True, kw_only=True):
     attention_head_dim: Count | tuple[Count, ...] = 8  # despite its name, the number of heads
     cross_attention_dim: Count = 1280
     use_linear_projection: bool = False
+    upcast_attention: bool | None = False  # whether its scores are too large for 16 bits
     norm_num_groups: Count = 32
     norm_eps: Positive = 1e-5
     time_cond_proj_dim: Count | None = None  # of the guidance scale's embedding, as in an LCM

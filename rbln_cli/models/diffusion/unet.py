@@ -62,7 +62,7 @@ class Transformer(nn.Module):
             encoder_hidden_size=config.cross_attention_dim,
         )
         depth = config.by_level("transformer_layers_per_block")[level]
-        self.attention = EncoderAttention(layer)
+        self.attention = EncoderAttention(layer, upcast=config.upcast_attention or None)
         self.norm = GroupNorm(width, config.norm_num_groups, 1e-6)
         self.proj_in, self.proj_out = (
             Linear(width, width) if config.use_linear_projection else Conv(width, width, size=1)

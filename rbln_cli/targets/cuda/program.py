@@ -212,7 +212,8 @@ class Program:
         head_dim, scale = int(op.attributes["head_dim"]), float(op.attributes["scale"])
         softcap = cast(float | None, op.attributes.get("softcap"))
         sinks = self.weights.optional(op, "sinks")
-        return Attention(head_dim, scale, softcap, self._attention_dtype, sinks)
+        dtype = torch.float32 if op.attributes.get("upcast") else self._attention_dtype
+        return Attention(head_dim, scale, softcap, dtype, sinks)
 
     def _bind_cached_attention(self, op: Op) -> BoundOp:
         cache = self._caches.kv[int(op.attributes["cache"])]

@@ -51,7 +51,7 @@ class EncoderModel(LoadedModel[RunnerT], Generic[RunnerT, ResultT]):
     def parse(self, fields: Fields, defaults: TaskRequest = EMPTY_REQUEST) -> TaskRequest:
         """A field that is None counts as left out."""
         fields, task = _without_none(fields), self.task
-        known = [*task.fields, *(["files"] if {"text", "context"} & {*task.fields} else [])]
+        known = [*task.fields, *(["files"] if task.takes_files else [])]
         for key in fields:
             if key not in (*known, "pages", "truncate", "adapter"):
                 advice = suggest(key, known)

@@ -102,6 +102,10 @@ class Task:
         return {"text": [*text, *texts]} if files and "text" in self.fields else {}
 
     @property
+    def takes_files(self) -> bool:
+        return not {"files", "text", "context"}.isdisjoint(self.fields)
+
+    @property
     def gives_embeddings(self) -> bool:
         """Whether a whole batch can be saved as one array, with a row for each input."""
         return self.array_key == "embeddings"

@@ -61,6 +61,11 @@ class Batch:
         self._as_array = is_array_file(output, task.name, task.gives_embeddings)
         if as_csv and self._as_array:
             raise RblnError(f"{output} would be an array, and --csv writes a table; drop one")
+        if output and output.suffix.lower() == ".png":
+            raise RblnError(
+                f"with --input, -o takes the records, so {output} would not be an image; name a "
+                '.jsonl file, and name each image with its line\'s "output"'
+            )
         if output and output.suffix.lower() == ".csv" and not as_csv:
             progress.note(f"{output} will hold JSON Lines; pass --csv for a table")
         self._table = Table(task.columns) if as_csv else None
@@ -93,6 +98,11 @@ class Batch:
         if "images" in self._flags:
             raise RblnError(f"each line's image comes from {self._path}; drop --image")
         as_images, pages = bool(self._artifact.manifest.vision), self._flags.get("pages")
+        if not (as_images or self._task.takes_files):
+            raise RblnError(
+                f"the task {self._task.name} reads no files, so {self._path} cannot be its input; "
+                "name a JSON Lines file"
+            )
         return folder_lines(self._path, as_images, pages, self._output, self._progress)
 
     def _open(self) -> BinaryIO:

@@ -10,8 +10,6 @@ from queue import Queue
 from threading import Thread
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rbln_cli.errors import RequestError
 from rbln_cli.tasks.base.model import BatchItem, LoadedModel, result_or_error
 from rbln_cli.tasks.base.request import TaskRequest
@@ -34,9 +32,16 @@ def run_lines(
     is_pipe: bool = False,
 ) -> Iterator[LineResult]:
     """In order. `folder` is the input's, and `defaults` are the `flags`, parsed."""
-    in_progress: deque[tuple[int, Any, int]] = deque()  # each line's number, id and embeddings
+    in_progress: deque[tuple[int, Any, int, Any]] = deque()  # number, id, embeddings, dimensions
     embeds = model.task.gives_embeddings
-    width = cache(lambda: _embedding_width(model, flags) if isinstance(model, Embedder) else 0)
+
+    @cache
+    def width(dimensions: int | None) -> int:
+        """Of a failed line's rows."""
+        assert isinstance(model, Embedder)
+        with suppress(RequestError):
+            return model.width(dimensions or defaults.dimensions)
+        return model.width(defaults.dimensions)
 
     def parse(fields: dict[str, Any], number: int) -> TaskRequest:
         resolve_paths(fields, folder, model.manifest.adapters)
@@ -57,30 +62,17 @@ def run_lines(
                 continue
             id, fields, error = decode_line(line)
             rows = count_embeddings(fields, flags, folder) if embeds else 0
-            in_progress.append((line.number, id, rows))
+            in_progress.append((line.number, id, rows, fields.get("dimensions")))
             yield error or result_or_error(parse, fields, line.number)
 
     for result in model.run_requests(requests()):
-        number, id, rows = in_progress.popleft()
+        number, id, rows, dimensions = in_progress.popleft()
         if isinstance(result, RequestError):
             record = {"id": id, "error": f"line {number}: {result}"}
-            yield LineResult(record, (rows, width() if embeds else 0))
+            asked = dimensions if type(dimensions) is int and dimensions > 0 else None
+            yield LineResult(record, (rows, width(asked) if embeds else 0))
         else:
             yield LineResult({"id": id, **as_json(result)})
-
-
-def _embedding_width(model: Embedder, flags: Mapping[str, Any]) -> int:
-    """From a small input of our own, since every line of a job may fail."""
-    if "dimensions" in flags:
-        return flags["dimensions"]
-    text = model.manifest.text
-    with suppress(RequestError):
-        if text is None:
-            return model.embed(images=np.zeros((32, 32, 3), np.uint8)).shape[1]
-        if model.input_builder.tokenizer:
-            return model.embed("a", truncate=True).shape[1]
-        return model.run(prompt_token_ids=[0])["embeddings"].shape[1]
-    return text.hidden_size if text else 1
 
 
 def _when_ready(lines: Iterator[Line], may_block: Callable[[], bool]) -> Iterator[Line | None]:

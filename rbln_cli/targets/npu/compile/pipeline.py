@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rbln_cli.artifact.manifest import VENDOR_CONFIG
+from rbln_cli.artifact.manifest import SCHEDULER, VENDOR_CONFIG
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.compiler.plan import ModelPlan
 from rbln_cli.compiler.settings import component_keys, module_dtype
@@ -65,7 +65,10 @@ def compile_pipeline(
     import diffusers
 
     diffusers.logging.disable_progress_bar()
-    pipeline = source.load(torch.float32)
+    from rbln_cli.engine import schedulers
+
+    scheduler = schedulers.build(json.loads(base.assets[SCHEDULER]))  # its own may not load
+    pipeline = source.load(torch.float32, scheduler=scheduler)
     components: dict[str, Any] = {role: getattr(pipeline, role) for role in base.model.roles}
     for lora in base.fused:
         adapters.merge(torch.nn.ModuleDict(components), lora, base.model.prefixes)
@@ -76,6 +79,7 @@ def compile_pipeline(
         export=True,
         model_save_dir=folder,
         rbln_config=options,
+        scheduler=scheduler,
         **components,
         **source.left_out(),
     )

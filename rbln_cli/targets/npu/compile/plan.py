@@ -10,6 +10,7 @@ from rbln_cli.artifact.manifest import Manifest
 from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.artifact.tensors import tensor_names
 from rbln_cli.checkpoint.experts import is_mxfp4
+from rbln_cli.checkpoint.quantized.layouts import declares_quantization
 from rbln_cli.checkpoint.source import Source, is_gguf
 from rbln_cli.compiler import decoder_rules
 from rbln_cli.compiler.encoder_settings import keys_for_other_models
@@ -134,7 +135,7 @@ def _implied_dtype(base: ModelPlan) -> str:
 def _quantization_errors(base: ModelPlan) -> Iterator[str]:
     source, decoder = base.source, base.model.decoder
     asked = msgspec.to_builtins(base.recipe.quantization)
-    is_declared = bool(getattr(base.config, "quantization_config", None))
+    is_declared = declares_quantization(source)
     if is_declared and not asked and not is_mxfp4(base.config):
         yield f"{source.name} is quantized; say how, with quantization.weights"
     if not asked:
@@ -154,9 +155,7 @@ def _quantization_errors(base: ModelPlan) -> Iterator[str]:
             "rbln does not pass quantization to optimum-rbln for experts or recurrent layers; move "
             "the key under targets.cpu"
         )
-    if not (
-        base.diffusion or is_declared or source.has("hf_quant_config.json") or _has_scales(source)
-    ):
+    if not (base.diffusion or is_declared or _has_scales(source)):
         yield (
             f"quantization on npu loads a checkpoint that is already quantized, and {source.name} "
             "is not; name one that is, or move the key under targets.cpu"
