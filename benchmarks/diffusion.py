@@ -104,7 +104,7 @@ def rows() -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    diffusers.logging.set_verbosity_error()
+    diffusers.utils.logging.set_verbosity_error()
     torch.set_num_threads(platform.default_threads())
     torch.set_grad_enabled(False)
     header = ("", "A step", "Ratio", "Error", "The VAE", "Ratio", "Error", "Peak of `rbln run`")

@@ -10,7 +10,9 @@ from them. A request that names no model goes to the first one that suits its ro
 import argparse
 import json
 import os
+import sys
 import textwrap
+import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,16 +32,27 @@ class Passage(NamedTuple):
 def post(url: str, **body: Any) -> Any:
     headers = {"Authorization": f"Bearer {os.environ.get('RBLN_API_KEY', '')}"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request) as response:
-        return json.load(response)
+    try:
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        sys.exit(f"{url} answered {error.code}: {error.read().decode()}")
+
+
+def read_text(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        sys.exit(f"{path} is neither UTF-8 nor UTF-16; save it as UTF-8")
 
 
 def read_passages(folder: Path) -> list[Passage]:
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".txt", ".md"))
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".txt", ".md"))
     return [
         Passage(str(path.relative_to(folder)), text)
-        for path in files
-        for paragraph in path.read_text("utf-8-sig", "replace").split("\n\n")
+        for path in filter(Path.is_file, files)
+        for paragraph in read_text(path).split("\n\n")
         for text in textwrap.wrap(paragraph, PASSAGE_CHARACTERS)
     ]
 

@@ -198,7 +198,7 @@ def template_variables(*layers: Sampling) -> dict[str, Any]:
     return variables
 
 
-def explain(fault: ValueError) -> str:
+def explain(fault: Exception) -> str:
     """msgspec's message, in words that suit someone who wrote YAML, JSON or a flag."""
     message = str(fault).split(" - at ")[0].split(", got")[0].replace(" | null", "")
     for name, words in (

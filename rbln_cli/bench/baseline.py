@@ -78,7 +78,7 @@ class Baseline:
                 raise RblnError(
                     f"{self._path} has {figure} for {case}, and this run does not; {_SAVE_AGAIN}"
                 )
-            if before:
+            if before and now:
                 speed_ratio = before / now if figure.endswith("_ms") else now / before
                 yield Change(case, figure, before, now, 100 * (1 - speed_ratio))
 

@@ -104,4 +104,5 @@ def try_a_step(config: Mapping[str, Any], steps: int) -> None:
     with explaining_errors(type(scheduler).__name__):
         timestep = scheduler.timesteps[0]
         scheduler.scale_model_input(zeros, timestep)
-        scheduler.step(zeros, timestep, zeros)
+        if not scheduler.step(zeros, timestep, zeros).prev_sample.isfinite().all():
+            raise ValueError("its first step gives NaN or infinity")

@@ -179,8 +179,19 @@ class EncoderAttention:
         if self.max_keys:
             self.weights.append(ops.attention_weights(q, k, head_dim, scale, self.max_keys, *mask))
         ahead = window - 1 if window and self.centered_windows else None
-        more = self.config.softcap, ahead, self.bias, self.upcast
-        return ops.attention(q, k, v, head_dim, scale, *mask, window, *more)
+        return ops.attention(
+            q,
+            k,
+            v,
+            head_dim,
+            scale,
+            *mask,
+            window,
+            self.config.softcap,
+            ahead,
+            self.bias,
+            self.upcast,
+        )
 
 
 def numbered(name: str, tensors: list[Tensor]) -> Outputs:

@@ -53,7 +53,7 @@ Servable = Model | Embedder | Reranker
 # What each kind of model gives, its route, and its task.
 _ROUTES: dict[type[Servable], tuple[str, str, str]] = {
     Model: ("text", "/v1/chat/completions", "chat"),
-    Embedder: ("embeddings, and no text", "/v1/embeddings", "embed"),
+    Embedder: ("embeddings", "/v1/embeddings", "embed"),
     Reranker: ("scores for documents", "/v1/rerank", "rerank"),
 }
 

@@ -1,6 +1,7 @@
 """The task classify, for a model with a head of its own labels: each label's score for a text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class TextClassifier(LabelModel):
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.text, "a text")
+        self._note_control_tokens(request.text)
 
         def postprocess(outputs: list[Outputs]) -> Record:
             logits = np.concatenate([output["logits"] for output in outputs])
@@ -40,6 +42,13 @@ def _display(result: Record, names: InputNames) -> Display:
     return Display(header=("Text", "Rank", "Label", "Score"), rows=best, note=note)
 
 
+def _best(result: Mapping[str, Any]) -> Record:
+    if len(result["scores"]) > 1:
+        return {}
+    score, label = max(zip(result["scores"][0], result["labels"], strict=True))
+    return {"best_label": label, "best_score": score}
+
+
 TASK = Task(
     name="classify",
     model_class=TextClassifier,
@@ -49,7 +58,9 @@ TASK = Task(
     outputs={"text": {"logits"}},
     auto_class="AutoModelForSequenceClassification",
     card=CardExample("text-classification", '--text "What a fine day."'),
-    columns=("labels", "scores"),
+    columns=("best_label", "best_score", "labels", "scores"),
+    more_cells=_best,
+    stdin_field="text",
     usage='--text "What a fine day." [--text ...]',
     display=_display,
     array_key="scores",

@@ -37,7 +37,6 @@ class TooManyDimensionsError(RequestError):
 class Embedder(EncoderOnlyModel):
     def _open(self) -> None:
         self._embedding = self.manifest.embedding or Embedding()
-        self._notes: set[str] = set()
         super()._open()
         if self._embedding.dense:
             _ = self._dense
@@ -136,11 +135,6 @@ class Embedder(EncoderOnlyModel):
             )
         return prompts[prompt_name]
 
-    def _note_once(self, note: str) -> None:
-        if note not in self._notes:
-            self._notes.add(note)
-            self.progress.note(note)
-
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         prefix = self._prefix(request.prompt_name)
         text_inputs = [self._text_input(text, request.truncate, prefix) for text in request.text]
@@ -159,12 +153,10 @@ class Embedder(EncoderOnlyModel):
 
     def _text_input(self, text: str, truncate: bool, prefix: str | None = None) -> TextInput:
         text_input = self.input_builder.from_text(text, truncate, prefix)
-        tokenizer = self.input_builder.tokenizer
-        if tokenizer and tokenizer.escaper.has_special_token(text):
-            self._note_once(
-                "A text spells a control token, which is read as plain text; to have it read as "
-                "that token, as sentence-transformers does, give prompt_token_ids"
-            )
+        advice = (
+            "to have it read as that token, as sentence-transformers does, give prompt_token_ids"
+        )
+        self._note_control_tokens([text], advice)
         return text_input
 
     def for_head(self, text_input: TextInput) -> TextInput:

@@ -35,6 +35,7 @@ class Reranker(LabelModel):
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.prompt and request.text, "a query and its documents")
+        self._note_control_tokens([request.prompt or "", *request.text])
         query, pairs = self.input_builder.query_ids(request.prompt or "", request.truncate), []
         for number, document in enumerate(request.text, 1):
             try:
@@ -59,7 +60,8 @@ TASK = Task(
     outputs={"text": {"logits"}},
     auto_class="AutoModelForSequenceClassification",
     card=CardExample("text-ranking", _USAGE),
-    columns=("scores",),
+    columns=("best_score", "scores"),
+    more_cells=lambda result: {"best_score": max(result["scores"])},
     usage=_USAGE,
     display=_display,
     array_key="scores",

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypedDict
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Outputs
 from rbln_cli.errors import RequestError
+from rbln_cli.prompt.encoder_inputs import Located
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.prompt.words import strip_span, word_starts
 from rbln_cli.tasks.base.encoder import Prepared, Record
@@ -48,6 +49,7 @@ class Tagger(LabelModel):
         if len(request.text) > 1:
             raise RequestError("the task tag takes one text in a request; make one for each")
         (text,), builder = request.text, self.input_builder
+        self._note_control_tokens(request.text)
         located = builder.from_text_to_tag(text, request.truncate)
 
         def words(outputs: Outputs) -> Iterator[_Word]:
@@ -64,9 +66,19 @@ class Tagger(LabelModel):
                     yield _Word(label[1], label[2], *span, float(row.max()))
 
         def postprocess(outputs: list[Outputs]) -> Record:
-            return {"entities": _entities(text, words(outputs[0]))}
+            record: Record = {"entities": _entities(text, words(outputs[0]))}
+            if unread := request.truncate and self._count_unread(text, located):
+                record["unread_characters"] = unread
+            return record
 
         return Prepared([self.for_head(located.text_input)], postprocess, lora)
+
+    def _count_unread(self, text: str, located: Located) -> int:
+        assert self.manifest.text
+        if len(located.text_input.token_ids) < self.manifest.text.max_seq_len:
+            return 0
+        before, after = text[: located.tokens[0].start], text[located.tokens[-1].end :]
+        return len(before.strip()) + len(after.strip())
 
     def for_head(self, text_input: TextInput) -> TextInput:
         return replace(text_input, wanted=range(len(text_input.token_ids)))
@@ -107,6 +119,8 @@ def _display(result: Record, names: InputNames) -> Display:
     rows = [(e["text"], e["label"], e["start"], e["end"], f"{e['score']:.1%}") for e in entities]
     header = ("Entity", "Label", "Start", "End", "Score")
     note = None if rows else "No entity was found"
+    if unread := result.get("unread_characters"):
+        note = f"{note or 'There may be more'}: --truncate left {unread:,} characters unread"
     return Display(header=header, rows=rows, numeric_columns=3, note=note)
 
 
@@ -121,7 +135,8 @@ TASK = Task(
     auto_class="AutoModelForTokenClassification",
     gives_logits=True,
     card=CardExample("token-classification", _USAGE),
-    columns=("entities",),
+    columns=("entities", "unread_characters"),
+    stdin_field="text",
     usage=_USAGE,
     split=_split,
     display=_display,

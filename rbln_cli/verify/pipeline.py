@@ -9,7 +9,9 @@ import diffusers
 import numpy as np
 import torch
 
-from rbln_cli.checkpoint.pipeline.lora import fetch_lora
+from rbln_cli.artifact.tensors import open_tensors
+from rbln_cli.checkpoint.pipeline.lora import fetch_lora, peft_role
+from rbln_cli.checkpoint.pipeline.lora_names import split_name
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import fetch_weights, open_source
 from rbln_cli.engine import schedulers
@@ -51,15 +53,17 @@ def find_checkpoint(model: ImageGenerator, name: str | None) -> PipelineSource:
 
 def load_reference(model: ImageGenerator, source: PipelineSource, dtype: str) -> Any:
     """With the recipe's scheduler and adapters, applied as diffusers' users apply them."""
-    diffusers.logging.set_verbosity_error()
-    diffusers.logging.disable_progress_bar()
+    diffusers.utils.logging.set_verbosity_error()
+    diffusers.utils.logging.disable_progress_bar()
     recipe = model.manifest.recipe
     try:
         is_kept = schedulers.can_build(source.scheduler_config)
-        replaced = {} if is_kept else {"scheduler": schedulers.build(model.scheduler_config)}
+        replaced = {} if is_kept else {"scheduler": None}
         pipeline = source.load(getattr(torch, dtype), **replaced)
         pipeline.set_progress_bar_config(disable=True)
-        if is_kept and (recipe.get("scheduler") or recipe.get("scheduler_config")):
+        if not is_kept:
+            pipeline.scheduler = schedulers.build(model.scheduler_config)
+        elif recipe.get("scheduler") or recipe.get("scheduler_config"):
             kind = getattr(diffusers, recipe.get("scheduler", ""), type(pipeline.scheduler))
             options = recipe.get("scheduler_config", {})
             pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **options)
@@ -81,15 +85,28 @@ def _add_adapters(pipeline: Any, model: ImageGenerator) -> None:
             )
         path = fetch_lora(hub.Location(keys["path"]), keys.get("weight_name"), model.progress)
         label = f"lora{number}"
-        if path.stem == "adapter_model":  # PEFT's own, for the UNet
+        names = open_tensors(path).keys()
+        if path.stem == "adapter_model":  # PEFT's own
             import peft
 
-            peft.PeftModel.from_pretrained(pipeline.unet, path.parent, adapter_name=label)
+            module = getattr(pipeline, peft_role(path, names))
+            peft.PeftModel.from_pretrained(module, path.parent, adapter_name=label)
         else:
             pipeline.load_lora_weights(path.parent, weight_name=path.name, adapter_name=label)
         scales[label] = entry.scaling_factor
+        stored = len({parts[0] for parts in map(split_name, names) if parts})
+        if (loaded := _count_layers(pipeline, model.diffusion.roles, label)) < stored:
+            model.progress.note(
+                f"diffusers loads only {loaded} of the {stored} layers in adapter '{name}', so its "
+                "image may differ for that reason alone; verify without it to check the rest"
+            )
     if scales:
         pipeline.set_adapters(list(scales), list(scales.values()))
+
+
+def _count_layers(pipeline: Any, roles: list[str], label: str) -> int:
+    modules = (module for role in roles for module in getattr(pipeline, role).modules())
+    return sum(label in getattr(module, "lora_A", ()) for module in modules)
 
 
 class PipelineCases:

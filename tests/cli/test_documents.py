@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from rbln_cli.prompt.attachments import read_file
 from rbln_cli.prompt.images.loading import load_pages
 from rbln_cli.prompt.pages import Pages, parse_ranges
 from rbln_cli.tasks.batch.table import Table
+from rbln_cli.tasks.chat import TASK
 from tests import tiny
 
 SHORT = ("--max-new-tokens", 3, "--temperature", 0)
@@ -176,5 +178,7 @@ def test_a_text_model_reads_a_folder_s_documents(artifact, rbln, here):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@a", " =1", "\n=1", "\tx", "\uff1d1"])
 def test_a_cell_that_a_spreadsheet_would_run_stays_text(text):
-    cells = Table(["text", "score"]).cells({"id": 1, "text": text, "score": -1.5})
+    cells = Table(replace(TASK, columns=("text", "score"))).cells(
+        {"id": 1, "text": text, "score": -1.5}
+    )
     assert cells == ["1", f"'{text}", "-1.5", ""]

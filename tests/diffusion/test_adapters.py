@@ -108,14 +108,17 @@ def test_the_names_of_old_diffusers(plain, pipeline, painter, tmp_path):
     )
 
 
-def test_peft_s_own_folder(pipeline, painter, tmp_path):
+@pytest.mark.parametrize(
+    ("role", "layers"), [("unet", ["to_q", "to_v", "conv1"]), ("text_encoder", ["v_proj", "fc1"])]
+)
+def test_peft_s_own_folder(role, layers, pipeline, painter, tmp_path):
     import peft
 
     theirs = pipelines.load(pipeline("sd1"))
-    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_q", "to_v", "conv1"])
-    unet = peft.get_peft_model(theirs.unet, config)
-    tiny.randomize([(n, t) for n, t in unet.named_parameters() if "lora_" in n], 1, 0.3)
-    unet.save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=layers)
+    tuned = peft.get_peft_model(getattr(theirs, role), config)
+    tiny.randomize([(n, t) for n, t in tuned.named_parameters() if "lora_" in n], 1, 0.3)
+    tuned.save_pretrained(tmp_path)
     model = painter(pipeline("sd1"), adapters={"a": tmp_path})
     assert distance(model.generate_image(PROMPT, steps=3, seed=1), paint(theirs)) <= 2
     assert verify(model).ok

@@ -72,6 +72,18 @@ def test_a_batch_goes_on_past_a_bad_line(painter, here):
     assert np.array_equal(Image.open("a.png"), model.generate_image("a", steps=1, seed=9))
 
 
+def test_a_batch_writes_over_no_image(painter, here):
+    path, line = painter("sd1").artifact.path, '{"prompt": "a", "steps": 1, "output": "a.png"}\n'
+    (here / "in.jsonl").write_text(line)
+    invoke("run", path, "--input", "in.jsonl", "-o", "out.jsonl")
+    image = (here / "a.png").read_bytes()
+    (here / "in.jsonl").write_text(2 * line)
+    invoke("run", path, "--input", "in.jsonl", "-o", "out.jsonl", "--resume", status=1)
+    with pytest.raises(rbln_cli.RblnError, match="would not be an image"):
+        invoke("run", path, "--input", "in.jsonl", "-o", "a.png")
+    assert (here / "a.png").read_bytes() == image
+
+
 def test_inspect_and_bench(painter, here):
     path = painter("xl").artifact.path
     summary = json.loads(invoke("inspect", path, "--json").stdout)

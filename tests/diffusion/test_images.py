@@ -159,15 +159,14 @@ def test_each_component_keeps_the_dtype_that_it_was_saved_in(pipeline, painter, 
     assert formats == ["bfloat16", "float16", "float32"]
 
 
-def test_the_recipe_replaces_a_scheduler_that_we_lack(own_pipeline, painter):
+def test_the_recipe_replaces_a_scheduler_that_we_lack(own_pipeline, pipeline, painter):
     folder = own_pipeline("sd1")
     tiny.amend(folder / "model_index.json", scheduler=["diffusers", "DPMSolverSDEScheduler"])
     with pytest.raises(rbln_cli.RecipeError, match="DPMSolverSDEScheduler is not supported"):
         painter(folder)
-    scheduler = df.DDIMScheduler.from_pretrained(folder / "scheduler")
-    theirs, model = (
-        pipelines.load(folder, scheduler=scheduler),
-        painter(folder, scheduler="DDIMScheduler"),
+    model = painter(folder, scheduler="DDIMScheduler")
+    theirs = pipelines.load(
+        pipeline("sd1"), scheduler=df.DDIMScheduler.from_pretrained(folder / "scheduler")
     )
     assert distance(model.generate_image(PROMPT, steps=3, seed=1), paint(theirs)) <= 2
     assert verify(model).ok

@@ -103,6 +103,12 @@ def test_what_we_cannot_compute_is_named_before_the_download(options, name, sour
     assert not any(here.glob("**/blobs/*"))
 
 
+def with_offset_of_zero(content):
+    name = b"blk.1.ffn_up.weight"
+    start = content.index(name) + len(name) + 24  # its number of axes, two sizes and its type
+    return content[:start] + bytes(8) + content[start + 8 :]
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -118,6 +124,7 @@ def test_what_we_cannot_compute_is_named_before_the_download(options, name, sour
             "lacks llama.block_count",
         ),
         (lambda content: content.replace(b"blk.1.ffn_up", b"blk.0.ffn_up"), "a name twice"),
+        (with_offset_of_zero, "does not start where"),
     ],
 )
 def test_a_damaged_file_says_what_is_wrong(damage, cause, source, load, here):

@@ -118,7 +118,7 @@ def groups(format="pack-quantized", **weights):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (groups("marlin-24"), "marlin-24"),
-        (groups(num_bits=3), "int3"),
+        (groups(num_bits=3), "num_bits 3"),
         (groups() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (groups() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (groups() | {"config_groups": 5}, "damaged"),

@@ -173,3 +173,23 @@ def test_a_table_a_batch_and_a_benchmark(family, line, key, artifact, load, rbln
     assert "Score" in rbln("run", path, *query, "--text", PASSAGES[1], "--text", "b").stdout
     bench = rbln("bench", path, "--repeats", 1, "--prompt-tokens", 9, "--json")
     assert json.loads(bench.stdout)["results"][0]["inputs_per_s"] > 0
+
+
+def test_scores_as_an_array_and_a_text_from_a_pipe(artifact, load, rbln, here):
+    rbln("run", artifact("bert_reranker"), "-p", "a", "--text", "b", "--text", "c", "-o", "s.npy")
+    assert np.array_equal(
+        np.load("s.npy")[:, 0], load("bert_reranker").rerank("a", np.array(["b", "c"]))
+    )
+    path, model = artifact("distilbert_classifier"), load("distilbert_classifier")
+    scores = json.loads(rbln("run", path, "--json", input=b"the tide").stdout)["scores"]
+    assert scores == model.classify("the tide").tolist()
+    done = rbln("run", path, "--input", "-", "--csv", input=b'{"text": "the tide"}')
+    (row,) = csv.DictReader(io.StringIO(done.stdout))
+    assert row["best_label"] == model.labels[np.argmax(scores)]
+
+
+def test_tag_says_what_it_left_unread_and_what_it_read_as_text(artifact, notes):
+    with rbln_cli.load(artifact("bert_tagger"), progress=notes) as model:
+        assert "unread_characters" not in model.run(text="a [SEP] b", truncate=True)
+        assert 3000 < model.run(text="a " * 2000, truncate=True)["unread_characters"] < 4000
+    assert any("spells a control token" in note for note in notes)

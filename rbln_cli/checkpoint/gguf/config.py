@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from rbln_cli.checkpoint.gguf.metadata import Metadata, Unsupported
 from rbln_cli.graph import Count
 
 Config = dict[str, Any]
 PerLayer = Count | list[Count]
+Theta = Annotated[float, Meta(ge=1, le=1e30)]
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -55,7 +58,7 @@ def _common(file: File) -> Config:
 
 def _rope(file: File, config: Config, theta: float = 1e4) -> Config:
     keys, get = file.keys, file.keys.get
-    rope: Config = {"rope_type": "default", "rope_theta": get("rope.freq_base", float, theta)}
+    rope: Config = {"rope_type": "default", "rope_theta": get("rope.freq_base", Theta, theta)}
     if (width := get("rope.dimension_count", Count, config["head_dim"])) != config["head_dim"]:
         rope["partial_rotary_factor"] = width / config["head_dim"]
     factor = get("rope.scaling.factor", float, 0) or get("rope.scale_linear", float, 0)
@@ -226,7 +229,7 @@ def _gemma2(file: File, config: Config) -> Config:
 def _two_ropes(file: File, full: Config) -> Config:
     sliding = {
         "rope_type": "default",
-        "rope_theta": file.keys.get("rope.freq_base_swa", float, 1e4),
+        "rope_theta": file.keys.get("rope.freq_base_swa", Theta, 1e4),
     }
     return {"rope_parameters": {FULL: full, SLIDING: sliding}}
 
@@ -243,7 +246,7 @@ def _gemma4(file: File, config: Config) -> Config:
         keys.expect(key, head_dim)
     keys.expect("rope.dimension_count", full_dim)
     divisors = file.read_vector("rope_freqs.weight")  # a huge one stops a pair from turning
-    rope = {"rope_type": "proportional", "rope_theta": keys.get("rope.freq_base", float)}
+    rope = {"rope_type": "proportional", "rope_theta": keys.get("rope.freq_base", Theta)}
     rope["partial_rotary_factor"] = 2 * divisors.count(1) / full_dim
     first = {kind: windows["layer_types"].index(kind) for kind in (FULL, SLIDING)}
     layers, widths = config["num_hidden_layers"], keys.get("feed_forward_length", PerLayer)

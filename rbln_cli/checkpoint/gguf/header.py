@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from rbln_cli import lfs
+from rbln_cli.units import round_up
 
 MAX_BYTES = 128 << 20  # the largest vocabularies take about 15 MB
 MAX_ITEMS = 1 << 22  # in one array, or of keys or tensors
@@ -95,7 +96,12 @@ def read_header(stream: BinaryIO) -> Header:
         raise ValueError("its header has a name twice")
     if type(alignment) is not int or alignment < 1:
         raise ValueError("its general.alignment is not a positive whole number")
-    data = reader.position + -reader.position % alignment
+    offset = 0
+    for name, tensor in tensors.items():  # as llama.cpp demands
+        if tensor.start != offset:
+            raise ValueError(f"its tensor {name!r:.80} does not start where the one before it ends")
+        offset = round_up(tensor.end, alignment)
+    data = round_up(reader.position, alignment)
     return Header(metadata, {n: t._replace(start=data + t.start) for n, t in tensors.items()})
 
 

@@ -112,7 +112,11 @@ class Vocabulary:
 
     def id(self, name: str) -> int | None:
         id = self._keys.get(f"{name}_token_id", int, None)
-        return id if id in range(len(self.tokens)) else None
+        if id in (None, -1, 2**32 - 1):  # converters have written either for none
+            return None
+        if id not in range(len(self.tokens)):
+            raise ValueError(f"its {name}_token_id is {id}, and it has {len(self.tokens):,} tokens")
+        return id
 
     def _token(self, name: str) -> str | None:
         return None if (id := self.id(name)) is None else self.tokens[id]

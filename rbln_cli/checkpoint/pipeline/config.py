@@ -86,8 +86,8 @@ def read_config(files: TextFiles, name: str, components: list[str]) -> PipelineC
             f"{vae.latent_channels}, so it needs an image too, as for inpainting; run it with "
             "diffusers"
         )
-    if cause := next(_mismatches(config), None):
-        raise RecipeError(f"the configs of {name} do not fit together: {cause}; save it again")
+    if fault := next(_mismatches(config), None):
+        raise RecipeError(f"the configs of {name} do not fit together: {fault}; save it again")
     return config
 
 
@@ -119,7 +119,7 @@ def _convert(
         is_default_by_level = isinstance(value, list) and value == [default] * len(value)
         if value != default and not is_default_by_level:
             raise unsupported(name, path, f"{key}: {json.dumps(value):.80}")
-    known = {*kind.__struct_fields__, *FIXED[role], *HARMLESS[role]}
+    known = {*kind.__annotations__, *FIXED[role], *HARMLESS[role]}
     unknown[path] = [key for key in stored if key not in known and key[:1] != "_" and stored[key]]
     try:
         return msgspec.convert(stored, kind)

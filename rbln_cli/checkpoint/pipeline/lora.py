@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,19 @@ def fetch_lora(location: hub.Location, weight_name: str | None, progress: Progre
     if len(candidates) > 1:
         raise RecipeError(
             f"{location.name} has several files of weights, {listing(files, 10)}; choose one with "
-            "the adapter's weight_name"
+            "the adapter's weight_name, or name each part of one LoRA as an adapter of its own"
         )
     (name,) = candidates
     beside = name.replace(Path(name).name, CONFIG)
     names = [name, beside] if Path(name).name in WEIGHTS and beside in found.names else [name]
     return found.download(names, progress).path / name
+
+
+def peft_role(path: Path, names: Iterable[str]) -> str:
+    """PEFT saves one module's adapter, and does not say whose. A folder's name tells XL's apart."""
+    if not any("encoder.layers." in name for name in names):
+        return "unet"
+    return "text_encoder_2" if path.parent.name == "text_encoder_2" else "text_encoder"
 
 
 def read_lora(
@@ -68,7 +75,8 @@ def read_lora(
     if not tensors:
         raise refuse("has no tensors; save it again")
     layer_names = LayerNames([*shapes, _UNREAD], unet)
-    layers = {key: layer_names.find(parts[0]) for key, parts in names.items() if parts}
+    role = peft_role(path, tensors)
+    layers = {key: layer_names.find(parts[0], role) for key, parts in names.items() if parts}
     if unknown := [key for key, layer in layers.items() if layer is None]:
         raise refuse(
             f"changes layers that this pipeline lacks: {listing(unknown, 3)}; check that it was "
@@ -83,7 +91,8 @@ def read_lora(
         found[parts[1]] = tensors[key]
 
     updates, notes = {}, []
-    if len(by_layer) > 1 and by_layer.pop(_UNREAD, None):
+    if len(by_layer) > 1 and _UNREAD in by_layer:
+        del by_layer[_UNREAD]
         notes.append(f"Adapter '{name}' changes {_UNREAD} too, which no image depends on")
     for layer, found in by_layer.items():
         if layer == _UNREAD:

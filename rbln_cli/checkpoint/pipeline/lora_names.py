@@ -14,11 +14,11 @@ _TENSOR = re.compile(
     r"|\.(?P<alpha>alpha))"
 )
 _KINDS = {"down": "down", "A": "down", "up": "up", "B": "up"}
-# From how a name may start to the role. A name with no prefix is the UNet's.
+# From how a name may start to the role.
 _PREFIXES = {
     **dict.fromkeys(("text_encoder_2_", "lora_te2_"), "text_encoder_2"),
     **dict.fromkeys(("text_encoder_", "lora_te1_", "lora_te_"), "text_encoder"),
-    **dict.fromkeys(("unet_", "lora_unet_", ""), "unet"),
+    **dict.fromkeys(("unet_", "lora_unet_"), "unet"),
 }
 _SGM_RESNET = {
     "conv1": "in_layers.2",
@@ -55,11 +55,12 @@ class LayerNames:
             for spelling in _spellings(path, blocks if role == "unet" else {}):
                 self._layers[role, spelling.replace(".", "_")] = layer
 
-    def find(self, module: str) -> str | None:
+    def find(self, module: str, role: str) -> str | None:
+        """`role` is that of a name with no prefix."""
         flat = module.replace(".processor.", ".").replace(".", "_")
-        prefix = next(filter(flat.startswith, _PREFIXES))
+        prefix = next(filter(flat.startswith, _PREFIXES), "")
         path = flat.removeprefix(prefix).removeprefix("base_model_model_")
-        return self._layers.get((_PREFIXES[prefix], path.removeprefix("text_model_")))
+        return self._layers.get((_PREFIXES.get(prefix, role), path.removeprefix("text_model_")))
 
 
 def _spellings(path: str, sgm_blocks: dict[str, str]) -> Iterator[str]:

@@ -131,7 +131,7 @@ class PipelineSource(Source):
         return absent | {"requires_safety_checker": False}
 
     def load(self, dtype: Any, **replaced: Any) -> Any:
-        """diffusers' own pipeline."""
+        """diffusers' own pipeline. A component that is `replaced` by None is not loaded."""
         import diffusers
 
         kind = getattr(diffusers, self.architecture)

@@ -51,8 +51,8 @@ def find_layout(files: TextFiles, name: str) -> Layout | None:
                 **files.json(MODELOPT_FILE).get("quantization", {}),
                 "quant_method": "modelopt",
             }
-        elif files.has(GPTQ_FILE) and not settings:
-            settings = {"quant_method": "gptq", **files.json(GPTQ_FILE)}
+        elif files.has(GPTQ_FILE):  # which may say more than config.json does
+            settings = {"quant_method": "gptq", **files.json(GPTQ_FILE), **(settings or {})}
         if not settings:
             return None
         method = str(settings.get("quant_method")).lower()
@@ -132,7 +132,9 @@ def _compressed_block(format: str, weights: Mapping[str, Any]) -> Block:
     kind = (weights.get("type", "int"), weights.get("num_bits", 8))
     kinds = [("float", 4)] if format in _FP4_FORMATS else [("int", 4), ("int", 8), ("float", 8)]
     if kind not in kinds:
-        raise _Unknown("weights of {}{} in the format {}".format(*kind, format))
+        raise _Unknown(
+            "weights of type {!r} and num_bits {!r} in the format {}".format(*kind, format)
+        )
     _expect(weights, "sub_block_structure")
     match weights.get("strategy") or ("group" if weights.get("group_size") else "tensor"):
         case "tensor":

@@ -38,7 +38,8 @@ def run_encoder(
         results.append(result)
     if output and as_array:
         with array_file(output, model.progress) as add:
-            add(results[0][task.array_key])
+            rows = results[0][task.array_key]
+            add(rows.reshape(len(rows), -1))
         output = None
         if not json:
             return

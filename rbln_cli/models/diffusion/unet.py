@@ -28,12 +28,10 @@ LAYER = {
 class GegluLayer(Layer):
     def feed_forward(self, x: Tensor) -> Tensor:
         """The gate is the second half of one tensor. As a linear of its own it can be fused."""
-        inner, tensors = (
-            self.config.intermediate_size,
-            (self["gate_up"].weight, self["gate_up"].bias),
-        )
+        inner = self.config.intermediate_size
+        weight, bias = self["gate_up"].weight, self["gate_up"].bias
         up, gate = (
-            ops.linear(x, *(ops.slice_rows(tensor, start, inner) for tensor in tensors))
+            ops.linear(x, ops.slice_rows(weight, start, inner), ops.slice_rows(bias, start, inner))
             for start in (0, inner)
         )
         return self["down"](ops.multiply(ops.activate(gate, self.config.activation), up))
@@ -44,10 +42,8 @@ class Transformer(nn.Module):
 
     def __init__(self, config: UNetConfig, level: int) -> None:
         super().__init__()
-        width, heads = (
-            config.block_out_channels[level],
-            config.by_level("attention_head_dim")[level],
-        )
+        width = config.block_out_channels[level]
+        heads = config.by_level("attention_head_dim")[level]
         layer = LayerConfig(
             names=LAYER,
             hidden_size=width,

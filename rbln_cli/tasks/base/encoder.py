@@ -44,6 +44,8 @@ class EncoderModel(LoadedModel[RunnerT], Generic[RunnerT, ResultT]):
         def parse(item: Fields | RequestError | None) -> BatchItem:
             if item is None or isinstance(item, RequestError):
                 return item
+            if not isinstance(item, Mapping):
+                return RequestError(f"a request is a dict with {', '.join(self.task.fields[:2])}")
             return result_or_error(self.parse, defaults | _without_none(item))
 
         yield from self.run_requests(map(parse, requests))
@@ -98,6 +100,7 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
 
     def _open(self) -> None:
         super()._open()
+        self._notes: set[str] = set()
         self._check_graphs(self.artifact.all_graphs())
 
     def _check_graphs(self, graphs: Mapping[str, Mapping[str, Graph]]) -> None:
@@ -109,6 +112,18 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         raise NotImplementedError
+
+    def _note_once(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            self.progress.note(note)
+
+    def _note_control_tokens(
+        self, texts: Iterable[str], advice: str = "transformers would read it as that token"
+    ) -> None:
+        tokenizer = self.input_builder.tokenizer
+        if tokenizer and any(map(tokenizer.escaper.has_special_token, texts)):
+            self._note_once(f"A text spells a control token, which is read as plain text; {advice}")
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:
         return self.input_builder.from_text(text, truncate)

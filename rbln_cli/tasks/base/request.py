@@ -160,7 +160,7 @@ def _one_or_many(key: str, value: Any) -> tuple[Any, ...]:
 
 
 def _texts(key: str, value: Any) -> tuple[str, ...]:
-    texts = _one_or_many(key, value)
+    texts = _one_or_many(key, value.tolist() if hasattr(value, "tolist") else value)  # numpy's
     if not all(isinstance(text, str) for text in texts):
         raise RequestError(f"{key} must be text, or a list of texts")
     return texts

@@ -79,12 +79,15 @@ class Task:
 
     # `rbln run`.
     usage: str  # the flags of a correct call
-    stdin_field: Literal["prompt", "context"] | None = None  # the field that piped text fills
+    stdin_field: Literal["prompt", "context", "text"] | None = (
+        None  # the field that piped text fills
+    )
     stdin_advice: str = "pass --file - to add its text, or --image - for an image"
     # The requests that one command line makes, given whether --file gave some of its texts.
     split: Callable[[TaskRequest, bool], list[TaskRequest]] = _one_request
     display: Callable[[Any, InputNames], Display] | None = None  # by default, JSON
     columns: tuple[str, ...]  # the fields of a result, or of its usage, that --csv writes
+    more_cells: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None  # for other columns
     array_key: str | None = None  # the part of a result that -o FILE.npy saves
     # For a task that writes files: a batch line's default `output`, from its image and its number.
     output_name: Callable[[str, int], str] | None = None

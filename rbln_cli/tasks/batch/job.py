@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from rbln_cli import platform
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.errors import RblnError
+from rbln_cli.errors import RblnError, listing
 from rbln_cli.outfile import check_not_input, is_array_file
 from rbln_cli.progress import Progress
 from rbln_cli.targets import RuntimeOptions
@@ -68,7 +68,7 @@ class Batch:
             )
         if output and output.suffix.lower() == ".csv" and not as_csv:
             progress.note(f"{output} will hold JSON Lines; pass --csv for a table")
-        self._table = Table(task.columns) if as_csv else None
+        self._table = Table(task) if as_csv else None
         self._listed: list[Line] | None = None  # a folder's lines
         if name != "-" and self._path.is_dir():
             self._folder, self._listed = self._path, self._list_folder()
@@ -81,6 +81,7 @@ class Batch:
         )
         self._total, input_hash = self._count_and_hash()
         self._journal: Journal | None = None
+        self._written: set[Path] = set()  # by the lines that --resume keeps
         self._entries: deque[JournalEntry] = deque()  # of lines that are read, and not yet answered
         with ExitStack() as stack:
             if output and (output.is_file() or not output.exists()):
@@ -164,7 +165,14 @@ class Batch:
             return count_embeddings(decode_line(line).fields, self._flags, self._folder)
 
         lines = self._kept.rest
-        with journal.checking(input_hash, self._as_array) as check:
+        with journal.checking(input_hash, self._as_array) as check_entry:
+
+            def check(line: Line, content: bytes | None) -> None:
+                check_entry(line, content)
+                name = decode_line(line).fields.get("output") if content else None
+                if isinstance(name, str):
+                    self._written.add(user_path(name).resolve())
+
             if self._as_array:
                 self._kept = kept_rows(output, lines, count_rows, check)
             elif self._table:
@@ -172,6 +180,8 @@ class Batch:
             else:
                 self._kept = kept_records(output, lines, check)
         self._progress.note(f"Resuming {output} after {self._kept.lines:,} lines")
+        if gone := [str(path) for path in self._written if not path.exists()]:
+            self._progress.note(f"Answered lines wrote files that are gone: {listing(gone)}")
 
     def _hashed(self, lines: Iterator[Line]) -> Iterator[Line]:
         """Hashes what each line names as the line is read, which is just before the model does."""
@@ -188,7 +198,7 @@ class Batch:
         with self._lock:
             lines, is_pipe = self._lines, not self._can_reread
             return self._write(
-                run_lines(model, lines, self._folder, self._flags, defaults, is_pipe)
+                run_lines(model, lines, self._folder, self._flags, defaults, is_pipe, self._written)
             )
 
     def run_on_ray(

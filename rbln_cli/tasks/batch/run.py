@@ -1,7 +1,7 @@
 """Runs a batch's lines through a model, in this process or in one of Ray's actors."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -16,6 +16,7 @@ from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import as_json
 from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, resolve_paths
 from rbln_cli.tasks.embed import Embedder
+from rbln_cli.textfile import user_path
 
 
 class LineResult(NamedTuple):
@@ -30,8 +31,10 @@ def run_lines(
     flags: Mapping[str, Any],
     defaults: TaskRequest,
     is_pipe: bool = False,
+    written: Collection[Path] = (),
 ) -> Iterator[LineResult]:
-    """In order. `folder` is the input's, and `defaults` are the `flags`, parsed."""
+    """In order. `folder` is the input's, and `defaults` are the `flags`, parsed. `written`
+    are the outputs of earlier lines."""
     in_progress: deque[tuple[int, Any, int, Any]] = deque()  # number, id, embeddings, dimensions
     embeds = model.task.gives_embeddings
 
@@ -49,6 +52,11 @@ def run_lines(
             # Images may share a name, and the line's number tells them apart on any worker.
             images = fields.get("images") or [""]
             fields["output"] = model.task.output_name(images[0], number)
+        if (
+            written
+            and (path := user_path(str(fields.get("output")), RequestError)).resolve() in written
+        ):
+            raise RequestError(f"an earlier line has written {path}; give this one another output")
         if "pages" in fields and "images" in flags:  # the defaults have theirs chosen already
             fields.setdefault("images", flags["images"])
         sources = ("messages", "prompt_token_ids", "text")

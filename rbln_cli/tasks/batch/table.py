@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rbln_cli.outfile import CONTROLS, open_output
+from rbln_cli.tasks.base.task import Task
 from rbln_cli.tasks.batch.lines import Line, decode_line
 from rbln_cli.tasks.batch.output import Check, Resumed, Write, cannot_resume
 
@@ -18,12 +19,13 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # full-widt
 
 
 class Table:
-    def __init__(self, columns: Sequence[str]) -> None:
-        """`columns` are the task's."""
-        self._header = ["id", *columns, "error"]
+    def __init__(self, task: Task) -> None:
+        self._header, self._more_cells = ["id", *task.columns, "error"], task.more_cells
 
     def cells(self, record: Mapping[str, Any]) -> list[str]:
         values = {**record, **record.get("usage", {})}
+        if self._more_cells and "error" not in record:
+            values |= self._more_cells(record)
         return [_cell(values.get(column)) for column in self._header]
 
     def stable_content(self, cells: Sequence[str]) -> bytes | None:

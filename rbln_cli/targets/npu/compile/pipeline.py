@@ -64,11 +64,11 @@ def compile_pipeline(
     """The vendor writes no config at the root, so we add one that holds each module's."""
     import diffusers
 
-    diffusers.logging.disable_progress_bar()
+    diffusers.utils.logging.disable_progress_bar()
     from rbln_cli.engine import schedulers
 
-    scheduler = schedulers.build(json.loads(base.assets[SCHEDULER]))  # its own may not load
-    pipeline = source.load(torch.float32, scheduler=scheduler)
+    scheduler = schedulers.build(json.loads(base.assets[SCHEDULER]))
+    pipeline = source.load(torch.float32, scheduler=None)  # its own may be one that we lack
     components: dict[str, Any] = {role: getattr(pipeline, role) for role in base.model.roles}
     for lora in base.fused:
         adapters.merge(torch.nn.ModuleDict(components), lora, base.model.prefixes)
