@@ -1,5 +1,6 @@
 """The shipped recipes, on their real weights."""
 
+import csv
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from benchmarks.common import downloaded
 from examples.train_adapter import STYLES, train
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
+from tests.reference_pages import DOCS
 
 pytestmark = pytest.mark.real
 
@@ -99,7 +101,7 @@ def test_an_adapter_trained_by_peft_shows_in_smollm2_s_reply(here):
 
 def test_the_manual_s_python_example_runs(cat, here, capsys):
     shutil.copy(cat, "cat.jpg")
-    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    page = (DOCS / "python.md").read_text()
     exec(page.split("```python")[1].split("```")[0])
     assert "cat" in capsys.readouterr().out.lower()
 
@@ -127,18 +129,28 @@ def test_depth_anything_matches_over_the_real_backbone(cat, recipe, here):
     assert theirs.std() > 0.1 and np.abs(ours - theirs).max() < 1e-4 * theirs.max()
 
 
-def test_the_manual_s_ci_scripts_run(here):
-    page = (Path(__file__).parents[1] / "docs/ci.md").read_text()
-    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.S)
-    Path("model.yaml").write_text(dict(blocks)["yaml"])
-    script = "".join(text for language, text in blocks if language == "sh")
-    assert "$MAX_SLOWER" in script  # no test judges speed, so the gate is set to let any pass
-    env = {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}", "MAX_SLOWER": "100"}
-    done = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", script],
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-    )
+def blocks_of(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.S)
+
+
+def run_shell_blocks(page, **variables):
+    script = "".join(text for language, text in blocks_of(page) if language == "sh")
+    assert all(f"${name}" in script for name in variables)
+    env = os.environ | variables | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
+    command = ["bash", "-eo", "pipefail", "-c", script]
+    done = subprocess.run(command, env=env, input="", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "France: Paris\nItaly: " in done.stdout and '"ok": true' in done.stdout
+    return done.stdout
+
+
+def test_the_manual_s_ci_scripts_run(here):
+    Path("model.yaml").write_text(dict(blocks_of("ci.md"))["yaml"])
+    output = run_shell_blocks("ci.md", MAX_SLOWER="100")  # no test judges speed
+    assert "France: Paris\nItaly: " in output and '"ok": true' in output
+
+
+def test_the_guide_runs(here):
+    shutil.copy(DOCS / "guide.md", "sample.txt")
+    output = run_shell_blocks("guide.md")
+    assert "Paris" in output and "Mean KL" in output
+    assert len(list(csv.DictReader(Path("answers.csv").read_text().splitlines(keepends=True)))) == 2

@@ -21,6 +21,12 @@ NAMES = tuple(
     SASolver LCM TCD EDMEuler EDMDPMSolverMultistep
     """.split()  # noqa: SIM905
 )
+# A scheduler makes tables as long as these say. Real ones are at most 1,000.
+_SIZES = (
+    *("num_train_timesteps", "original_inference_steps"),
+    *("solver_order", "predictor_order", "corrector_order"),
+)
+MAX_SIZE = 100_000
 
 
 @contextmanager
@@ -52,11 +58,18 @@ def _keys(kind: type) -> list[str]:
     return list(inspect.signature(kind).parameters)
 
 
+def _make(kind: Any, config: Mapping[str, Any], options: Mapping[str, Any]) -> Scheduler:
+    with explaining_errors(kind.__name__):
+        for key in _SIZES:
+            size = options.get(key, config.get(key))
+            if isinstance(size, int | float) and size > MAX_SIZE:
+                raise ValueError(f"its {key} is past our limit of {MAX_SIZE:,}")
+        return kind.from_config(dict(config), **options)
+
+
 def build(config: Mapping[str, Any]) -> Scheduler:
     """Like diffusers, it ignores the keys that only other schedulers have."""
-    kind = _find(config.get("_class_name"))
-    with explaining_errors(kind.__name__):
-        return kind.from_config(dict(config))
+    return _make(_find(config.get("_class_name")), config, {})
 
 
 def can_build(config: Mapping[str, Any]) -> bool:
@@ -80,8 +93,7 @@ def derive(config: Mapping[str, Any], name: str, options: Mapping[str, Any]) -> 
     for key in options:
         if key not in _keys(kind):
             raise RequestError(f"{name} has no setting '{key}'; {suggest(key, _keys(kind))}")
-    with explaining_errors(name):
-        return kind.from_config(dict(config), **options)
+    return _make(kind, config, options)
 
 
 def config_of(scheduler: Scheduler) -> dict[str, Any]:

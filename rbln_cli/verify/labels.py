@@ -1,14 +1,14 @@
 """The cases and checks of the tasks whose head scores labels: classify on texts, rerank and tag."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from rbln_cli.engine.job import Outputs
+from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.prompt.images.loading import LoadedImage
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.tasks.base.labels import LabelModel
@@ -27,23 +27,30 @@ class ClassifyCases(EncoderCases):
     hidden states are compared, and then the logits of many texts together."""
 
     def cases(self, windows: list[str], images: list[LoadedImage]) -> Iterator[Case]:
-        yield from super().cases(windows, images)
         sentences = [text for text in inputs.TEXT.split(". ") if text.strip()]
-        texts = [inputs.ANSWER.strip(), inputs.QUESTION, *windows, *sentences][:MAX_SCORED_TEXTS]
-        name = f"logits of {len(texts)} texts"
-        yield self.sides.case(name, partial(self._logits_case, name, texts))
+        texts = [inputs.ANSWER.strip(), inputs.QUESTION, *windows, *sentences]
+        self._texts = texts[:MAX_SCORED_TEXTS]
+        yield from super().cases(windows, images)
+        name = f"logits of {len(self._texts)} texts"
+        yield self.sides.case(name, lambda: compare_values(name, *self._logits, self.sides.limits))
 
-    def _logits_case(self, name: str, texts: list[str]) -> Case:
-        ours, theirs = zip(*map(self._prepare, texts), strict=True)
+    @cached_property
+    def _logits(self) -> tuple[Floats, Floats]:
+        """Ours and the reference's, with a row for each of the many texts."""
+        ours, theirs = zip(*map(self._prepare, self._texts), strict=True)
         logits = [each["logits"] for each in self.model.encode_texts(ours, self.sides.lora)]
         expected = [self.reference.outputs(each)["logits"] for each in theirs]
-        return compare_values(name, np.concatenate(logits), np.stack(expected), self.sides.limits)
+        return np.concatenate(logits), np.stack(expected)
 
     def _compare_outputs(
         self, name: str, ours: Outputs, hf_inputs: Inputs, fault: str | None
     ) -> Case:
-        states = {key: rows for key, rows in ours.items() if key != "logits"}
-        return super()._compare_outputs(name, states, hf_inputs, fault)
+        if states := {key: rows for key, rows in ours.items() if key != "logits"}:
+            return super()._compare_outputs(name, states, hf_inputs, fault)
+        # An NPU gives no states, so this text's logits join those of the many.
+        rows = ours["logits"], self.reference.outputs(hf_inputs)["logits"]
+        logits, expected = (np.vstack(pair) for pair in zip(self._logits, rows, strict=True))
+        return compare_values(name, logits, expected, self.sides.limits, fault)
 
 
 class RerankCases(ClassifyCases):

@@ -73,7 +73,12 @@ def test_the_table_of_operands_is_what_the_compiler_writes(recipe, pipeline, tmp
     cases = [(family, {}) for family in (*tiny.FAMILIES, *tiny.OTHERS)]
     cases += [("gemma3", int4 | {"vision_tower": int8}), ("clip", {"output_attentions": True})]
     cases += [("mpnet_embed", {}), ("modernbert_mean", {})]
-    cases += [("mixtral", int4), ("gemma4_text", int8), (pipeline("lcm"), {})]
+    cases += [
+        ("mixtral", int4),
+        ("gemma4_text", int8),
+        (pipeline("lcm"), {}),
+        (pipeline("sd2"), {}),
+    ]
     cases += [
         (tiny.save("gemma3_text", tmp_path, **tiny.LARGE_HEAD), {"quantization": {"bits": 7}})
     ]

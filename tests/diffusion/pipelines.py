@@ -78,6 +78,7 @@ def sd1():
 def sd2():
     scheduler = df.DDIMScheduler(**SCHEDULE, prediction_type="v_prediction")
     unet = UNET | {"use_linear_projection": True, "attention_head_dim": (2, 3, 8)}
+    unet["upcast_attention"] = True
     return df.StableDiffusionPipeline(
         **parts(scheduler, unet, pad_token="!", hidden_act="gelu"), **NO_CHECKER
     )

@@ -166,6 +166,7 @@ def test_a_setting_that_we_lack_is_refused_before_the_weights(
         ({"scheduler": "LcmScheduler"}, "did you mean 'LCMScheduler'"),
         ({"scheduler_config": {"use_karras_sigmas": True}}, "PNDMScheduler has no setting"),
         ({"scheduler_config": {"prediction_type": "v-prediction"}}, "fails: prediction_type"),
+        ({"scheduler_config": {"num_train_timesteps": 1 << 31}}, "past our limit"),
         ({"generation": {"temperature": 1}}, "for a model that writes text"),
         ({"quantization": {"weights": "int4"}}, "a pipeline is bound by arithmetic"),
     ],

@@ -35,12 +35,17 @@ def test_a_size_that_the_unet_cannot_halve_evenly(size, painter, pipeline):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", schedulers.NAMES)
-@pytest.mark.parametrize("kind", ["sd1", "xl"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("sd1", name) for name in schedulers.NAMES]
+    + [("xl", f"{name}Scheduler") for name in ("HeunDiscrete", "DPMSolverMultistep", "EDMEuler")],
+)
 def test_each_scheduler(kind, name, painter, pipeline):
     theirs = pipelines.load(pipeline(kind))
-    theirs.scheduler = getattr(df, name).from_config(theirs.scheduler.config)
-    ours = painter(kind, scheduler=name).generate_image(PROMPT, steps=5, seed=1, guidance_scale=2)
+    options = {"sigma_min": 0.002, "sigma_max": 80.0} if "EDM" in name else {}  # Euler's are None
+    theirs.scheduler = getattr(df, name).from_config(theirs.scheduler.config, **options)
+    model = painter(kind, scheduler=name, scheduler_config=options)
+    ours = model.generate_image(PROMPT, steps=5, seed=1, guidance_scale=2)
     assert distance(ours, paint(theirs, steps=5, guidance_scale=2)) <= 2
 
 

@@ -145,9 +145,10 @@ def test_every_encoding_and_line_ending_reads_the_same(encoding, read):
 
 def test_shipped_recipes_are_found_by_name_and_fit_the_json_schema(here):
     assert {"gemma3", "gemma3-1b", "smolvlm", "smollm2"} <= shipped_recipes().keys()
+    validator = jsonschema.Draft202012Validator(json_schema())
     for name, path in shipped_recipes().items():
         assert find_recipe(name) == find_recipe(f"{name}.yaml") == path and load_recipe(path).model
-        jsonschema.validate(yaml.safe_load(path.read_text()), json_schema())
+        validator.validate(yaml.safe_load(path.read_text()))
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"model": "a", "batch_sise": 1}, json_schema())
     (here / "gemma3.yaml").write_text("model: mine")

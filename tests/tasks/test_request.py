@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import diffusers
 import pytest
 import transformers
 import typer.main
@@ -58,7 +59,7 @@ def test_a_task_s_record_names_things_that_exist(name):
     task = find_task(name)
     assert task.name == name and callable(getattr(task.model_class, task.method))
     assert getattr(rbln_cli, task.model_class.__name__) is task.model_class
-    assert hasattr(transformers, task.auto_class)
+    assert hasattr(diffusers if name == "text-to-image" else transformers, task.auto_class)
     assert set(task.fields) <= {*SETTING_TYPES, *TaskRequest.__annotations__}
 
 

@@ -6,8 +6,6 @@ A multimodal model has a row of its own, and its tower and language model are lo
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from rbln_cli.models import ENCODERS, FAMILIES
-
 USE_CPU = "use --target cpu"
 HOST_TENSORS = "torch_artifacts.pth"
 
@@ -131,11 +129,16 @@ NPU_FAMILIES = {
     "PaliGemmaForConditionalGeneration": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
     # Of the encoders' classes, optimum-rbln has only those that follow these.
     **{
-        family.architecture: NpuFamily(family.architecture, family.task, alternative=USE_CPU)
-        for family in FAMILIES
-        if family.model_type in ENCODERS and family.task not in ("embed", "rerank")
+        stem + head: NpuFamily(stem + head, task, alternative=USE_CPU)
+        for stem in ("Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert")
+        for head, task in (
+            ("Model", None),
+            ("ForMaskedLM", "fill-mask"),
+            ("ForQuestionAnswering", "answer"),
+            ("ForSequenceClassification", "classify"),
+            ("ForTokenClassification", "tag"),
+        )
     },
-    **{f"{stem}Model": NpuFamily(stem, alternative=USE_CPU) for stem in ENCODERS.values()},
     "Gemma3TextModel": NpuFamily("EmbeddingGemma", alternative=USE_CPU),
     "BertModel": replace(_BERT, outputs=("last_hidden_state",)),  # no target gives its pooler's
     "BertForMaskedLM": replace(_BERT, task="fill-mask", outputs=("logits",)),

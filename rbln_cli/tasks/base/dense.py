@@ -35,5 +35,6 @@ class DenseSteps:
 
 
 def _linear(vectors: Floats, weight: Floats) -> Floats:
-    """A matrix product would round by the batch's size, and wake BLAS's threads."""
-    return np.vecdot(weight[:, None], np.ascontiguousarray(vectors)).T
+    """A matrix product would round by the batch's size, and wake BLAS's threads. So would a later
+    sum along rows that are not contiguous."""
+    return np.ascontiguousarray(np.vecdot(weight[:, None], np.ascontiguousarray(vectors)).T)

@@ -61,7 +61,7 @@ class Batch:
         self._as_array = is_array_file(output, task.name, task.gives_embeddings)
         if as_csv and self._as_array:
             raise RblnError(f"{output} would be an array, and --csv writes a table; drop one")
-        if output and output.suffix.lower() == ".png":
+        if output and output.suffix.lower() == ".png" and "output" in task.fields:
             raise RblnError(
                 f"with --input, -o takes the records, so {output} would not be an image; name a "
                 '.jsonl file, and name each image with its line\'s "output"'

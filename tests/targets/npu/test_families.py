@@ -41,7 +41,7 @@ def test_a_compiled_and_moved_artifact_matches_transformers(
         assert_matches(model, reference, npu, inputs, messages=messages)
 
     report = verify(model)
-    assert report.ok and report.max_abs_diff < npu, report
+    assert report.ok and report.max_abs_diff < npu, [each for each in report.cases if not each.ok]
     shown = in_process(capsys, "inspect", "moved")
     for key in ("task", "input", "modules", "cache", "memory"):
         assert json.dumps(planned[key]) == json.dumps(shown[key]), key

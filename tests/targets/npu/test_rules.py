@@ -7,7 +7,7 @@ import pytest
 import transformers as tf
 
 import rbln_cli
-from benchmarks import published
+from benchmarks import pipelines, published
 from rbln_cli import RblnError, RecipeError
 from rbln_cli.models import FAMILIES
 from rbln_cli.recipe.load import shipped_recipes
@@ -211,7 +211,7 @@ DOWNLOADED = [name for name in shipped_recipes() if "smol" in name and name not 
 REFUSED_RECIPES = REFUSED | {"gemma4": "share keys and values"}
 REFUSED_RECIPES |= dict.fromkeys(["smolvlm2", "phi4-mini", "qwen3.5-moe"], "no class for")
 REFUSED_RECIPES |= dict.fromkeys(
-    ["reranker", "sentiment", "ner", "mpnet", "embeddinggemma"], "no class for"
+    ["reranker", "sentiment", "ner", "mpnet", "embeddinggemma", "lcm"], "no class for"
 )
 del REFUSED_RECIPES["smolvlm"]  # that recipe's model is an Idefics3
 
@@ -224,6 +224,8 @@ def test_every_shipped_recipe_passes_a_dry_run(name, here):
     overrides = {}
     if name in published.MODELS:
         overrides["model"] = str(published.folder(name))
+    elif name in pipelines.FOLDERS:
+        overrides["model"] = str(pipelines.write_settings(name, here / "model"))
     elif name not in DOWNLOADED:
         true_shapes.config(name).save_pretrained(here / "shape")
         overrides["model"] = "./shape"
