@@ -135,6 +135,11 @@ class Source(TextFiles):
 
     def _checked_weight_files(self) -> list[str]:
         files = self.weight_files
+        if not files and self.folder.cached:
+            raise RecipeError(
+                f"the weights of {self.name} are not in the download cache, and the hub is out of "
+                "reach or switched off; compile once with the network"
+            )
         if not files:
             raise RecipeError(
                 f"{self.name} has no weights: it needs model.safetensors or pytorch_model.bin, "

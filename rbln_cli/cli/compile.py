@@ -38,7 +38,7 @@ def compile(
 ) -> None:
     """Compile a recipe into a self-contained artifact."""
     from rbln_cli import api, model_names, refs
-    from rbln_cli.cli.inspect import print_summary
+    from rbln_cli.cli.inspect import note_if_too_large, print_summary
     from rbln_cli.recipe.load import find_recipe
 
     if not model_names.parse(recipe):
@@ -58,6 +58,7 @@ def compile(
     size = format_bytes(sum(file.size_bytes for file in manifest.files.values()))
     if json:
         print_json({"status": outcome.status, "output": str(outcome.path)} | summary)
+        note_if_too_large(summary)
     elif outcome.status == "dry_run":
         print_summary(summary)
         print_note("This was a dry run: nothing was written")

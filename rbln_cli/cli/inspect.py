@@ -48,6 +48,7 @@ def inspect(
         summary["ops"] = _ops(graph, summary, graphs)
     if json:
         print_json(summary)
+        note_if_too_large(summary)
     elif graph is not None:
         _print_ops(summary["ops"])
     else:
@@ -160,6 +161,10 @@ def print_summary(summary: dict[str, Any]) -> None:
     ]
     title = "Memory per device" if devices else "Memory"
     _print_section(rows, (f"{title}, with a full cache" if cache else title, "Estimate"), right=1)
+    note_if_too_large(summary)
+
+
+def note_if_too_large(summary: dict[str, Any]) -> None:
     if (budget := summary["memory"]["budget_bytes"]) and summary["memory"]["total_bytes"] > budget:
         print_note(f"This does not fit the {format_bytes(budget)} that it may use here")
 

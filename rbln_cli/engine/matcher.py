@@ -24,6 +24,7 @@ from rbln_cli.engine import json_schema
 from rbln_cli.engine.markup.calls import Call
 from rbln_cli.engine.markup.format import ReplyFormat, wrap
 from rbln_cli.engine.markup.grammar import reply_grammar
+from rbln_cli.engine.markup.lark import Lark
 from rbln_cli.engine.markup.parser import ReplyParser
 
 NICENESS = 5  # added at each fork
@@ -83,7 +84,12 @@ class Matcher:
         self._schema = json_schema.normalize(schema)
         text = json.dumps(self._schema)
         self._keys = json_schema.KeyTracker() if "minProperties" in text else None
-        self._start(LLMatcher.grammar_from_json_schema(text, _LAYOUT, _STRICT))
+        if isinstance(self._schema, dict) and self._schema.get("type") not in ("object", "array"):
+            # Many models start a reply with a space. Denied it, they write another number or word.
+            lark = Lark({})
+            self._start(lark.source(f'" "? {lark.json(self._schema, _LAYOUT | _STRICT)}'))
+        else:
+            self._start(LLMatcher.grammar_from_json_schema(text, _LAYOUT, _STRICT))
         if warnings := self._matcher.get_grammar_warnings():
             raise ValueError(warnings[0])
 

@@ -248,7 +248,7 @@ def _cached_folder(location: Location) -> Folder:
         raise UnreachableError(
             f"{location.name} is not a folder here, is not in the download cache, and the hub is "
             "out of reach or switched off; check the name, the network, HF_HUB_OFFLINE and "
-            "local_files_only"
+            "local_files_only" + (", and spell a commit in full" if location.revision else "")
         )
     return replace(_local_folder(path), commit=snapshot.name, cached=location)
 

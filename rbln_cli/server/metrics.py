@@ -34,6 +34,7 @@ class Metrics:
         self.requests = counter(
             "requests", "Requests to /v1 that have ended; 499 is a hang-up.", ["status"]
         )
+        self.failed_streams = counter("failed_streams", "Streams that ended with an error event.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self._cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
         self._completion_tokens = counter("completion_tokens", "Tokens generated.")

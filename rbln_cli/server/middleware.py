@@ -61,9 +61,10 @@ def as_api_error(error: Exception) -> ApiError:
     """The one place where an error gets its status."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, PromptTooLongError):  # LangChain knows an overflow by these words
+        return ApiError(f"{error} (the prompt is too long)", code="context_length_exceeded")
     if isinstance(error, RequestError):
-        too_long = isinstance(error, PromptTooLongError)
-        return ApiError(str(error), code="context_length_exceeded" if too_long else None)
+        return ApiError(str(error))
     logging.getLogger("uvicorn.error").error("A request failed", exc_info=error)
     return ApiError("the server failed on this request; its log has the cause", status=500)
 

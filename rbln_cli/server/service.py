@@ -47,6 +47,7 @@ POOL_THREADS: dict[Pool, int] = {
     "encoder": 1,  # so that batches run in order of arrival
 }
 MAX_INLINE_LOGPROBS = 64  # tokens whose log-probabilities the event loop encodes itself
+SILENCE_SECONDS = 1  # after which a stream that is making tokens sends a comment
 MAX_SMALL_RESULTS = 16  # an encoder's, that are encoded in the pool "small"
 _DESCRIPTION_NOTE = "A schema's description is not shown to the model; put it in a message"
 Servable = Model | Embedder | Reranker
@@ -157,11 +158,16 @@ class Service:
         def new_events(cursors: list[Cursor]) -> bytes:
             return b"".join(map(_event, response.chunks(cursors)))
 
+        last_sent = time.monotonic()
         try:
             async for cursors in group.progress():
-                if events := await self._encode(response, new_events, cursors):
-                    yield events
+                events = await self._encode(response, new_events, cursors)
+                # A tool call is held back until it is whole, and a silent stream would time out.
+                if events or time.monotonic() - last_sent > SILENCE_SECONDS:
+                    yield events or b": generating\n\n"
+                    last_sent = time.monotonic()
         except Exception as error:
+            self.metrics.failed_streams.inc()
             yield _event(as_api_error(error).body())
             return
         yield b"".join(map(_event, response.closing_chunks())) + b"data: [DONE]\n\n"
@@ -205,11 +211,10 @@ class Service:
         served = next(chain(suitable, self.served.values())) if name is None else self._named(name)
         if not isinstance(served.model, kind):
             gives, route, _ = next(row for k, row in _ROUTES.items() if isinstance(served.model, k))
-            raise ApiError(
-                f"this model gives {gives}; call {route}, or serve one whose task is "
-                f"{_ROUTES[kind][2]}",
-                "model",
-            )
+            advice = f"serve one whose task is {_ROUTES[kind][2]}"
+            if other := next(suitable, None):
+                advice = f"ask for the model '{other.name}'"
+            raise ApiError(f"this model gives {gives}; call {route}, or {advice}", "model")
         return served
 
     def _named(self, name: str) -> Served:

@@ -164,6 +164,9 @@ def test_a_folder_becomes_a_table_that_can_be_resumed(artifact, rbln, here):
     assert "after 5 lines" in rbln(*command, "--resume", status=1).stderr
     assert Path("a.csv").read_bytes() == whole
     assert "overwritten" in rbln(*command[:-1], folder / "b9.png", status=2).stderr
+    assert "overwritten" in rbln(*command[:-1], folder / "notes.txt", status=2).stderr
+    one = rbln(*command[:3], folder / "c.pdf", *command[4:-2]).stdout
+    assert list(csv.DictReader(io.StringIO(one, newline=""))) == rows[-2:]
 
 
 def test_a_text_model_reads_a_folder_s_documents(artifact, rbln, here):

@@ -40,6 +40,14 @@ def test_every_reply_validates(family, schema, load):
         jsonschema.validate(json.loads(reply.text), schema)
 
 
+def test_a_bare_value_may_start_with_the_space_that_the_model_wants(load):
+    model = load("llama")
+    space, six = model.prompts.tokenizer.encode(" 6", False)
+    asked = {"json_schema": {"enum": [6]}, "temperature": 0, "logit_bias": {space: 100}}
+    reply = model.generate("Hi", **asked)
+    assert reply.token_ids[:2] == [space, six] and reply.text == "6"
+
+
 def test_speculation_and_the_recipe_s_stop_change_nothing(load):
     asked = {"json_schema": RECEIPT, "seed": 1, "temperature": 1}
     expected = load("llama").generate("Hi", **asked)

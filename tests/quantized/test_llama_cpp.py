@@ -8,6 +8,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers as tf
 
@@ -127,7 +128,9 @@ def test_smollm2_through_llama_quantize(kind, load, here):
         tf.AutoTokenizer.from_pretrained(source),
     )
     messages = [{"role": "user", "content": TEXT + UNTIDY + " 12345"}]
-    ids = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    # transformers' class leaves out this file's rule for digits, which llama.cpp follows.
+    ids = tokenizers.Tokenizer.from_file(f"{source}/tokenizer.json").encode(text).ids
     assert wide.build_prompt(messages=messages).token_ids == ids
     options = {"gguf_file": path.name, "dtype": torch.float32}
     expected = oracle.their_logits(

@@ -218,3 +218,26 @@ def test_lm_eval_s_scores_equal_its_hf_back_end_s(server, checkpoint, here):
     theirs = scores("hf", f"pretrained={folder},dtype=float32")
     assert {"acc,none", "bits_per_byte,none"} <= ours.keys()
     assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_langchain_knows_a_prompt_that_is_too_long(server):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(model="plain", base_url=f"{server.url}/v1", api_key="key").invoke("a " * 999)
+
+
+def test_a_stream_is_kept_alive_during_a_call_and_its_failure_is_counted(serve, paths):
+    twice = {"type": "array", "items": {"enum": [1]}, "minItems": 2, "maxItems": 2}
+    schema = {"type": "object", "properties": {"a": twice | {"uniqueItems": True}}}
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": schema | {"required": ["a"]}},
+    }
+    body = {"messages": ASKED, "tools": [tool], "tool_choice": "required", "stream": True}
+    first = "from rbln_cli.server import service; service.SILENCE_SECONDS = 0"
+    with serve(paths["agent"], first=first) as server:
+        _, events = server.answer(server.open(body | NO_THINKING["extra_body"]))
+        assert b": generating\n\n" in events and b'data: {"error"' in events
+        server.wait_for(failed_streams_total=1)

@@ -211,8 +211,9 @@ class Repl:
 
     def _load(self, rest: str) -> None:
         self.chat.load(path := _one_path(_required(rest, "/load")))
-        self.results = []
-        print_note(f"Loaded {len(self.chat.messages)} messages from {path}")
+        dropped = ", and dropped what you had attached" if self.images or self.files else ""
+        self.images, self.files, self.results = [], [], []
+        print_note(f"Loaded {len(self.chat.messages)} messages from {path}{dropped}")
 
     def _stats(self, rest: str) -> None:
         if self.last is None:

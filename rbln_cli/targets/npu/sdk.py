@@ -54,7 +54,7 @@ def vendor_class(architecture: str) -> Any:
     if absent := missing():
         raise RblnError(
             f"target npu needs {' and '.join(absent)}. Install with:\n{INSTALL}\n"
-            "--target cpu runs the same recipe without them."
+            "Without them, compile with --target cpu, and then name the artifact's folder."
         )
     os.environ.setdefault("OPTIMUM_RBLN_VERBOSE", "error")
     try:

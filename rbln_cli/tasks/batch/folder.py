@@ -5,18 +5,32 @@ from pathlib import Path
 
 from rbln_cli.errors import RblnError, RequestError, listing
 from rbln_cli.progress import Progress
-from rbln_cli.prompt.images.loading import PAGED_SUFFIXES, count_pages, files_in, images_in
+from rbln_cli.prompt.images.loading import (
+    IMAGE_SUFFIXES,
+    PAGED_SUFFIXES,
+    count_pages,
+    files_in,
+    images_in,
+)
 from rbln_cli.prompt.pages import page_numbers, parse_ranges
 from rbln_cli.tasks.batch.lines import Line
 
 TEXT_SUFFIXES = (".pdf", ".txt", ".md")
 
 
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES | PAGED_SUFFIXES
+
+
 def folder_lines(
     folder: Path, as_images: bool, pages: object, output: Path | None, progress: Progress
 ) -> list[Line]:
-    """`pages` is the flag. A line's id is its file's name."""
-    paths = images_in(folder) if as_images else files_in(folder, TEXT_SUFFIXES)
+    """`pages` is the flag. A line's id is its file's name. One document stands for a folder that
+    holds it alone."""
+    if folder.is_file():
+        paths = [folder]
+    else:
+        paths = images_in(folder) if as_images else files_in(folder, TEXT_SUFFIXES)
     kinds = (
         "images or PDFs" if as_images else "PDF, .txt or .md files, and this model takes only text"
     )

@@ -19,7 +19,7 @@ from rbln_cli.targets import RuntimeOptions
 from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import task_of
-from rbln_cli.tasks.batch.folder import folder_lines
+from rbln_cli.tasks.batch.folder import folder_lines, is_document
 from rbln_cli.tasks.batch.journal import InputFiles, Journal, JournalEntry, fingerprint, lock
 from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, read_lines
 from rbln_cli.tasks.batch.output import (
@@ -72,6 +72,8 @@ class Batch:
         self._listed: list[Line] | None = None  # a folder's lines
         if name != "-" and self._path.is_dir():
             self._folder, self._listed = self._path, self._list_folder()
+        elif self._is_file and is_document(self._path):
+            self._is_file, self._listed = False, self._list_folder()
         self._can_reread = self._is_file or self._listed is not None
         self._inputs = InputFiles(artifact, self._folder, progress)
         self._inputs.check_adapter(flags.get("adapter"), Path())
@@ -136,6 +138,8 @@ class Batch:
         if not output.exists():
             return
         check_not_input(output, [self._path])
+        if output.resolve().parent == self._path.resolve() and not _looks_like_output(output):
+            check_not_input(output, [output])  # such as a scan with no suffix, which is left out
         lines: Iterable[Line] = ()
         if self._can_reread:
             lines = self._read_again()

@@ -71,7 +71,7 @@ def test_several_adapters_on_gemma_are_explained(npu_recipe, npu_checkpoint, tmp
 
 
 def test_a_compile_without_the_sdk_says_how_to_install_it(npu_recipe, long_llama):
-    words = r"(?s)pip install .*optimum-rbln==0\.12\.0.*rebel-compiler==0\.12\.0.*--target cpu runs"
+    words = r"(?s)pip install .*optimum-rbln==0\.12\.0.*rebel-compiler==0\.12\.0.*--target cpu,"
     with pytest.raises(RblnError, match=words):
         rbln_cli.compile(npu_recipe(long_llama))
 

@@ -56,7 +56,7 @@ class Gemma3Processor(ImageProcessor, frozen=True, kw_only=True):
     def advice_for_detail(self, vision: Vision) -> str:
         if self.do_pan_and_scan:
             return CROP_ADVICE
-        return f"{CROP_ADVICE}, or compile with 'image: {{do_pan_and_scan: true}}'"
+        return f"{CROP_ADVICE}, or put 'image: {{do_pan_and_scan: true}}' in your own recipe"
 
     def _crops(self, image: Image) -> list[Image]:
         short, long = sorted(image.size)

@@ -57,7 +57,7 @@ class Idefics3Processor(ImageProcessor, frozen=True, kw_only=True):
     def advice_for_detail(self, vision: Vision) -> str:
         if self.do_image_splitting:
             return f"{CROP_ADVICE}, or compile with a larger 'image: {{size: {{longest_edge: N}}}}'"
-        return f"{CROP_ADVICE}, or compile with 'image: {{do_image_splitting: true}}'"
+        return f"{CROP_ADVICE}, or put 'image: {{do_image_splitting: true}}' in your own recipe"
 
     def _resized_size(self, image: Image) -> tuple[int, int]:
         if "longest_edge" not in self.size:

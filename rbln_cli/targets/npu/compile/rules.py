@@ -126,9 +126,10 @@ class LanguageModel:
             # The vendor does not check this, and a padded last chunk then runs past the cache.
             for key in ("max_seq_len", "kvcache_partition_len"):
                 if (size := self.options[key]) and size % chunk:
+                    least = 1 if key == "max_seq_len" else MIN_PARTITION_LEN
                     yield (
                         f"{key} {size} must be a multiple of prefill_chunk_size {chunk}, such as "
-                        f"{max(chunk, size // chunk * chunk)}"
+                        f"{max(round_up(least, chunk), size // chunk * chunk)}"
                     )
         asked, needed = self.recipe.image_prefill_chunk_size, image or chunk
         if self.image_phase and not self.image_bucket and asked not in (None, needed):
