@@ -45,7 +45,7 @@ def bench(
         int | None, typer.Option(min=1, metavar="N", help="Timed runs of each case. Default: 3.")
     ] = None,
     csv: Annotated[bool, option("Print the result as CSV.", "--csv")] = False,
-    plot: Annotated[Path | None, option("Draw it too: .png, .svg or .pdf.", metavar="FILE")] = None,
+    plot: Annotated[Path | None, option("Draw it too: .png, .svg or .pdf. Needs the extra `plot`.", metavar="FILE")] = None,
     baseline: Annotated[
         Path | None,
         option("An earlier --json result. Exits 1 if this one is slower.", metavar="FILE"),

@@ -13,7 +13,7 @@ def compile(
         str,
         typer.Argument(
             metavar="RECIPE",
-            help="A YAML file, a shipped recipe's name, or a checkpoint's hub id or folder.",
+            help="A YAML file, a shipped recipe's name, or a checkpoint's hub id, folder or GGUF.",
             autocompletion=options.complete_ref,
         ),
     ],

@@ -7,7 +7,7 @@ from rbln_cli.cli.common.terminal import TerminalProgress
 
 def init(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id, or a checkpoint's folder.")
+        str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint's folder or a GGUF file.")
     ],
 ) -> None:
     """Print a recipe for a checkpoint, sized for this machine."""

@@ -85,7 +85,7 @@ def run(
     input: Annotated[
         str | None,
         option(
-            "Answer each line of a JSON Lines file, or each page of a PDF or a folder; - is stdin.",
+            "Answer each line of a JSON Lines file, file of a folder or page of a PDF; - is stdin.",
             metavar="FILE",
         ),
     ] = None,

@@ -32,7 +32,7 @@ def serve(
             metavar="KEY",
             envvar="RBLN_API_KEY",
             show_envvar=False,
-            help="Require this key for all of /v1. Default: $RBLN_API_KEY.",
+            help="Require this key for /v1 and /v2. Default: $RBLN_API_KEY.",
         ),
     ] = None,
     model_name: Annotated[

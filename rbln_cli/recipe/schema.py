@@ -28,7 +28,7 @@ class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
 class Quantization(Section, frozen=True, kw_only=True):
     weights: Annotated[
         Literal["int8", "int4", "fp8", "fp16"] | None,
-        _doc("The format of weight matrices. Default: `dtype`."),
+        _doc("The format of weight matrices; fp8 is for npu only. Default: `dtype`."),
     ] = None
     bits: Annotated[
         Annotated[float, Meta(ge=4, le=MAX_BITS)] | None,
@@ -122,7 +122,7 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
             "An encoder takes a list of lengths, which an NPU pads to."
         ),
     ] = None
-    batch_size: Annotated[Count | None, _doc("Maximum concurrent requests. Default: 1.")] = None
+    batch_size: Annotated[Count | None, _doc("Maximum concurrent requests. Default: 1, or `decoder_batch_sizes`' most.")] = None
     decoder_batch_sizes: Annotated[
         tuple[Count, ...] | None,
         _doc("Batch sizes to compile a decode graph for, besides `batch_size`."),
@@ -253,9 +253,9 @@ class Keys(DecoderKeys, frozen=True, kw_only=True):
     text_model: Annotated[DecoderKeys | None, _doc("Alias of `language_model`.")] = None
     vlm: Annotated[Vlm | None, _doc("optimum-rbln's section for ColPali's keys.")] = None
     text_encoder: Annotated[Component | None, _doc("Keys for a pipeline's text encoder.")] = None
-    text_encoder_2: Annotated[Component | None, _doc("Keys for XL's second one.")] = None
-    unet: Annotated[Component | None, _doc("Keys for a pipeline's UNet.")] = None
-    vae: Annotated[Component | None, _doc("Keys for a pipeline's VAE decoder.")] = None
+    text_encoder_2: Annotated[Component | None, _doc("The same keys, for XL's second one.")] = None
+    unet: Annotated[Component | None, _doc("The same keys, for its UNet.")] = None
+    vae: Annotated[Component | None, _doc("The same keys, for its VAE decoder.")] = None
     scheduler: Annotated[
         Name | None, _doc("A class of diffusers, such as LCMScheduler. Default: the pipeline's.")
     ] = None

@@ -21,7 +21,8 @@ import typer.main
 import rbln_cli
 from rbln_cli.cli.common.repl import COMMANDS
 from rbln_cli.cli.main import app
-from tests import tiny
+from tests import tiny, tool_models
+from tests.diffusion import pipelines
 from tests.server.conftest import serving
 
 # The methods that the manual names, for each class that has them.
@@ -29,8 +30,11 @@ METHODS = {"generate", "stream", "generate_batch", "chat", "forward", "build_pro
 METHODS |= {"send", "retry", "set", "clear", "save", "load", "result", "summary", "note", "task"}
 METHODS |= {"embed", "classify", "retrieve", "fill_mask", "answer", "summarize", "depth"}
 METHODS |= {"run", "run_batch", "encode", "__enter__", "__fspath__", "__next__", "__getitem__"}
+METHODS |= {"agenerate", "astream", "__anext__", "send_results", "stream_results", "message"}
+METHODS |= {"rerank", "tag", "generate_image"}
 # The keys of these objects are names of files, tensors and the like, which a checkpoint chooses.
 OPEN_ENDED = {"files", "prefixes", "ops"}
+TOOL_CALL = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 1, "seed": 1}
 _NOT_OUR_METRICS = "^process_|^python_|_created|_bucket"  # prometheus_client adds these
 
 
@@ -127,9 +131,20 @@ def fields(path, value):
         yield f"{path} is {kind or 'a number'}"
 
 
+def agent(artifact):
+    """A model whose template has tools and thinking."""
+    folder = tool_models.save("hermes", Path("agent").resolve())
+    return artifact(folder, max_seq_len=4096, prefill_chunk_size=256)
+
+
 def json_fields(artifact):
-    """`artifact` compiles a tiny family. Writes in the current directory."""
+    """`artifact` compiles a tiny family, or a folder. Writes in the current directory."""
     tiny.image().save("a.png")
+    Path("a.txt").write_text("The cat sat on the mat.")
+    Path("tools.json").write_text(json.dumps([tool_models.CLOCK]))
+    tools = ("--tools", "tools.json", "--tool-choice", "get_time", "--no-think")
+    thinker = agent(artifact)
+    painter = artifact(pipelines.save("sd1", Path("sd1").resolve()))
     chat, seen, brief = artifact("gemma3"), ("--image", "a.png"), ("--max-new-tokens", 2)
     calls = {
         "run": ("run", chat, "-p", "Hi", *seen, *brief, "--logprobs", 1),
@@ -144,9 +159,16 @@ def json_fields(artifact):
         "answer": ("run", artifact("bert_answering"), "-p", "a", "--context", "b c"),
         "summarize": ("run", artifact("bart"), "-p", "a", *brief),
         "depth": ("run", artifact("depth_anything"), *seen),
+        "rerank": ("run", artifact("bert_reranker"), "-p", "a", "--text", "b"),
+        "classify texts": ("run", artifact("bert_classifier"), "--text", "a"),
+        "tag": ("run", artifact("bert_tagger"), "--text", "the cat sat on the mat"),
+        "text-to-image": ("run", painter, "-p", "a", "--steps", 1),
+        "tool call": ("run", thinker, "-p", "Hi", *tools, "--max-new-tokens", 90),
+        "eval": ("eval", chat, chat, "--text-file", "a.txt"),
     }
     Path("a.yaml").write_text(f"model: {tiny.save('llama', Path('model'))}\ntarget: cpu")
     calls["compile"] = ("compile", "a.yaml")
+    calls["list"] = ("list",)
     for name, call in calls.items():
         yield from fields(name, json.loads(command(*call, "--json")))
     machine = fields("doctor", json.loads(command("doctor", "--json")))
@@ -169,6 +191,7 @@ def routes(artifact):
             "chat stream": server.chat(**asked, **streamed),
             "completions": [client.completions.create(**text)],
             "completions stream": client.completions.create(**text, **streamed),
+            "echo": [client.completions.create(**text, echo=True)],
             "models": [client.models.list()],
             "model": [client.models.retrieve(server.name)],
         }
@@ -179,9 +202,18 @@ def routes(artifact):
         yield from fields("error", server.get("/v1/models/absent")[1])
         own = (name for name in server.metrics() if not re.search(_NOT_OUR_METRICS, name))
         yield from (f"metric {name}" for name in own)
-    with serving(artifact("bert")) as server:
-        record = server.client.embeddings.create(model=server.name, input="a")
+    names = [word for name in ("embedder", "ranker", "agent") for word in ("--model-name", name)]
+    with serving(artifact("bert"), artifact("bert_reranker"), agent(artifact), *names) as server:
+        record = server.client.embeddings.create(model="embedder", input="a", dimensions=2)
         yield from fields("embeddings", record.to_dict())
+        for path in ("/v1/rerank", "/v2/rerank"):
+            body = {"query": "a", "documents": ["b"], "top_n": 1, "return_documents": True}
+            yield from fields(path, json.loads(server.answer(server.open(body, path))[1]))
+        called = TOOL_CALL | {"model": "agent", "tools": [tool_models.CLOCK], "max_tokens": 90}
+        called["extra_body"] = {"chat_template_kwargs": {"enable_thinking": False}}
+        yield from fields("tool call", server.chat(**called).to_dict())
+        for record in server.chat(**called, stream=True):
+            yield from fields("tool call stream", record.to_dict())
 
 
 KINDS = {
@@ -193,9 +225,11 @@ KINDS = {
 }
 
 
-def _compiled(family):
-    Path(f"{family}.yaml").write_text(f"model: {tiny.save(family, Path(family))}\ntarget: cpu")
-    return rbln_cli.compile(f"{family}.yaml").path
+def _compiled(model, **keys):
+    folder = tiny.save(model, Path(model)) if isinstance(model, str) else model
+    recipe = Path(f"{folder.name}.yaml")
+    recipe.write_text(json.dumps({"model": str(folder), "target": "cpu", **keys}))
+    return rbln_cli.compile(recipe).path
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ Adapter = Annotated[
 Threads = Annotated[
     int | None,
     typer.Option(
-        metavar="N", help="cpu: by default, the physical cores that this process may use."
+        metavar="N", help="cpu: by default, the usable physical cores of one socket."
     ),
 ]
 Device = Annotated[
