@@ -16,7 +16,7 @@ from typing import Any
 
 import rbln_cli
 from rbln_cli import platform
-from rbln_cli.checkpoint.source import fetch_weights, find_source
+from rbln_cli.checkpoint.find import fetch_weights, find_source
 from rbln_cli.refs import read_recipe
 from rbln_cli.targets.cpu.isa import choose_isa
 

@@ -17,8 +17,8 @@ from rbln_cli.version import __version__
 if TYPE_CHECKING:
     from rbln_cli.api import compile, load, push
     from rbln_cli.compiler.pipeline import Outcome
+    from rbln_cli.engine.completion import Completion
     from rbln_cli.engine.markup.parser import Reasoning
-    from rbln_cli.engine.reply import Completion
     from rbln_cli.engine.reply_stream import ToolCall
     from rbln_cli.hub.push import Pushed
     from rbln_cli.tasks.answer import Answerer
@@ -83,7 +83,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
             case "Outcome":
                 import rbln_cli.compiler.pipeline as module
             case "Completion":
-                import rbln_cli.engine.reply as module
+                import rbln_cli.engine.completion as module
             case "Pushed":
                 import rbln_cli.hub.push as module
             case "Answerer":

@@ -72,7 +72,8 @@ def evaluate(
     if window and window > longest:
         raise RequestError(f"--window is past an artifact's max_seq_len; use {longest} or less")
     window = window or min(longest, MAX_DEFAULT_WINDOW)
-    totals, groups = [_Totals(model) for model in models], dict[object, list[_Totals]]()
+    totals = [_Totals(model) for model in models]
+    groups: dict[object, list[_Totals]] = {}
     for each in totals:
         groups.setdefault(_vocabulary(each.model), []).append(each)
     if len(groups) > 1:

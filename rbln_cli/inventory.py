@@ -29,7 +29,7 @@ def recipes() -> list[dict[str, Any]]:
 
 def artifacts() -> list[dict[str, Any]]:
     """Those under artifacts/, and the last that was compiled, wherever that is."""
-    paths = sorted(state.FOLDER.parent.glob("[!.]*"))
+    paths = sorted(state.ARTIFACTS.glob("[!.]*"))
     if (last := state.last_artifact()) and last.resolve() not in map(Path.resolve, paths):
         paths.append(last)
     return [_describe(path) for path in paths if (path / MANIFEST).is_file()]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rbln_cli import targets
 from rbln_cli.artifact.manifest import MANIFEST, VENDOR_CONFIG
-from rbln_cli.artifact.state import FOLDER
+from rbln_cli.artifact.state import ARTIFACTS, FOLDER
 from rbln_cli.errors import RecipeError
 from rbln_cli.hub.client import HUB_ID, local_path
 from rbln_cli.progress import Progress
@@ -41,7 +41,8 @@ class ModelName(NamedTuple):
         """A hub id's settings are kept unless `anew`, so that a later run needs no network."""
         name = "/".join(filter(None, (self.model, self.gguf_file)))
         digest = hashlib.sha256(f"{name}@{self.revision}".encode()).hexdigest()
-        kept, is_local = FOLDER / f"recipes/{digest[:16]}.yaml", Path(self.model).is_absolute()
+        kept = FOLDER / f"recipes/{digest[:16]}.yaml"
+        is_local = Path(self.model).is_absolute()
         if kept.is_file() and not anew:
             return self._load(kept.read_text(), assignments)
         text = self.suggested_recipe(progress)
@@ -92,9 +93,7 @@ def parse(ref: str | os.PathLike[str]) -> ModelName | None:
         repo, revision, gguf_file = found[1], revision or found[2], found[3]
     owner, has_owner, _ = repo.partition("/")
     is_path = (
-        owner == FOLDER.parts[0]
-        or Path(owner).exists()
-        or repo.endswith((".yaml", ".yml", ".gguf"))
+        owner == ARTIFACTS.name or Path(owner).exists() or repo.endswith((".yaml", ".yml", ".gguf"))
     )
     if is_path or not (isinstance(ref, str) and has_owner and HUB_ID.fullmatch(repo)):
         return None

@@ -13,6 +13,12 @@ from rbln_cli.progress import Progress
 from rbln_cli.textfile import user_path
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which could steer a terminal
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # full-width signs too
+
+
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """All that is particular to an operating system: cores, memory, files, processes and limits.
 
-No other module imports fcntl, termios, resource, ctypes or mmap, so a port starts here.
+No other module imports fcntl, termios, resource, ctypes or mmap, so a port starts here. The one
+exception, `prompt/pdf_fields.py`, only hands buffers to PDFium.
 """
 
 import errno

@@ -46,9 +46,14 @@ def open_artifact(
     refuses a folder that optimum-rbln made."""
     found = _resolve(ref, progress)
     if isinstance(found, model_names.ModelName):
-        recipe, was_compiled = found.recipe((), progress, anew=False), list[object]()
-        name = found.given
-        artifact = open_compiled(recipe, name, lambda: was_compiled.append(compile(name)), progress)
+        recipe, name, was_compiled = found.recipe((), progress, anew=False), found.given, False
+
+        def compile_checkpoint() -> None:
+            nonlocal was_compiled
+            compile(name)
+            was_compiled = True
+
+        artifact = open_compiled(recipe, name, compile_checkpoint, progress)
         if not was_compiled:  # a compile has said this already
             progress.note(found.describe(recipe))
     elif isinstance(found, Path):
@@ -95,9 +100,15 @@ def _resolve(
     except RecipeError as error:
         if path.suffix == ".gguf":
             raise ArtifactError(f"{path} does not exist; check its name") from None
-        if path.exists() or not (built := Path("artifacts", path)).is_dir():
+        if path.exists() or not (built := state.ARTIFACTS / path).is_dir():
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from error
+
+
+def summarize_vendor_folder(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    from rbln_cli.targets.npu.summary import summarize
+
+    return summarize(path, None, config)
 
 
 def _open_folder(path: Path) -> Artifact:

@@ -45,3 +45,7 @@ def format_shares(shares: Mapping[Any, float]) -> str:
         f"{share:.0%} {name}" if share >= 0.01 else f"under 1% {name}"
         for name, share in shares.items()
     )
+
+
+def ceil_pow2(number: int) -> int:
+    return 1 << (number - 1).bit_length()

@@ -14,7 +14,7 @@ from PIL import Image
 import rbln_cli
 from benchmarks import llama_cpp, published, shapes
 from rbln_cli.checkpoint import tensors
-from rbln_cli.checkpoint.source import fetch_weights, find_source
+from rbln_cli.checkpoint.find import fetch_weights, find_source
 from rbln_cli.refs import read_recipe
 from rbln_cli.verify.processors import load_processor
 from tests import vocabularies

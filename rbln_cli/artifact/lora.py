@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from rbln_cli.artifact.chat_format import ChatFormat
 from rbln_cli.artifact.manifest import Module
-from rbln_cli.artifact.tensors import Array
+from rbln_cli.artifact.tensors import Array, to_float32
 from rbln_cli.graph import Graph
 
 # PEFT's file names, which an artifact uses too. It always stores the first kind of weights.
@@ -25,6 +27,11 @@ class Update:
     down: Array  # [rank, inputs]
     up: Array  # [outputs, rank]
     scale: float
+
+    @property
+    def is_finite(self) -> bool:
+        parts = (to_float32(self.down), to_float32(self.up), self.scale)
+        return all(np.isfinite(part).all() for part in parts)
 
 
 @dataclass(frozen=True, eq=False)

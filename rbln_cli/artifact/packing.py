@@ -64,10 +64,10 @@ GRIDS = {
 Rounding = Callable[[Array, Grid], tuple[Array, Array]]
 
 
-def panel_bytes(format: str, depth: int, width: int = PANEL) -> int:
+def panel_bytes(format: str, depth: int) -> int:
     groups = ceil_div(depth, GROUP)
-    scales = round_up(2 * groups * width, 64) if format in _PLANES else 0
-    return scales + groups * GROUP * width * BITS[format] // 8
+    scales = round_up(2 * groups * PANEL, 64) if format in _PLANES else 0
+    return scales + groups * GROUP * PANEL * BITS[format] // 8
 
 
 def part_columns(widths: Sequence[int], gated: bool) -> list[NDArray[np.int64]]:
@@ -107,6 +107,8 @@ def gather(
 def pack(rows: Array, format: str, width: int = PANEL) -> NDArray[np.uint8]:
     """[panels * width, depth] to [panels, panel_bytes]. Raises ValueError if a weight is lost."""
     rows = _padded(rows)
+    if format in ("float32", "bfloat16") and not np.isfinite(to_float32(rows)).all():
+        raise ValueError("it holds a NaN or an infinity")
     if format == "float32":
         return _interleave(to_float32(rows), width, np.uint32)
     if format == "bfloat16":

@@ -128,9 +128,8 @@ def _decoder(decoder: Decoder, encoder: Text | None) -> Signature:
 
 def checked_graphs(artifact: Artifact, role: str) -> dict[str, Graph]:
     manifest, module = artifact.manifest, artifact.manifest.modules[role]
-    expected = signatures(manifest.decoder, manifest.text, manifest.vision, manifest.diffusion)[
-        role
-    ]
+    by_role = signatures(manifest.decoder, manifest.text, manifest.vision, manifest.diffusion)
+    expected = by_role[role]
     graphs = artifact.graphs(module)
     if graphs.keys() != expected.capacities.keys():
         names = ", ".join(expected.capacities)

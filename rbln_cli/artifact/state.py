@@ -5,6 +5,7 @@ All of it can be lost: a command then hashes its files again, or asks for a REF.
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import Any
 from rbln_cli.progress import SILENT, Progress
 from rbln_cli.textfile import keep
 
-FOLDER = Path("artifacts/.rbln")
+ARTIFACTS = Path("artifacts")
+FOLDER = ARTIFACTS / ".rbln"
 # File times tick coarsely. A file changed this recently could change again and look the same.
 _SETTLED_NS = 50_000_000
 
@@ -66,7 +68,8 @@ def hash_files(
             hashes[path] = digest.hexdigest()
             if started - stamps[path][2] > _SETTLED_NS:
                 known[str(path.absolute())] = [*stamps[path], hashes[path]]
-    present = {name: entry for name, entry in known.items() if Path(name).exists()}
+    # Path.exists would raise for a file that has since become unreadable.
+    present = {name: entry for name, entry in known.items() if os.path.exists(name)}  # noqa: PTH110
     keep(folder / "hashes.json", json.dumps(present))
     return hashes
 

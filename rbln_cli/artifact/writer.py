@@ -137,7 +137,8 @@ def _contents(path: Path) -> tuple[Iterable[str] | None, set[str]]:
         listed = None
     if listed is None:
         return None, set()
-    files = (file for file in path.rglob("*") if not file.is_dir() and file.name not in _IGNORED)
+    entries = (entry for entry in path.rglob("*") if entry.name not in _IGNORED)
+    files = (entry for entry in entries if entry.is_symlink() or not entry.is_dir())
     return listed, {file.relative_to(path).as_posix() for file in files} - {MANIFEST, *listed}
 
 
@@ -184,6 +185,12 @@ class Staging:
 
     def commit(self, manifest: Manifest) -> Manifest:
         manifest = msgspec.structs.replace(manifest, files=dict(sorted(self.files.items())))
+        try:  # a record's limits are checked only as it is decoded
+            msgspec.json.decode(msgspec.json.encode(manifest), type=Manifest)
+        except msgspec.ValidationError as error:
+            raise ArtifactError(
+                f"the artifact would pass a limit: {error}; lower the recipe's sizes"
+            ) from None
         self.write_json(MANIFEST, manifest)
         for folder, _, _ in os.walk(self.folder):
             platform.sync_folder(Path(folder))

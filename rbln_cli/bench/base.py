@@ -116,3 +116,8 @@ class Bench(ABC, Generic[ModelT]):
 
 def median(values: list[float]) -> float | None:
     return statistics.median(values) if values else None
+
+
+def unsuited(key: str, task: str) -> RblnError:
+    """The error for a flag of `rbln bench` that this task has no use for."""
+    return RblnError(f"--{key.replace('_', '-')} does not suit the task {task}; drop it")

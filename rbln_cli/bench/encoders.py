@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rbln_cli.bench.base import NEW_TOKENS, PROMPT_TOKENS, Bench, Case, Sample, Sweep
+from rbln_cli.bench.base import NEW_TOKENS, PROMPT_TOKENS, Bench, Case, Sample, Sweep, unsuited
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.prompt.images.loading import ImageInput, load_pages
 from rbln_cli.prompt.inputs import TextInput
@@ -20,8 +20,7 @@ def plan_cases(model: EncoderModel[Any, Any], sweep: Sweep) -> list[Case]:
     text, decoder = model.manifest.text, model.manifest.decoder
     for key, applies in (("prompt_tokens", text), ("new_tokens", decoder), ("depth", False)):
         if any(sweep.get(key) or ()) and not applies:
-            flag = key.replace("_", "-")
-            raise RblnError(f"--{flag} does not suit the task {model.task.name}; drop it")
+            raise unsuited(key, model.task.name)
 
     def lengths(key: str, default: int, limit: int) -> Sequence[int]:
         values = sweep.get(key) or [min(default, limit)]

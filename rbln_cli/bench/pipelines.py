@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rbln_cli.bench.base import Bench, Case, Result, Sample, Sweep
-from rbln_cli.errors import RblnError
+from rbln_cli.bench.base import Bench, Case, Result, Sample, Sweep, unsuited
 from rbln_cli.prompt.images.loading import ImageInput
 from rbln_cli.tasks.text_to_image import ImageGenerator
 
@@ -34,8 +33,7 @@ class ImageResult(Result, frozen=True, kw_only=True):
 def plan_cases(model: ImageGenerator, sweep: Sweep) -> list[Case]:
     for key in ("prompt_tokens", "new_tokens", "batch_sizes", "depth"):
         if sweep.get(key):
-            flag = key.replace("_", "-")
-            raise RblnError(f"--{flag} does not suit the task {model.task.name}; drop it")
+            raise unsuited(key, model.task.name)
     steps = sweep.get("steps") or [min(STEPS, model.diffusion.steps)]
     return [ImageCase(1, model.diffusion.prompt_tokens, 0, steps=n) for n in dict.fromkeys(steps)]
 
@@ -46,7 +44,7 @@ class ImageBench(Bench[ImageGenerator]):
 
     def _set_up(self, images: Sequence[ImageInput]) -> None:
         if images:
-            raise RblnError(f"--image does not suit the task {self.model.task.name}; drop it")
+            raise unsuited("image", self.model.task.name)
         fields = {"prompt": PROMPT, "steps": self.case.steps, "adapter": self._adapter}
         self._settings = self.model.settings(self.model.parse(fields))
 

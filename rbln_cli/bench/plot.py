@@ -1,12 +1,11 @@
 """Draws a benchmark's results as a bar chart."""
 
-from importlib import util
 from pathlib import Path
 
 from rbln_cli.bench.baseline import describe_case
 from rbln_cli.bench.pipelines import ImageResult
 from rbln_cli.bench.report import Report
-from rbln_cli.errors import RblnError
+from rbln_cli.errors import RblnError, require_extra
 
 FORMATS = (".png", ".svg", ".pdf")
 _PANELS = {"prefill_tokens_per_s": "Prefill, tokens/s", "decode_tokens_per_s": "Decode, tokens/s"}
@@ -16,8 +15,7 @@ _IMAGE_PANELS = {"step_ms": "A step, ms", "vae_ms": "The VAE, ms"}
 def check_plottable(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise RblnError(f"--plot writes {', '.join(FORMATS)}; {path} is none of them")
-    if not util.find_spec("matplotlib"):
-        raise RblnError("--plot needs the extra 'plot': pip install matplotlib")
+    require_extra("plot", "--plot", "matplotlib")
 
 
 def plot(report: Report, title: str, path: Path) -> None:

@@ -7,8 +7,7 @@ import msgspec
 
 from rbln_cli import platform
 from rbln_cli.bench import chat, encoders, pipelines
-from rbln_cli.bench.base import Bench, Case, Result, Sweep, median
-from rbln_cli.errors import RblnError
+from rbln_cli.bench.base import Bench, Case, Result, Sweep, median, unsuited
 from rbln_cli.prompt.images.loading import ImageInput
 from rbln_cli.tasks.base.encoder import EncoderModel
 from rbln_cli.tasks.base.model import LoadedModel
@@ -30,7 +29,7 @@ def plan_cases(model: LoadedModel[Any], flags: Sweep) -> list[Case]:
     if isinstance(model, ImageGenerator):
         return pipelines.plan_cases(model, sweep)
     if sweep.get("steps"):
-        raise RblnError(f"--steps does not suit the task {model.task.name}; drop it")
+        raise unsuited("steps", model.task.name)
     if isinstance(model, EncoderModel):
         return encoders.plan_cases(model, sweep)
     assert isinstance(model, Model)

@@ -61,7 +61,10 @@ def findings(
         caveats += generation_config.caveats(generation, has_beams=not is_chat(model))
         unknown[generation_config.FILE] = list(generation.keys() - generation_config.KNOWN)
     caveats += processor_config.caveats(source, generates_text=bool(model.decoder))
-    if has_unsupported_head(stored.get("model_type"), stored.get("architectures")):
+    declared = stored.get("architectures")
+    is_classifier = declared and declared[0].endswith("Classification")
+    drops_labels = is_classifier and source.family.task == "embed"
+    if drops_labels or has_unsupported_head(stored.get("model_type"), declared):
         caveats.append(
             f"The checkpoint is a {stored['architectures'][0]}, and its head is left out: this "
             "artifact does not give what it was trained to give"

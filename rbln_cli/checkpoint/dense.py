@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from rbln_cli.artifact.manifest import Dense
-from rbln_cli.artifact.tensors import Planned, is_float, open_tensors, serialize, to_float32
+from rbln_cli.artifact.tensors import Planned, is_float, serialize, to_float32
+from rbln_cli.checkpoint.files import read_tensors
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.errors import RecipeError
 
@@ -17,12 +18,7 @@ def dense_file(source: Source, steps: Sequence[Dense]) -> Iterator[bytes | memor
         file = next(filter(source.has, (f"{step.folder}/{name}" for name in _FILES)), None)
         if file is None:
             raise RecipeError(f"{source.name} lacks {step.folder}/{_FILES[0]}; download it again")
-        try:
-            stored = open_tensors(source.path / file)
-        except (OSError, ValueError) as error:
-            raise RecipeError(
-                f"cannot read {source.path / file}: {error}; download or save it again"
-            ) from None
+        stored = read_tensors(source.path / file)
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         if shapes != step.shapes() or not all(map(is_float, stored.values())):
             raise RecipeError(

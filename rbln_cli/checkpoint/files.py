@@ -1,10 +1,11 @@
-"""Reads the text and JSON files of a checkpoint, an adapter or a planned artifact."""
+"""Reads the text, JSON and tensor files of a checkpoint, an adapter or a planned artifact."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from rbln_cli.errors import RecipeError
+from rbln_cli.artifact.tensors import Array, open_tensors
+from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.textfile import parse_json, read_text
 
 MAX_FILE_CHARACTERS = 1 << 28
@@ -31,3 +32,10 @@ class TextFiles:
         if not self.has(name):
             return {}
         return parse_json(self.text(name), str(self.path / name), RecipeError)
+
+
+def read_tensors(path: Path, error: type[RblnError] = RecipeError) -> dict[str, Array]:
+    try:
+        return open_tensors(path)
+    except (OSError, ValueError) as cause:
+        raise error(f"cannot read {path}: {cause}; download or save it again") from None

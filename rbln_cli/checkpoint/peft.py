@@ -14,8 +14,8 @@ from rbln_cli import lfs
 from rbln_cli.artifact import chat_format
 from rbln_cli.artifact.lora import CONFIG, WEIGHTS, Lora, Shapes, Update
 from rbln_cli.artifact.manifest import our_name
-from rbln_cli.artifact.tensors import Array, is_float, open_tensors
-from rbln_cli.checkpoint.files import TextFiles
+from rbln_cli.artifact.tensors import Array, is_float
+from rbln_cli.checkpoint.files import TextFiles, read_tensors
 from rbln_cli.errors import RblnError, listing
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import SILENT, Progress
@@ -28,7 +28,7 @@ _BASE_COPY = re.compile(
     r"(?:\.base_layer)?\.weight"
 )
 HEAD, TABLE = "decoder.lm_head", "decoder.embed_tokens"
-_POOLER = "text.pooler.dense"  # BERT's; "all-linear" targets it, and no task reads it
+_POOLER = "text.pooler.dense"  # BERT's; "all-linear" targets it, and few tasks read it
 MERGE = "merge it into the model with PEFT's merge_and_unload, and compile the result"
 # A trainer saves these beside an adapter. They say how its prompts were made.
 PROMPT_FILES = (
@@ -97,11 +97,8 @@ def lora_files(path: Path) -> list[Path]:
 def open_adapter(folder: Path, prefixes: dict[str, str]) -> PeftFolder:
     config_path, weights_path, *_ = paths = adapter_files(folder)
     lfs.refuse_pointers(paths, RblnError)
-    try:
-        config = read_json(config_path, 1 << 24)
-        stored = open_tensors(weights_path)
-    except (OSError, ValueError) as error:
-        raise RblnError(f"cannot read {weights_path}: {error}; save or download it again") from None
+    config = read_json(config_path, 1 << 24)
+    stored = read_tensors(weights_path, RblnError)
     tensors, base_copies = {}, {}
     for key, tensor in stored.items():
         match = None if config.get("modules_to_save") else _BASE_COPY.fullmatch(key)
@@ -166,6 +163,8 @@ def read_lora(
                 "was trained on"
             )
         updates[layer] = Update(down, up, scale * scaling_factor)
+        if not updates[layer].is_finite:
+            raise refuse(f"holds NaN or infinity for {module}; train or download it again")
     if not updates:
         raise refuse("changes only layers that this model does not read, so it would do nothing")
     notes = []

@@ -86,7 +86,7 @@ def read(source: Source, needs_pooling: bool, recipe_has_pooling: bool) -> Sente
             embedding["include_prompt"] = source.json(files["Pooling"]).get("include_prompt", True)
         if needs_pooling and not recipe_has_pooling:
             embedding["pooling"] = _pooling(source, files.get("Pooling"))
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(source, error) from None
     return SentenceSettings(embedding, max_seq_len, _unknown_keys(source, steps))
 
@@ -111,7 +111,7 @@ def read_cross_encoder(source: Source) -> SentenceSettings:
             "activation": _activation(source, GENERAL, general.get("activation_fn") or activation),
             "prefix": (general.get("prompts") or {}).get(general.get("default_prompt_name")) or "",
         }
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(source, error) from None
     return SentenceSettings({}, max_seq_len, _unknown_keys(source, steps), classes)
 

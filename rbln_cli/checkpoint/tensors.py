@@ -47,7 +47,7 @@ class CheckpointTensors:
         return self.dtype_of("")
 
     def dtype_of(self, start: str) -> str:
-        """That of the largest tensor whose name starts so."""
+        """The dtype of the largest tensor whose name has this prefix."""
         tensors = (tensor for name, tensor in self.tensors.items() if name.startswith(start))
         return float_format(max(tensors, key=lambda tensor: tensor.size))
 
@@ -74,7 +74,9 @@ class CheckpointTensors:
 
     def _check(self, model: TorchModel) -> None:
         needed = {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
-        extra = [name for name in self.tensors if name not in needed and not self._is_idle(name)]
+        extra = [
+            name for name in self.tensors if name not in needed and not self._is_zero_bias(name)
+        ]
         errors = []
         if missing := [self._likely_name(n, model) for n in needed if n not in self.tensors]:
             errors.append(f"lacks {listing(missing)}")
@@ -96,7 +98,7 @@ class CheckpointTensors:
                 )
             self.tensors[name] = tensor.reshape(shape)
 
-    def _is_idle(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
         """GPTQ gives every linear a bias, of zeros if it had none."""
         is_bias = self._is_quantized and name.endswith(".bias")
         return is_bias and not np.asarray(self.tensors[name]).any()

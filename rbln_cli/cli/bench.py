@@ -15,6 +15,7 @@ from rbln_cli.cli.common.terminal import (
     print_table,
 )
 from rbln_cli.errors import RblnError
+from rbln_cli.outfile import spreadsheet_text
 from rbln_cli.units import format_bytes
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ def bench(
         int | None, typer.Option(min=1, metavar="N", help="Timed runs of each case. Default: 3.")
     ] = None,
     csv: Annotated[bool, option("Print the result as CSV.", "--csv")] = False,
-    plot: Annotated[Path | None, option("Draw it too: .png, .svg or .pdf. Needs the extra `plot`.", metavar="FILE")] = None,
+    plot: Annotated[
+        Path | None,
+        option("Draw it too: .png, .svg or .pdf. Needs the extra `plot`.", metavar="FILE"),
+    ] = None,
     baseline: Annotated[
         Path | None,
         option("An earlier --json result. Exits 1 if this one is slower.", metavar="FILE"),
@@ -212,11 +216,7 @@ def _print_csv(report: "Report") -> None:
     import msgspec
 
     def cell(value: object) -> object:
-        """Quotes text that a spreadsheet would take for a formula."""
-        if not isinstance(value, str):
-            return value
-        quote = "'" if value.startswith(("=", "+", "-", "@", "\t")) else ""
-        return quote + escape_controls(value)
+        return spreadsheet_text(escape_controls(value)) if isinstance(value, str) else value
 
     records = [msgspec.structs.asdict(result) | report.machine for result in report.results]
     first = ["batch_size", "prompt_tokens", "new_tokens", "depth"]

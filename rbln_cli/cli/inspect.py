@@ -22,11 +22,10 @@ def inspect(
     from rbln_cli.artifact.manifest import VENDOR_CONFIG
     from rbln_cli.artifact.reader import Artifact
 
-    path, graphs = refs.find_artifact(ref, progress=TerminalProgress()), {}
+    path = refs.find_artifact(ref, progress=TerminalProgress())
+    graphs = {}
     if (config := refs.read_vendor_config(path)) is not None:
-        from rbln_cli.targets.npu.summary import summarize
-
-        summary = summarize(path, None, config)
+        summary = refs.summarize_vendor_folder(path, config)
         if check:
             raise ArtifactError(f"optimum-rbln made {path}, so it has no hashes; drop --check")
     else:
@@ -58,7 +57,11 @@ def inspect(
 def _ops(name: str, summary: dict[str, Any], graphs: dict[str, Any]) -> list[dict[str, Any]]:
     from rbln_cli.artifact.summary import list_ops
 
-    named = {key: g for g in summary["graphs"] for key in (g["name"], f"{g['module']}/{g['name']}")}
+    named = {f"{entry['module']}/{entry['name']}": entry for entry in summary["graphs"]}
+    if matches := [key for key in named if key.endswith(f"/{name}")]:
+        name = matches[-1]
+        if len(matches) > 1:
+            print_note(f"This is {name}; to see another, name one of {listing(matches)}")
     if name not in named:
         raise ArtifactError(f"there is no graph '{name}'; {suggest(name, named)}")
     # The summary lists graphs in the same order.

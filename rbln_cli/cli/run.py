@@ -225,7 +225,7 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 def _check_flags(task: "Task", given: list[str], ref: str | None) -> None:
     known = {*task.fields, "adapter", "pages", "show_prompt" if task.name == "chat" else "truncate"}
-    if known & {"files", "text", "context"}:
+    if task.takes_files:
         known.add("file")
     for key in given:
         if key not in known:

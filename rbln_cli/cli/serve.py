@@ -1,4 +1,5 @@
 import ipaddress
+import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +12,7 @@ from rbln_cli.errors import RblnError, require_extra
 from rbln_cli.server.limits import MAX_QUEUE
 
 if TYPE_CHECKING:
-    from rbln_cli.server.service import Servable
+    from rbln_cli.server.models import Servable
     from rbln_cli.tasks.base.model import LoadedModel
 
 
@@ -71,12 +72,15 @@ def serve(
     """
     require_extra("serve", "rbln serve", "fastapi", "uvicorn", "httptools", "prometheus_client")
     from rbln_cli.server import app, origins
-    from rbln_cli.server.service import Service, served_names
+    from rbln_cli.server.models import served_names
+    from rbln_cli.server.service import Service
     from rbln_cli.tasks.chat import Model
 
     api_key = api_key and api_key.strip()
     if api_key == "":
         raise RblnError("the API key is empty; give one, or drop --api-key to serve without")
+    if api_key is None and os.environ.get("RBLN_API_KEY") == "":
+        print_note("warning: RBLN_API_KEY is empty, so this server asks for no key")
     allowed = [origins.parse_origin(origin) for origin in allow_origin or ()]
     runtime = options.runtime_options(threads, device, device_map, activate_profiler, timeout)
     names = _model_names(model_name or [], len(refs or [None]))
@@ -84,7 +88,7 @@ def serve(
         models = list(map(_servable, options.load_models(refs, runtime, stack)))
         if truncate and all(isinstance(model, Model) for model in models):
             raise RblnError("--truncate cuts inputs to embed or rerank; drop it for a chat model")
-        names = names or [model.artifact.name for model in models]
+        names = [name or model.artifact.name for name, model in zip(names, models, strict=True)]
         service = Service(served_names(list(zip(names, models, strict=True))), truncate)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
@@ -106,16 +110,17 @@ def serve(
 
 
 def _model_names(given: list[str], count: int) -> list[str]:
+    """One for each REF. An empty one stands for its artifact's name."""
     if count == 1 and len(given) > 1:
         print_note(f"--model-name takes one value and was given {len(given)}; the last is used")
     elif given and len(given) != count:
         raise RblnError(f"give --model-name once for each of the {count} REFs, or not at all")
-    return given[-count:] if all(given[-count:]) else []
+    return given[-count:] or [""] * count
 
 
 def _servable(model: "LoadedModel[Any]") -> "Servable":
     """Its adapters are read now, so that a damaged one stops the server before it starts."""
-    from rbln_cli.server.service import Servable
+    from rbln_cli.server.models import Servable
     from rbln_cli.tasks.embed import Embedder
 
     advice = "use `rbln run --input -`, which answers each line as it comes"

@@ -16,9 +16,10 @@ from rbln_cli.checkpoint.pipeline.config import INDEX
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler.plan import ModelPlan
-from rbln_cli.engine import schedulers
+from rbln_cli.engine import noise_schedulers
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.hub import client as hub
+from rbln_cli.models.clip import end_token_id
 from rbln_cli.models.diffusion.config import PipelineConfig
 from rbln_cli.models.family import TorchModel
 from rbln_cli.prompt.clip_prompts import tokenizer_folder
@@ -76,11 +77,9 @@ def _latent_size(recipe: Recipe, config: PipelineConfig) -> tuple[int, int]:
 
 
 def _check_keys(recipe: Recipe) -> None:
+    allowed = (*DENOISING_KEYS, "seed")
     for key in Generation.__struct_fields__:
-        if getattr(recipe.generation, key, None) is not None and key not in (
-            *DENOISING_KEYS,
-            "seed",
-        ):
+        if key not in allowed and getattr(recipe.generation, key, None) is not None:
             raise RecipeError(f"generation.{key} is for a model that writes text; remove it")
     for key in ("output_hidden_states", "output_attentions"):
         if getattr(recipe, key):
@@ -100,9 +99,7 @@ def _describe(recipe: Recipe, source: PipelineSource, config: PipelineConfig) ->
             vocab_size=text.vocab_size,
             hidden_size=text.hidden_size,
             pooled_size=text.projection_dim if role == "text_encoder_2" else None,
-            end_token_id=None
-            if text.eos_token_id == 2
-            else text.eos_token_id,  # see models/clip.py
+            end_token_id=end_token_id(text),
         )
         for role, text in config.text_encoders.items()
     }
@@ -127,15 +124,17 @@ def _describe(recipe: Recipe, source: PipelineSource, config: PipelineConfig) ->
 def _scheduler_config(recipe: Recipe, source: PipelineSource, steps: int) -> dict[str, Any]:
     own, options = source.scheduler_config, recipe.scheduler_config or {}
     name = recipe.scheduler or own["_class_name"]
-    is_kept = schedulers.can_build(own)
+    is_kept = noise_schedulers.can_build(own)
     try:
-        scheduler = schedulers.build(own) if is_kept else schedulers.derive(own, name, options)
+        scheduler = (
+            noise_schedulers.build(own) if is_kept else noise_schedulers.derive(own, name, options)
+        )
         if source.architecture == "StableDiffusionPipeline":
-            schedulers.correct_old_config(scheduler)
+            noise_schedulers.correct_old_config(scheduler)
         if is_kept and (recipe.scheduler or options):
-            scheduler = schedulers.derive(scheduler.config, name, options)
-        config = schedulers.config_of(scheduler)
-        schedulers.try_a_step(config, steps)
+            scheduler = noise_schedulers.derive(scheduler.config, name, options)
+        config = noise_schedulers.config_of(scheduler)
+        noise_schedulers.try_a_step(config, steps)
     except RblnError as error:
         raise RecipeError(str(error)) from None
     if (

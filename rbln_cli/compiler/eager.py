@@ -32,7 +32,7 @@ Observer = Callable[[str, Tensor, Tensor, Tensor], None]
 
 
 def passages(tokenizer: str | None, decoder: Decoder) -> list[Array]:
-    """The built-in text's token ids. Each passage is read as a sequence of its own."""
+    """The built-in text's token ids. Each passage is prefilled as a sequence of its own."""
     config = decoder.config
     texts = resources.files(__package__).joinpath("calibration.txt").read_text("utf-8")
     encoder = Tokenizer(tokenizer) if tokenizer else None

@@ -1,151 +1,22 @@
-"""Settles the tower, text encoder, embedding and beam settings, which every target shares."""
+"""Settles the text encoder, embedding and beam settings, which every target shares."""
 
-import math
 from typing import Any
 
 import msgspec
 
 from rbln_cli.artifact.manifest import Classes, Embedding, Text
-from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.checkpoint import sentence_transformers
-from rbln_cli.checkpoint.assets import image_settings, stored_generation_config
-from rbln_cli.checkpoint.audit import is_chat
-from rbln_cli.checkpoint.processor_config import stored_image_settings
+from rbln_cli.checkpoint.assets import stored_generation_config
 from rbln_cli.checkpoint.sentence_transformers import SentenceSettings
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.engine import generation_config
-from rbln_cli.errors import RecipeError, suggest
-from rbln_cli.models.family import PatchEncoder, TorchModel
-from rbln_cli.prompt.images.processors import make_image_processor
-from rbln_cli.prompt.images.processors.base import PatchProcessor, final_size
+from rbln_cli.errors import RecipeError
+from rbln_cli.models.family import TorchModel
 from rbln_cli.recipe.schema import Recipe
-from rbln_cli.sampling import CHAT_KEYS, DENOISING_KEYS, SEARCH_KEYS
 
 # Tokens in an encoder's step. On a CPU, more would push its activations out of the caches.
 STEP_ROWS = {"cpu": 512, "cuda": 8192, "npu": 2048}
-MAX_STEP_ROWS = 1 << 17
-# A tower that takes any shape has room for this many tokens, unless the recipe asks for more.
-USUAL_IMAGE_TOKENS = 4096
-INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-
-
-def resize_tower(recipe: Recipe, source: Source, model: TorchModel) -> None:
-    """Gives the tower the recipe's image size or, if it takes any, the image processor's."""
-    if model.vision is None:
-        return
-    if isinstance(model.vision, PatchEncoder):
-        _set_image_budget(recipe, source, model, model.vision)
-        return
-    size, tower = recipe.image_size, model.vision.tower
-    if size is None and model.interpolation == "always":
-        size = final_size(stored_image_settings(source) | (recipe.image or {}))
-    if size is None or size == tower.size:
-        return
-    trained = "{} by {}".format(*tower.size)
-    if model.interpolation == "never":
-        raise RecipeError(f"this model's tower takes {trained} pixels; leave image_size out")
-    if model.interpolation == "when asked" and not recipe.interpolate_pos_encoding:
-        raise RecipeError(
-            f"this tower was trained on {trained} pixels; for another image_size, set "
-            "interpolate_pos_encoding: true"
-        )
-    patch = tower["patches"].size
-    if min(size) < patch or (_predicts_pixels(model) and any(side % patch for side in size)):
-        valid = [max(patch, round(side / patch) * patch) for side in size]
-        raise RecipeError(f"image_size must be whole patches of {patch} pixels, such as {valid}")
-    model.resize_tower(size)
-
-
-def _set_image_budget(
-    recipe: Recipe, source: Source, model: TorchModel, tower: PatchEncoder
-) -> None:
-    """By default an image leaves half of the context for text."""
-    assert model.decoder
-    if recipe.image_size:
-        raise RecipeError(
-            "this model's images keep their own shape; set max_image_tokens, not image_size"
-        )
-    options = recipe.image or {}
-    own_keys: list[str] = [key for key in ("max_pixels", "max_soft_tokens") if key in options]
-    if isinstance(options.get("size"), dict) and "longest_edge" in options["size"]:
-        own_keys.append("size.longest_edge")
-    if recipe.max_image_tokens and own_keys:
-        raise RecipeError(
-            f"max_image_tokens and image.{own_keys[0]} both limit an image's size; keep only "
-            "max_image_tokens"
-        )
-    processor = make_image_processor(tower.spec, image_settings(source, recipe, tower.spec))
-    assert isinstance(processor, PatchProcessor)
-    length = recipe.max_seq_len or model.decoder.config.max_positions
-    least, limit = processor.min_budget, tower.token_limit or math.inf
-    room = max(least, min(USUAL_IMAGE_TOKENS, length, tower.token_limit or length))
-    default = recipe.max_image_tokens or max(least, min(processor.own_budget(), room, length // 2))
-    if default < least:
-        raise RecipeError(f"max_image_tokens must be {least} or more for this model")
-    if recipe.max_image_tokens and processor.fit_budget(default) >= length:
-        model.notes.append(
-            f"An image of max_image_tokens {default} would not fit max_seq_len {length}, and its "
-            "prompt would be refused; lower the first, or raise the second"
-        )
-    if processor.fit_budget(default) > limit:
-        raise RecipeError(
-            f"an image of more tokens than this model's sliding window is not supported; set "
-            f"max_image_tokens to {limit} or less"
-        )
-    tower.set_budget(processor.fit_budget(default), processor.fit_budget(max(default, room)))
-
-
-def _predicts_pixels(model: TorchModel) -> bool:
-    """Whether the model has a dense prediction (DPT) head, which gives a value for each pixel."""
-    return model.vision is not None and model.vision.spec.processor == "dpt"
-
-
-def check_task_keys(recipe: Recipe, model: TorchModel) -> None:
-    errors = []
-    search_keys = [key for key in SEARCH_KEYS if getattr(recipe.generation, key, None) is not None]
-    if is_chat(model) and search_keys:
-        errors.append(f"generation.{search_keys[0]} is for the task summarize; remove it")
-    chat_keys = [key for key in CHAT_KEYS if getattr(recipe.generation, key, None) is not None]
-    if model.decoder and model.text and chat_keys:
-        errors.append(f"generation.{chat_keys[0]} is for the task chat; remove it")
-    for key in DENOISING_KEYS:
-        if getattr(recipe.generation, key, None) is not None:
-            errors.append(f"generation.{key} is for the task text-to-image; remove it")
-    if model.decoder and len(recipe.buckets or ()) > 1:
-        length = recipe.max_seq_len
-        errors.append(f"max_seq_len can be a list only for an encoder; set it to {length}")
-    lacks_them = model.decoder or (model.text and not model.text.gives_attentions)
-    if recipe.output_attentions and (lacks_them or _predicts_pixels(model)):
-        errors.append(
-            "output_attentions is for CLIP, SigLIP, DINOv2, BERT, RoBERTa, XLM-R and DistilBERT; "
-            "remove it"
-        )
-    if model.text:
-        for name in set(recipe.model_input_names or ()) - set(INPUT_NAMES):
-            errors.append(f"model_input_names cannot have '{name}'; {suggest(name, INPUT_NAMES)}")
-    if errors:
-        raise RecipeError("\n".join(errors))
-
-
-def keys_for_other_models(recipe: Recipe, model: TorchModel) -> list[str]:
-    """The recipe's keys that concern a part which this model lacks."""
-    is_pipeline = "unet" in model.roles
-    parts: dict[tuple[str, ...], object] = {
-        ("image", "vision_tower", "interpolate_pos_encoding"): model.vision,
-        ("image_size",): model.vision or is_pipeline,
-        ("scheduler", "scheduler_config"): is_pipeline,
-        ("batch_size", "prefill_chunk_size"): not is_pipeline,
-        **{(role,): role in model.roles for role in COMPONENTS},
-        ("max_image_tokens",): isinstance(model.vision, PatchEncoder),
-        ("state_snapshots",): model.decoder and not model.text,
-        ("max_seq_len",): model.text or model.decoder,
-        ("generation",): model.decoder or is_pipeline,
-        ("enc_max_seq_len", "dec_max_seq_len"): model.text and model.decoder,
-        ("pooling",): model.text and model.embedding,
-        ("normalize",): model.embedding,
-    }
-    unusable = (key for keys, part in parts.items() if not part for key in keys)
-    return [key for key in unusable if getattr(recipe, key) not in (None, {})]
+MAX_ENCODER_ROWS = 1 << 17
 
 
 def plan_text(recipe: Recipe, model: TorchModel, sentence: SentenceSettings) -> Text | None:
@@ -153,9 +24,8 @@ def plan_text(recipe: Recipe, model: TorchModel, sentence: SentenceSettings) -> 
         return None
     config = model.text.config
     key = "enc_max_seq_len" if model.decoder and recipe.enc_max_seq_len else "max_seq_len"
-    default = min(sentence.max_seq_len or MAX_STEP_ROWS, config.max_positions)
-    length = getattr(recipe, key) or default
-    limit = min(config.max_positions, MAX_STEP_ROWS)
+    limit = min(config.max_positions, MAX_ENCODER_ROWS)
+    length = getattr(recipe, key) or min(sentence.max_seq_len or limit, limit)
     if length > limit:
         raise RecipeError(f"{key} {length} is past the model's {limit} positions; lower it")
     if model.vision and model.text.takes_embeddings and length <= model.vision.spec.tokens_per_tile:
@@ -165,7 +35,7 @@ def plan_text(recipe: Recipe, model: TorchModel, sentence: SentenceSettings) -> 
         )
     batch_size = recipe.batch_size or 1
     chunk_size = recipe.prefill_chunk_size or STEP_ROWS[recipe.target]
-    rows = min(batch_size * length, chunk_size, MAX_STEP_ROWS)
+    rows = min(batch_size * length, chunk_size, MAX_ENCODER_ROWS)
     return Text(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,

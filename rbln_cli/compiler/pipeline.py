@@ -19,7 +19,8 @@ from rbln_cli.artifact import format1, state
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest, Provenance
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.writer import Staging, check_replaceable, clear_leftovers, locked
-from rbln_cli.checkpoint.source import Source, fetch_weights, find_adapters, find_source
+from rbln_cli.checkpoint.find import fetch_weights, find_adapters, find_source
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import staleness
 from rbln_cli.errors import ArtifactError, RecipeError, require_extra
 from rbln_cli.graph import Graph

@@ -30,7 +30,7 @@ from rbln_cli.artifact.manifest import (
 )
 from rbln_cli.artifact.tensors import Array, Planned, serialize, to_float32
 from rbln_cli.artifact.writer import Staging
-from rbln_cli.checkpoint import assets, audit, peft, peft_base
+from rbln_cli.checkpoint import assets, audit, peft, peft_base, peft_prompts
 from rbln_cli.checkpoint.dense import dense_file
 from rbln_cli.checkpoint.files import TextFiles
 from rbln_cli.checkpoint.fused import FusedTensors
@@ -134,6 +134,10 @@ class WeightSources:
 P = TypeVar("P", bound=Plan)
 
 
+def _uncalibrated(plan: P, weights: WeightSources, progress: Progress) -> tuple[P, WeightSources]:
+    return plan, weights
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend(Generic[P]):
     """A target's steps of a compile, in the order in which the pipeline calls them."""
@@ -142,10 +146,7 @@ class Backend(Generic[P]):
     # Refuses, before any weights are fetched, if this machine lacks a tool that `write` needs.
     check_tools: Callable[[P], None] = lambda plan: None
     # Returns the arguments for `write`, with whatever only the weights could tell.
-    calibrate: Callable[[P, WeightSources, Progress], tuple[P, WeightSources]] = lambda p, w, _: (
-        p,
-        w,
-    )
+    calibrate: Callable[[P, WeightSources, Progress], tuple[P, WeightSources]] = _uncalibrated
     # Writes every file but the manifest, which it returns.
     write: Callable[[P, WeightSources, Staging, Progress], Manifest]
 
@@ -193,7 +194,7 @@ def _plan_adapter(base: ModelPlan, name: str, shapes: lora.Shapes) -> PlannedAda
     found = peft.read_lora(name, folder.config, folder.tensors, shapes, model.prefixes, factor)
     if folder.prompt_files.names:
         planned_files = TextFiles(base.source.path, base.assets.keys(), base.assets)
-        found = peft_base.with_chat_format(
+        found = peft_prompts.with_chat_format(
             found, folder.prompt_files, planned_files, audit.is_chat(model), bool(base.vision)
         )
     if found.chat and found.chat.template:
@@ -229,6 +230,9 @@ def open_checkpoint(backend: Backend[P], plan: P, source: Source) -> tuple[P, Ma
     checkpoint = CheckpointTensors(source, base.model.prefixes)
     tie_before = base.model.tie
     checkpoint.check_and_untie(base.model)
+    if base.model.tie != tie_before:  # an untied head may take its bias under another name
+        checkpoint = CheckpointTensors(source, base.model.prefixes)
+        checkpoint.check_and_untie(base.model)
     for name, adapter in plan.adapters.items():
         peft_base.check_copies(name, adapter.folder.base_copies, checkpoint.tensors)
     by_role = {role: checkpoint.dtype_of(f"{role}.") for role in source.components}

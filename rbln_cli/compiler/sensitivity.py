@@ -36,7 +36,7 @@ from rbln_cli.units import ceil_div
 # Directions kept for each matrix. On SmolLM2 these round as well as the whole Hessian does.
 RANK = 128
 DAMPING = 0.1  # of the mean input's power, added to each: the text is short, and misses directions
-MAX_SAVED_BYTES = 1 << 30  # between layers; a large model reads fewer passages
+MAX_SAVED_BYTES = 1 << 30  # between layers; a large model takes fewer passages
 MAX_RECURRENT_TOKENS = 80  # in a passage: the way back keeps each token's state, of megabytes
 HEAD_ROWS = 128  # whose logits are in memory at once
 
@@ -48,7 +48,7 @@ class Measured:
     hessian: Hessian | None
 
 
-class _Seen(NamedTuple):
+class _Observation(NamedTuple):
     """One product with a matrix. Both gains have a number for each row of x."""
 
     x: Tensor
@@ -66,12 +66,12 @@ def measure(
 ) -> dict[str, Measured]:
     """By each candidate's name. `update` is given the share of the work that is done."""
     sequences = _passages_that_fit(decoder, tokenizer)
-    seen: dict[str, list[_Seen]] = defaultdict(list)
+    seen: dict[str, list[_Observation]] = defaultdict(list)
     table_costs: dict[str, float] = defaultdict(float)
 
     def observe(name: str, x: Tensor, gradient: Tensor, row_squares: Tensor) -> None:
         squares = gradient.square()
-        seen[name].append(_Seen(x, squares.sum(1), squares @ row_squares))
+        seen[name].append(_Observation(x, squares.sum(1), squares @ row_squares))
 
     def observe_table(name: str, rows: Tensor, gradient: Tensor) -> None:
         table_costs[name] += float(gradient.square().sum(1) @ rows.square().mean(1))
@@ -172,7 +172,7 @@ def _head_gradients(eager: EagerDecoder, values: Values) -> Values:
 
 def _summarize(
     candidate: Candidate,
-    products: list[_Seen],
+    products: list[_Observation],
     table_cost: float,
     tensors: Mapping[str, Array],
     tokens: int,

@@ -10,7 +10,8 @@ from rbln_cli.artifact.memory import blocks_per_sequence
 from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import decoder_rules
-from rbln_cli.compiler.encoder_settings import keys_for_other_models, num_beams, summary_length
+from rbln_cli.compiler.encoder_settings import num_beams, summary_length
+from rbln_cli.compiler.task_keys import keys_for_other_models
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import TorchModel
@@ -21,7 +22,7 @@ CHUNK_SIZE = 256
 BLOCK_SIZE = 16
 MAX_HEAD_DIM = 512
 SNAPSHOTS_PER_REQUEST = 3  # the most useful of those that engine/state_cache.py lists
-MAX_STEP_ROWS = 1 << 16
+MAX_DECODER_ROWS = 1 << 16
 _NPU_COMPILE_KEYS = ("npu", "num_devices", "attn_impl", "kvcache_partition_len", "rbln_config")
 _NPU_KEYS = (*_NPU_COMPILE_KEYS, *RUNTIME_KEYS)
 
@@ -145,8 +146,8 @@ def _size_errors(settings: Decoder, image_tokens: int | None) -> Iterator[str]:
         if size > MAX_HEAD_DIM or size % 2:
             yield f"head_dim {size} is not supported; even sizes to {MAX_HEAD_DIM} are"
     for key in ("batch_size", "prefill_chunk_size", "image_prefill_chunk_size"):
-        if (rows := getattr(settings, key) or 0) > MAX_STEP_ROWS:
-            yield f"{key} {rows} is past the limit of {MAX_STEP_ROWS}; lower it"
+        if (rows := getattr(settings, key) or 0) > MAX_DECODER_ROWS:
+            yield f"{key} {rows} is past the limit of {MAX_DECODER_ROWS}; lower it"
     blocks, size = settings.kvcache_num_blocks, settings.kvcache_block_size
     if blocks and None in settings.windows and blocks < (needed := blocks_per_sequence(settings)):
         yield (

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from rbln_cli import platform
+from rbln_cli.checkpoint.find import find_source
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
-from rbln_cli.checkpoint.source import Source, find_source
+from rbln_cli.checkpoint.source import Source
 from rbln_cli.progress import Progress
 from rbln_cli.recipe.load import load_recipe, shipped_recipes
 from rbln_cli.recipe.schema import Recipe
@@ -54,15 +55,15 @@ def suggest_recipe(
     for key, value in tuned.items():
         if value is not None:
             lines += ["", f"# {_TUNED_KEYS[key]}", f"{key}: {json.dumps(value)}"]
-    weights = source.count_weights()
-    quantization = _quantization(source, shipped, weights, memory)
+    task, weights = tuned["task"] or task, source.count_weights()
+    quantization = _quantization(task, shipped, weights, memory)
     context = None
-    if (tuned["task"] or task) == "chat":
+    if task == "chat":
         bits = quantization.get("bits", INT8_BITS if quantization else 16)
         context = _context(source, memory - weights * bits / 8) or (shipped and shipped.max_seq_len)
     if context:
         lines += ["", "# The most tokens in a prompt and its reply.", f"max_seq_len: {context}"]
-    lines += ["", "targets:", *_sections(source, tuned["task"] or task, quantization, shipped)]
+    lines += ["", "targets:", *_sections(source, task, quantization, shipped)]
     if context and context > NPU_CONTEXT:
         lines += ["  npu:", f"    max_seq_len: {NPU_CONTEXT}"]
     return "\n".join(lines) + "\n"
@@ -123,11 +124,9 @@ def _shipped_for(model: str) -> Recipe | None:
     return next((recipe for recipe in recipes if recipe.model == model), None)
 
 
-def _quantization(
-    source: Source, shipped: Recipe | None, weights: float, memory: int
-) -> dict[str, Any]:
+def _quantization(task: str, shipped: Recipe | None, weights: float, memory: int) -> dict[str, Any]:
     bits = 8 * WEIGHTS_SHARE * memory / weights if weights else math.inf
-    if source.family.task == "chat" and bits < INT8_BITS:
+    if task == "chat" and bits < INT8_BITS:
         return {"bits": max(LEAST_BITS, math.floor(10 * bits) / 10)}
     if shipped and not shipped.quantization and bits >= 16:  # it found int8 too coarse
         return {}

@@ -12,7 +12,7 @@ import msgspec
 
 from rbln_cli.artifact.manifest import Decoder, Diffusion, Manifest, Text
 from rbln_cli.compiler.decoder_rules import phases
-from rbln_cli.compiler.encoder_settings import INPUT_NAMES
+from rbln_cli.compiler.task_keys import INPUT_NAMES
 from rbln_cli.graph import Graph
 from rbln_cli.recipe.schema import Recipe
 

@@ -192,9 +192,8 @@ class WeightPlan:
 
         def pieces(part: int, weights: WeightSources) -> Iterator[Array]:
             def convert(row: int) -> Array:
-                return packing.pack_table(weights.tensors[table.name][row : row + step], format)[
-                    part
-                ]
+                rows = weights.tensors[table.name][row : row + step]
+                return packing.pack_table(rows, format)[part]
 
             try:
                 yield from _in_parallel(convert, range(0, count, step))

@@ -1,1 +1,4 @@
-"""Runs many requests at once over a paged KV cache. `engine.Engine` is the way in."""
+"""The runners. `engine.py` generates for many requests at once, over a paged KV cache.
+
+`encoder.py` and `diffuser.py` run the models that need no scheduler.
+"""

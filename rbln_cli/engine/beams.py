@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rbln_cli.engine.completion import TokenLogprobs
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.protocols import Beam
-from rbln_cli.engine.reply import TokenLogprobs
 from rbln_cli.engine.sampler import Sampler, apply_penalty, check_finite, logsumexp, top_k_ids
 from rbln_cli.sampling import Search
 

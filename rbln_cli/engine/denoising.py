@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rbln_cli.artifact.manifest import Diffusion
-from rbln_cli.engine import schedulers
+from rbln_cli.engine import noise_schedulers
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Condition, Diffuser
 from rbln_cli.progress import Progress
@@ -26,7 +26,7 @@ def denoise(
     progress: Progress,
 ) -> Floats:
     """`conditions` are the prompt's, after the negative prompt's if the image is guided."""
-    scheduler = schedulers.start(scheduler_config, steps)
+    scheduler = noise_schedulers.start(scheduler_config, steps)
     name = type(scheduler).__name__
     if diffusion.is_xl and hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
@@ -38,11 +38,11 @@ def denoise(
     with progress.task("Denoising", len(scheduler.timesteps), "steps") as update:
         for done, timestep in enumerate(scheduler.timesteps):
             update(done)
-            with schedulers.explaining_errors(name):
+            with noise_schedulers.explaining_errors(name):
                 scaled = scheduler.scale_model_input(latents, timestep)[0].float().numpy()
             first, *guided = runner.predict(scaled, float(timestep), guidance_scale, conditions)
             prediction = first + guidance_scale * (guided[0] - first) if guided else first
             output = torch.from_numpy(np.ascontiguousarray(prediction[None]))
-            with schedulers.explaining_errors(name):
+            with noise_schedulers.explaining_errors(name):
                 latents = scheduler.step(output, timestep, latents, **options).prev_sample
     return latents[0].float().numpy()

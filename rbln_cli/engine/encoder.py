@@ -42,7 +42,9 @@ class GraphEncoder:
                 outputs += self._encode_batch(text_inputs[start:index], lora)
                 start, num_rows = index, 0
             num_rows += len(text.token_ids)
-        return outputs + self._encode_batch(text_inputs[start:], lora) if text_inputs else []
+        if text_inputs:
+            outputs += self._encode_batch(text_inputs[start:], lora)
+        return outputs
 
     def _encode_batch(self, texts: Sequence[TextInput], lora: Lora | None) -> list[Outputs]:
         graph = self._graph

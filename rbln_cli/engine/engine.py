@@ -24,8 +24,8 @@ GRAMMAR_WAIT_SECONDS = 0.05  # how long a step waits for the token masks of all 
 TARGET_STEP_SECONDS = 0.3  # prefill chunks are sized to keep other groups waiting about so long
 MIN_PREFILL_TOKENS = 32  # below this, loading the weights is most of a step
 MAX_EXTRA_SEQS = 8  # sequences that may run beyond a batch, and share its rows
-# Of the time, while an image is encoded and other requests have steps to take. Their steps find
-# the caches cold, so this leaves them somewhat less of their rate.
+# The share of the time that other requests' steps get while an image is encoded. They run with
+# cold CPU caches, so they keep somewhat less than this share of their rate.
 STEP_SHARE = 0.45
 LONG_ROPE_SALT = b"long"
 

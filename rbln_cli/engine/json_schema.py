@@ -9,6 +9,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -61,8 +62,15 @@ def _multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Ex
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 
 
+def _pattern(validator: Any, pattern: str, value: Any, _: Any) -> Iterator[Exception]:
+    """One that Python cannot read is left to the grammar, and the rest is still checked."""
+    with suppress(re.error, FutureWarning):
+        if validator.is_type(value, "string") and not re.search(pattern, value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
 _Validator = jsonschema.validators.extend(
-    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
+    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of, "pattern": _pattern}
 )
 
 
@@ -73,7 +81,7 @@ def find_violation(schema: dict[str, Any], text: bytes) -> str | None:
         validator = _Validator(schema, registry=referencing.Registry())  # which fetches nothing
         with warnings.catch_warnings(action="error", category=FutureWarning):  # of [[:alpha:]]
             error = next(validator.iter_errors(json.loads(text)), None)
-    except Exception:  # jsonschema cannot read it: a pattern with \p{L}, or an older draft's form
+    except Exception:  # jsonschema cannot read it, as for an older draft's form
         return None
     return error and f"at {error.json_path}, {error.message}"
 

@@ -79,8 +79,9 @@ class KVCacheManager:
         if self.states:
             self.states.commit(seq, end)
         for pool, table in zip(self.pools, seq.block_tables, strict=True):
-            for index in range(start // size, end // size) if seq.is_reusable else ():
-                pool.cache(table[index], seq.block_hash(index, size))
+            if seq.is_reusable:
+                for index in range(start // size, end // size):
+                    pool.cache(table[index], seq.block_hash(index, size))
             first_visible = self._first_visible_block(pool, end)
             for index in range(self._first_visible_block(pool, start), first_visible):
                 pool.free(table[index])

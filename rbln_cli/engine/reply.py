@@ -1,30 +1,33 @@
-"""The job that generates a reply, and the `Completion` that it returns."""
+"""The job that generates a reply."""
 
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
 
 from rbln_cli.artifact.lora import Lora
+from rbln_cli.engine.completion import (
+    Completion,
+    FinishReason,
+    Timings,
+    TokenLogprobs,
+    Usage,
+    token_logprobs,
+)
 from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job, Outputs
 from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.markup.format import ReplyFormat
-from rbln_cli.engine.markup.parser import Reasoning
 from rbln_cli.engine.reply_stream import (
     ParsedStream,
     Piece,
-    ToolCall,
-    as_message,
     calls_of,
     reasoning_of,
     text_of,
 )
-from rbln_cli.engine.sampler import Sampler, logsumexp, top_k_ids
+from rbln_cli.engine.sampler import Sampler
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.inputs import Prompt, TiledImage
@@ -32,62 +35,6 @@ from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.sampling import Sampling
 
 MAX_SCREENED_TOP_K = 64  # for many more, screening the head would save little
-
-
-class Usage(Struct, frozen=True):
-    prompt_tokens: int  # image and cached tokens included
-    image_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-class Timings(Struct, frozen=True):
-    vision_ms: float
-    ttft_ms: float  # from the request to its first token
-    decode_tokens_per_s: float  # from the first token to the last; 0 if they are the same
-
-
-class Candidate(Struct, frozen=True):
-    token_id: int
-    token: str
-    logprob: float
-
-
-class TokenLogprobs(Struct, frozen=True):
-    """Taken from the raw logits, before temperature and penalties."""
-
-    token_id: int
-    logprob: float
-    top: list[Candidate]
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-class Completion(Struct, frozen=True, omit_defaults=True):
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    usage: Usage
-    timings: Timings
-    logprobs: list[TokenLogprobs] | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-
-    def message(self) -> dict[str, Any]:
-        """The reply, to add to the messages of the next request."""
-        thinking = Reasoning(self.reasoning_content or "")
-        return as_message([thinking, self.text, *(self.tool_calls or ())])
-
-
-def token_logprobs(
-    tokenizer: Tokenizer | None, logits: Floats, token: int, num_top_logprobs: int
-) -> TokenLogprobs:
-    normalizer, top = logsumexp(logits), []
-    for id in top_k_ids(logits, num_top_logprobs):
-        text = tokenizer.decode([id], skip_special=False) if tokenizer else ""
-        top.append(Candidate(id, text, float(logits[id]) - normalizer))
-    return TokenLogprobs(token, float(logits[token]) - normalizer, top)
 
 
 class Reply(Job):
@@ -136,12 +83,12 @@ class Reply(Job):
         return count if count and count <= MAX_SCREENED_TOP_K else 0
 
     def score_prompt(self) -> None:
-        """Has `prompt_logprobs` filled in as the prompt is read. It needs `logprobs` to be set."""
+        """Has `prompt_logprobs` filled in during prefill. It needs `logprobs` to be set."""
         self.output_positions = range(len(self.prompt.token_ids) - 1)
 
     @property
     def num_prompt_logprobs(self) -> int:
-        """That it will have, top ones included."""
+        """How many it will return, the top ones included."""
         return len(self.output_positions) * (1 + (self._sampling.logprobs or 0))
 
     def record_outputs(self, position: int, outputs: Outputs) -> None:

@@ -240,8 +240,7 @@ class Scheduler:
 
     def _preempt(self, seq: Sequence) -> None:
         seq.times_skipped = MAX_TIMES_SKIPPED  # or later requests would evict its cached prefix
-        self.remove(seq)
-        self.waiting.appendleft(seq)
+        self.restart(seq)
         self.num_preemptions += 1
 
 

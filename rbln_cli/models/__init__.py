@@ -147,12 +147,19 @@ def find_family(
 ) -> Family:
     """By default, the task is that of the class that a checkpoint declares."""
     declared, related = _matching(model_type, architectures), _matching(model_type, None)
+    if any("For" in family.architecture for family in declared):
+        # Another head's weights may fit by their names, and would give meaningless answers.
+        related = [family for family in related if family.task == "embed"]
     choices = [family for family in declared + related if family.task == task] if task else declared
     if choices:
         return choices[0]
     name = f"{architectures[0]} (model_type {model_type})" if architectures else str(model_type)
     if declared:
-        tasks = {family.task for family in related if family in declared or family.task == "embed"}
+        tasks = {
+            family.task
+            for family in declared + related
+            if family in declared or family.task == "embed"
+        }
         raise RecipeError(
             f"{name} cannot do the task {task}; set the recipe's task to "
             f"{' or '.join(sorted(tasks))}"

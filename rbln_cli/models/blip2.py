@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import Family, bert, ops
-from rbln_cli.models.config import LayerConfig
+from rbln_cli.models.config import LayerConfig, without
 from rbln_cli.models.family import ImageEncoder, TorchModel, text_prefixes, tower_prefixes
 from rbln_cli.models.language_model import inner_decoder
 from rbln_cli.models.layers import SensitiveLinear, make_norm, parameter
@@ -18,7 +18,7 @@ TOWER_NAMES = TOWER | {
     "positions": "embeddings.position_embedding",
     "class_token": "embeddings.class_embedding",
 }
-TOWER_LAYER = {part: path for part, path in LAYER.items() if part not in ("q", "k", "v")}
+TOWER_LAYER = without(LAYER, "q", "k", "v")
 TOWER_LAYER |= {"qkv": "self_attn.qkv", "out": "self_attn.projection"}
 QUERY_LAYER = bert.attention_names("attention", "attention") | {
     "up": "intermediate_query.dense",

@@ -27,6 +27,11 @@ def tower(config: Any) -> VisionTransformer:
     return VisionTransformer(config, names, LayerConfig.from_hf(config, LAYER, no_bias=["patches"]))
 
 
+def end_token_id(config: Any) -> int | None:
+    """None means the last of the vocabulary, for which old configs give 2."""
+    return None if config.eos_token_id == 2 else int(config.eos_token_id)
+
+
 class VisionModel(ImageEncoder):
     def __init__(self, config: Any, projection_dim: int | None) -> None:
         super().__init__(tower(config), "clip")
@@ -50,9 +55,7 @@ class TextModel(TextEncoder):
         # This is not the stack's norm, because the last of `hidden_states` comes before it.
         self.final_layer_norm = make_norm(self.config.layer)
         self.projection = Linear(width, projection_dim, bias=False) if projection_dim else None
-        # Old configs give 2 for the end token, which is really the last of the vocabulary.
-        end_token_id = None if config.eos_token_id == 2 else config.eos_token_id
-        self.embedding = Embedding(pooling="end", end_token_id=end_token_id)
+        self.embedding = Embedding(pooling="end", end_token_id=end_token_id(config))
 
     def run_head(self, hidden: Tensor, query_position: Tensor, sequences: Tensor) -> Outputs:
         hidden = self.final_layer_norm(hidden)

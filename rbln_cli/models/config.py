@@ -154,3 +154,7 @@ def activation_name(hf_name: str) -> str:
         known = ", ".join([*ACTIVATIONS, *_ACTIVATION_ALIASES])
         raise RecipeError(f"the activation '{hf_name}' is not supported; these are: {known}")
     return name
+
+
+def without(names: Names, *parts: str) -> dict[str, str]:
+    return {part: path for part, path in names.items() if part not in parts}

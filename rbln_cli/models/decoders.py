@@ -12,13 +12,9 @@ from rbln_cli.models.config import (
     LayerConfig,
     Names,
     TextConfig,
+    without,
 )
 from rbln_cli.models.rope import read_rope
-
-
-def without(names: Names, *parts: str) -> dict[str, str]:
-    return {part: path for part, path in names.items() if part not in parts}
-
 
 ATTENTION, MLP = ("q", "k", "v", "out"), ("gate", "up", "down")
 LLAMA = PROJECTIONS | {
@@ -64,10 +60,18 @@ def llama(
     return TextConfig.from_hf(config, stack, replace(layer, rope=rope), max_positions=length)
 
 
+def _by_layer(by_type: dict[str, Any], layer_types: list[str]) -> list[Any]:
+    if unknown := set(layer_types) - by_type.keys():
+        raise RecipeError(
+            f"this family cannot have the layer type '{min(unknown)}'; run it with transformers"
+        )
+    return [by_type[layer_type] for layer_type in layer_types]
+
+
 def with_windows(text: TextConfig, config: Any, layer_types: list[str] | None = None) -> TextConfig:
     """Gives each layer the sliding window, and the RoPE, of its type."""
     sizes = {"full_attention": None, "sliding_attention": config.sliding_window}
-    windows = [sizes[layer_type] for layer_type in layer_types or config.layer_types]
+    windows = _by_layer(sizes, layer_types or config.layer_types)
     head_dim = text.layer.head_dim
     is_partial = bool(text.layer.rope and text.layer.rope.width < head_dim)
     ropes = {size: read_rope(config, head_dim, size, is_partial) for size in set(windows)}
@@ -162,8 +166,8 @@ def qwen3_5(config: Any, **overrides: Any) -> TextConfig:
             taps=config.linear_conv_kernel_dim,
         ),
     }
-    by_type = {"linear_attention": recurrent, "full_attention": {}}
-    return text.with_layers(lambda n, _: by_type[config.layer_types[n]])
+    changes = _by_layer({"linear_attention": recurrent, "full_attention": {}}, config.layer_types)
+    return text.with_layers(lambda n, _: changes[n])
 
 
 def qwen3_5_moe(config: Any) -> TextConfig:
@@ -224,8 +228,10 @@ def gemma3(config: Any) -> TextConfig:
     text = with_windows(gemma(config, LLAMA | SANDWICH_NORMS | QK_NORMS), config)
     if text.causal:
         return text
-    # EmbeddingGemma's config halves the stored window. Only some releases then add the query's row.
-    query_row = 2 - type(config)(use_bidirectional_attention=True, sliding_window=2).sliding_window
+    # transformers turns a bidirectional window w into w // 2 + 1, or in some releases into w // 2.
+    # We need the first, and a probe with w = 2 shows which this release gives.
+    probe = type(config)(use_bidirectional_attention=True, sliding_window=2)
+    query_row = 2 - probe.sliding_window
     text = text.with_layers(lambda _, layer: {"window": layer.window and layer.window + query_row})
     return replace(text, centered_windows=True)
 

@@ -104,7 +104,7 @@ class TorchModel(nn.Module):
         - `unused` is a regex for tensors that a checkpoint may hold and the model does not read.
         - `fallbacks` list the names to try for a missing tensor. An empty list means zeros.
         - `interpolation` says when the tower takes another size than it was trained on.
-        - `left_out` are the starts of more such names, of layers that an adapter too may hold.
+        - `left_out` are name prefixes of unused layers, which an adapter may hold too.
         - `notes` tell the user what the compile leaves out, or cannot do.
         - `unquantized` are the roles that only their own section of a recipe can quantize.
         - `overflows_float16` are the roles whose activations are too large for that format.

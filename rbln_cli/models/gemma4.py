@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import Family, ops
-from rbln_cli.models.config import ExpertsConfig, LayerConfig, TextConfig
-from rbln_cli.models.decoders import LLAMA, QK_NORMS, SANDWICH_NORMS, llama, without
+from rbln_cli.models.config import ExpertsConfig, LayerConfig, TextConfig, without
+from rbln_cli.models.decoders import LLAMA, QK_NORMS, SANDWICH_NORMS, llama
 from rbln_cli.models.family import TorchModel, text_prefixes
 from rbln_cli.models.gemma4_tower import PREFIXES, Gemma4Tower, UnifiedEmbedder
 from rbln_cli.models.layers import Linear, RMSNorm, Sensitivity, Table, make_norm, parameter
@@ -107,10 +107,8 @@ class Gemma4Decoder(Decoder):
 def read_config(config: Any) -> TextConfig:
     is_unified = config.model_type == "gemma4_unified_text"
     width = 0 if is_unified else config.hidden_size_per_layer_input or 0
-    types, first_sharing = (
-        config.layer_types,
-        config.num_hidden_layers - config.num_kv_shared_layers,
-    )
+    types = config.layer_types
+    first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
     if config.use_bidirectional_attention == "all" or set(types[:first_sharing]) != set(types):
         raise RecipeError(
             "this Gemma 4 model is an encoder or a drafter, and cannot chat by itself"

@@ -1,4 +1,4 @@
-"""How Gemma 4 sees: a tower over any grid of patches or, in the unified model, no tower at all."""
+"""Gemma 4's image encoders: a tower over any grid of patches, or the unified model's embedder."""
 
 from functools import partial
 from typing import Any
@@ -119,7 +119,7 @@ class Gemma4Tower(Embedder):
 
 
 class UnifiedEmbedder(Embedder):
-    """Each token is one large patch, which the decoder's own layers go on to make sense of."""
+    """Each token is one large patch, projected straight into the decoder."""
 
     def __init__(self, config: Any) -> None:
         tower = config.vision_config

@@ -17,7 +17,7 @@ class Sensitivity(IntEnum):
     and the compiler keeps the sensitive matrices wider than the recipe asks."""
 
     LOW = 0  # the default: any format will do
-    MEDIUM = 1  # int8 at the least
+    MEDIUM = 1  # int8 under `weights: int4`; a budget of bits measures it instead
     VOCABULARY = 2  # the head and the token table: int8, or int4 with a remainder
     HIGH = 3  # never quantized: routers, a tower's first and last linears, and a depth head
     EXACT = 4  # float32 whatever the dtype, so that its inputs are not rounded either

@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rbln_cli.models import Family
-from rbln_cli.models.config import LayerConfig, TextConfig, activation_name
-from rbln_cli.models.decoders import without
+from rbln_cli.models.config import LayerConfig, TextConfig, activation_name, without
 from rbln_cli.models.family import TorchModel
 from rbln_cli.models.heads import Head, with_head
 from rbln_cli.models.rope import read_rope
@@ -41,7 +40,8 @@ def _text_config(config: Any) -> TextConfig:
 
     def changes(number: int, _: LayerConfig) -> dict[str, Any]:
         window = windows[config.layer_types[number]]
-        names = LAYER if number else without(LAYER, "attention_norm")  # the embeddings' will do
+        # Layer 0 has no attention norm, since the embeddings' norm comes just before it.
+        names = LAYER if number else without(LAYER, "attention_norm")
         return {"names": names, "window": window, "rope": read_rope(config, layer.head_dim, window)}
 
     text = TextConfig.from_hf(config, STACK, layer, causal=False, centered_windows=True)

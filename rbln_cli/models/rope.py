@@ -30,7 +30,7 @@ class Rope:
         return 2 * self.frequencies.shape[-1]
 
     def over_axes(self, axis_of_pair: Sequence[int], axes: int) -> Self:
-        """Has each pair of columns follow a token's position on one of several axes."""
+        """Assigns each frequency to one of several position axes (M-RoPE)."""
         import torch
 
         if self.axes > 1 or 2 * len(axis_of_pair) != self.width:

@@ -173,7 +173,7 @@ class Decoder(TextTransformer):
         )
 
     def layer_inputs(self, ids: Tensor, embeds: Tensor, x: Tensor) -> dict[int, Tensor]:
-        """By layer. With deepstack, an image's rows go on with features for the next few layers."""
+        """By layer. With deepstack, an image's rows also hold features for the next few layers."""
         hidden = self.config.hidden_size
         return {
             number: ops.mask_rows(ops.slice_columns(embeds, number * hidden, hidden), ids)

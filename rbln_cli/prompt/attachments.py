@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt import pdf
-from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES, refuse_other_media
-from rbln_cli.prompt.images.sources import MAX_FILE_BYTES
+from rbln_cli.prompt.folders import IMAGE_SUFFIXES
+from rbln_cli.prompt.images.sources import MAX_FILE_BYTES, refuse_other_media
 from rbln_cli.prompt.pages import Ranges
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.textfile import read_stream, user_path

@@ -174,7 +174,7 @@ class EncoderInputBuilder(Preprocessor):
         return Located(text_input, range(end - len(tokens[:room]), end), tokens)
 
     def query_ids(self, query: str, truncate: bool) -> list[int]:
-        """A reranker's, for `from_pair`."""
+        """The token ids of a reranker's query, for `from_pair`."""
         tokenizer, classes = self._tokenizer_for(), self._artifact.manifest.classes
         escaped = tokenizer.escaper.escape(self._head(query, truncate))
         return tokenizer.encode((classes.prefix if classes else "") + escaped, False)
@@ -189,10 +189,8 @@ class EncoderInputBuilder(Preprocessor):
             document = tokenizer.head(document, max_tokens)
         else:
             document = self._head(document, truncate, max(limit, len(query)))
-        second, frame_size = (
-            tokenizer.encode_plain(document)[:max_tokens],
-            tokenizer.pair_frame.size,
-        )
+        second = tokenizer.encode_plain(document)[:max_tokens]
+        frame_size = tokenizer.pair_frame.size
         length, can_cut = frame_size + len(query) + len(second), limit >= frame_size + 2
         if length > limit and not (truncate and can_cut):
             raise self._too_long(str(length), can_cut, "with the query, it")

@@ -89,9 +89,7 @@ class Prompt:
     text: str = ""
     placeholders: tuple[Placeholder, ...] = ()
     is_chat: bool = False  # a template made it, so the reply is a new text, not a continuation
-    is_open: bool = (
-        False  # except that its last message is unfinished, and the reply goes on with it
-    )
+    is_open: bool = False  # its last message is unfinished, and the reply goes on with it
     notes: tuple[str, ...] = ()  # for the user, on what the request gave and the prompt leaves out
 
     @property
@@ -113,3 +111,8 @@ class TextInput:
     position_ids: list[int] | None = None  # by default, `Text.positions`
     wanted: Sequence[int] = ()  # the positions at which a head's outputs are computed
     page: Tile | None = None  # its features replace the first tokens' embeddings
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

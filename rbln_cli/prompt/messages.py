@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage, other_medium
+from rbln_cli.prompt.images.loading import ImageLoader, LoadedImage
+from rbln_cli.prompt.images.sources import other_medium
 
 ROLES = ("system", "user", "assistant", "tool")
-_IMAGE_KEYS = ("image", "path", "url", "image_url")
+IMAGE_KEYS = ("image", "path", "url", "image_url")
 # Where other programs attach things to a message. A template would ignore them.
 _ATTACHMENTS = ("image", "images", "audio", "video", "videos", "files", "attachments")
 OTHER_MEDIA = dict.fromkeys(("video", "video_url", "input_video"), "video")
@@ -68,7 +69,7 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
             raise RequestError(
                 "each part of a message needs the type 'text', with a text, or 'image'"
             )
-        keys = [key for key in _IMAGE_KEYS if part.get(key) is not None]
+        keys = [key for key in IMAGE_KEYS if part.get(key) is not None]
         if part.get("text"):
             keys.append("text")
         if len(keys) > 1 or (keys and is_text != (keys[0] == "text")):
@@ -94,7 +95,8 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
         if hasattr(message, "model_dump"):  # as the openai package gives a reply
             message = message.model_dump(exclude_none=True)
         content = message.get("content") if isinstance(message, Mapping) else None
-        if content is None and isinstance(message, Mapping) and message.get("role") in ROLES[2:]:
+        may_be_empty = isinstance(message, Mapping) and message.get("role") in ("assistant", "tool")
+        if content is None and may_be_empty:
             content = ""  # as beside calls
         if not isinstance(content, str | list | tuple):
             raise RequestError(
@@ -106,7 +108,7 @@ def read_messages(raw: Any, images: Sequence[LoadedImage], loader: ImageLoader) 
             return Message(role, (content,), False, _fields(message))
         parts = tuple(item for part in content for item in read_part(part))
         keys = {key for part in parts_of([message]) for key in part if part[key] is not None}
-        unused = {str(key) for key in keys.difference(("type", "text", *_IMAGE_KEYS))}
+        unused = {str(key) for key in keys.difference(("type", "text", *IMAGE_KEYS))}
         return Message(role, parts, True, _fields(message), tuple(sorted(unused)))
 
     messages = [read_message(message) for message in raw]

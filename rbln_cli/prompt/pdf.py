@@ -57,12 +57,21 @@ def render(content: bytes | Path, name: str, numbers: list[int]) -> list["Image"
     with _opened(content, name) as document:
         for number in numbers:
             with closing(document[number - 1]) as page:
-                scale = min(
-                    DPI / _POINTS_PER_INCH, math.nextafter(MAX_SIDE, 0) / max(page.get_size())
-                )
+                scale = _scale(page.get_size())
                 with closing(page.render(scale=scale, rev_byteorder=True)) as bitmap:
                     images.append(bitmap.to_pil().convert("RGB"))
     return images
+
+
+def page_pixels(content: bytes | Path, name: str, numbers: list[int]) -> list[int]:
+    """How many `render` would draw for each page."""
+    with _opened(content, name) as document:
+        sizes = [document.get_page_size(number - 1) for number in numbers]
+    return [math.prod(math.ceil(side * _scale(size)) for side in size) for size in sizes]
+
+
+def _scale(size: tuple[float, float]) -> float:
+    return min(DPI / _POINTS_PER_INCH, math.nextafter(MAX_SIDE, 0) / max(size))
 
 
 @contextmanager

@@ -65,9 +65,8 @@ class Preprocessor:
         assert self._vision
         images, text = self._image_processor.preprocess(loaded.image, self._vision, self._tokens)
         lookup_table = self._image_processor.lookup_table()
-        return [
-            Tile(np.asarray(image), lookup_table, self._vision.patches) for image in images
-        ], text
+        tiles = [Tile(np.asarray(image), lookup_table, self._vision.patches) for image in images]
+        return tiles, text
 
 
 def to_int_list(values: Any, name: str) -> list[int]:

@@ -89,29 +89,30 @@ def _merge(below: Layer, above: Layer) -> Layer:
             merged.pop(key, None)
         elif isinstance(value, dict):
             earlier = merged.get(key)
-            earlier = _without_rivals(key, earlier, value) if isinstance(earlier, dict) else {}
+            earlier = _without_conflicts(key, earlier, value) if isinstance(earlier, dict) else {}
             merged[key] = _merge(earlier, value)
         else:
             merged[key] = value
     return merged
 
 
-def _without_rivals(section: str, below: Layer, above: Layer) -> Layer:
+def _without_conflicts(section: str, below: Layer, above: Layer) -> Layer:
     """`weights` and `bits` both choose the weights' format, so setting one unsets the other."""
-    rivals = ("weights", "bits") if section == "quantization" else ()
-    if not any(above.get(key) for key in rivals):
+    exclusive = ("weights", "bits") if section == "quantization" else ()
+    if not any(above.get(key) for key in exclusive):
         return below
-    return {key: value for key, value in below.items() if key not in rivals}
+    return {key: value for key, value in below.items() if key not in exclusive}
 
 
 def _resolve_aliases(source: Layer) -> Layer:
     """Rewrites optimum-rbln's keys and sections as ours."""
     layer = {key: value for key, value in source.items() if key not in ("target", "targets")}
-    layer |= layer.pop("vlm", None) or {}
-    for section in ("language_model", "text_model"):
+    for section in ("vlm", "language_model", "text_model"):
         for key, value in (layer.pop(section, None) or {}).items():
             both_mappings = isinstance(value, dict) and isinstance(layer.get(key), dict)
-            layer[key] = _without_rivals(key, layer[key], value) | value if both_mappings else value
+            layer[key] = (
+                _without_conflicts(key, layer[key], value) | value if both_mappings else value
+            )
     for alias, key in _ALIASES.items():
         if alias in layer:
             value = layer.pop(alias)

@@ -122,7 +122,10 @@ class DecoderKeys(Section, frozen=True, kw_only=True):
             "An encoder takes a list of lengths, which an NPU pads to."
         ),
     ] = None
-    batch_size: Annotated[Count | None, _doc("Maximum concurrent requests. Default: 1, or `decoder_batch_sizes`' most.")] = None
+    batch_size: Annotated[
+        Count | None,
+        _doc("Maximum concurrent requests. Default: the largest `decoder_batch_sizes`, or 1."),
+    ] = None
     decoder_batch_sizes: Annotated[
         tuple[Count, ...] | None,
         _doc("Batch sizes to compile a decode graph for, besides `batch_size`."),

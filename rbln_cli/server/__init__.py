@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server for one artifact."""
+"""An OpenAI-compatible HTTP server for artifacts that chat, embed or rerank."""

@@ -46,7 +46,7 @@ class Batcher:
 def check_may_truncate(
     model: EncoderOnlyModel, may_truncate: bool, characters: int, what: str, param: str
 ) -> None:
-    """For an input that is too long."""
+    """Raises unless an input that is too long may be truncated."""
     assert model.manifest.text
     advice = "split it into shorter inputs"
     if characters > MAX_PROMPT_CHARACTERS:

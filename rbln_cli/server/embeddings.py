@@ -1,5 +1,7 @@
-"""/v1/embeddings: its request, and the job that it makes."""
+"""/v1/embeddings: its request, the job that it makes, and its response."""
 
+import base64
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -7,11 +9,12 @@ from rbln_cli.engine.job import Floats
 from rbln_cli.errors import PromptTooLongError, RequestError
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.prompt.preprocessor import check_vocabulary
-from rbln_cli.server import limits, responses
+from rbln_cli.server import limits
 from rbln_cli.server.batching import EncoderJob, check_may_truncate
 from rbln_cli.server.limits import ApiError
 from rbln_cli.server.messages import Name
 from rbln_cli.server.requests import Input, OpenAIRequest, Positive, parse_inputs
+from rbln_cli.server.responses import Json, pre_encoded
 from rbln_cli.tasks.base.encoder import l2_normalize
 from rbln_cli.tasks.embed import Embedder, TooManyDimensionsError
 
@@ -39,7 +42,7 @@ class EmbeddingRequest(OpenAIRequest, kw_only=True):
             except RequestError as error:
                 raise ApiError(f"{place}: {error}", "input") from None
             inputs.append(TextInput(ids))
-        response = partial(responses.embeddings, encoding=self.encoding_format)
+        response = partial(_response, encoding=self.encoding_format)
         return EncoderJob(inputs, num_truncated, partial(self._embed, model, adapter), response)
 
     def _embed(self, model: Embedder, adapter: str | None, batch: list[TextInput]) -> Floats:
@@ -92,3 +95,17 @@ def _tokenizer_mismatch(model: Embedder, ids: list[int], vocab_size: int) -> str
         if encoded[: len(expected)] != expected:
             return "it would not split their text that way"
     return None
+
+
+def _response(model: str, vectors: Sequence[Floats], tokens: int, encoding: str) -> Json:
+    def encoded(vector: Floats) -> Any:
+        if encoding == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return pre_encoded(vector.tolist())
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": encoded(vector)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": model, "data": data, "usage": usage}

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from rbln_cli.prompt.images.loading import ImageLoader, other_medium
+from rbln_cli.prompt.images.loading import ImageLoader
+from rbln_cli.prompt.images.sources import other_medium
 from rbln_cli.prompt.messages import OTHER_MEDIA, Message, read_messages
 from rbln_cli.prompt.preprocessor import MAX_PROMPT_CHARACTERS
 from rbln_cli.server import limits

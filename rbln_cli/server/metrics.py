@@ -32,7 +32,7 @@ class Metrics:
         gauge = partial(Gauge, namespace="rbln", registry=self._registry)
         self.scheduler_stats: dict[object, SchedulerStats] = {}  # each engine's, after a step
         self.requests = counter(
-            "requests", "Requests to /v1 that have ended; 499 is a hang-up.", ["status"]
+            "requests", "Requests to the API that have ended; 499 is a hang-up.", ["status"]
         )
         self.failed_streams = counter("failed_streams", "Streams that ended with an error event.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")

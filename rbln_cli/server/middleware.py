@@ -1,4 +1,4 @@
-"""Admits requests to /v1 by API key, queue length and body size; cancels them on a disconnect."""
+"""Admits requests to the API by key, queue length and body size; cancels them on a disconnect."""
 
 import asyncio
 import hmac

@@ -1,6 +1,5 @@
 """Builds OpenAI's response bodies from replies, whole or as the chunks of a stream."""
 
-import base64
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -8,8 +7,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from rbln_cli.engine.job import Floats
-from rbln_cli.engine.reply import Reply, TokenLogprobs
+from rbln_cli.engine.completion import TokenLogprobs
+from rbln_cli.engine.reply import Reply
 from rbln_cli.engine.reply_stream import Piece, calls_of, reasoning_of, text_of
 from rbln_cli.prompt.tokenizer import Tokenizer
 from rbln_cli.server.requests import GenerationRequest
@@ -159,7 +158,7 @@ class ChatResponse(ResponseBuilder):
             assert isinstance(entry, TokenLogprobs)  # a chat has no echo
             tops = [describe(top.token_id, top.logprob) for top in entry.top]
             record = describe(entry.token_id, entry.logprob) | {"top_logprobs": tops}
-            content.append(_pre_encoded(record))
+            content.append(pre_encoded(record))
         return {"content": content, "refusal": None}
 
 
@@ -186,35 +185,19 @@ class CompletionResponse(ResponseBuilder):
 
     def _is_added(self, index: int, first: int) -> bool:
         """Whether the tokenizer put this token before the prompt's text, as it may a BOS."""
-        text, special = (
-            self._replies[index].prompt.text,
-            self._tokenizer and self._tokenizer.special,
-        )
+        text = self._replies[index].prompt.text
+        special = self._tokenizer and self._tokenizer.special
         return bool(text and special and not text.startswith(special.get(first, "")))
 
     def _tops(self, entry: TokenLogprobs) -> msgspec.Raw:
         tops = {self._token_text(top.token_id): top.logprob for top in entry.top}
-        return _pre_encoded(tops | {self._token_text(entry.token_id): entry.logprob})
+        return pre_encoded(tops | {self._token_text(entry.token_id): entry.logprob})
 
 
 def _id_of(entry: TokenLogprobs | int) -> int:
     return entry if isinstance(entry, int) else entry.token_id
 
 
-def _pre_encoded(value: Any) -> msgspec.Raw:
+def pre_encoded(value: Any) -> msgspec.Raw:
     """A large response is encoded in pieces, since each call holds the GIL until it is done."""
     return msgspec.Raw(msgspec.json.encode(value))
-
-
-def embeddings(model: str, vectors: Sequence[Floats], tokens: int, encoding: str) -> Json:
-    def encoded(vector: Floats) -> Any:
-        if encoding == "base64":
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        return _pre_encoded(vector.tolist())
-
-    data = [
-        {"object": "embedding", "index": index, "embedding": encoded(vector)}
-        for index, vector in enumerate(vectors)
-    ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": model, "data": data, "usage": usage}

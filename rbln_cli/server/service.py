@@ -7,10 +7,9 @@ never waits behind it.
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from fastapi import Response
@@ -19,22 +18,24 @@ from starlette.types import Receive, Scope, Send
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.reply import Reply
-from rbln_cli.errors import RblnError, suggest
 from rbln_cli.server import limits
 from rbln_cli.server.batching import Batcher, EncoderJob
 from rbln_cli.server.embeddings import EmbeddingRequest
 from rbln_cli.server.fields import StructT, parse_body
-from rbln_cli.server.limits import ApiError
 from rbln_cli.server.metrics import Metrics
 from rbln_cli.server.middleware import RequestState, as_api_error, json_response, note_header
+from rbln_cli.server.models import (
+    Servable,
+    Served,
+    find_named,
+    find_suitable,
+)
 from rbln_cli.server.requests import GenerationRequest
 from rbln_cli.server.rerank import RerankRequest
 from rbln_cli.server.responses import Json, ResponseBuilder
 from rbln_cli.server.turns import Turns
 from rbln_cli.server.worker import Cursor, ReplyGroup, Worker, too_many_logprobs
 from rbln_cli.tasks.chat import Model
-from rbln_cli.tasks.embed import Embedder
-from rbln_cli.tasks.rerank import Reranker
 
 T = TypeVar("T")
 Pool = Literal["small", "large", "images", "schemas", "responses", "encoder"]
@@ -50,38 +51,6 @@ MAX_INLINE_LOGPROBS = 64  # tokens whose log-probabilities the event loop encode
 SILENCE_SECONDS = 1  # after which a stream that is making tokens sends a comment
 MAX_SMALL_RESULTS = 16  # an encoder's, that are encoded in the pool "small"
 _DESCRIPTION_NOTE = "A schema's description is not shown to the model; put it in a message"
-Servable = Model | Embedder | Reranker
-# What each kind of model gives, its route, and its task.
-_ROUTES: dict[type[Servable], tuple[str, str, str]] = {
-    Model: ("text", "/v1/chat/completions", "chat"),
-    Embedder: ("embeddings", "/v1/embeddings", "embed"),
-    Reranker: ("scores for documents", "/v1/rerank", "rerank"),
-}
-
-
-class Served(NamedTuple):
-    """What a client gets for a name."""
-
-    name: str
-    model: Servable
-    base: str  # the model's own name
-    adapter: str | None
-
-
-def served_names(models: Sequence[tuple[str, Servable]]) -> dict[str, Served]:
-    """Each model under its name, and then its adapters under theirs."""
-    found: dict[str, Served] = {}
-    for base, model in models:
-        for adapter in (None, *model.manifest.adapters):
-            if (name := adapter or base) in found:
-                kind = "an adapter" if adapter or found[name].adapter else "another model"
-                both_adapters = adapter and found[name].adapter
-                advice = (
-                    "rename one in its recipe" if both_adapters else "choose another --model-name"
-                )
-                raise RblnError(f"{kind} is called '{name}' too; {advice}")
-            found[name] = Served(name, model, base, adapter)
-    return found
 
 
 class Service:
@@ -113,16 +82,16 @@ class Service:
             worker.check_health()
 
     def describe(self, name: str) -> Json:
-        served = self._named(name)
+        served = find_named(self.served, name)
         record = {"id": name, "object": "model", "created": self._created, "owned_by": "rbln"}
         return record | {"parent": served.base if served.adapter else None}
 
     async def generate(
         self, state: RequestState, struct: type[GenerationRequest], builder: type[ResponseBuilder]
     ) -> Response:
-        self._find(None, Model)  # before the body is parsed
+        find_suitable(self.served, None, Model)  # before the body is parsed
         request, pool = await self._parse(state, struct)
-        served = self._find(request.model, Model)
+        served = find_suitable(self.served, request.model, Model)
         model = served.model
         assert isinstance(model, Model)
         worker, is_streamed = self._workers[served.base], request.stream
@@ -186,10 +155,10 @@ class Service:
         kind: type[Servable],
     ) -> Response:
         """For the routes of encoders. `kind` is the class of model that the route needs."""
-        self._find(None, kind)
+        find_suitable(self.served, None, kind)
         request: Any
         request, pool = await self._parse(state, struct)
-        name, model, base, adapter = self._find(request.model, kind)
+        name, model, base, adapter = find_suitable(self.served, request.model, kind)
         job: EncoderJob = await self._run_in(pool, request.to_job, model, adapter, self._truncate)
         waiting = deque(job.inputs)
         results: list[Floats] = []
@@ -204,29 +173,6 @@ class Service:
         record = await self._run_in(pool, job.response, name, results, tokens)
         cut = f"{job.num_truncated} of {len(results)} inputs were cut to the model's limit"
         return json_response(record, headers=note_header([cut] if job.num_truncated else []))
-
-    def _find(self, name: str | None, kind: type[Servable]) -> Served:
-        """With no name, the first model that suits the route."""
-        suitable = (served for served in self.served.values() if isinstance(served.model, kind))
-        served = next(chain(suitable, self.served.values())) if name is None else self._named(name)
-        if not isinstance(served.model, kind):
-            gives, route, _ = next(row for k, row in _ROUTES.items() if isinstance(served.model, k))
-            advice = f"serve one whose task is {_ROUTES[kind][2]}"
-            if other := next(suitable, None):
-                advice = f"ask for the model '{other.name}'"
-            raise ApiError(f"this model gives {gives}; call {route}, or {advice}", "model")
-        return served
-
-    def _named(self, name: str) -> Served:
-        """A checkpoint's name will do."""
-        bases = [served for served in self.served.values() if not served.adapter]
-        by_hub_id = [served for served in bases if served.model.manifest.source.model == name]
-        if name not in self.served and len(by_hub_id) == 1:
-            return by_hub_id[0]
-        if name not in self.served:
-            message = f"there is no model '{name[:100]}'; {suggest(name[:100], self.served)}"
-            raise ApiError(message, "model", 404, "model_not_found")
-        return self.served[name]
 
     async def _parse(self, state: RequestState, struct: type[StructT]) -> tuple[StructT, Pool]:
         pool: Pool = "small" if state.size_bytes <= limits.SMALL_BODY_BYTES else "large"

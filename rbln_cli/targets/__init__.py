@@ -1,7 +1,7 @@
 """The targets, by name. Nothing of one is imported until it is used."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from rbln_cli.errors import RblnError, suggest
@@ -22,20 +22,6 @@ class RuntimeOptions:
     device_map: Mapping[str, Sequence[int]] | None = None
     activate_profiler: bool | None = None
     timeout: int | None = None
-
-    def over_recipe(self, recipe: Mapping[str, Any]) -> "RuntimeOptions":
-        """Fills in from the recipe the options left out, and puts each lone device id in a list."""
-        if isinstance(self.device, str):
-            raise RblnError(f"an NPU is named by its id, such as 0 or 0,1; not '{self.device}'")
-        stored = {**recipe.get("rbln_config", {}), **recipe}
-        missing = {key: stored.get(key) for key in RUNTIME_KEYS if getattr(self, key) is None}
-        merged = replace(self, **missing)
-        device_map = {name: _id_list(ids) for name, ids in (merged.device_map or {}).items()}
-        return replace(merged, device=_id_list(merged.device), device_map=device_map)
-
-
-def _id_list(ids: Any) -> Any:
-    return [ids] if isinstance(ids, int) else ids
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Unpack
 
+from rbln_cli.engine.completion import Completion
 from rbln_cli.engine.job import Floats, ForwardJob
-from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.reply import Reply
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.inputs import Prompt
 from rbln_cli.tasks.base.conversation import Chat
@@ -65,6 +66,8 @@ class Model(TextGenerator):
             if item is None or isinstance(item, RequestError):
                 return item
             fields = {"prompt": item} if isinstance(item, str) else item
+            if not isinstance(fields, Mapping):
+                return RequestError("a request is a prompt, or a dict of its fields")
             return result_or_error(self.parse, {**defaults, **fields})
 
         yield from self.run_requests(map(parse, requests))

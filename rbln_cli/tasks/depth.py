@@ -11,7 +11,7 @@ import numpy as np
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, load_image
+from rbln_cli.prompt.images.loading import ImageInput, LoadedImage, is_file, load_image
 from rbln_cli.tasks.base.encoder import EncoderOnlyModel, Prepared, Record
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import CardExample, Display, InputNames, Task, with_pages
@@ -36,7 +36,7 @@ class DepthEstimator(EncoderOnlyModel):
         path = self._default_path(image) if request.output is None else user_path(request.output)
         if path.suffix.lower() not in (".png", ".npy"):
             raise RequestError(f"a depth map is written as .png or .npy, and {path} is neither")
-        if path.exists() and Path(image.name).exists() and path.samefile(image.name):
+        if path.exists() and is_file(image.name) and path.samefile(user_path(image.name)):
             raise RequestError(
                 f"{path} is the photo, and would be overwritten; choose another output"
             )
@@ -68,7 +68,8 @@ class DepthEstimator(EncoderOnlyModel):
 
 
 def _output_name(photo: str, number: int) -> str:
-    stem = Path(photo).stem if os.path.exists(photo) else "picture"  # noqa: PTH110
+    exists = os.path.exists(os.path.expanduser(photo))  # noqa: PTH110, PTH111
+    stem = Path(photo).stem if exists else "picture"
     return f"{stem}-depth-{number}.png" if number > 1 else f"{stem}-depth.png"
 
 

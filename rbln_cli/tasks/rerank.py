@@ -36,7 +36,8 @@ class Reranker(LabelModel):
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.prompt and request.text, "a query and its documents")
         self._note_control_tokens([request.prompt or "", *request.text])
-        query, pairs = self.input_builder.query_ids(request.prompt or "", request.truncate), []
+        query = self.input_builder.query_ids(request.prompt or "", request.truncate)
+        pairs = []
         for number, document in enumerate(request.text, 1):
             try:
                 pairs.append(self.input_builder.from_pair(query, document, request.truncate))

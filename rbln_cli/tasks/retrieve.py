@@ -11,14 +11,13 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.errors import RequestError, listing
 from rbln_cli.progress import Progress
+from rbln_cli.prompt.folders import images_in, pages_in
 from rbln_cli.prompt.images.loading import (
     ImageInput,
     LoadedImage,
-    images_in,
     is_path,
     load_image,
     load_pages,
-    pages_in,
     split_pages,
 )
 from rbln_cli.prompt.inputs import TextInput

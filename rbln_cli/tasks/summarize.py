@@ -12,10 +12,10 @@ import msgspec
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.beams import BeamSearch
+from rbln_cli.engine.completion import Completion, Timings, Usage, token_logprobs
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.protocols import Seq2Seq
-from rbln_cli.engine.reply import Completion, Timings, Usage, token_logprobs
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.inputs import TextInput
 from rbln_cli.sampling import SEARCH_KEYS, Search, SearchFields, resolve_sampling

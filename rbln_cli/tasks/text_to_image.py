@@ -1,4 +1,4 @@
-"""The task text-to-image: a diffusion pipeline paints what a prompt describes."""
+"""The task text-to-image: a diffusion pipeline generates the image that a prompt describes."""
 
 import io
 import itertools
@@ -30,7 +30,7 @@ RANDOM_SEEDS = 1 << 32  # so that one survives JavaScript and a spreadsheet
 NAME_CHARACTERS = 48  # of a prompt, in the name of its image
 
 
-class Settings(NamedTuple):
+class ImageSettings(NamedTuple):
     """All that decides an image, with the defaults filled in. Its PNG records them."""
 
     prompt: str
@@ -69,7 +69,7 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
         fields = {"prompt": prompt, "negative_prompt": negative_prompt, "steps": steps}
         more = {"guidance_scale": guidance_scale, "seed": seed, "truncate": truncate}
         request = self.parse(fields | more)
-        return self.paint(self.settings(request), request.truncate)
+        return self.render(self.settings(request), request.truncate)
 
     def run_requests(self, requests: Iterable[BatchItem]) -> Iterator[Record | RequestError]:
         written: set[Path] = set()
@@ -79,7 +79,7 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
             elif item is not None:
                 yield item
 
-    def settings(self, request: TaskRequest) -> Settings:
+    def settings(self, request: TaskRequest) -> ImageSettings:
         self._require(request.prompt is not None, "a prompt")
         self.adapters.find(request.adapter)
         recipe, scale = self.recipe_generation, request.guidance_scale
@@ -104,9 +104,9 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
             )
             self.progress.note(f"The negative prompt has no effect {cause}")
         steps = request.steps or self.diffusion.steps
-        return Settings(request.prompt or "", negative, seed, steps, scale)
+        return ImageSettings(request.prompt or "", negative, seed, steps, scale)
 
-    def conditions(self, settings: Settings, truncate: bool) -> list[Condition]:
+    def conditions(self, settings: ImageSettings, truncate: bool) -> list[Condition]:
         """The negative prompt's comes first, if the image is guided."""
         prompt = self._encode(settings.prompt, "prompt", truncate)
         if not self.diffusion.is_guided(settings.guidance_scale):
@@ -126,7 +126,7 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
             self.progress.note(f"Left out the last {most_cut:,} tokens of the {what}")
         return Condition(np.concatenate([part.states for part in parts], axis=1), parts[-1].pooled)
 
-    def denoise(self, settings: Settings, conditions: list[Condition]) -> Floats:
+    def denoise(self, settings: ImageSettings, conditions: list[Condition]) -> Floats:
         from rbln_cli.engine.denoising import denoise
 
         return denoise(
@@ -157,7 +157,7 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
             )
         return (pixels / 2 + 0.5).clip(0, 1)
 
-    def paint(self, settings: Settings, truncate: bool) -> "Image.Image":
+    def render(self, settings: ImageSettings, truncate: bool) -> "Image.Image":
         from PIL import Image
 
         with self._lock:
@@ -169,7 +169,7 @@ class ImageGenerator(EncoderModel[Diffuser, Record]):
     def _write_image(self, request: TaskRequest, written: set[Path]) -> Record:
         settings = self.settings(request)
         path = None if request.output is None else _writable_path(request.output, written)
-        image = self.paint(settings, request.truncate)
+        image = self.render(settings, request.truncate)
         try:
             path = path or _new_path(settings)
             path.write_bytes(_as_png(image))
@@ -187,7 +187,7 @@ def _writable_path(name: str, written: set[Path]) -> Path:
         raise RequestError(f"an image is written as PNG; name a file such as out.png, not {name!r}")
     try:
         if path.resolve() in written:
-            raise RequestError(f"an earlier line has written {path}; give this one another output")
+            raise RequestError(f"an earlier line has written {path}; choose another output")
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise RequestError(f"cannot write {path}; choose another output")
@@ -196,7 +196,7 @@ def _writable_path(name: str, written: set[Path]) -> Path:
     return path
 
 
-def _new_path(settings: Settings) -> Path:
+def _new_path(settings: ImageSettings) -> Path:
     """Creates a file that is named after the prompt and the seed. None is ever replaced."""
     words = "-".join(re.findall(r"\w+", settings.prompt.lower()))[:NAME_CHARACTERS].rstrip("-")
     stem = f"{words or 'image'}-{settings.seed}"

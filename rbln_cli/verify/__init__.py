@@ -1,1 +1,1 @@
-"""Runs an artifact and its checkpoint on the same inputs, and compares their logits."""
+"""Runs an artifact and its checkpoint on the same inputs, and compares their outputs."""

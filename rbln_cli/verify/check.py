@@ -154,7 +154,7 @@ def _verify_pipeline(
     limits = limits_for(manifest, "float32", dtype, model.runner.describe().get("isa"))
     with warnings.catch_warnings(action="ignore"):
         with model.progress.task("Loading the checkpoint into diffusers"):
-            reference = pipeline.load_reference(model, source, dtype)
+            reference = pipeline.load_reference(model, source, dtype, note)
         with model.progress.task("Comparing"):
             comparison = pipeline.PipelineCases(model, reference, text)
             cases = list(comparison.cases(limits))
@@ -257,7 +257,9 @@ def _note_changes(
     before = {folder / name: digest for name, digest in (recorded or {}).items()}
     now = state.hash_files(filter(Path.is_file, before))
     if names := [str(path.relative_to(folder)) for path in now if now[path] != before[path]]:
-        note(f"{what} has another {listing(names)} than was compiled; compile it again")
+        note(
+            f"{what} has another {listing(names)} than was compiled; if it is newer, compile again"
+        )
 
 
 def _check_memory(manifest: Manifest, dtype: str) -> None:

@@ -99,8 +99,8 @@ def _vector(sides: Sides[Embedder], outputs: Outputs, is_image: bool) -> Floats:
         names = [key for key in ("image_embeds", "text_embeds", "pooler_output") if key in outputs]
         vector = outputs[names[0]] if names else outputs["last_hidden_state"].mean(axis=0)
     else:
-        reads_ahead = getattr(sides.reference.config, "use_bidirectional_attention", False)
-        default = "mean" if model_type in (*ENCODERS, "bart") or reads_ahead else "last"
+        is_bidirectional = getattr(sides.reference.config, "use_bidirectional_attention", False)
+        default = "mean" if model_type in (*ENCODERS, "bart") or is_bidirectional else "last"
         vector = _POOLINGS[recipe.get("pooling", default)](outputs["last_hidden_state"])
     if recipe.get("normalize"):
         vector = torch.nn.functional.normalize(torch.tensor(vector), dim=0).numpy()

@@ -9,6 +9,7 @@ import numpy as np
 from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.errors import PromptTooLongError
 from rbln_cli.prompt.images.loading import LoadedImage, load_image
+from rbln_cli.prompt.inputs import common_prefix_length
 
 QUESTION = "What is in this picture?"
 REQUEST = "Name a Tide."
@@ -86,8 +87,7 @@ def describe_difference(
     """Says where two lists of ids first differ. `tokenizer` is transformers', or None."""
     if ours == theirs:
         return None
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    at = next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+    at = common_prefix_length(ours, theirs)
     shown = [ids[at : at + 8] for ids in (theirs, ours)]
     if tokenizer and tokenizer.decode(shown[0]) != tokenizer.decode(shown[1]):
         shown = [tokenizer.decode(ids) for ids in shown]

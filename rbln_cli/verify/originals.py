@@ -12,7 +12,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from rbln_cli.artifact import lora
-from rbln_cli.checkpoint.source import fetch_weights, is_gguf, open_source
+from rbln_cli.checkpoint.find import fetch_weights, open_source
+from rbln_cli.checkpoint.source import is_gguf
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
@@ -29,7 +30,8 @@ class Checkpoint(NamedTuple):
 
 
 @contextmanager
-def open_checkpoint(model: LoadedModel[Any], name: str | None, dtype: str) -> Iterator[Checkpoint]:
+def located(model: LoadedModel[Any], name: str | None) -> Iterator[hub.Location]:
+    """The checkpoint that --source names, or else the one that was compiled. Fetch it inside."""
     recorded = model.manifest.source
     if not (name or recorded.model):
         raise RblnError("this folder does not record its checkpoint; name it with --source")
@@ -38,8 +40,16 @@ def open_checkpoint(model: LoadedModel[Any], name: str | None, dtype: str) -> It
     else:
         subfolder = model.manifest.recipe.get("subfolder")
         location = hub.Location(recorded.model, recorded.revision, subfolder)
-    gguf_file = None if name else model.manifest.recipe.get("gguf_file")
     try:
+        yield location
+    except hub.UnreachableError as error:
+        raise RblnError(f"verify needs the checkpoint: {error}. Name it with --source") from None
+
+
+@contextmanager
+def open_checkpoint(model: LoadedModel[Any], name: str | None, dtype: str) -> Iterator[Checkpoint]:
+    gguf_file = None if name else model.manifest.recipe.get("gguf_file")
+    with located(model, name) as location:
         source = open_source(location, gguf_file, None, model.progress)
         if not source.has("config.json"):
             raise RblnError(f"{location.name} has no config.json; name a checkpoint with --source")
@@ -48,8 +58,6 @@ def open_checkpoint(model: LoadedModel[Any], name: str | None, dtype: str) -> It
             source, plain = fetch_weights(source, model.progress), None
         else:
             plain = _fetch(location, model.progress).path
-    except hub.UnreachableError as error:
-        raise RblnError(f"verify needs the checkpoint: {error}. Name it with --source") from None
     if plain:
         yield Checkpoint(plain, plain)
         return

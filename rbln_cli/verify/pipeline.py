@@ -1,8 +1,7 @@
 """Compares a text-to-image artifact with diffusers: each module alone, then a whole image."""
 
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import diffusers
@@ -10,19 +9,20 @@ import numpy as np
 import torch
 
 from rbln_cli.artifact.tensors import open_tensors
+from rbln_cli.checkpoint.find import fetch_weights, open_source
 from rbln_cli.checkpoint.pipeline.lora import fetch_lora, peft_role
 from rbln_cli.checkpoint.pipeline.lora_names import split_name
 from rbln_cli.checkpoint.pipeline.source import PipelineSource
-from rbln_cli.checkpoint.source import fetch_weights, open_source
-from rbln_cli.engine import schedulers
+from rbln_cli.engine import noise_schedulers
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Condition
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.hub import client as hub
 from rbln_cli.prompt.clip_prompts import tokenizer_folder
-from rbln_cli.tasks.text_to_image import ImageGenerator, Settings
+from rbln_cli.tasks.text_to_image import ImageGenerator, ImageSettings
 from rbln_cli.verify import measure
 from rbln_cli.verify.measure import Case, Check, Limits
+from rbln_cli.verify.originals import located
 
 PROMPT = "A lighthouse at dusk, seen from the café's terrace! 35 mm, f/1.8"
 STEPS = 3  # at most: a wrong schedule shows by then, and each step of the reference is slow
@@ -30,44 +30,39 @@ SEED = 7
 
 
 def find_checkpoint(model: ImageGenerator, name: str | None) -> PipelineSource:
-    recorded, recipe = model.manifest.source, model.manifest.recipe
-    if not (name or recorded.model):
-        raise RblnError("this artifact does not record its pipeline; name it with --source")
-    location = hub.Location(recorded.model, recorded.revision, recipe.get("subfolder"))
-    if name:
-        location = hub.Location(hub.folder_or_hub_id(name, Path.cwd()))
-    try:
+    recipe = model.manifest.recipe
+    with located(model, name) as location:
         source = open_source(location, None, None, model.progress)
         if not isinstance(source, PipelineSource):
             raise RblnError(f"{location.name} is not a pipeline; name this one's with --source")
         if recipe.get("variant") in source.variants:
             source.variant = recipe["variant"]
         source = fetch_weights(source, model.progress)
-    except hub.UnreachableError as error:
-        raise RblnError(f"verify needs the checkpoint: {error}. Name it with --source") from None
     assert isinstance(source, PipelineSource)
     if source.architecture != model.manifest.architecture:
         raise RblnError(f"{source.name} is not this artifact's model; name its own with --source")
     return source
 
 
-def load_reference(model: ImageGenerator, source: PipelineSource, dtype: str) -> Any:
+def load_reference(
+    model: ImageGenerator, source: PipelineSource, dtype: str, note: Callable[[str], None]
+) -> Any:
     """With the recipe's scheduler and adapters, applied as diffusers' users apply them."""
     diffusers.utils.logging.set_verbosity_error()
     diffusers.utils.logging.disable_progress_bar()
     recipe = model.manifest.recipe
     try:
-        is_kept = schedulers.can_build(source.scheduler_config)
+        is_kept = noise_schedulers.can_build(source.scheduler_config)
         replaced = {} if is_kept else {"scheduler": None}
         pipeline = source.load(getattr(torch, dtype), **replaced)
         pipeline.set_progress_bar_config(disable=True)
         if not is_kept:
-            pipeline.scheduler = schedulers.build(model.scheduler_config)
+            pipeline.scheduler = noise_schedulers.build(model.scheduler_config)
         elif recipe.get("scheduler") or recipe.get("scheduler_config"):
             kind = getattr(diffusers, recipe.get("scheduler", ""), type(pipeline.scheduler))
             options = recipe.get("scheduler_config", {})
             pipeline.scheduler = kind.from_config(pipeline.scheduler.config, **options)
-        _add_adapters(pipeline, model)
+        _add_adapters(pipeline, model, note)
     except RblnError:
         raise
     except Exception as error:  # diffusers and PEFT raise whatever their parsers do
@@ -75,7 +70,7 @@ def load_reference(model: ImageGenerator, source: PipelineSource, dtype: str) ->
     return pipeline
 
 
-def _add_adapters(pipeline: Any, model: ImageGenerator) -> None:
+def _add_adapters(pipeline: Any, model: ImageGenerator, note: Callable[[str], None]) -> None:
     scales = {}
     for number, (name, entry) in enumerate(model.manifest.adapters.items()):
         keys = model.manifest.recipe.get("adapters", {}).get(name, {})
@@ -96,7 +91,7 @@ def _add_adapters(pipeline: Any, model: ImageGenerator) -> None:
         scales[label] = entry.scaling_factor
         stored = len({parts[0] for parts in map(split_name, names) if parts})
         if (loaded := _count_layers(pipeline, model.diffusion.roles, label)) < stored:
-            model.progress.note(
+            note(
                 f"diffusers loads only {loaded} of the {stored} layers in adapter '{name}', so its "
                 "image may differ for that reason alone; verify without it to check the rest"
             )
@@ -161,7 +156,7 @@ class PipelineCases:
         except RequestError as error:
             yield measure.failed(name, f"the artifact gives no answer: {error}")
 
-    def _run_reference(self, settings: Settings) -> tuple[Floats, Any, Any]:
+    def _run_reference(self, settings: ImageSettings) -> tuple[Floats, Any, Any]:
         """The image, the UNet's first call, and the VAE's input and output."""
         pipeline, diffusion = self._pipeline, self._model.diffusion
         calls: list[Any] = []

@@ -2,7 +2,8 @@
 adapter, and by sentence-transformers where the checkpoint has its files.
 
 Nothing here may come from our own reading of the checkpoint, or it would repeat our mistakes. The
-task and the recipe's keys are the user's own choices, and are followed.
+task and the recipe's keys are the user's own choices, and are followed. The one exception is the
+size of an image where the tower takes any, which both sides have from the artifact's settings.
 """
 
 import gc

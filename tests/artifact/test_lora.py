@@ -262,3 +262,16 @@ def test_an_adapter_s_other_image_settings_are_noted(checkpoint, artifact, notes
         notes.clear()
         model.build_prompt("Hi", adapter=adapter)
         assert ["another do_image_splitting for" in note for note in notes] == [True] * (not splits)
+
+
+def test_weights_that_are_not_finite_are_refused(own_checkpoint, load, tmp_path):
+    folder = own_checkpoint("llama")
+    adapter = tiny.save_adapter(folder, tmp_path / "diverged")
+    for path in (adapter / "adapter_model.safetensors", folder / "model.safetensors"):
+        state = load_file(path)
+        next(tensor for name, tensor in state.items() if "q_proj" in name)[0, 0] = float("nan")
+        save_file(state, path)
+    with pytest.raises(RequestError, match="holds NaN"):
+        load("llama").generate("Hi", adapter=adapter)
+    with pytest.raises(rbln_cli.RecipeError, match="holds a NaN"):
+        load(folder)

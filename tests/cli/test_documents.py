@@ -185,3 +185,11 @@ def test_a_cell_that_a_spreadsheet_would_run_stays_text(text):
         {"id": 1, "text": text, "score": -1.5}
     )
     assert cells == ["1", f"'{text}", "-1.5", ""]
+
+
+def test_a_pdf_s_pages_count_towards_a_request_s_pixels(here):
+    write_pdf("a.pdf", "One", "Two")
+    pixels = sum(page.image.width * page.image.height for page in load_pages("a.pdf"))
+    assert len(load_pages("a.pdf", pixels)) == 2
+    with pytest.raises(RequestError, match="pixels"):
+        load_pages("a.pdf", pixels - 1)

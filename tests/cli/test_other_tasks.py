@@ -81,3 +81,22 @@ def test_bench_and_inspect(family, artifact, rbln):
     ]
     assert result["inputs_per_s"] > 0 and bool(result["decode_tokens_per_s"]) == (family == "bart")
     assert ("Images" in rbln("inspect", artifact(family)).stdout) == (family[0] != "b")
+
+
+def test_a_batch_ranks_each_line_for_the_flag_s_query(artifact, load, rbln, here):
+    lines = write_lines(here / "in.jsonl", {"text": TEXTS})
+    done = rbln("run", artifact("bert_reranker"), "-p", "a cat", "--input", lines)
+    assert (
+        json.loads(done.stdout)["scores"] == load("bert_reranker").rerank("a cat", TEXTS).tolist()
+    )
+
+
+def test_a_depth_batch_writes_over_no_photo_and_no_map(artifact, rbln, here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here))
+    tiny.image().save("a.png")
+    photo, run = (here / "a.png").read_bytes(), ("run", artifact("depth_anything"), "--input")
+    own = write_lines(here / "own.jsonl", {"images": "~/a.png", "output": "~/a.png"})
+    assert "would be overwritten" in rbln(*run, own, status=1).stdout
+    twice = write_lines(here / "twice.jsonl", *2 * [{"images": "a.png", "output": "b.png"}])
+    assert "lines 1 and 2 would both write" in rbln(*run, twice, status=2).stderr
+    assert (here / "a.png").read_bytes() == photo and not (here / "b.png").exists()

@@ -12,7 +12,7 @@ import pytest
 from rbln_cli.cli.common.terminal import TerminalProgress
 from rbln_cli.errors import RblnError
 from rbln_cli.tasks.batch.job import Batch
-from rbln_cli.tasks.batch.lines import Line
+from rbln_cli.tasks.batch.lines import Line, resolve_paths
 from rbln_cli.tasks.batch.output import kept_records
 from tests import tiny
 
@@ -247,3 +247,13 @@ def test_answers_that_another_command_put_in_the_output_are_refused(
     Path(f"other-{output}").replace(output)
     with pytest.raises(RblnError, match="written over its answer to line 1"):
         run_job(model, output=output)
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url"])
+def test_a_part_s_image_is_found_beside_the_input(kind, here):
+    (here / "data").mkdir()
+    for path in (here / "a.png", here / "data/a.png"):
+        path.touch()
+    flat, nested = {"type": kind, kind: "a.png"}, {"type": kind, kind: {"url": "a.png"}}
+    resolve_paths({"messages": [{"role": "user", "content": [flat, nested]}]}, Path("data"), ())
+    assert flat[kind] == nested[kind]["url"] == "data/a.png"

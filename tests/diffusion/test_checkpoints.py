@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 import rbln_cli
 from benchmarks import pipelines as published
 from rbln_cli import RecipeError
+from rbln_cli.checkpoint.find import find_source
 from rbln_cli.checkpoint.pipeline.config import FIXED, HARMLESS
-from rbln_cli.checkpoint.source import find_source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.models.diffusion.config import UNetConfig, VaeConfig
 from rbln_cli.prompt.clip_prompts import tokenizer_folder

@@ -64,11 +64,16 @@ def test_a_batch_goes_on_past_a_bad_line(painter, here):
     (here / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     model = painter("sd1")
     flags = ("--input", "in.jsonl", "-p", "c", "--steps", 1, "--seed", 9)
+    with pytest.raises(rbln_cli.RblnError, match="lines 1 and 2 would both write"):
+        invoke("run", model.artifact.path, *flags)
+    assert "earlier line" in str([*model.run_batch(lines[:2], steps=1)][1])
+    lines[1]["output"] = "b.jpg"
+    (here / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     records = map(
         json.loads, invoke("run", model.artifact.path, *flags, status=1).stdout.splitlines()
     )
     first, second, third = records
-    assert (first["seed"], third["output"]) == (9, "c-4.png") and "earlier line" in second["error"]
+    assert (first["seed"], third["output"]) == (9, "c-4.png") and "as PNG" in second["error"]
     assert np.array_equal(Image.open("a.png"), model.generate_image("a", steps=1, seed=9))
 
 
@@ -78,7 +83,8 @@ def test_a_batch_writes_over_no_image(painter, here):
     invoke("run", path, "--input", "in.jsonl", "-o", "out.jsonl")
     image = (here / "a.png").read_bytes()
     (here / "in.jsonl").write_text(2 * line)
-    invoke("run", path, "--input", "in.jsonl", "-o", "out.jsonl", "--resume", status=1)
+    with pytest.raises(rbln_cli.RblnError, match="would both write"):
+        invoke("run", path, "--input", "in.jsonl", "-o", "out.jsonl", "--resume")
     with pytest.raises(rbln_cli.RblnError, match="would not be an image"):
         invoke("run", path, "--input", "in.jsonl", "-o", "a.png")
     assert (here / "a.png").read_bytes() == image

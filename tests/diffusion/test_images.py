@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rbln_cli
-from rbln_cli.engine import schedulers
+from rbln_cli.engine import noise_schedulers
 from rbln_cli.verify.check import verify
 from tests import tiny
 from tests.diffusion import pipelines
@@ -37,7 +37,7 @@ def test_a_size_that_the_unet_cannot_halve_evenly(size, painter, pipeline):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("sd1", name) for name in schedulers.NAMES]
+    [("sd1", name) for name in noise_schedulers.NAMES]
     + [("xl", f"{name}Scheduler") for name in ("HeunDiscrete", "DPMSolverMultistep", "EDMEuler")],
 )
 def test_each_scheduler(kind, name, painter, pipeline):

@@ -10,6 +10,7 @@ import transformers as tf
 
 from benchmarks import llama_cpp
 from rbln_cli import Reasoning, RequestError, ToolCall
+from rbln_cli.engine.json_schema import find_violation
 from tests import tool_models
 from tests.tool_models import CALLS, CLOCK, THOUGHTS, TOOLS, WEATHER, script
 
@@ -373,3 +374,33 @@ def test_a_real_template_s_own_calls_are_read_back_and_its_prompts_are_transform
     for text in ("It is", "It is "):
         unfinished = [*question, {"role": "assistant", "content": text}]
         assert_same_prompt(model, tokenizer, unfinished, continues=True)
+
+
+@pytest.mark.parametrize("syntax", ["gemma4", "qwen_xml"])
+def test_each_branch_of_a_pattern_has_its_own_anchors(syntax, speaker):
+    schema = {"properties": {"a": {"type": "string", "pattern": "^x$|y[|]|^(p|q)"}}}
+    tools = [tool(schema, "get_weather")]
+    for text, fits in {"x": True, "zy|z": True, "qz": True, "xz": False, "zq": False}.items():
+        assert script(speaker(syntax), written(syntax, a=text), tools=tools)[1] == fits, text
+
+
+@pytest.mark.parametrize("syntax", ["gemma4", "qwen_xml"])
+def test_a_wide_tool_may_allow_other_keys(syntax, speaker):
+    wide = {f"p{n}": {"type": "string"} for n in range(70)}
+    tools = [tool({"properties": wide, "additionalProperties": True}, "get_weather")]
+    for arguments in ({"p3": "a", "z": "b"}, {"z": "b"}):
+        assert script(speaker(syntax), written(syntax, **arguments), tools=tools)[1]
+
+
+def test_a_pattern_that_python_cannot_read_does_not_stop_the_other_checks():
+    letters = {"type": "string", "pattern": r"^\p{L}+$"}
+    schema = {"properties": {"a": letters, "b": {"uniqueItems": True}}}
+    assert find_violation(schema, b'{"a": "x", "b": [1, 2]}') is None
+    assert "non-unique" in find_violation(schema, b'{"a": "x", "b": [1, 1]}')
+
+
+def test_a_continued_thought_keeps_its_first_space(speaker):
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>I see"}]
+    fields = {"prompt": None, "messages": begun, "continue_final_message": True, "think": True}
+    reply, _ = script(speaker("hermes"), " it.</think>\n\nYes.", **fields)
+    assert (reply.reasoning_content, reply.text) == (" it.", "Yes.")

@@ -12,7 +12,7 @@ import transformers
 
 import rbln_cli
 from rbln_cli.artifact.tensors import to_float32
-from rbln_cli.checkpoint.source import fetch_weights, find_source
+from rbln_cli.checkpoint.find import fetch_weights, find_source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.errors import RecipeError
 from rbln_cli.models import FAMILIES, find_family

@@ -47,7 +47,7 @@ def test_retry_replaces_the_last_answer(load):
     assert [message.text for message in chat.messages] == ["Hi", second.text]
 
 
-def test_a_program_may_edit_the_messages_and_settings_itself(load):
+def test_a_program_may_edit_the_messages_and_settings_itself(load, tmp_path):
     model = load("llama")
     chat = model.chat(**SHORT)
     history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -56,6 +56,9 @@ def test_a_program_may_edit_the_messages_and_settings_itself(load):
     messages = [*history, {"role": "user", "content": "And?"}]
     expected = model.generate(messages=messages, **SHORT | {"max_new_tokens": 3})
     assert answer(chat.send("And?")) == answer(expected)
+    chat.save(tmp_path / "chat.json")
+    chat.load(tmp_path / "chat.json")
+    assert [message.text for message in chat.messages[:3]] == ["Hi", "Hello", "And?"]
 
 
 def test_a_saved_chat_goes_on_the_same_without_its_image_file(load, tmp_path):

@@ -193,3 +193,18 @@ def test_tag_says_what_it_left_unread_and_what_it_read_as_text(artifact, notes):
         assert "unread_characters" not in model.run(text="a [SEP] b", truncate=True)
         assert 3000 < model.run(text="a " * 2000, truncate=True)["unread_characters"] < 4000
     assert any("spells a control token" in note for note in notes)
+
+
+def test_a_head_is_not_lent_to_another_task(recipe, notes):
+    with pytest.raises(
+        RecipeError, match=r"cannot do the task tag; .* classify or embed or rerank"
+    ):
+        rbln_cli.compile(recipe("bert_classifier", task="tag"))
+    rbln_cli.compile(recipe("bert_classifier", task="embed"), progress=notes)
+    assert any("its head is left out" in note for note in notes)
+
+
+def test_a_head_that_differs_from_its_table_brings_its_own_bias(own_checkpoint, load):
+    tiny.amend((folder := own_checkpoint("bert_untied")) / "config.json", tie_word_embeddings=True)
+    ours, theirs = (load(model).encode("a [MASK]") for model in (folder, "bert_untied"))
+    assert np.array_equal(ours.outputs["logits"], theirs.outputs["logits"])

@@ -180,7 +180,7 @@ def _restored(name: str, tensor: Any, architecture: Architecture, config: Config
     if architecture.adds_one_to_norms and name.endswith("norm.weight") and tensor.ndim == 1:
         return tensor - 1
     if architecture.interleaves_rope and re.search(r"\.[qk]_proj\.", name):
-        return _in_order(tensor, _swapped(len(tensor), -1, config["head_dim"] // 2, 2, 1))
+        return _permuted(tensor, _swapped(len(tensor), -1, config["head_dim"] // 2, 2, 1))
     if name.endswith("shared_expert_gate.weight"):
         return np.asarray(tensor).reshape(1, -1)
     if architecture.model_type == "gpt_oss" and name.endswith(".down_proj") and tensor.ndim == 3:
@@ -193,7 +193,7 @@ def _swapped(count: int, *shape: int) -> Array:
     return np.arange(count).reshape(shape).transpose(0, 2, 1, 3).ravel()
 
 
-def _in_order(tensor: Any, order: Array) -> Any:
+def _permuted(tensor: Any, order: Array) -> Any:
     if isinstance(tensor, Stack) or len(tensor) != len(order):
         raise ValueError(f"a tensor of {list(tensor.shape)} does not fit its heads")
     return tensor.take(order) if isinstance(tensor, Matrix) else tensor[order]
@@ -208,16 +208,16 @@ def _restored_delta_net(part: str, tensor: Any, config: Config) -> Any:
     after_keys = np.concatenate([np.arange(keys), keys + by_value])
     match part:
         case "in_proj_qkv.weight":
-            return _in_order(tensor, after_keys)
+            return _permuted(tensor, after_keys)
         case "conv1d.weight":
-            return np.asarray(_in_order(tensor, after_keys))[:, None]
+            return np.asarray(_permuted(tensor, after_keys))[:, None]
         case "in_proj_z.weight":
-            return _in_order(tensor, by_value)
+            return _permuted(tensor, by_value)
         case "in_proj_a.weight" | "in_proj_b.weight" | "dt_bias":
-            return _in_order(tensor, by_head)
+            return _permuted(tensor, by_head)
         case "A_log":
             with np.errstate(all="ignore"):
-                return np.log(-np.asarray(_in_order(tensor, by_head)))
+                return np.log(-np.asarray(_permuted(tensor, by_head)))
         case "out_proj.weight" if tensor.shape[1:] == by_value.shape:
             return Matrix(tensor.shape, lambda numbers: tensor.rows(numbers)[:, by_value])
     return tensor
@@ -231,10 +231,8 @@ def _fused(gate: Any, up: Any) -> Stack:
     def expert(number: int) -> Matrix:
         def rows(numbers: Array) -> Array:
             found, is_up = np.empty((len(numbers), hidden), np.float32), numbers >= inner
-            found[~is_up], found[is_up] = (
-                gate[number][numbers[~is_up]],
-                up[number][numbers[is_up] - inner],
-            )
+            found[~is_up] = gate[number][numbers[~is_up]]
+            found[is_up] = up[number][numbers[is_up] - inner]
             return found
 
         return Matrix((2 * inner, hidden), rows)
@@ -243,7 +241,7 @@ def _fused(gate: Any, up: Any) -> Stack:
 
 
 def _fused_gpt_oss(gate: Any, up: Any) -> Stack | Array:
-    """Its gates and ups take turns, and its matrices have their inputs first."""
+    """gpt-oss interleaves its gate and up rows, and stores its matrices transposed."""
     if not isinstance(gate, Stack):  # the biases
         return np.stack([gate[:], up[:]], axis=-1).reshape(len(gate), -1)
     both = _fused(gate, up)

@@ -38,7 +38,7 @@ class _ByteLevel(NamedTuple):
     splits: tuple[str, ...]  # the patterns of the pieces that no merge crosses, applied in turn
     ignores_merges: bool = False  # of a piece that is itself a token
     adds_bos: bool = False  # unless the file says
-    composes: bool = False  # by NFC
+    uses_nfc: bool = False  # by NFC
 
 
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
@@ -51,9 +51,9 @@ _BYTE_LEVEL = {
     ),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _ByteLevel((_by_letters(_DIGITS),))),
     **dict.fromkeys(
-        ("qwen2", "deepseek-r1-qwen"), _ByteLevel((_by_letters(_DIGIT),), composes=True)
+        ("qwen2", "deepseek-r1-qwen"), _ByteLevel((_by_letters(_DIGIT),), uses_nfc=True)
     ),
-    "qwen35": _ByteLevel((_by_letters(_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    "qwen35": _ByteLevel((_by_letters(_DIGIT, r"\p{L}\p{M}"),), uses_nfc=True),
     "tekken": _ByteLevel((_by_case(_DIGIT),), True, True),
     "gpt-4o": _ByteLevel((_by_case(_DIGITS, f"{_SUFFIX}?"),)),
 }
@@ -101,7 +101,7 @@ class Vocabulary:
         if get("eos_token_id", int, None) is not None and self.id("eos") is None:
             raise ValueError("its eos_token_id is past its vocabulary")
         if self._byte_level and get("normalizer.nfc", bool, False):
-            self._byte_level = self._byte_level._replace(composes=True)
+            self._byte_level = self._byte_level._replace(uses_nfc=True)
         self._suppressed = get("suppress_tokens", list[int], [])
         self._keys.check_all_read(
             lambda key: key in ("pre", *_READ_LATER) or bool(_HARMLESS.fullmatch(key))
@@ -171,10 +171,10 @@ class Vocabulary:
                     for text in texts
                 ]
             )
-        tokenizer.post_processor = self._frame()
+        tokenizer.post_processor = self._post_processor()
         return tokenizer.to_str()
 
-    def _frame(self) -> processors.TemplateProcessing:
+    def _post_processor(self) -> processors.TemplateProcessing:
         adds_bos = self._byte_level.adds_bos if self._byte_level else True
         parts, special = ["$A"], []
         for name, default, place in (("bos", adds_bos, 0), ("eos", False, 2)):
@@ -192,7 +192,7 @@ class Vocabulary:
     def _byte_level_tokenizer(self, kind: _ByteLevel) -> Tokenizer:
         vocab = {token: id for id, token in enumerate(self.tokens)}
         tokenizer = Tokenizer(BPE(vocab, self._merges(), ignore_merges=kind.ignores_merges))
-        if kind.composes:
+        if kind.uses_nfc:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.splits]
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -214,10 +214,8 @@ class Vocabulary:
             steps.insert(0, normalizers.Prepend(SPACE))
             undo.append(decoders.Strip(" ", 1, 0))
         tokenizer = Tokenizer(model)
-        tokenizer.normalizer, tokenizer.decoder = (
-            normalizers.Sequence(steps),
-            decoders.Sequence(undo),
-        )
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.decoder = decoders.Sequence(undo)
         return tokenizer
 
     def _implied_merges(self, vocab: dict[str, int]) -> list[tuple[str, str]]:

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rbln_cli import lfs
 from rbln_cli.artifact.lora import CONFIG, WEIGHTS, Lora, Update
-from rbln_cli.artifact.tensors import Array, is_float, open_tensors, read_metadata, to_float32
+from rbln_cli.artifact.tensors import Array, is_float, read_metadata, to_float32
 from rbln_cli.checkpoint import peft
+from rbln_cli.checkpoint.files import read_tensors
 from rbln_cli.checkpoint.pipeline.lora_names import LayerNames, split_name
 from rbln_cli.errors import RecipeError, listing, suggest
 from rbln_cli.hub import client as hub
@@ -113,9 +112,9 @@ def read_lora(
         except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
             raise refuse(f"has a bad rank, alpha or pattern for {layer}: {error}") from None
         down, up = down.reshape(len(down), -1), up.reshape(len(up), -1)
-        if not all(np.isfinite(each).all() for each in (to_float32(down), to_float32(up), scale)):
-            raise refuse(f"holds NaN or infinity for {layer}; train or download it again")
         updates[layer] = Update(down, up, scale * factor)
+        if not updates[layer].is_finite:
+            raise refuse(f"holds NaN or infinity for {layer}; train or download it again")
     return Lora(updates, name, notes=notes)
 
 
@@ -123,11 +122,8 @@ def _open(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors, and any of PEFT's settings, whose keys may start with a role."""
     _, *config = peft.lora_files(path)
     lfs.refuse_pointers([path], RecipeError)
-    try:
-        tensors = open_tensors(path)
-        metadata = read_metadata(path) if path.suffix == ".safetensors" else {}
-    except (OSError, ValueError) as error:
-        raise RecipeError(f"cannot read {path}: {error}; save or download it again") from None
+    tensors = read_tensors(path)
+    metadata = read_metadata(path) if path.suffix == ".safetensors" else {}
     if config:
         return tensors, read_json(config[0], 1 << 24, RecipeError)
     stored = metadata.get(_METADATA_KEY, "{}")

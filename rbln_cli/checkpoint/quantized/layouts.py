@@ -24,7 +24,7 @@ class Layout:
     zero_offset: int = 0  # the first GPTQ format stores each zero point less one
     rounds_activations: bool = False
     needs_zero_points: bool = False  # every matrix must then have them
-    needs_order: bool = False  # and here its g_idx
+    needs_order: bool = False  # every matrix must then have a g_idx (desc_act)
 
 
 class _Unknown(Exception):
@@ -32,20 +32,22 @@ class _Unknown(Exception):
 
 
 def declares_quantization(files: TextFiles) -> bool:
-    """In any of the places that `find_layout` reads, whether or not we know the layout."""
+    """Whether or not we know the layout."""
+    return bool(_stated_settings(files)) or files.has(MODELOPT_FILE) or files.has(GPTQ_FILE)
+
+
+def _stated_settings(files: TextFiles) -> Any:
+    """Those in config.json, or None."""
     config = files.json("config.json")
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
     keys = ("quantization_config", "compression_config")
-    is_stated = any(part.get(key) for part in parts for key in keys)
-    return is_stated or files.has(MODELOPT_FILE) or files.has(GPTQ_FILE)
+    return next((part[key] for part in parts for key in keys if part.get(key)), None)
 
 
 def find_layout(files: TextFiles, name: str) -> Layout | None:
     """None if the checkpoint is not quantized, or is gpt-oss, whose experts.py reads its own."""
-    config = files.json("config.json")
-    settings = config.get("quantization_config") or config.get("compression_config")
+    settings = _stated_settings(files)
     try:
-        settings = settings or (config.get("text_config") or {}).get("quantization_config")
         if files.has(MODELOPT_FILE):
             settings = {
                 **files.json(MODELOPT_FILE).get("quantization", {}),
@@ -56,7 +58,7 @@ def find_layout(files: TextFiles, name: str) -> Layout | None:
         if not settings:
             return None
         method = str(settings.get("quant_method")).lower()
-        if (method, config.get("model_type")) == ("mxfp4", "gpt_oss"):
+        if (method, files.json("config.json").get("model_type")) == ("mxfp4", "gpt_oss"):
             return None
         if method not in _READERS:
             raise _Unknown(

@@ -112,10 +112,8 @@ def _scaled(tensors: Tensors, name: str, layout: Layout) -> Matrix | Stack:
     """A byte for each weight: FP8 or int8. Despite its name, a scale_inv multiplies too."""
     codes = tensors[name]
     scales = tensors.pop(f"{name}_scale_inv" if f"{name}_scale_inv" in tensors else f"{name}_scale")
-    stored_zeros, groups = (
-        tensors.pop(f"{name}_zero_point", None),
-        _groups(tensors, f"{name}_g_idx"),
-    )
+    stored_zeros = tensors.pop(f"{name}_zero_point", None)
+    groups = _groups(tensors, f"{name}_g_idx")
     if scales.dtype == np.uint8:
         raise ValueError("its scales are powers of two")
 

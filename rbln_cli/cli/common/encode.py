@@ -48,13 +48,13 @@ def run_encoder(
             if json or task.display is None:
                 print_json(as_json(result))
             else:
-                _print(task.display(result, names))
+                _print(task.display(result, names), output is not None and not out.isatty())
 
 
-def _print(display: Display) -> None:
+def _print(display: Display, is_file: bool) -> None:
     if display.text is None:
         print_table(display.rows, display.header, right=display.numeric_columns)
     else:
-        print(escape_controls(display.text))
+        print(display.text if is_file else escape_controls(display.text))
     if display.note:
         print_note(display.note)

@@ -79,9 +79,7 @@ Adapter = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(
-        metavar="N", help="cpu: by default, the usable physical cores of one socket."
-    ),
+    typer.Option(metavar="N", help="cpu: by default, the usable physical cores of one socket."),
 ]
 Device = Annotated[
     str | None,

@@ -11,7 +11,7 @@ from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.hub import client as hub
 from rbln_cli.outfile import check_not_input
-from rbln_cli.prompt.images.loading import images_in
+from rbln_cli.prompt.folders import images_in
 from rbln_cli.textfile import user_path
 
 # What PEFT and a tokenizer save. Other files in an adapter's folder may well be earlier results.

@@ -62,7 +62,8 @@ class Repl:
         self, chat: Chat, images: list[LoadedImage], files: Sequence[Attachment] = ()
     ) -> None:
         chat.model.prompts.check_images(images)
-        self.chat, chat.splits_reasoning = chat, True
+        self.chat = chat
+        chat.splits_reasoning = True
         self.results: list[str] = []  # of the last reply's calls, until each has one
         self.images, self.files = images, files  # both go with the next message
         self.last: reply.Completion | None = None

@@ -6,7 +6,7 @@ from itertools import islice
 from urllib.parse import unquote
 
 from rbln_cli.errors import RequestError
-from rbln_cli.prompt.images.loading import IMAGE_SUFFIXES
+from rbln_cli.prompt.folders import IMAGE_SUFFIXES
 from rbln_cli.textfile import PATH_BYTES, user_path
 
 MAX_MENTIONS, MAX_WORDS = 20, 12  # that are tried: a pasted listing may hold thousands

@@ -19,15 +19,15 @@ class Call(NamedTuple):
 
 
 # Gives the first whole call in a text, if there is one yet.
-Reader = Callable[[str, ReplyFormat], Call | None]
+CallParser = Callable[[str, ReplyFormat], Call | None]
 
 
 class Syntax(NamedTuple):
     opener: str
-    read: Reader
+    read: CallParser
 
 
-def _json_after(head: str) -> Reader:
+def _json_after(head: str) -> CallParser:
     """For arguments in JSON. `head` matches from the tool's name up to them."""
 
     def read(text: str, format: ReplyFormat) -> Call | None:

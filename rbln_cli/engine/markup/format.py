@@ -38,6 +38,7 @@ class ReplyFormat(Struct, frozen=True, kw_only=True):
     thinking: tuple[str, str] | None
     syntax: str | None  # of calls
     state: State = "start"  # where the prompt leaves off
+    continues: bool = False  # whether that is inside a message, which the reply goes on with
     tools: dict[str, Schema] = {}  # each one's parameters
     tool_choice: Literal["auto", "none", "required"] = "auto"
     parallel: bool = True

@@ -25,8 +25,8 @@ def reply_grammar(format: ReplyFormat, schema: Schema | None, options: Mapping[s
     if format.tool_choice != "required":
         answers.append(f"{lark.terminal(SPACE)}? {value}" if value else _text(lark, format))
     if format.tools and format.tool_choice != "none":
-        may_speak = format.tool_choice == "auto" and value is None
-        answers.append(_calls(lark, format, ANY_TEXT if may_speak else SPACE))
+        allows_text = format.tool_choice == "auto" and value is None
+        answers.append(_calls(lark, format, ANY_TEXT if allows_text else SPACE))
     return lark.source(f"{_thinking(lark, format)} {either(answers)}")
 
 

@@ -113,7 +113,7 @@ def members(
     if not items:
         return repeated(f"({other})", separator) if other else '""'
     if len(items) > MAX_UNORDERED:
-        return _in_order(lark, items, separator)
+        return _in_order(lark, items, separator, other)
     ranked = [lark.rule(item) for item, _ in sorted(items, key=lambda item: not item[1])]
     required, rest = sum(is_required for _, is_required in items), lark.declare("::_")
     later = [f'"" %if is_ones([0:{required}])' if required else '""']
@@ -128,8 +128,13 @@ def members(
     return lark.rule(" | ".join(first))
 
 
-def _in_order(lark: Lark, items: Sequence[tuple[str, bool]], separator: str) -> str:
+def _in_order(
+    lark: Lark, items: Sequence[tuple[str, bool]], separator: str, other: str | None
+) -> str:
     first = rest = '""'  # the items from here on: if none came before, and if one did
+    if other:
+        first = lark.rule(repeated(f"({other})", separator))
+        rest = lark.rule(f"({separator} ({other}))*")
     for item, is_required in reversed(items):
         taken = f"{item} {rest}"
         first = lark.rule(taken if is_required else f"{taken} | {first}")

@@ -24,8 +24,8 @@ class ReplyParser:
         self._format, self._state = format, format.state
         self._syntax = SYNTAXES[format.syntax] if format.syntax and format.tools else None
         self._text = ""  # that has come, and has not been given out
-        self._is_at_start = format.state != "content"  # of the thinking or of the content
-        self._spoken: set[State] = set()
+        self._is_at_start = not format.continues  # of the thinking or of the content
+        self._states_with_text: set[State] = set()
 
     def push(self, text: str, is_last: bool = False) -> list[Part]:
         self._text += text
@@ -91,7 +91,9 @@ class ReplyParser:
         if self._is_at_start:
             self._text = self._text.lstrip()
             self._is_at_start = not self._text
-            if self._text and state in self._spoken:  # Harmony may have a second such message
+            if (
+                self._text and state in self._states_with_text
+            ):  # Harmony may have a second such message
                 self._text = f"\n\n{self._text}"
         if marker and marker in self._text:
             text = self._text[: self._text.index(marker)]
@@ -101,7 +103,7 @@ class ReplyParser:
             text = self._text if is_last else _before_any_start(self._text, marker).rstrip()
             self._text = self._text[len(text) :]
         if text:
-            self._spoken.add(state)
+            self._states_with_text.add(state)
             yield Reasoning(text) if state == "reasoning" else text
 
     def _calls(self) -> Iterator[Call]:

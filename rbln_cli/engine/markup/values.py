@@ -57,6 +57,22 @@ class _Values:
 
 def _whole(pattern: str) -> str:
     """A schema's pattern may match anywhere, and a grammar's must match the whole text."""
+    return f"(?:{'|'.join(map(_whole_branch, _branches(pattern)))})"
+
+
+def _branches(pattern: str) -> list[str]:
+    """Splits it at each | that is outside any group, since each branch has its own anchors."""
+    branches, depth = [""], 0
+    for atom in re.findall(r"\\.|\[(?:\\.|[^]])*]|.", pattern, re.DOTALL):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and depth == 0:
+            branches.append("")
+        else:
+            branches[-1] += atom
+    return branches
+
+
+def _whole_branch(pattern: str) -> str:
     is_anchored = pattern.endswith("$") and not pattern.endswith(r"\$")
     before, after = "" if pattern.startswith("^") else "(?s:.*)", "" if is_anchored else "(?s:.*)"
     inner = (pattern[:-1] if is_anchored else pattern).removeprefix("^")

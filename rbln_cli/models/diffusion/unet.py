@@ -132,7 +132,8 @@ class UNet(nn.Module):
 
     def _up_blocks(self, skip_widths: list[int]) -> list[Block]:
         blocks, width = [], skip_widths[-1]
-        for level, kind in reversed(list(enumerate(reversed(self.config.up_block_types)))):
+        for index, kind in enumerate(self.config.up_block_types):
+            level = len(self.config.up_block_types) - 1 - index
             block = Block()
             for _ in range(self.config.by_level("layers_per_block")[level] + 1):
                 width = self._add_layer(block, level, width + skip_widths.pop(), "Attn" in kind)

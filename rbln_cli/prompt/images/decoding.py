@@ -13,10 +13,10 @@ from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images import color, sources
-from rbln_cli.prompt.images.loading import refuse_other_media
+from rbln_cli.prompt.images.sources import refuse_other_media
 from rbln_cli.prompt.pages import Ranges, page_numbers
 
-MAX_PIXELS, MAX_PAGES = 170_000_000, 128
+MAX_PIXELS, MAX_TIFF_PAGES = 170_000_000, 128
 # Pillow knows more, some of which it reads by running another program.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO")
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -37,7 +37,7 @@ def decode_pages(
         image = _open(content, name)
         page_pixels = _page_pixels(image, name)
         frames = _chosen_frames(image, list(page_pixels), ranges, name)
-        _check_pixels([page_pixels[frame] for frame in frames.values()], name, max_pixels)
+        check_pixels([page_pixels[frame] for frame in frames.values()], name, max_pixels)
         pages = {}
         for number, frame in frames.items():
             if image.format == "TIFF":
@@ -58,7 +58,7 @@ def _chosen_frames(
 def from_memory(image: object, max_pixels: int) -> Image.Image:
     if not isinstance(image, Image.Image):
         image = Image.fromarray(sources.array_to_pixels(np.asarray(image)))
-    _check_pixels([image.width * image.height], "the image", max_pixels)
+    check_pixels([image.width * image.height], "the image", max_pixels)
     with _as_request_errors("the image"):
         return _as_displayed(image, "the image")
 
@@ -78,8 +78,8 @@ def _page_pixels(image: Image.Image, name: str) -> dict[int, int]:
     for number, frame in enumerate(ImageSequence.Iterator(image)):
         if not frame.tag_v2.get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:  # type: ignore[attr-defined]
             pages[number] = frame.width * frame.height
-        if len(pages) > MAX_PAGES or number > 4 * MAX_PAGES:
-            raise RequestError(f"{name} is past the limit of {MAX_PAGES} pages; split it")
+        if len(pages) > MAX_TIFF_PAGES or number > 4 * MAX_TIFF_PAGES:
+            raise RequestError(f"{name} is past the limit of {MAX_TIFF_PAGES} pages; split it")
     return pages or whole
 
 
@@ -134,13 +134,13 @@ def _as_displayed(image: Image.Image, name: str) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     if stretch != 1:
         width, height = image.width * max(stretch, 1), image.height / min(stretch, 1)
-        _check_pixels([round(width * height)], name, MAX_PIXELS)
+        check_pixels([round(width * height)], name, MAX_PIXELS)
         image = image.resize((round(width), round(height)), Image.Resampling.BICUBIC)
     image.info = {}  # or a copy that is saved would have its profile and orientation applied again
     return image
 
 
-def _check_pixels(pages: list[int], name: str, max_pixels: int) -> None:
+def check_pixels(pages: list[int], name: str, max_pixels: int) -> None:
     if max(pages) > MAX_PIXELS:
         raise _too_large(name)
     if sum(pages) > max_pixels:

@@ -5,8 +5,7 @@ A PDF or a TIFF is an image for each of its pages. An animation is its first fra
 
 import io
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt import pdf
+from rbln_cli.prompt.images import sources
 from rbln_cli.prompt.pages import Pages, Ranges, page_numbers
 from rbln_cli.textfile import user_path
 
@@ -23,10 +23,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_IMAGES, MAX_REQUEST_PIXELS = 128, 2_000_000_000
-# How a folder's images are told from its other files.
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".webp"}
-IMAGE_SUFFIXES |= {".tif", ".tiff", ".avif", ".jp2", ".heic", ".heif"}
-PAGED_SUFFIXES = {".pdf", ".tif", ".tiff"}
 MAX_LOADED_PAGES = 128  # of one file, at a time
 
 
@@ -49,21 +45,6 @@ ImageInput: TypeAlias = (
 )
 
 
-def other_medium(medium: str, what: str) -> str:
-    """The error for video or audio."""
-    instead = "some of its frames as images" if medium == "video" else "a transcript"
-    return f"{medium} is not supported, so {what} cannot be used; give {instead}"
-
-
-def refuse_other_media(name: str) -> None:
-    """For a file that turned out to be neither an image nor text, going by its name."""
-    import mimetypes
-
-    medium = (mimetypes.guess_type(name)[0] or "").partition("/")[0]
-    if medium in ("video", "audio"):
-        raise RequestError(other_medium(medium, name)) from None
-
-
 def load_pages(
     source: ImageInput, max_pixels: int = MAX_REQUEST_PIXELS, takes_pdfs: bool = True
 ) -> list[LoadedImage]:
@@ -75,7 +56,9 @@ def load_pages(
     if isinstance(source, LoadedImage):
         return [source]
     if not isinstance(source, str | os.PathLike | bytes):
-        return [LoadedImage(decoding.from_memory(source, max_pixels), "picture")]  # a name in JSON
+        return [
+            LoadedImage(decoding.from_memory(source, max_pixels), "picture")
+        ]  # it shows in JSON
     content, name = _read(source)
     if isinstance(content, Path) or pdf.is_pdf(content):
         if not takes_pdfs:
@@ -85,6 +68,8 @@ def load_pages(
             raise RequestError(
                 f"{name} is past the limit of {MAX_LOADED_PAGES} pages at once; choose some --pages"
             )
+        if len(numbers) * pdf.MAX_SIDE**2 > max_pixels:
+            decoding.check_pixels(pdf.page_pixels(content, name, numbers), name, max_pixels)
         images, encoded = pdf.render(content, name, numbers), None
     else:
         count, chosen = decoding.decode_pages(content, name, max_pixels, ranges)
@@ -97,8 +82,6 @@ def load_pages(
 
 def _read(source: str | os.PathLike[str] | bytes) -> tuple[bytes | Path, str]:
     """Its content and its name. A PDF on disk stays there, since a page needs little of it."""
-    from rbln_cli.prompt.images import sources
-
     if is_file(source):
         with suppress(OSError), (path := user_path(str(source))).open("rb") as file:
             if pdf.is_pdf(file.read(pdf.HEAD_BYTES)):
@@ -135,25 +118,6 @@ def is_path(source: ImageInput) -> bool:
 def is_file(source: ImageInput) -> bool:
     """Whether it can be read twice, as a pipe cannot."""
     return is_path(source) and os.path.isfile(user_path(str(source)))  # noqa: PTH113
-
-
-def pages_in(folder: Path) -> list[Path]:
-    """Its images, or else its PDFs: images beside a PDF are most likely its own pages."""
-    found = images_in(folder)
-    return [path for path in found if path.suffix.lower() != ".pdf"] or found
-
-
-def images_in(folder: Path) -> list[Path]:
-    return files_in(folder, IMAGE_SUFFIXES | PAGED_SUFFIXES)
-
-
-def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """In the order of their names, with page 2 before page 10."""
-
-    def order(path: Path) -> list[str]:
-        return [p.zfill(20) if p.isdecimal() else p for p in re.split(r"(\d+)", path.name)]
-
-    return sorted((p for p in folder.glob("[!.]*") if p.suffix.lower() in suffixes), key=order)
 
 
 def load_image(source: ImageInput) -> LoadedImage:

@@ -13,7 +13,7 @@ from rbln_cli.textfile import user_path
 
 MAX_FILE_BYTES = 1 << 30
 _SLICE_CHARACTERS = 1 << 18
-_NOT_BASE64 = re.compile("[^A-Za-z0-9+/=]+")  # such as line breaks
+_NOT_BASE64 = re.compile("[^A-Za-z0-9+/=_-]+")  # such as line breaks
 
 
 def read_bytes(source: str | os.PathLike[str] | bytes) -> tuple[bytes, str]:
@@ -26,7 +26,8 @@ def read_bytes(source: str | os.PathLike[str] | bytes) -> tuple[bytes, str]:
 
 
 def _decode_data_url(url: str) -> bytes:
-    """Decodes in slices, since decoding holds the GIL, which other requests need."""
+    """Decodes in slices, since decoding holds the GIL, which other requests need. Python's
+    decoder for the URL-safe alphabet takes the standard one too."""
     if (start := url.find(";base64,", 0, _SLICE_CHARACTERS)) < 0:
         raise RequestError("an image's data: URL must start like data:image/png;base64,")
     pieces, rest = [], ""
@@ -34,9 +35,9 @@ def _decode_data_url(url: str) -> bytes:
         for at in range(start + len(";base64,"), len(url), _SLICE_CHARACTERS):
             digits = rest + _NOT_BASE64.sub("", url[at : at + _SLICE_CHARACTERS])
             whole = len(digits) - len(digits) % 4
-            pieces.append(base64.b64decode(digits[:whole]))
+            pieces.append(base64.urlsafe_b64decode(digits[:whole]))
             rest = digits[whole:]
-        return b"".join([*pieces, base64.b64decode(rest) if rest.strip("=") else b""])
+        return b"".join([*pieces, base64.urlsafe_b64decode(rest) if rest.strip("=") else b""])
     except ValueError as error:
         raise RequestError(f"an image's data: URL is not base64: {error}") from None
 
@@ -73,3 +74,18 @@ def array_to_pixels(array: NDArray[Any]) -> NDArray[np.uint8]:
         f"an array of {array.dtype} {list(array.shape)} is not an image; give [height, width, 3] "
         "with values from 0 to 255, or floats from 0 to 1"
     )
+
+
+def other_medium(medium: str, what: str) -> str:
+    """The error for video or audio."""
+    instead = "some of its frames as images" if medium == "video" else "a transcript"
+    return f"{medium} is not supported, so {what} cannot be used; give {instead}"
+
+
+def refuse_other_media(name: str) -> None:
+    """For a file that turned out to be neither an image nor text, going by its name."""
+    import mimetypes
+
+    medium = (mimetypes.guess_type(name)[0] or "").partition("/")[0]
+    if medium in ("video", "audio"):
+        raise RequestError(other_medium(medium, name)) from None

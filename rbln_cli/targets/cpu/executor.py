@@ -9,31 +9,22 @@ import numpy as np
 
 from rbln_cli import platform
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.artifact.manifest import WEIGHTS, Cache, Manifest
 from rbln_cli.artifact.memory import (
-    CACHE_TILE,
-    ELEMENT_BYTES,
     PoolShape,
     plan_memory,
-    pool_of,
-    source_block_size,
 )
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.artifact.tensors import Array
-from rbln_cli.engine.executor import OpEvent, Step
+from rbln_cli.engine.executor import OpEvent, Step, extent_counts
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.protocols import BaseRunner
 from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError
-from rbln_cli.graph import EXTENTS
-from rbln_cli.platform import reserve
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.cpu import _native
 from rbln_cli.targets.cpu.adapters import pack_adapter
 from rbln_cli.targets.cpu.isa import choose_isa
-from rbln_cli.targets.cpu.program import Caches, Program
-from rbln_cli.units import round_up
+from rbln_cli.targets.cpu.program import Program, bind_graphs
 
 SLICE_SECONDS = 0.05  # in the extension, before Ctrl-C, a progress bar or a request is served
 MAX_THREADS = 1024
@@ -115,11 +106,9 @@ class CpuExecutor:
     ) -> Generator[float, None, Outputs]:
         (program,) = self.programs[role].values()
         graph = program.graph
-        counts = dict.fromkeys(EXTENTS, 0)
+        counts = extent_counts(graph, inputs)
         for name, values in inputs.items():
             program.inputs[name][: len(values)] = values
-            if extent := graph.values[graph.inputs[name]].extent:
-                counts[extent] = len(values)
         adapters = [[self._adapter(lora)] * max(1, n) for n in counts.values()] if lora else []
         yield from self._run_ops(role, program, _native.Step([*counts.values()], (), (), adapters))
         outputs = {}
@@ -158,59 +147,3 @@ class CpuExecutor:
         except ValueError as error:
             path = self._artifact.manifest.modules[role].path(f"{graph.name}.json")
             raise self._artifact.damaged(path, error) from None
-
-
-def bind_graphs(
-    artifact: Artifact, pools: list[PoolShape]
-) -> tuple[dict[str, dict[str, Program]], Caches]:
-    """The programs by role and graph name, and their KV caches. Binding checks every operand."""
-    caches = _reserve_caches(artifact.manifest, pools)
-    programs: dict[str, dict[str, Program]] = {}
-    for role, module in artifact.manifest.modules.items():
-        graphs = checked_graphs(artifact, role)
-        tensors = artifact.weights(module)
-        for op in next(iter(graphs.values())).ops:
-            if op.kind == "lookup":
-                for table in filter(tensors.__contains__, op.tensors.values()):
-                    platform.expect_random_reads(
-                        artifact.read(module.path(WEIGHTS)), tensors[table]
-                    )
-        arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
-        module_caches = caches if role == "decoder" else []
-        programs[role] = {}
-        for name, graph in graphs.items():
-            try:
-                programs[role][name] = Program(graph, tensors, arena, module_caches)
-            except ValueError as error:
-                raise artifact.damaged(module.path(f"{name}.json"), error) from None
-    return programs, caches
-
-
-def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
-    decoder, text = manifest.decoder, manifest.text
-    if decoder is None:
-        return []
-
-    def kv_cache(cache: Cache, num_blocks: int, block_size: int) -> dict[str, Any]:
-        slots = round_up(num_blocks * block_size, CACHE_TILE)
-        column_bytes = slots * cache.heads * ELEMENT_BYTES[decoder.cache_format]
-        return {
-            "num_blocks": num_blocks,
-            "block_size": block_size,
-            # Only cuda has a bfloat16 cache, and it binds here just to check, so float16 will do.
-            "cache_format": decoder.cache_format.removeprefix("b"),
-            "keys": reserve(column_bytes * cache.head_dim),
-            "values": reserve(column_bytes * round_up(cache.head_dim, CACHE_TILE)),
-        }
-
-    def operands(cache: Cache) -> dict[str, Any]:
-        if cache.kind == "cross":
-            return kv_cache(cache, text.batch_size, source_block_size(text)) if text else {}
-        pool = pool_of(cache, pools)
-        count, size = pools[pool].num_blocks, cache.heads * cache.head_dim
-        if cache.kind == "paged":
-            return kv_cache(cache, count, decoder.kvcache_block_size) | {"pool": pool}
-        states = reserve(4 * count * size)
-        return {"pool": pool, "num_blocks": count, "state_size": size, "states": states}
-
-    return [operands(cache) for cache in decoder.caches]

@@ -1,4 +1,4 @@
-"""Binds a graph to memory. The extension checks every operand, and raises ValueError."""
+"""Binds graphs to memory. The extension checks every operand, and raises ValueError."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rbln_cli import platform
+from rbln_cli.artifact.manifest import WEIGHTS, Cache, Manifest
+from rbln_cli.artifact.memory import (
+    CACHE_TILE,
+    ELEMENT_BYTES,
+    PoolShape,
+    pool_of,
+    source_block_size,
+)
+from rbln_cli.artifact.reader import Artifact
+from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import EXTENTS, Graph, Value
 from rbln_cli.graph.operands import CACHE_KINDS
+from rbln_cli.platform import reserve
 from rbln_cli.targets.cpu import _native
+from rbln_cli.units import round_up
 
 # For each of the manifest's caches, the operands that give it to an op.
 Caches = Sequence[dict[str, Any]]
@@ -51,3 +64,59 @@ def _native_value(value: Value) -> _native.Value:
 def _view(arena: NDArray[np.uint8], value: Value) -> Array:
     strides = (4 * value.stride, 4)
     return np.ndarray((value.rows, value.width), value.dtype, arena, value.offset_bytes, strides)
+
+
+def bind_graphs(
+    artifact: Artifact, pools: list[PoolShape]
+) -> tuple[dict[str, dict[str, Program]], Caches]:
+    """The programs by role and graph name, and their KV caches. Binding checks every operand."""
+    caches = _reserve_caches(artifact.manifest, pools)
+    programs: dict[str, dict[str, Program]] = {}
+    for role, module in artifact.manifest.modules.items():
+        graphs = checked_graphs(artifact, role)
+        tensors = artifact.weights(module)
+        for op in next(iter(graphs.values())).ops:
+            if op.kind == "lookup":
+                for table in filter(tensors.__contains__, op.tensors.values()):
+                    platform.expect_random_reads(
+                        artifact.read(module.path(WEIGHTS)), tensors[table]
+                    )
+        arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
+        module_caches = caches if role == "decoder" else []
+        programs[role] = {}
+        for name, graph in graphs.items():
+            try:
+                programs[role][name] = Program(graph, tensors, arena, module_caches)
+            except ValueError as error:
+                raise artifact.damaged(module.path(f"{name}.json"), error) from None
+    return programs, caches
+
+
+def _reserve_caches(manifest: Manifest, pools: list[PoolShape]) -> Caches:
+    decoder, text = manifest.decoder, manifest.text
+    if decoder is None:
+        return []
+
+    def kv_cache(cache: Cache, num_blocks: int, block_size: int) -> dict[str, Any]:
+        slots = round_up(num_blocks * block_size, CACHE_TILE)
+        column_bytes = slots * cache.heads * ELEMENT_BYTES[decoder.cache_format]
+        return {
+            "num_blocks": num_blocks,
+            "block_size": block_size,
+            # Only cuda has a bfloat16 cache, and it binds here just to check, so float16 will do.
+            "cache_format": decoder.cache_format.replace("bfloat16", "float16"),
+            "keys": reserve(column_bytes * cache.head_dim),
+            "values": reserve(column_bytes * round_up(cache.head_dim, CACHE_TILE)),
+        }
+
+    def operands(cache: Cache) -> dict[str, Any]:
+        if cache.kind == "cross":
+            return kv_cache(cache, text.batch_size, source_block_size(text)) if text else {}
+        pool = pool_of(cache, pools)
+        count, size = pools[pool].num_blocks, cache.heads * cache.head_dim
+        if cache.kind == "paged":
+            return kv_cache(cache, count, decoder.kvcache_block_size) | {"pool": pool}
+        states = reserve(4 * count * size)
+        return {"pool": pool, "num_blocks": count, "state_size": size, "states": states}
+
+    return [operands(cache) for cache in decoder.caches]

@@ -14,14 +14,14 @@ from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.memory import PoolShape, plan_memory
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
-from rbln_cli.engine.executor import OpEvent, Step
+from rbln_cli.engine.executor import OpEvent, Step, extent_counts
 from rbln_cli.engine.job import Outputs
 from rbln_cli.engine.protocols import BaseRunner
 from rbln_cli.engine.runners import make_runner
 from rbln_cli.errors import RblnError, RequestError
 from rbln_cli.graph import EXTENTS, Graph, Op
 from rbln_cli.targets import RuntimeOptions
-from rbln_cli.targets.cpu.executor import bind_graphs
+from rbln_cli.targets.cpu.program import bind_graphs
 from rbln_cli.targets.cuda import devices
 from rbln_cli.targets.cuda.adapters import AdapterSet
 from rbln_cli.targets.cuda.caches import allocate_caches
@@ -125,12 +125,10 @@ class TorchExecutor:
     ) -> Generator[float, None, Outputs]:
         (program,) = self.programs[role].values()
         graph = program.graph
-        counts = dict.fromkeys(EXTENTS, 0)
+        counts = extent_counts(graph, inputs)
         with self._on_device(role):
             for name, values in inputs.items():
                 program.upload(name, values)
-                if extent := graph.values[graph.inputs[name]].extent:
-                    counts[extent] = len(values)
             adapters = self._adapters_for([lora])
             adapter_id = torch.tensor([[self._adapters.id_of(lora)]], device=self.device)
             context = Context(counts, adapters, dict.fromkeys((*EXTENTS, None), adapter_id))

@@ -17,7 +17,7 @@ from rbln_cli.targets.cuda.operands import (
     Segments,
 )
 from rbln_cli.targets.cuda.torch_backend import TorchBackend
-from rbln_cli.units import ceil_div
+from rbln_cli.units import ceil_div, ceil_pow2
 
 MAX_GEMV_ROWS = 2  # past these, reading the weights again for each row costs more than a GEMM tile
 GEMV_COLUMNS = 8
@@ -25,9 +25,7 @@ GEMV_GROUPS = 8
 GEMM_COLUMNS = 64
 TARGET_PROGRAMS = 128  # about one for each multiprocessor of a large GPU
 MAX_KV_SPLITS = 32
-STATE_COLUMNS = (
-    32  # with keys of 128, a program of four warps holds 32 of a state's numbers a thread
-)
+STATE_COLUMNS = 32  # with keys of 128 and four warps, each thread holds 32 numbers of a state
 MAX_NORM_SIZE = 1 << 14  # that fits in a program's registers
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -35,10 +33,6 @@ _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16:
 def _strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """The two arguments by which a kernel takes rows: a pointer, and the row stride."""
     return tensor, 0 if tensor is None else tensor.stride(0)
-
-
-def _ceil_pow2(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 def _rotated(x: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -77,7 +71,7 @@ class TritonBackend(TorchBackend):
             grid = (rows * ceil_div(outputs, GEMV_COLUMNS),)
             linear.gemv[grid](*arguments, GEMV_COLUMNS, GEMV_GROUPS, experts=None, num_warps=4)
         else:
-            block_m = min(128, max(16, _ceil_pow2(rows)))
+            block_m = min(128, max(16, ceil_pow2(rows)))
             grid = (ceil_div(rows, block_m) * ceil_div(outputs, GEMM_COLUMNS),)
             linear.gemm[grid](*arguments, BLOCK_N=GEMM_COLUMNS, BLOCK_M=block_m, num_stages=4)
 
@@ -96,7 +90,7 @@ class TritonBackend(TorchBackend):
         if size > MAX_NORM_SIZE:
             super().norm(x, op, residual, out)
             return
-        block = _ceil_pow2(size)
+        block = ceil_pow2(size)
         rowwise.norm[len(x), x.shape[1] // size](
             *_strided(x), op.weight, op.bias, *_strided(residual), *_strided(out),
             op.eps, op.offset, size, block, num_warps=min(16, max(1, block // 256)),
@@ -105,7 +99,7 @@ class TritonBackend(TorchBackend):
     def rotary(self, x: Tensor, angles: Tensor, head_dim: int, start: int, out: Tensor) -> None:
         rowwise.rotary[len(x), x.shape[1] // head_dim](
             *_strided(x), *_strided(angles), *_strided(out),
-            head_dim, start, angles.shape[1] // 2, _ceil_pow2(head_dim), num_warps=1,
+            head_dim, start, angles.shape[1] // 2, ceil_pow2(head_dim), num_warps=1,
         )  # fmt: skip
 
     def store_kv(self, k: Tensor, v: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -121,14 +115,14 @@ class TritonBackend(TorchBackend):
         kv_heads = k.shape[1] // op.head_dim
         gqa_ratio = q.shape[1] // k.shape[1]
         heads = kv_heads * gqa_ratio
-        block_m = max(16, _ceil_pow2(meta.tile_rows * gqa_ratio))
-        block_d = max(16, _ceil_pow2(op.head_dim))
+        block_m = max(16, ceil_pow2(meta.tile_rows * gqa_ratio))
+        block_d = max(16, ceil_pow2(op.head_dim))
         # The pipeline's stages of keys and values must fit in the shared memory of a small GPU.
         stages = 1 if block_d > 256 else 2
         block_n = min(64, max(16, (1 << 14) // (block_d * max(2, k.element_size()))))
         splits = 1
         if meta.tile_rows == 1:
-            wanted = _ceil_pow2(ceil_div(TARGET_PROGRAMS, len(q) * kv_heads))
+            wanted = ceil_pow2(ceil_div(TARGET_PROGRAMS, len(q) * kv_heads))
             splits = min(MAX_KV_SPLITS, wanted)
         partials = q.new_empty(len(q), heads, splits, block_d + 4) if splits > 1 else None
         attention.attention[len(meta.tiles), kv_heads, splits](
@@ -157,7 +151,7 @@ class TritonBackend(TorchBackend):
         recurrent.gated_delta[len(segments.table), heads, ceil_div(value_dim, STATE_COLUMNS)](
             *_strided(x), decay.contiguous(), beta.contiguous(), segments.table,
             op.states, *_strided(out), key_dim**-0.5,
-            op.key_heads, key_dim, value_dim, state_width, _ceil_pow2(key_dim), STATE_COLUMNS,
+            op.key_heads, key_dim, value_dim, state_width, ceil_pow2(key_dim), STATE_COLUMNS,
         )  # fmt: skip
 
     def max_tile_rows(self, gqa_ratio: int, head_dim: int) -> int:

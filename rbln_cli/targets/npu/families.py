@@ -127,7 +127,7 @@ NPU_FAMILIES = {
     ),
     "PaliGemmaModel": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
     "PaliGemmaForConditionalGeneration": NpuFamily("PaliGemma", host_files=(HOST_TENSORS,)),
-    # Of the encoders' classes, optimum-rbln has only those that follow these.
+    # optimum-rbln lacks these encoder classes, except those that the rows below override.
     **{
         stem + head: NpuFamily(stem + head, task, alternative=USE_CPU)
         for stem in ("Bert", "Roberta", "XLMRoberta", "DistilBert", "MPNet", "ModernBert")

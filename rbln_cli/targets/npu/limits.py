@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rbln_cli.checkpoint.experts import is_mxfp4
-from rbln_cli.compiler.encoder_settings import INPUT_NAMES
+from rbln_cli.compiler.task_keys import INPUT_NAMES
 from rbln_cli.models.config import TextConfig
 from rbln_cli.models.family import ImageEncoder, TorchModel
 from rbln_cli.recipe.schema import Recipe

@@ -110,7 +110,8 @@ def _errors(model: TorchModel, config: vendor.Config, hf_config: Any) -> Iterato
     keeps_one_row = module["logits_to_keep"] == 1
     slides = module["cache_impl"] != "static" and not has_image_phase
     # An encoder needs every row, and a decoder with a sliding window gives only one.
-    if keeps_one_row if model.text else (slides and not keeps_one_row):
+    has_wrong_rows = keeps_one_row if model.text else slides and not keeps_one_row
+    if has_wrong_rows:
         yield f"its prefill does not give the rows that logits_to_keep promises; {_RECOMPILE}"
     if module["use_attention_mask"] and not npu_family(architecture).takes_mask:
         yield f"its prefill's mask is not causal; {_RECOMPILE}"

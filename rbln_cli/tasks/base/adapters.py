@@ -10,7 +10,7 @@ from pathlib import Path
 from rbln_cli import targets
 from rbln_cli.artifact import chat_format, lora
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.checkpoint import peft, peft_base
+from rbln_cli.checkpoint import peft, peft_base, peft_prompts
 from rbln_cli.errors import RblnError, RequestError, suggest
 from rbln_cli.hub import client as hub
 from rbln_cli.progress import Progress
@@ -123,7 +123,7 @@ class Adapters:
         peft_base.check_packed_copies(name, opened.base_copies, artifact)
         is_chat, has_vision = manifest.task == "chat", bool(manifest.vision)
         files = opened.prompt_files
-        adapter = peft_base.with_chat_format(adapter, files, artifact, is_chat, has_vision)
+        adapter = peft_prompts.with_chat_format(adapter, files, artifact, is_chat, has_vision)
         for note in adapter.notes:
             self._progress.note(note)
         return adapter

@@ -8,7 +8,8 @@ from functools import cache
 from os import PathLike
 from typing import Any, Unpack
 
-from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.completion import Completion
+from rbln_cli.engine.reply import Reply
 from rbln_cli.engine.reply_stream import Piece, as_message, calls_of, text_of
 from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.prompt.images.loading import ImageInput, ImageLoader
@@ -105,7 +106,7 @@ class Chat:
         self.messages, self._dropped, self._unanswered = [], 0, []
 
     def save(self, path: str | PathLike[str]) -> None:
-        saved_chat.write(user_path(path), self.settings, self.messages)
+        saved_chat.write(user_path(path), self.settings, _as_records(self.messages))
 
     def load(self, path: str | PathLike[str]) -> None:
         """Replaces the history and the settings, or nothing if the file does not suit the model."""
@@ -152,7 +153,8 @@ class Chat:
         """
         if self.model.manifest.vision and not self.model.prompts.template:
             # Such a model cannot read a history, so each turn is about the latest image alone.
-            images, question = [i for turn in messages for i in turn.images], messages[-1]
+            images = [image for turn in _as_records(messages) for image in turn.images]
+            question = messages[-1]
             alone = Message("user", (*(question.images or images[-1:]), question.text))
             return self.model.prepare(self.request([alone])), 0
         limit = self.model.decoder.max_seq_len
@@ -188,6 +190,11 @@ class Chat:
 def _fields(message: Message | Mapping[str, Any]) -> Mapping[str, Any]:
     """A program may have put dicts of its own among the messages."""
     return {"role": message.role, **message.fields} if isinstance(message, Message) else message
+
+
+def _as_records(messages: list[Message]) -> list[Message]:
+    """A program may have put dicts in a chat's history."""
+    return read_messages(messages, (), ImageLoader()) if messages else []
 
 
 def _role(message: Message) -> object:

@@ -100,7 +100,6 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
 
     def _open(self) -> None:
         super()._open()
-        self._notes: set[str] = set()
         self._check_graphs(self.artifact.all_graphs())
 
     def _check_graphs(self, graphs: Mapping[str, Mapping[str, Graph]]) -> None:
@@ -112,11 +111,6 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         raise NotImplementedError
-
-    def _note_once(self, note: str) -> None:
-        if note not in self._notes:
-            self._notes.add(note)
-            self.progress.note(note)
 
     def _note_control_tokens(
         self, texts: Iterable[str], advice: str = "transformers would read it as that token"

@@ -1,7 +1,6 @@
 """Turns a request into a job for the engine, and steps the engine until the reply is done."""
 
 import time
-import warnings
 from collections import deque
 from collections.abc import (
     AsyncGenerator,
@@ -10,7 +9,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    Sequence,
 )
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -21,15 +19,15 @@ from msgspec import structs
 
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine import generation_config
+from rbln_cli.engine.completion import Completion
 from rbln_cli.engine.grammar import Constraint, GrammarCompiler
 from rbln_cli.engine.job import Floats, ForwardJob, Job
 from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.markup.format import ReplyFormat
 from rbln_cli.engine.protocols import Runner
-from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.reply import Reply
 from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RequestError, suggest
-from rbln_cli.progress import SILENT
 from rbln_cli.prompt.builder import PromptBuilder
 from rbln_cli.prompt.images.loading import ImageLoader
 from rbln_cli.prompt.inputs import Prompt
@@ -43,7 +41,6 @@ from rbln_cli.tasks.base.request import EMPTY_REQUEST, TaskRequest, parse_reques
 from rbln_cli.tasks.base.streams import Stream
 
 LOOKAHEAD = 64  # results that may wait for an earlier, slower request, for each row of the batch
-MAX_NOTES = 64  # different notes about requests; each is given once
 
 
 class TextGenerator(LoadedModel[Runner]):
@@ -61,7 +58,6 @@ class TextGenerator(LoadedModel[Runner]):
         self.rules = GenerationRules.read(stored).with_end_ids(self.prompts.end_id)
         self._deferred: deque[Callable[[], None]] = deque()  # until the next step
         self._adapter_prompts: WeakKeyDictionary[Lora, PromptBuilder] = WeakKeyDictionary()
-        self._notes_given: set[str] = set()
 
     def parse(
         self, fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST
@@ -99,7 +95,8 @@ class TextGenerator(LoadedModel[Runner]):
             rules = rules.with_end_ids(builder.end_id)
         options = template_options(request, self.recipe_generation)
         format, notes = reply_format(builder, request, options, prompt)
-        prompt = replace(prompt, notes=(*prompt.notes, *self._noted(notes)))
+        self._note_once(*notes)
+        prompt = replace(prompt, notes=(*prompt.notes, *notes))
         if format and format.tools and sampling.ignore_eos:
             raise RequestError("a reply ends with its calls, so tools cannot go with ignore_eos")
         constraint = partial(self.constraint, request.json_schema, rules.end_ids, format)
@@ -129,18 +126,8 @@ class TextGenerator(LoadedModel[Runner]):
 
     def prompt_for(self, request: TaskRequest, lora: Lora | None) -> Prompt:
         prompt = build_prompt(self._prompt_builder(lora), request, self.recipe_generation)
-        self._noted(prompt.notes)
+        self._note_once(*prompt.notes)
         return prompt
-
-    def _noted(self, notes: Sequence[str]) -> Sequence[str]:
-        """Tells the user of each note once."""
-        for note in notes:
-            if note not in self._notes_given and len(self._notes_given) < MAX_NOTES:
-                self._notes_given.add(note)
-                self.progress.note(note)
-                if self.progress is SILENT:
-                    warnings.warn(note, stacklevel=3)
-        return notes
 
     def _prompt_builder(self, lora: Lora | None) -> PromptBuilder:
         """An adapter may bring its own chat template."""

@@ -1,6 +1,7 @@
 """What every loaded artifact has, whatever its task."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
@@ -24,6 +25,7 @@ RunnerT = TypeVar("RunnerT", bound=BaseRunner)
 # An item of a batch: a request, the error of one that did not parse, or None while the source has
 # nothing ready, which lets the requests in progress advance.
 BatchItem = TaskRequest | RequestError | None
+MAX_NOTES = 64  # different notes about requests; each is given once
 
 
 class WrongTaskError(RequestError, AttributeError):
@@ -43,6 +45,7 @@ class LoadedModel(Generic[RunnerT]):
         self.artifact, self.manifest, self.progress = artifact, artifact.manifest, progress
         self.task = task_of(artifact)
         self.adapters = Adapters(artifact, progress)
+        self._notes_given: set[str] = set()
         self.defaults: dict[str, Any] = self.manifest.recipe.get("generation", {})
         try:
             _ = self.recipe_generation
@@ -55,6 +58,15 @@ class LoadedModel(Generic[RunnerT]):
 
     def _open(self) -> None:
         """Reads what the task needs from the artifact."""
+
+    def _note_once(self, *notes: str) -> None:
+        """A program that listens to no progress gets each as a warning."""
+        for note in notes:
+            if note not in self._notes_given and len(self._notes_given) < MAX_NOTES:
+                self._notes_given.add(note)
+                self.progress.note(note)
+                if self.progress is SILENT:
+                    warnings.warn(note, stacklevel=3)
 
     def parse(
         self, fields: Mapping[str, Any], defaults: TaskRequest = EMPTY_REQUEST

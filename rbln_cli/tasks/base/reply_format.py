@@ -54,6 +54,7 @@ def reply_format(
         found,
         special=marker_ids(builder.tokenizer.special),
         state=found.state_after(prompt.text, continued),
+        continues=continued is not None,
         tools={tool.name: closed(tool.parameters) for tool in tools},
         tool_choice=mode if tools else "auto",
         parallel=request.parallel_tool_calls and request.tool_choice.name is None,

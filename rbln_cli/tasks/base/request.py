@@ -49,7 +49,7 @@ class TaskRequest:
     dimensions: int | None = None
     images: tuple[ImageInput, ...] = ()
     files: tuple[Attachment, ...] = ()
-    pages: Ranges | None = None  # `images` and `files` have only these already
+    pages: Ranges | None = None  # already applied to `images` and `files`
     max_image_tokens: int | None = None
     prompt_token_ids: ArrayLike | None = None
     token_type_ids: ArrayLike | None = None
@@ -61,7 +61,7 @@ class TaskRequest:
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
-    splits_reasoning: bool = False  # from the text, even if no setting speaks of thinking
+    splits_reasoning: bool = False  # keep it apart from the text, even if no setting asks
     negative_prompt: str | None = None
     steps: int | None = None
     guidance_scale: float | None = None

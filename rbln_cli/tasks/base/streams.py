@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing
 from typing import Self
 
-from rbln_cli.engine.reply import Completion, Reply
+from rbln_cli.engine.completion import Completion
+from rbln_cli.engine.reply import Reply
 from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RequestError
 

@@ -5,13 +5,8 @@ from pathlib import Path
 
 from rbln_cli.errors import RblnError, RequestError, listing
 from rbln_cli.progress import Progress
-from rbln_cli.prompt.images.loading import (
-    IMAGE_SUFFIXES,
-    PAGED_SUFFIXES,
-    count_pages,
-    files_in,
-    images_in,
-)
+from rbln_cli.prompt.folders import IMAGE_SUFFIXES, PAGED_SUFFIXES, files_in, images_in
+from rbln_cli.prompt.images.loading import count_pages
 from rbln_cli.prompt.pages import page_numbers, parse_ranges
 from rbln_cli.tasks.batch.lines import Line
 

@@ -20,7 +20,8 @@ from rbln_cli.tasks.base.model import LoadedModel
 from rbln_cli.tasks.base.request import TaskRequest
 from rbln_cli.tasks.base.task import task_of
 from rbln_cli.tasks.batch.folder import folder_lines, is_document
-from rbln_cli.tasks.batch.journal import InputFiles, Journal, JournalEntry, fingerprint, lock
+from rbln_cli.tasks.batch.inputs import InputFiles, JournalEntry
+from rbln_cli.tasks.batch.journal import Journal, fingerprint, lock
 from rbln_cli.tasks.batch.lines import Line, count_embeddings, decode_line, read_lines
 from rbln_cli.tasks.batch.output import (
     Resumed,
@@ -129,7 +130,7 @@ class Batch:
         for line in self._read_again():
             count += 1
             digest.update(ascii(tuple(line)).encode())
-        if self._task.output_name:
+        if "output" in self._task.fields:
             self._check_line_outputs()
         return count, digest.hexdigest()
 
@@ -139,7 +140,8 @@ class Batch:
             return
         check_not_input(output, [self._path])
         if output.resolve().parent == self._path.resolve() and not _looks_like_output(output):
-            check_not_input(output, [output])  # such as a scan with no suffix, which is left out
+            # It may be an input that the listing left out, such as a scan with no suffix.
+            check_not_input(output, [output])
         lines: Iterable[Line] = ()
         if self._can_reread:
             lines = self._read_again()
@@ -150,12 +152,19 @@ class Batch:
             check_not_input(output, self._inputs.files(decode_line(line).fields))
 
     def _check_line_outputs(self) -> None:
-        """One line's output must not be written over another line's photo."""
-        writers = {}
+        """One line's output must not be written over another line's output, or over its photo."""
+        writers: dict[Path, int] = {}
         for line in self._read_again():
-            name = decode_line(line).fields.get("output")
-            if isinstance(name, str) and os.path.isfile(name):  # noqa: PTH113
-                writers[Path(name).resolve()] = line.number
+            if isinstance(name := decode_line(line).fields.get("output"), str):
+                try:
+                    path = user_path(name).resolve()
+                except (RblnError, ValueError):  # the line itself will fail
+                    continue
+                if (writer := writers.setdefault(path, line.number)) != line.number:
+                    raise RblnError(
+                        f"lines {writer} and {line.number} would both write {name}; give one of "
+                        "them another output"
+                    )
         for line in self._read_again() if writers else ():
             for photo in self._inputs.files(decode_line(line).fields):
                 if (writer := writers.get(photo.resolve(), line.number)) != line.number:

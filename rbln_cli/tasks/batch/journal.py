@@ -6,87 +6,25 @@ answered then has an entry: hashes of its text, of the files that it names, and 
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-from rbln_cli.artifact import lora, state
+from rbln_cli.artifact import state
 from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.checkpoint import peft
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
-from rbln_cli.prompt.images.loading import pages_in
-from rbln_cli.recipe.schema import BASE_NAMES
-from rbln_cli.tasks.base.adapters import Adapters
-from rbln_cli.tasks.batch.lines import Line, decode_line, input_paths, resolve_path
+from rbln_cli.tasks.batch.inputs import (
+    MISSING,
+    InputFiles,
+    JournalEntry,
+    combined_hash,
+)
+from rbln_cli.tasks.batch.lines import Line
 from rbln_cli.tasks.batch.output import cannot_resume
-from rbln_cli.textfile import read_json, user_path
-
-DIGITS = 16  # of each hash in an entry
-MISSING = "-" * DIGITS  # in place of the hash of files, when one of them is missing
-
-
-class JournalEntry(NamedTuple):
-    text: str
-    files: str
-    answer: str = MISSING
-
-    def answered(self, content: bytes | None) -> "JournalEntry":
-        return self._replace(answer=hashlib.sha256(content or b"").hexdigest()[:DIGITS])
-
-    def encode(self) -> bytes:
-        return f"{self.text} {self.files} {self.answer}\n".encode()
-
-
-class InputFiles:
-    """Finds and hashes the files that flags and lines name. `folder` is the input's."""
-
-    def __init__(self, artifact: Artifact, folder: Path, progress: Progress) -> None:
-        self._folder, self._own_adapters = folder, {*artifact.manifest.adapters, *BASE_NAMES}
-        self._adapters = Adapters(artifact, progress)
-        self._adapter_folder = cache(self._find_adapter)
-        self._first_seen: dict[str, str] = {}
-
-    def files(self, fields: Mapping[str, Any], folder: Path | None = None) -> list[Path]:
-        """Missing files are listed too. A folder of pages stands for its images."""
-        folder, found = folder or self._folder, []
-        for name in input_paths(fields):
-            with suppress(RblnError, OSError):  # the line itself will fail
-                path = user_path(resolve_path(name, folder))
-                found += (sorted(pages_in(path)) if path.is_dir() else []) or [path]
-        return found + self._adapter_files(fields.get("adapter"), folder)
-
-    def entry(self, line: Line) -> JournalEntry:
-        files = self.files(decode_line(line).fields)
-        return JournalEntry(_hash(ascii(line.text)), _hash_files(files))
-
-    def check_adapter(self, name: object, folder: Path | None = None) -> None:
-        """A model reads an adapter again once it is saved over, and one job must not mix two."""
-        if files := self._adapter_files(name, folder or self._folder):
-            digest = _hash_files(files)
-            if self._first_seen.setdefault(str(name), digest) != digest:
-                raise RblnError(
-                    f"adapter '{name}' was saved over during this job; copy it to a folder that "
-                    "training leaves alone, and run the job again from its start"
-                )
-
-    def _adapter_files(self, name: object, folder: Path) -> list[Path]:
-        if type(name) not in (str, int) or not name or str(name) in self._own_adapters:
-            return []
-        place = self._adapter_folder(resolve_path(str(name), folder))
-        try:
-            return peft.adapter_files(place)
-        except (RblnError, OSError):
-            return [place / lora.WEIGHTS[0]]
-
-    def _find_adapter(self, name: str) -> Path:
-        try:
-            return self._adapters.folder(name)
-        except (RblnError, OSError):
-            return Path(name)
+from rbln_cli.textfile import read_json
 
 
 def fingerprint(artifact: Artifact) -> str:
@@ -96,29 +34,6 @@ def fingerprint(artifact: Artifact) -> str:
     # A folder that optimum-rbln made lists no hashes of its own.
     found = state.hash_files(artifact.path / name for name in artifact.manifest.files)
     return hashlib.sha256(" ".join(sorted(found.values())).encode()).hexdigest()
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:DIGITS]
-
-
-def _hash_files(paths: Iterable[Path]) -> str:
-    digests = []
-    for path in paths:
-        try:
-            status = path.stat()
-            if path.is_file():  # reading a pipe would take what it holds
-                stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
-                digests.append(_hash_file(path, stamp))
-        except (OSError, ValueError):
-            return MISSING
-    return _hash(" ".join(digests))
-
-
-@lru_cache(maxsize=4096)
-def _hash_file(path: Path, stamp: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def lock(output: Path) -> ExitStack:
@@ -159,7 +74,7 @@ class Journal:
         self._header = {  # these keys are stored, so they cannot be reworded
             "artifact": fingerprint(artifact),
             "set of flags": self._flags,
-            "adapter or picture under the name that a flag gives": _hash_files(
+            "adapter or picture under the name that a flag gives": combined_hash(
                 inputs.files(flags, Path())
             ),
         }

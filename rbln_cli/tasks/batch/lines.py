@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TextIO
 
 from rbln_cli.errors import RequestError
 from rbln_cli.prompt.images.loading import count_pages
-from rbln_cli.prompt.messages import parts_of
+from rbln_cli.prompt.messages import IMAGE_KEYS, parts_of
 from rbln_cli.prompt.pages import Pages, parse_ranges
 from rbln_cli.recipe.schema import BASE_NAMES
 from rbln_cli.textfile import is_valid, parse_json
@@ -87,19 +87,25 @@ def resolve_paths(fields: dict[str, Any], folder: Path, adapter_names: Collectio
     if (files := fields.get("files")) is not None:
         names = _as_list(files)
         fields["files"] = [resolve_path(n, folder) if isinstance(n, str) else n for n in names]
+    for holder, key in _image_places(fields):
+        holder[key] = resolve_image(holder[key])
+
+
+def _image_places(fields: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where a line's messages name an image: a mapping, and its key."""
     for part in parts_of(fields.get("messages")):
-        for key in ("image", "path", "url"):
-            if part.get("type") == "image" and part.get(key):
-                part[key] = resolve_image(part[key])
+        for key in IMAGE_KEYS:
+            if isinstance(part.get(key), dict):
+                if part[key].get("url"):
+                    yield part[key], "url"
+            elif part.get(key):
+                yield part, key
 
 
 def input_paths(fields: Mapping[str, Any]) -> list[str]:
     """The paths of a line's images, files, schema and tools, as it spells them."""
     names = [*_as_list(fields.get("images")), *_as_list(fields.get("files"))]
-    for part in parts_of(fields.get("messages")):
-        for key in ("image", "path", "url", "image_url"):
-            value = part.get(key)
-            names.append(value.get("url") if isinstance(value, dict) else value)
+    names += [holder[key] for holder, key in _image_places(fields)]
     for name in (fields.get("json_schema"), fields.get("tools")):
         if isinstance(name, str) and not name.lstrip().startswith(("{", "[")):
             names.append(name)

@@ -40,7 +40,7 @@ def run_lines(
 
     @cache
     def width(dimensions: int | None) -> int:
-        """Of a failed line's rows."""
+        """The width of the rows of NaN that a failed line gets."""
         assert isinstance(model, Embedder)
         with suppress(RequestError):
             return model.width(dimensions or defaults.dimensions)
@@ -52,16 +52,17 @@ def run_lines(
             # Images may share a name, and the line's number tells them apart on any worker.
             images = fields.get("images") or [""]
             fields["output"] = model.task.output_name(images[0], number)
-        if (
-            written
-            and (path := user_path(str(fields.get("output")), RequestError)).resolve() in written
-        ):
-            raise RequestError(f"an earlier line has written {path}; give this one another output")
+        if written and fields.get("output") is not None:
+            path = user_path(str(fields["output"]))
+            if path.resolve() in written:
+                raise RequestError(f"an earlier line has written {path}; choose another output")
         if "pages" in fields and "images" in flags:  # the defaults have theirs chosen already
             fields.setdefault("images", flags["images"])
         sources = ("messages", "prompt_token_ids", "text")
-        has_own = any(fields.get(key) is not None for key in sources)
-        return model.parse(fields, replace(defaults, prompt=None) if has_own else defaults)
+        has_own_input = any(fields.get(key) is not None for key in sources)
+        if has_own_input and model.task.stdin_field == "prompt":  # a reranker's -p is its query
+            return model.parse(fields, replace(defaults, prompt=None))
+        return model.parse(fields, defaults)
 
     def requests() -> Iterator[BatchItem]:
         for line in _when_ready(lines, may_block=lambda: not in_progress) if is_pipe else lines:

@@ -3,19 +3,16 @@
 import csv
 import io
 import json
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rbln_cli.outfile import CONTROLS, open_output
+from rbln_cli.outfile import CONTROLS, open_output, spreadsheet_text
 from rbln_cli.tasks.base.task import Task
 from rbln_cli.tasks.batch.lines import Line, decode_line
 from rbln_cli.tasks.batch.output import Check, Resumed, Write, cannot_resume
-
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")  # full-width signs too
 
 
 class Table:
@@ -61,11 +58,9 @@ class Table:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run a text that starts like a formula, so that gets an apostrophe."""
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    text = value.encode(errors="backslashreplace").decode()
-    return f"'{text}" if _FORMULA.match(text) else text
+    return spreadsheet_text(value.encode(errors="backslashreplace").decode())
 
 
 def _row(cells: Sequence[str]) -> str:

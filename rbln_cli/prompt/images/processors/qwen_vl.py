@@ -15,14 +15,15 @@ from rbln_cli.prompt.images.processors.base import (
     Side,
     Tokens,
 )
+from rbln_cli.prompt.images.processors.clip import CLIP_MEAN, CLIP_STD
 
 Area = Annotated[int, Meta(ge=1, le=1 << 40)]
 
 
 class QwenVlProcessor(PatchProcessor, frozen=True, kw_only=True):
     resample: Resample = 3
-    image_mean: Channels = (0.48145466, 0.4578275, 0.40821073)
-    image_std: Channels = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: Channels = CLIP_MEAN
+    image_std: Channels = CLIP_STD
     size: dict[str, Area] = field(default_factory=dict)  # its two "edges" are in fact areas
     min_pixels: Area | None = None  # these two override `size`
     max_pixels: Area | None = None

@@ -7,8 +7,9 @@ import msgspec
 
 from rbln_cli.artifact.manifest import Patches
 from rbln_cli.compiler import vendor_config
-from rbln_cli.compiler.encoder_settings import INPUT_NAMES, num_beams, summary_length
+from rbln_cli.compiler.encoder_settings import num_beams, summary_length
 from rbln_cli.compiler.plan import ModelPlan
+from rbln_cli.compiler.task_keys import INPUT_NAMES
 from rbln_cli.compiler.vendor_config import Config, Inputs, VendorModule
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.config import LayerConfig

@@ -40,10 +40,8 @@ def plan_modules(base: ModelPlan, dtype: str) -> dict[str, VendorModule]:
     assert diffusion
     modules = {"": VendorModule(base.source.architecture)}
     for role in base.model.roles:
-        options, own = (
-            pipeline_options(diffusion, role),
-            module_dtype(base.recipe, base.model, role, dtype),
-        )
+        options = pipeline_options(diffusion, role)
+        own = module_dtype(base.recipe, base.model, role, dtype)
         latents = [diffusion.latent_channels, *diffusion.latent_size]
         graphs: dict[str, Inputs]
         if role == "unet":
@@ -65,9 +63,9 @@ def compile_pipeline(
     import diffusers
 
     diffusers.utils.logging.disable_progress_bar()
-    from rbln_cli.engine import schedulers
+    from rbln_cli.engine import noise_schedulers
 
-    scheduler = schedulers.build(json.loads(base.assets[SCHEDULER]))
+    scheduler = noise_schedulers.build(json.loads(base.assets[SCHEDULER]))
     pipeline = source.load(torch.float32, scheduler=None)  # its own may be one that we lack
     components: dict[str, Any] = {role: getattr(pipeline, role) for role in base.model.roles}
     for lora in base.fused:

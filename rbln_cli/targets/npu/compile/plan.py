@@ -13,8 +13,8 @@ from rbln_cli.checkpoint.experts import is_mxfp4
 from rbln_cli.checkpoint.quantized.layouts import declares_quantization
 from rbln_cli.checkpoint.source import Source, is_gguf
 from rbln_cli.compiler import decoder_rules
-from rbln_cli.compiler.encoder_settings import keys_for_other_models
 from rbln_cli.compiler.plan import ModelPlan, Plan, plan_adapters
+from rbln_cli.compiler.task_keys import keys_for_other_models
 from rbln_cli.compiler.vendor_config import VendorModule, render
 from rbln_cli.errors import RecipeError
 from rbln_cli.models.family import PatchEncoder
@@ -74,7 +74,8 @@ def plan_artifact(base: ModelPlan) -> NpuPlan:
         errors += language.errors()
     errors += limits.key_errors(recipe, model, architecture)
     errors += _quantization_errors(base)
-    errors += pipeline.errors(base) if base.diffusion else ()
+    if base.diffusion:
+        errors += pipeline.errors(base)
     errors += _passthrough_errors(recipe.rbln_config or {})
     if merge_reason and len(adapters) > 1:
         errors.append(

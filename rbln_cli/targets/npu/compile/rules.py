@@ -19,7 +19,7 @@ from rbln_cli.targets.npu.chips import (
 )
 from rbln_cli.targets.npu.config import Config, max_blocks, min_blocks
 from rbln_cli.targets.npu.families import USE_CPU, npu_family
-from rbln_cli.units import round_up
+from rbln_cli.units import ceil_pow2, round_up
 
 IMAGE_PHASE_CHUNK_SIZE = 256  # the vendor's default
 INPUT_SWITCHES = ("use_inputs_embeds", "use_attention_mask", "use_position_ids")
@@ -117,7 +117,7 @@ class LanguageModel:
         elif image and chunk != image:
             yield f"prefill_chunk_size {chunk} must equal an image's tokens; set it to {image}"
         elif chunk % CHUNK_MULTIPLE:
-            valid = 1 << (max(chunk, CHUNK_MULTIPLE) - 1).bit_length()  # the next power of two
+            valid = ceil_pow2(max(chunk, CHUNK_MULTIPLE))
             yield (
                 f"prefill_chunk_size {chunk} must be a multiple of {CHUNK_MULTIPLE}, such as "
                 f"{valid}"

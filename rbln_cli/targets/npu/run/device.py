@@ -56,8 +56,3 @@ def adapter_id(model: VendorModel, lora: Lora | None) -> int:
 
 def numbered(name: str, layers: Sequence[torch.Tensor] | None) -> Tensors:
     return {f"{name}.{index}": layer for index, layer in enumerate(layers or ())}
-
-
-def common_prefix_length(cached: Sequence[int], wanted: Sequence[int]) -> int:
-    pairs = enumerate(zip(cached, wanted, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(cached), len(wanted)))

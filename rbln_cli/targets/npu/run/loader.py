@@ -1,8 +1,11 @@
 """Loads an artifact into the vendor's runtime, on the devices asked for."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -10,6 +13,7 @@ from rbln_cli.artifact import lora
 from rbln_cli.artifact.manifest import VENDOR_CONFIG, Manifest
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError, suggest
+from rbln_cli.recipe import RUNTIME_KEYS
 from rbln_cli.targets import RuntimeOptions
 from rbln_cli.targets.npu import config as vendor
 from rbln_cli.targets.npu import sdk
@@ -26,7 +30,7 @@ def open_runner(artifact: Artifact, options: RuntimeOptions) -> NpuDevice:
     config = artifact.json(VENDOR_CONFIG)
     loadable = vendor.loadable(config)
     classes = {folder: sdk.vendor_class(vendor.architecture(m)) for folder, m in loadable.items()}
-    by_folder = _runtime_options(config, options.over_recipe(manifest.recipe))
+    by_folder = _runtime_options(config, _over_recipe(options, manifest.recipe))
     links = TemporaryDirectory(prefix="rbln-")
     link_files(artifact, Path(links.name))
     loaded = {}
@@ -104,7 +108,8 @@ def _runtime_options(config: vendor.Config, options: RuntimeOptions) -> dict[str
         (folder, graph) for folder in modules for graph in vendor.graph_names(modules[folder])
     ]
     known = {name for folder, graph in graphs for name in _graph_aliases(folder, graph)}
-    for name in device_map.keys() - known:
+    if unknown := device_map.keys() - known:
+        name = min(unknown)
         raise RblnError(f"device_map names no graph or module '{name}'; {suggest(name, known)}")
 
     npu = vendor.npu_name(config)
@@ -153,3 +158,18 @@ def _check_devices(
                 f"this artifact was compiled for {npu}, and device {id} is {present[id]}; compile "
                 f"it again with --set npu={present[id]}"
             )
+
+
+def _over_recipe(options: RuntimeOptions, recipe: Mapping[str, Any]) -> RuntimeOptions:
+    """Fills in from the recipe the options left out, and puts each lone device id in a list."""
+    if isinstance(options.device, str):
+        raise RblnError(f"an NPU is named by its id, such as 0 or 0,1; not '{options.device}'")
+    stored = {**recipe.get("rbln_config", {}), **recipe}
+    missing = {key: stored.get(key) for key in RUNTIME_KEYS if getattr(options, key) is None}
+    merged = replace(options, **missing)
+    device_map = {name: _id_list(ids) for name, ids in (merged.device_map or {}).items()}
+    return replace(merged, device=_id_list(merged.device), device_map=device_map)
+
+
+def _id_list(ids: Any) -> Any:
+    return [ids] if isinstance(ids, int) else ids
