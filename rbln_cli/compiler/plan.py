@@ -38,6 +38,8 @@ from rbln_cli.checkpoint.source import Source
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.compiler.feedback import Hessian
+from rbln_cli.compiler.task_keys import check_task_keys
+from rbln_cli.compiler.tower_settings import resize_tower
 from rbln_cli.errors import RblnError, RecipeError
 from rbln_cli.graph import Graph
 from rbln_cli.models.family import TorchModel
@@ -154,14 +156,14 @@ class Backend(Generic[P]):
 def plan_model(recipe: Recipe, source: Source, adapter_folders: Mapping[str, Path]) -> ModelPlan:
     config = source.config()
     model = source.family.build(config)
-    encoder_settings.resize_tower(recipe, source, model)
+    resize_tower(recipe, source, model)
     vision = model.vision.spec if model.vision else None
     audit.check_supported(recipe, source, config, model)
     sentence = encoder_settings.sentence_settings(recipe, source, model)
     caveats, notes = audit.findings(recipe, source, config, model, sentence.unknown_keys)
     if vision:
         assets.image_settings(source, recipe, vision)  # refuses bad ones now, not at the writing
-    encoder_settings.check_task_keys(recipe, model)
+    check_task_keys(recipe, model)
     return ModelPlan(
         recipe=recipe,
         source=source,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.job import Floats, Outputs
-from rbln_cli.graph import EXTENTS, Graph, Op
+from rbln_cli.graph import EXTENTS, Extent, Graph, Op
 from rbln_cli.prompt.inputs import Tile
 
 EMBEDDED = -1  # the token id of a row that comes as an embedding
@@ -72,9 +72,9 @@ def run_to_end(work: Generator[float, None, Outputs]) -> Outputs:
             return stop.value
 
 
-def extent_counts(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, int]:
+def extent_counts(graph: Graph, inputs: Mapping[str, Array]) -> dict[Extent, int]:
     """How many rows of each extent a graph is given."""
-    counts: dict[str, int] = dict.fromkeys(EXTENTS, 0)
+    counts = dict.fromkeys(EXTENTS, 0)
     for name, values in inputs.items():
         if extent := graph.values[graph.inputs[name]].extent:
             counts[extent] = len(values)

@@ -18,7 +18,7 @@ from rbln_cli.cli.common.attachments import read_files
 from rbln_cli.cli.common.replies import print_pieces
 from rbln_cli.cli.common.terminal import escape_controls, print_error, print_note
 from rbln_cli.cli.common.typed_paths import dragged_paths, mentioned_images
-from rbln_cli.engine import reply
+from rbln_cli.engine import completion
 from rbln_cli.engine.reply_stream import Piece
 from rbln_cli.errors import RblnError, RequestError, suggest
 from rbln_cli.prompt.attachments import Attachment, as_message
@@ -66,7 +66,7 @@ class Repl:
         chat.splits_reasoning = True
         self.results: list[str] = []  # of the last reply's calls, until each has one
         self.images, self.files = images, files  # both go with the next message
-        self.last: reply.Completion | None = None
+        self.last: completion.Completion | None = None
 
     def run(self) -> None:
         interrupt.unwatch()

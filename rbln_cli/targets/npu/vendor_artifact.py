@@ -13,6 +13,7 @@ from rbln_cli.checkpoint.dense import dense_file
 from rbln_cli.checkpoint.source import Source
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.compiler.decoder_rules import is_recurrent
+from rbln_cli.compiler.tower_settings import resize_tower
 from rbln_cli.errors import ArtifactError, listing
 from rbln_cli.hub import client as hub
 from rbln_cli.models import FAMILIES
@@ -43,7 +44,7 @@ class VendorArtifact(Artifact):
             raise ArtifactError(f"{path} cannot give right answers as it was compiled: {error}")
         keys = _recipe_keys(source, model, config)
         recipe = Recipe(model=str(path), target="npu", **keys)
-        encoder_settings.resize_tower(recipe, source, model)
+        resize_tower(recipe, source, model)
         if isinstance(model.vision, PatchEncoder):
             _fit_image_budget(model.vision, dict(vendor.modules(config))[model.folders["vision"]])
         entries = vendor.adapters(vendor.language_model(config))

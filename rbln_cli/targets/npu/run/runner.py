@@ -10,7 +10,7 @@ from rbln_cli.artifact.manifest import Decoder
 from rbln_cli.engine.job import Job, Outputs
 from rbln_cli.engine.protocols import SchedulerStats
 from rbln_cli.errors import PromptTooLongError, RequestError
-from rbln_cli.prompt.inputs import Placeholder, TiledImage
+from rbln_cli.prompt.inputs import Placeholder, TiledImage, common_prefix_length
 from rbln_cli.targets.npu.run import device
 from rbln_cli.targets.npu.run.decoder import BatchRow, VendorDecoder
 from rbln_cli.units import ceil_div
@@ -158,7 +158,7 @@ class NpuRunner(device.NpuDevice):
         held = {(p.start, p.end, p.digest) for p in row.placeholders}
         wanted = {(p.start, p.end, p.digest) for p in job.prompt.placeholders}
         differences = [start for start, _, _ in held ^ wanted]
-        length = min([device.common_prefix_length(row.tokens, tokens[:-1]), *differences])
+        length = min([common_prefix_length(row.tokens, tokens[:-1]), *differences])
         return length - length % self._settings.prefill_chunk_size
 
     def _encode_images(self, row: BatchRow, job: Job, start: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.protocols import Beam
-from rbln_cli.prompt.inputs import TextInput
+from rbln_cli.prompt.inputs import TextInput, common_prefix_length
 from rbln_cli.targets.npu.run import device
 from rbln_cli.targets.npu.run.device import NpuDevice, VendorModel, call
 
@@ -56,7 +56,7 @@ class NpuSeq2Seq(NpuDevice):
     def _assign_rows(self, slot: int, beams: Sequence[Beam]) -> list[_BeamRow]:
         """A row for each beam, cut back to the prefix that the two share."""
         matches = [
-            (device.common_prefix_length(row.tokens, beam[:-1]), number, row)
+            (common_prefix_length(row.tokens, beam[:-1]), number, row)
             for number, beam in enumerate(beams)
             for row in self._rows_of(slot)
         ]
