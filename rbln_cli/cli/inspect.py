@@ -63,7 +63,8 @@ def _ops(name: str, summary: dict[str, Any], graphs: dict[str, Any]) -> list[dic
         if len(matches) > 1:
             print_note(f"This is {name}; to see another, name one of {listing(matches)}")
     if name not in named:
-        raise ArtifactError(f"there is no graph '{name}'; {suggest(name, named)}")
+        known = dict.fromkeys([*(entry["name"] for entry in named.values()), *named])
+        raise ArtifactError(f"there is no graph '{name}'; {suggest(name, known)}")
     # The summary lists graphs in the same order.
     for entry, graph in zip(
         summary["graphs"], (g for m in graphs.values() for g in m.values()), strict=False

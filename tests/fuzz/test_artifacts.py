@@ -11,7 +11,7 @@ import pytest
 import rbln_cli
 from rbln_cli.artifact import summary
 from rbln_cli.artifact.reader import Artifact
-from rbln_cli.targets.cpu import _native, executor
+from rbln_cli.targets.cpu import _native, program
 from tests import tiny
 from tests.fuzz.mutations import each_seed, garbled, mutated
 
@@ -52,7 +52,7 @@ REQUESTS = {
 @pytest.fixture(autouse=True)
 def on_the_heap(monkeypatch, here):
     """AddressSanitizer sees the ends of what malloc gives, and not those of a mapping."""
-    reserve, weights = executor.reserve, Artifact.weights
+    reserve, weights = program.reserve, Artifact.weights
 
     def allocate(size):
         return np.zeros(size, np.uint8) if size < 1 << 24 else reserve(size)
@@ -60,7 +60,7 @@ def on_the_heap(monkeypatch, here):
     def copies(artifact, module):
         return {name: tensor.copy() for name, tensor in weights(artifact, module).items()}
 
-    monkeypatch.setattr(executor, "reserve", allocate)
+    monkeypatch.setattr(program, "reserve", allocate)
     monkeypatch.setattr(Artifact, "weights", copies)
 
 

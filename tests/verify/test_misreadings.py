@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import rbln_cli
-from rbln_cli.checkpoint import peft, peft_base
+from rbln_cli.checkpoint import peft, peft_base, peft_prompts
 from rbln_cli.compiler import encoder_settings
 from rbln_cli.engine import generation_config
 from rbln_cli.engine.logits_processors import GenerationRules
@@ -202,7 +202,7 @@ def test_an_adapter_s_own_template_that_is_ignored(load, checkpoint, here, monke
         return [faults(model, adapter=name) for name in ("a", str(adapter))]
 
     assert both_ways() == [{}, {}]
-    monkeypatch.setattr(peft_base, "with_chat_format", lambda lora, *_: lora)
+    monkeypatch.setattr(peft_prompts, "with_chat_format", lambda lora, *_: lora)
     for found in both_ways():
         assert "transformers has '# Name" in found["prompt"]
         assert "stops at '<end_of_utterance>'" in found["generation rules"]
