@@ -73,6 +73,12 @@ def find_artifact(ref: Ref | None, progress: Progress = SILENT) -> Path:
     return found if isinstance(found, Path) else _recipe_output(*found, progress)
 
 
+def summarize_vendor_folder(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    from rbln_cli.targets.npu.summary import summarize
+
+    return summarize(path, None, config)
+
+
 def _resolve(
     ref: Ref | None, progress: Progress
 ) -> "Path | model_names.ModelName | tuple[str, Recipe]":
@@ -103,12 +109,6 @@ def _resolve(
         if path.exists() or not (built := state.ARTIFACTS / path).is_dir():
             raise
         raise ArtifactError(f"there is no {path}; did you mean {built}?") from error
-
-
-def summarize_vendor_folder(path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    from rbln_cli.targets.npu.summary import summarize
-
-    return summarize(path, None, config)
 
 
 def _open_folder(path: Path) -> Artifact:

@@ -8,10 +8,7 @@ from typing import Any
 from rbln_cli import errors, lfs
 from rbln_cli.artifact import lora
 from rbln_cli.checkpoint import peft
-from rbln_cli.checkpoint.quantized.layouts import (
-    GPTQ_FILE,
-    MODELOPT_FILE,
-)
+from rbln_cli.checkpoint.quantized.layouts import GPTQ_FILE, MODELOPT_FILE
 from rbln_cli.checkpoint.source import (
     OTHER_VOCABULARIES,
     SENTENCE_CONFIGS,

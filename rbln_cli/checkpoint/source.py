@@ -11,11 +11,7 @@ from rbln_cli import errors
 from rbln_cli.artifact import lora
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.checkpoint.files import TextFiles, read_tensors
-from rbln_cli.checkpoint.quantized.layouts import (
-    Layout,
-    declares_quantization,
-    find_layout,
-)
+from rbln_cli.checkpoint.quantized.layouts import Layout, declares_quantization, find_layout
 from rbln_cli.checkpoint.quantized.widen import widen
 from rbln_cli.errors import RecipeError
 from rbln_cli.hub import client as hub

@@ -6,10 +6,7 @@ from msgspec import Struct
 
 from rbln_cli.engine.job import Floats
 from rbln_cli.engine.markup.parser import Reasoning
-from rbln_cli.engine.reply_stream import (
-    ToolCall,
-    as_message,
-)
+from rbln_cli.engine.reply_stream import ToolCall, as_message
 from rbln_cli.engine.sampler import logsumexp, top_k_ids
 from rbln_cli.prompt.tokenizer import Tokenizer
 

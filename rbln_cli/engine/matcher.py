@@ -9,6 +9,7 @@ and ends when its connection closes.
 import codecs
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -148,7 +149,9 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(self._matcher.get_error().partition("\n")[0])
+            cause = self._matcher.get_error().partition("\n")[0]
+            # The place is one in our own grammar, which would tell a user nothing.
+            raise ValueError(re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", cause))
 
 
 class MarkupMatcher(Matcher):

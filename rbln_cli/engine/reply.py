@@ -20,13 +20,7 @@ from rbln_cli.engine.grammar import Constraint
 from rbln_cli.engine.job import Floats, Job, Outputs
 from rbln_cli.engine.logits_processors import GenerationRules
 from rbln_cli.engine.markup.format import ReplyFormat
-from rbln_cli.engine.reply_stream import (
-    ParsedStream,
-    Piece,
-    calls_of,
-    reasoning_of,
-    text_of,
-)
+from rbln_cli.engine.reply_stream import ParsedStream, Piece, calls_of, reasoning_of, text_of
 from rbln_cli.engine.sampler import Sampler
 from rbln_cli.engine.text_stream import TextStream
 from rbln_cli.errors import RequestError
@@ -131,7 +125,8 @@ class Reply(Job):
         keeps_special = bool(self._sampling.keep_special_tokens)
         if format:
             return ParsedStream(tokenizer, format, stops, continues, keeps_special, self._salt)
-        return TextStream(tokenizer, stops, continues, is_new_text, str if keeps_special else None)
+        drops_spaces = is_new_text or self._constraint is not None  # none is part of a JSON value
+        return TextStream(tokenizer, stops, continues, drops_spaces, str if keeps_special else None)
 
     def start_token(self, logits: Floats) -> None:
         if self._constraint and self._pending_token is None:

@@ -107,13 +107,13 @@ class TextStream:
         tokenizer: Tokenizer | None,
         stops: Sequence[str] = (),
         continues: bool = False,
-        is_chat: bool = False,
+        drops_spaces: bool = False,
         show_special: Callable[[str], str] | None = None,
     ) -> None:
         """`continues` says that the tokens go on from earlier text. In a chat, a model writes the
         space after "Assistant:", which is no part of its reply. `show_special` gives the text for a
         special token's spelling."""
-        self._drops_spaces, self._show_special = is_chat, show_special
+        self._drops_spaces, self._show_special = drops_spaces, show_special
         self._tokenizer, self._stops = tokenizer, StopStrings(stops)
         self._detokenizer = Detokenizer(tokenizer, continues) if tokenizer else None
 

@@ -142,24 +142,27 @@ def has_unsupported_head(model_type: object, architectures: Sequence[str] | None
     return not _matching(model_type, architectures)
 
 
+def _has_classifier(family: Family) -> bool:
+    name = family.architecture
+    return name.endswith("Classification") or name == "ModernBertForQuestionAnswering"
+
+
 def find_family(
     model_type: object, architectures: Sequence[str] | None, task: str | None
 ) -> Family:
     """By default, the task is that of the class that a checkpoint declares."""
     declared, related = _matching(model_type, architectures), _matching(model_type, None)
-    if any("For" in family.architecture for family in declared):
-        # Another head's weights may fit by their names, and would give meaningless answers.
-        related = [family for family in related if family.task == "embed"]
+    if any("For" in name for name in architectures or ()):
+        # Another head's `classifier` may fit by its name, and would give meaningless answers.
+        related = [
+            family for family in related if family in declared or not _has_classifier(family)
+        ]
     choices = [family for family in declared + related if family.task == task] if task else declared
     if choices:
         return choices[0]
     name = f"{architectures[0]} (model_type {model_type})" if architectures else str(model_type)
     if declared:
-        tasks = {
-            family.task
-            for family in declared + related
-            if family in declared or family.task == "embed"
-        }
+        tasks = {family.task for family in related if family in declared or family.task == "embed"}
         raise RecipeError(
             f"{name} cannot do the task {task}; set the recipe's task to "
             f"{' or '.join(sorted(tasks))}"

@@ -24,12 +24,7 @@ from rbln_cli.server.embeddings import EmbeddingRequest
 from rbln_cli.server.fields import StructT, parse_body
 from rbln_cli.server.metrics import Metrics
 from rbln_cli.server.middleware import RequestState, as_api_error, json_response, note_header
-from rbln_cli.server.models import (
-    Servable,
-    Served,
-    find_named,
-    find_suitable,
-)
+from rbln_cli.server.models import Servable, Served, find_named, find_suitable
 from rbln_cli.server.requests import GenerationRequest
 from rbln_cli.server.rerank import RerankRequest
 from rbln_cli.server.responses import Json, ResponseBuilder
@@ -109,11 +104,12 @@ class Service:
         if request.has_schema_description():
             notes.append(_DESCRIPTION_NOTE)
         headers = note_header(notes)
+        holds_calls = bool(getattr(request, "tools", None))
         del request  # it may be as large as its body
         state.size_bytes = 0
         group = ReplyGroup(replies, state.leave_queue, num_logprobs)
         if is_streamed:
-            return _Stream(worker, group, self._events(group, response), headers)
+            return _Stream(worker, group, self._events(group, response, holds_calls), headers)
         try:
             worker.submit(group)
             async for _ in group.progress():
@@ -123,7 +119,9 @@ class Service:
         record = await self._encode(response, response.whole, group.latest)
         return json_response(record, headers=headers)
 
-    async def _events(self, group: ReplyGroup, response: ResponseBuilder) -> AsyncIterator[bytes]:
+    async def _events(
+        self, group: ReplyGroup, response: ResponseBuilder, holds_calls: bool
+    ) -> AsyncIterator[bytes]:
         def new_events(cursors: list[Cursor]) -> bytes:
             return b"".join(map(_event, response.chunks(cursors)))
 
@@ -132,7 +130,7 @@ class Service:
             async for cursors in group.progress():
                 events = await self._encode(response, new_events, cursors)
                 # A tool call is held back until it is whole, and a silent stream would time out.
-                if events or time.monotonic() - last_sent > SILENCE_SECONDS:
+                if events or (holds_calls and time.monotonic() - last_sent > SILENCE_SECONDS):
                     yield events or b": generating\n\n"
                     last_sent = time.monotonic()
         except Exception as error:

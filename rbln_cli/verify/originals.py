@@ -1,6 +1,6 @@
 """Finds the checkpoint and the adapter that an artifact was made from.
 
-Files are chosen more widely than in checkpoint/source.py, on purpose: the reference has to see any
+Files are chosen more widely than in checkpoint/find.py, on purpose: the reference has to see any
 file that the compile wrongly passed over.
 """
 

@@ -100,3 +100,6 @@ def test_a_depth_batch_writes_over_no_photo_and_no_map(artifact, rbln, here, mon
     twice = write_lines(here / "twice.jsonl", *2 * [{"images": "a.png", "output": "b.png"}])
     assert "lines 1 and 2 would both write" in rbln(*run, twice, status=2).stderr
     assert (here / "a.png").read_bytes() == photo and not (here / "b.png").exists()
+    line, resumed = twice.read_bytes().splitlines(True)[0], ("-", "-o", "out.jsonl", "--resume")
+    rbln(*run, *resumed, input=line)
+    assert "an earlier line" in rbln(*run, *resumed, input=2 * line, status=1).stderr

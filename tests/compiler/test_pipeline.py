@@ -325,3 +325,11 @@ def test_an_earlier_release_s_artifact_runs_where_it_cannot_be_compiled_again(
     assert "using it as it was compiled" in notes[0]
     moved.rename(folder)
     assert rbln_cli.load(path).manifest.rbln_version == rbln_cli.__version__
+
+
+def test_a_size_past_the_format_s_limit_leaves_the_old_artifact(recipe, tmp_path):
+    old = rbln_cli.compile(recipe("bart", output=tmp_path / "a", max_seq_len=None)).manifest
+    huge = {"max_seq_len": None, "batch_size": 60_000, "generation": {"num_beams": 64}}
+    with pytest.raises(rbln_cli.RblnError, match="would pass a limit"):
+        rbln_cli.compile(recipe("bart", output=tmp_path / "a", **huge))
+    assert rbln_cli.load(tmp_path / "a").manifest == old

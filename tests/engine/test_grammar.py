@@ -46,6 +46,7 @@ def test_a_bare_value_may_start_with_the_space_that_the_model_wants(load):
     asked = {"json_schema": {"enum": [6]}, "temperature": 0, "logit_bias": {space: 100}}
     reply = model.generate("Hi", **asked)
     assert reply.token_ids[:2] == [space, six] and reply.text == "6"
+    assert model.generate("Hi", raw=True, **asked).text == "6"
 
 
 def test_speculation_and_the_recipe_s_stop_change_nothing(load):

@@ -26,6 +26,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 # It goes before a family's own template, and teaches calls and thinking in Qwen's way.
 TOOL_TEMPLATE = """{% if tools %}<tool_call>{"arguments"} </think>\
 {% for tool in tools %}{{ tool.function.name }}{% endfor %}{% endif %}"""
+NO_THINKING = "{% if tools and enable_thinking is false %}<think></think>{% endif %}"
 SEEDS = range(FIRST_SEED, FIRST_SEED + max(2, ROUNDS // 10))
 
 
@@ -34,7 +35,7 @@ def draw_model(seed, checkpoint, recipe, folder):
     draw, family = random.Random(seed), FAMILIES[seed % len(FAMILIES)]
     source = shutil.copytree(checkpoint(family), folder / "model")
     template = source / "chat_template.jinja"
-    template.write_text(TOOL_TEMPLATE + template.read_text())
+    template.write_text(TOOL_TEMPLATE + template.read_text() + NO_THINKING)
     adapters = {
         f"{family}-{n}": tiny.save_adapter(source, folder / str(n), n, target_modules=TARGETS)
         for n in range(2)
@@ -101,16 +102,14 @@ def test_a_crowded_batch_equals_plain_runs(seed, checkpoint, recipe, tmp_path):
     plain, path = draw_model(seed, checkpoint, recipe, tmp_path)
     draw, crowded = random.Random(seed), rbln_cli.load(path, threads=3)
     requests = [draw_request(draw, plain.manifest) for _ in range(32)]
-    sure_call = {"tools": TOOLS, "tool_choice": "a", "max_new_tokens": 150}
+    sure_call = {"tools": TOOLS, "tool_choice": "a", "think": False, "max_new_tokens": 150}
     requests.insert(9, sure_call | {"prompt": "Hi", "temperature": 0})
     for request in requests[::2]:
         request["logprobs"] = 3
     expected = [plain_run(plain, request) for request in requests]
     assert list(map(whole, crowded.generate_batch(requests))) == expected
     assert crowded.runner.scheduler.num_preemptions > 0
-    assert any(
-        thought or calls for *_, thought, calls in expected
-    )  # Qwen3.5 may never stop thinking
+    assert any(calls for *_, calls in expected)
 
 
 def test_two_served_models_under_load_equal_plain_runs(checkpoint, recipe, tmp_path):
@@ -129,7 +128,8 @@ def test_two_served_models_under_load_equal_plain_runs(checkpoint, recipe, tmp_p
         messages = fields.pop("messages")
         (choice,) = server.chat(model=name, messages=messages, extra_body=fields).choices
         calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()]
-        return choice.message.content or "", choice.finish_reason, calls
+        thought = getattr(choice.message, "reasoning_content", None)
+        return choice.message.content or "", choice.finish_reason, thought, calls
 
     paths = [path for _, path in models.values()]
     with serving(*paths, "--model-name", "x", "--model-name", "y") as server:
@@ -137,4 +137,5 @@ def test_two_served_models_under_load_equal_plain_runs(checkpoint, recipe, tmp_p
             found = list(pool.map(served, jobs))
         server.wait_for(queue_length=0)
     expected = (plain_run(models[name][0], request) for name, request in jobs)
-    assert found == [(text, reason, calls) for text, _, reason, *_, calls in expected]
+    assert found == [(text, reason, idea, calls) for text, _, reason, *_, idea, calls in expected]
+    assert any(calls for *_, calls in found)

@@ -188,7 +188,7 @@ def test_each_page_has_its_own_profile_and_its_own_white():
     assert (third == 215).all()
 
 
-@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes, base64.urlsafe_b64encode])
 def test_a_long_data_url_is_decoded_whole_with_or_without_line_breaks(encode):
     large = tiny.image(0, 400, 401)
     assert np.array_equal(

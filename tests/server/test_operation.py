@@ -45,6 +45,12 @@ def test_what_cannot_be_served_is_refused(path, artifact, rbln):
     assert "depth" in rbln("serve", artifact("depth_anything"), "--port", 0, status=2).stderr
 
 
+def test_an_empty_key_in_the_environment_is_named(serve, path, monkeypatch):
+    monkeypatch.setenv("RBLN_API_KEY", "")
+    with serve(path) as server:
+        assert "RBLN_API_KEY is empty" in server.log
+
+
 def test_a_full_queue_is_429_and_a_hang_up_frees_its_blocks(serve, path):
     with serve(path, "--max-queue", "2", "--threads", "1") as server:
         assert "warning" not in server.log

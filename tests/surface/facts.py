@@ -19,8 +19,13 @@ import msgspec
 import typer.main
 
 import rbln_cli
+from rbln_cli import tasks
 from rbln_cli.cli.common.repl import COMMANDS
 from rbln_cli.cli.main import app
+from rbln_cli.recipe.load import shipped_recipes
+from rbln_cli.server.embeddings import EmbeddingRequest
+from rbln_cli.server.requests import ChatRequest, CompletionRequest
+from rbln_cli.server.rerank import RerankRequest
 from tests import tiny, tool_models
 from tests.diffusion import pipelines
 from tests.server.conftest import serving
@@ -31,7 +36,7 @@ METHODS |= {"send", "retry", "set", "clear", "save", "load", "result", "summary"
 METHODS |= {"embed", "classify", "retrieve", "fill_mask", "answer", "summarize", "depth"}
 METHODS |= {"run", "run_batch", "encode", "__enter__", "__fspath__", "__next__", "__getitem__"}
 METHODS |= {"agenerate", "astream", "__anext__", "send_results", "stream_results", "message"}
-METHODS |= {"rerank", "tag", "generate_image"}
+METHODS |= {"rerank", "tag", "generate_image", "__aiter__", "aclose"}
 # The keys of these objects are names of files, tensors and the like, which a checkpoint chooses.
 OPEN_ENDED = {"files", "prefixes", "ops"}
 TOOL_CALL = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 1, "seed": 1}
@@ -105,8 +110,31 @@ def python_names():
                 if inspect.isfunction(function := getattr(thing, method, None)):
                     yield from _arguments(f"{name}.{method}", function)
             records = issubclass(thing, msgspec.Struct) or dataclasses.is_dataclass(thing)
-            if records or typing.is_typeddict(thing):
+            if records or typing.is_typeddict(thing) or hasattr(thing, "_fields"):
                 yield from (f"{name}.{field}" for field in thing.__annotations__)
+
+
+def attributes(artifact):
+    """Those that the manual names, and that only an instance has."""
+    chat, classifier = (rbln_cli.load(artifact(name)) for name in ("llama", "bert_classifier"))
+    for thing, name in (
+        (chat.chat(), "messages"),
+        (chat.chat(), "settings"),
+        (classifier, "labels"),
+    ):
+        if hasattr(thing, name):
+            yield f"{type(thing).__name__}.{name}"
+
+
+def names():
+    yield from (f"the recipe {name}" for name in shipped_recipes())
+    found = [*map(tasks.find_task, typing.get_args(tasks.TaskName))]
+    for task in (*found, tasks.find_task("classify", has_labels=True)):
+        yield from (f"{task.name} takes {field}" for field in task.fields)
+        yield from (f"{task.name} has {name} in column {n}" for n, name in enumerate(task.columns))
+    for request in (ChatRequest, CompletionRequest, EmbeddingRequest, RerankRequest):
+        route = request.__name__.removesuffix("Request").lower()
+        yield from (f"the {route} route takes {field}" for field in request.__struct_fields__)
 
 
 def command(*arguments, input=""):
@@ -144,6 +172,8 @@ def json_fields(artifact):
     Path("tools.json").write_text(json.dumps([tool_models.CLOCK]))
     tools = ("--tools", "tools.json", "--tool-choice", "get_time", "--no-think")
     thinker = agent(artifact)
+    opener = json.dumps({rbln_cli.load(thinker).prompts.tokenizer.encode("<think>", False)[0]: 100})
+    thought = ("-p", "Hi", "--think", "--logit-bias", opener)  # it opens one, and repeats the tag
     painter = artifact(pipelines.save("sd1", Path("sd1").resolve()))
     chat, seen, brief = artifact("gemma3"), ("--image", "a.png"), ("--max-new-tokens", 2)
     calls = {
@@ -164,10 +194,14 @@ def json_fields(artifact):
         "tag": ("run", artifact("bert_tagger"), "--text", "the cat sat on the mat"),
         "text-to-image": ("run", painter, "-p", "a", "--steps", 1),
         "tool call": ("run", thinker, "-p", "Hi", *tools, "--max-new-tokens", 90),
+        "thinking": ("run", thinker, *thought, *brief),
+        "pipeline bench": ("bench", painter, "--steps", 1, "--repeats", 1),
         "eval": ("eval", chat, chat, "--text-file", "a.txt"),
     }
     Path("a.yaml").write_text(f"model: {tiny.save('llama', Path('model'))}\ntarget: cpu")
     calls["compile"] = ("compile", "a.yaml")
+    npu = ("--target", "npu", "--set", "npu=RBLN-CA22", "--set", "max_seq_len=256", "--dry-run")
+    calls["npu dry run"] = ("compile", "a.yaml", *npu)
     calls["list"] = ("list",)
     for name, call in calls.items():
         yield from fields(name, json.loads(command(*call, "--json")))
@@ -191,7 +225,7 @@ def routes(artifact):
             "chat stream": server.chat(**asked, **streamed),
             "completions": [client.completions.create(**text)],
             "completions stream": client.completions.create(**text, **streamed),
-            "echo": [client.completions.create(**text, echo=True)],
+            "completions echo": [client.completions.create(**text, echo=True)],
             "models": [client.models.list()],
             "model": [client.models.retrieve(server.name)],
         }
@@ -199,7 +233,11 @@ def routes(artifact):
             for record in records:
                 yield from fields(name, record.to_dict())
         yield from fields("health", server.get("/health")[1])
-        yield from fields("error", server.get("/v1/models/absent")[1])
+        yield from fields("error", absent := server.get("/v1/models/absent")[1])
+        yield f"the code {absent['error']['code']}"
+        for body in ({"prompt": "a" * 9999}, {"prompt": "a", "best_of": 2}):
+            refusal = json.loads(server.answer(server.open(body, "/v1/completions"))[1])
+            yield f"the code {refusal['error']['code']}"
         own = (name for name in server.metrics() if not re.search(_NOT_OUR_METRICS, name))
         yield from (f"metric {name}" for name in own)
     names = [word for name in ("embedder", "ranker", "agent") for word in ("--model-name", name)]
@@ -214,12 +252,18 @@ def routes(artifact):
         yield from fields("tool call", server.chat(**called).to_dict())
         for record in server.chat(**called, stream=True):
             yield from fields("tool call stream", record.to_dict())
+        begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>So"}]
+        more = {"continue_final_message": True, "chat_template_kwargs": {"enable_thinking": True}}
+        record = server.chat(model="agent", messages=begun, max_tokens=3, extra_body=more)
+        yield from fields("thinking", record.to_dict())
 
 
 KINDS = {
     "flags": lambda artifact: flags(),
     "recipe keys": lambda artifact: recipe_keys(),
     "Python names": lambda artifact: python_names(),
+    "attributes": attributes,
+    "names": lambda artifact: names(),
     "JSON fields": json_fields,
     "routes": routes,
 }

@@ -13,5 +13,5 @@ SLOW = pytest.param("JSON fields", marks=pytest.mark.slow)  # it runs every comm
 
 @pytest.mark.parametrize("kind", [SLOW if kind == "JSON fields" else kind for kind in KINDS])
 def test_all_that_was_released_is_still_there(kind, artifact, here):
-    released = {fact for release in RELEASES for fact in release[kind]}
+    released = {fact for release in RELEASES for fact in release.get(kind, ())}
     assert released and sorted(released - set(KINDS[kind](artifact))) == []

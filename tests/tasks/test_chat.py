@@ -59,6 +59,9 @@ def test_a_program_may_edit_the_messages_and_settings_itself(load, tmp_path):
     chat.save(tmp_path / "chat.json")
     chat.load(tmp_path / "chat.json")
     assert [message.text for message in chat.messages[:3]] == ["Hi", "Hello", "And?"]
+    chat.messages.insert(0, {"role": "system", "content": "Be brief."})
+    with pytest.raises(RequestError, match="must alternate"):
+        chat.save(tmp_path / "chat.json")
 
 
 def test_a_saved_chat_goes_on_the_same_without_its_image_file(load, tmp_path):

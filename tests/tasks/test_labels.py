@@ -204,6 +204,14 @@ def test_a_head_is_not_lent_to_another_task(recipe, notes):
     assert any("its head is left out" in note for note in notes)
 
 
+def test_a_task_overrides_a_class_that_was_declared_wrongly(own_checkpoint, load):
+    config = (folder := own_checkpoint("bert_answering")) / "config.json"
+    tiny.amend(config, architectures=["BertForMaskedLM"])
+    assert load(folder, task="answer").answer("a", "b c") == load("bert_answering").answer(
+        "a", "b c"
+    )
+
+
 def test_a_head_that_differs_from_its_table_brings_its_own_bias(own_checkpoint, load):
     tiny.amend((folder := own_checkpoint("bert_untied")) / "config.json", tie_word_embeddings=True)
     ours, theirs = (load(model).encode("a [MASK]") for model in (folder, "bert_untied"))

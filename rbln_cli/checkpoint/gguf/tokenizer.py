@@ -38,7 +38,7 @@ class _ByteLevel(NamedTuple):
     splits: tuple[str, ...]  # the patterns of the pieces that no merge crosses, applied in turn
     ignores_merges: bool = False  # of a piece that is itself a token
     adds_bos: bool = False  # unless the file says
-    uses_nfc: bool = False  # by NFC
+    uses_nfc: bool = False
 
 
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"

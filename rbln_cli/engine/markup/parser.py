@@ -91,9 +91,7 @@ class ReplyParser:
         if self._is_at_start:
             self._text = self._text.lstrip()
             self._is_at_start = not self._text
-            if (
-                self._text and state in self._states_with_text
-            ):  # Harmony may have a second such message
+            if self._text and state in self._states_with_text:  # as in a second Harmony message
                 self._text = f"\n\n{self._text}"
         if marker and marker in self._text:
             text = self._text[: self._text.index(marker)]

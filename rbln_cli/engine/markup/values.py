@@ -57,7 +57,9 @@ class _Values:
 
 def _whole(pattern: str) -> str:
     """A schema's pattern may match anywhere, and a grammar's must match the whole text."""
-    return f"(?:{'|'.join(map(_whole_branch, _branches(pattern)))})"
+    flags = match[0] if (match := re.match(r"\(\?[a-z]+\)", pattern)) else ""  # as in (?i)
+    branches = map(_whole_branch, _branches(pattern.removeprefix(flags)))
+    return f"(?:{flags}{'|'.join(branches)})"
 
 
 def _branches(pattern: str) -> list[str]:

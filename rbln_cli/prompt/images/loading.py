@@ -56,9 +56,7 @@ def load_pages(
     if isinstance(source, LoadedImage):
         return [source]
     if not isinstance(source, str | os.PathLike | bytes):
-        return [
-            LoadedImage(decoding.from_memory(source, max_pixels), "picture")
-        ]  # it shows in JSON
+        return [LoadedImage(decoding.from_memory(source, max_pixels), "picture")]  # a name in JSON
     content, name = _read(source)
     if isinstance(content, Path) or pdf.is_pdf(content):
         if not takes_pdfs:

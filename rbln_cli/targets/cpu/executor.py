@@ -9,10 +9,7 @@ import numpy as np
 
 from rbln_cli import platform
 from rbln_cli.artifact.lora import Lora
-from rbln_cli.artifact.memory import (
-    PoolShape,
-    plan_memory,
-)
+from rbln_cli.artifact.memory import PoolShape, plan_memory
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.engine.executor import OpEvent, Step, extent_counts

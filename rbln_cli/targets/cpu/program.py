@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rbln_cli import platform
 from rbln_cli.artifact.manifest import WEIGHTS, Cache, Manifest
 from rbln_cli.artifact.memory import (
     CACHE_TILE,
@@ -20,7 +19,7 @@ from rbln_cli.artifact.signature import checked_graphs
 from rbln_cli.artifact.tensors import Array
 from rbln_cli.graph import EXTENTS, Graph, Value
 from rbln_cli.graph.operands import CACHE_KINDS
-from rbln_cli.platform import reserve
+from rbln_cli.platform import expect_random_reads, reserve
 from rbln_cli.targets.cpu import _native
 from rbln_cli.units import round_up
 
@@ -78,9 +77,7 @@ def bind_graphs(
         for op in next(iter(graphs.values())).ops:
             if op.kind == "lookup":
                 for table in filter(tensors.__contains__, op.tensors.values()):
-                    platform.expect_random_reads(
-                        artifact.read(module.path(WEIGHTS)), tensors[table]
-                    )
+                    expect_random_reads(artifact.read(module.path(WEIGHTS)), tensors[table])
         arena = reserve(max(graph.arena_bytes for graph in graphs.values()))
         module_caches = caches if role == "decoder" else []
         programs[role] = {}

@@ -44,6 +44,11 @@ def write(path: Path, settings: dict[str, Any], messages: list[Message]) -> None
         raise RequestError(
             f"{path} exists and is not a saved chat, so it is left alone; choose another name"
         )
+    if not _is_in_order(messages):  # it could not be loaded again
+        raise RequestError(
+            "a saved chat's messages must alternate, user then assistant; give a system prompt as "
+            "the setting `system`"
+        )
     record = {
         "format": FORMAT,
         # Release 0.1.0 would drop a message's fields.
@@ -109,11 +114,15 @@ def read(path: Path) -> tuple[dict[str, Any], list[Message]]:
         )
     except RequestError as error:
         raise RequestError(f"{path} is damaged: {error}") from None
-    roles = ("calls " if _has_calls(message) else f"{message.role} " for message in messages)
-    if not _ORDER.fullmatch("".join(roles)):
+    if not _is_in_order(messages):
         raise RequestError(f"{path} is damaged: its messages must alternate, user then assistant")
     # The file has lists of parts, whatever shape the chat gave its template.
     return settings, [replace(message, has_parts=None) for message in messages]
+
+
+def _is_in_order(messages: list[Message]) -> bool:
+    roles = ("calls " if _has_calls(message) else f"{message.role} " for message in messages)
+    return bool(_ORDER.fullmatch("".join(roles)))
 
 
 def _has_calls(message: Message) -> bool:

@@ -1,4 +1,4 @@
-"""Finds and hashes the files that a batch's flags and lines name."""
+"""Finds and hashes the files that a batch's flags and lines name, for its journal's entries."""
 
 import hashlib
 from collections.abc import Iterable, Mapping

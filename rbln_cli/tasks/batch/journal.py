@@ -16,12 +16,7 @@ from rbln_cli.artifact.manifest import MANIFEST
 from rbln_cli.artifact.reader import Artifact
 from rbln_cli.errors import RblnError
 from rbln_cli.progress import Progress
-from rbln_cli.tasks.batch.inputs import (
-    MISSING,
-    InputFiles,
-    JournalEntry,
-    combined_hash,
-)
+from rbln_cli.tasks.batch.inputs import MISSING, InputFiles, JournalEntry, combined_hash
 from rbln_cli.tasks.batch.lines import Line
 from rbln_cli.tasks.batch.output import cannot_resume
 from rbln_cli.textfile import read_json

@@ -12,10 +12,7 @@ import rbln_cli
 from rbln_cli import ArtifactError, RblnError, RecipeError
 from rbln_cli.targets.npu import config as vendor
 from tests import tiny
-from tests.targets.npu.checks import (
-    FLASH,
-    assert_matches,
-)
+from tests.targets.npu.checks import FLASH, assert_matches
 
 
 def test_a_compile_needs_no_device_and_keeps_npu_and_num_devices(

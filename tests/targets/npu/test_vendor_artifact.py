@@ -10,13 +10,7 @@ import rbln_cli
 from rbln_cli import ArtifactError, PromptTooLongError, RblnError
 from rbln_cli.verify.check import verify
 from tests import oracle, oracle_tasks, tiny
-from tests.targets.npu.checks import (
-    FLASH,
-    IMAGES,
-    assert_matches,
-    in_process,
-    made_by_the_vendor,
-)
+from tests.targets.npu.checks import FLASH, IMAGES, assert_matches, in_process, made_by_the_vendor
 
 
 def vendor_folder(source, folder, **options):
