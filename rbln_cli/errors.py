@@ -1,5 +1,6 @@
 """Mistakes that a user can fix. Anything else that is raised is a bug, and keeps its traceback."""
 
+import shlex
 from collections.abc import Iterable
 
 
@@ -45,7 +46,12 @@ def require_extra(
     from importlib.util import find_spec
 
     if missing := [name for name in modules if find_spec(name) is None]:
+        from importlib.metadata import requires
+
+        # By their own names, since installing the extra would build our kernels again.
+        declared = (line.partition(";") for line in requires("rbln-cli") or ())
+        packages = [name.strip() for name, _, marker in declared if f'"{extra}"' in marker]
         raise error(
-            f"{purpose} needs the extra '{extra}', and {listing(missing)} is not installed; in "
-            f"rbln's folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs the extra '{extra}', and {listing(missing)} is not installed; run: "
+            f"pip install {shlex.join(packages)}"
         )

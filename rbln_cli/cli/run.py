@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 @options.with_sampling_flags
 def run(
+    ctx: typer.Context,
     ref: options.Ref = None,
     prompt: Annotated[
         str | None,
@@ -184,6 +185,9 @@ def run(
         _check_flags(task, [*flags, *_given(show_prompt=show_prompt or None, file=file)], ref)
         check_output(output, paths, ref, adapter, artifact)
         if file_fields := task.file_fields(files, request.text, "context" in flags):
+            if "text" in file_fields:
+                contents = [file.text for file in files]
+                file_fields["text"] = options.in_typed_order(ctx, text=text or (), file=contents)
             flags |= file_fields
             request = parse_request(file_fields, request)
         elif files and input is not None:
@@ -216,7 +220,8 @@ def run(
         elif isinstance(model, Model):
             run_chat(model, request, flags, files, show_prompt, json, output)
         else:
-            run_encoder(model, request, [file.name for file in files], json, output)
+            names = options.in_typed_order(ctx, text=text or (), file=[file.name for file in files])
+            run_encoder(model, request, names or list(request.text), bool(files), json, output)
 
 
 def _given(**flags: Any) -> dict[str, Any]:

@@ -99,10 +99,11 @@ def serve(
             print_note(
                 "warning: any web page may use this server; name an origin, or set --api-key"
             )
-        if any(isinstance(model, Model) and model.runner.batch_size == 1 for model in models):
-            print_note(
-                "Replies take turns, one at a time; compile with --set batch_size=8 for more"
-            )
+        for name, model in zip(names, models, strict=True):
+            if isinstance(model, Model) and model.runner.batch_size == 1:
+                print_note(
+                    f"{name} writes one reply at a time; compile with --set batch_size=8 for more"
+                )
         url_host = f"[{address}]" if ":" in address else address
         banner = f"Serving {', '.join(names)} at http://{url_host}:{port}/v1"
         routes = app.make_app(service, api_key, max_queue, allowed, lambda: print_note(banner))

@@ -53,7 +53,7 @@ def read_attachment(stream: BinaryIO, name: str, ranges: Ranges | None) -> Attac
         )
     text = read_stream(io.BytesIO(content), name, MAX_PROMPT_CHARACTERS, RequestError)
     if not text.strip():
-        raise RequestError(f"{name} holds no text; check it, or drop its --file")
+        raise RequestError(f"{name} holds no text; check it, or leave it out")
     note = f"{name} is text and has no pages, so all of it is read" if ranges else None
     return Attachment(name, text.removesuffix("\n"), note)
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rbln_cli.prompt import pdf
 from rbln_cli.prompt.attachments import read_file
 from rbln_cli.prompt.images.loading import load_pages
 from rbln_cli.prompt.pages import Pages, parse_ranges
+from rbln_cli.tasks.batch.folder import folder_lines
 from rbln_cli.tasks.batch.table import Table
 from rbln_cli.tasks.chat import TASK
 from tests import tiny
@@ -177,6 +179,13 @@ def test_a_text_model_reads_a_folder_s_documents(artifact, rbln, here):
     first, second = map(json.loads, done.stdout.splitlines())
     assert (first["id"], second["id"]) == ("a.pdf", "b.txt")
     assert first["token_ids"] == second["token_ids"]
+
+
+def test_a_folder_with_a_pdf_is_refused_at_once_without_the_extra(here, monkeypatch, notes):
+    write_pdf("a.pdf", "One")
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(RequestError, match=r"a\.pdf.*pip install 'pypdfium2>=5'$"):
+        folder_lines(here, True, None, None, notes)
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@a", " =1", "\n=1", "\tx", "\uff1d1"])

@@ -188,6 +188,27 @@ def test_scores_as_an_array_and_a_text_from_a_pipe(artifact, load, rbln, here):
     assert row["best_label"] == model.labels[np.argmax(scores)]
 
 
+def test_files_and_texts_are_scored_in_the_order_typed(artifact, load, rbln, here):
+    (here / "b.txt").write_text("the tide")
+    flags = ("run", artifact("bert_reranker"), "-p", "a", "--text", "b", "--file", "b.txt")
+    expected = load("bert_reranker").rerank("a", ["b", "the tide", "c"]).tolist()
+    assert len(set(expected)) == 3
+    assert json.loads(rbln(*flags, "--text", "c", "--json").stdout)["scores"] == expected
+    rows = rbln(*flags, "--text", "c").stdout.splitlines()
+    assert f"{expected[1]:.4f}" in next(row for row in rows if "b.txt" in row)
+
+
+def test_a_batch_says_which_texts_it_truncated(artifact, rbln, here):
+    (here / "in").mkdir()
+    (here / "in/long.txt").write_text("a " * 2000)
+    (here / "in/short.txt").write_text("a")
+    flags = ("run", artifact("bert_reranker"), "-p", "a", "--truncate")
+    done = rbln(*flags, "--input", "in")
+    assert [json.loads(line).get("truncated") for line in done.stdout.splitlines()] == [True, None]
+    assert "'long.txt'" in done.stderr and "--truncate cut 1" in done.stderr
+    assert "--truncate cut" in rbln(*flags, "--file", "in/long.txt").stderr
+
+
 def test_tag_says_what_it_left_unread_and_what_it_read_as_text(artifact, notes):
     with rbln_cli.load(artifact("bert_tagger"), progress=notes) as model:
         assert "unread_characters" not in model.run(text="a [SEP] b", truncate=True)

@@ -20,5 +20,5 @@ def read_files(names: Sequence[str], ranges: Ranges | None = None) -> list[Attac
 
 def _read_stdin(ranges: Ranges | None) -> Attachment:
     if sys.stdin is None:
-        raise RequestError(f"{stdin.NAME} holds no text; check it, or drop its --file")
+        raise RequestError(f"{stdin.NAME} holds no text; check it, or leave it out")
     return read_attachment(sys.stdin.buffer, stdin.NAME, ranges)

@@ -16,16 +16,20 @@ from rbln_cli.tasks.base.task import Display, InputNames, as_json, shorten
 
 
 def run_encoder(
-    model: LoadedModel[Any], request: TaskRequest, files: list[str], json: bool, output: Path | None
+    model: LoadedModel[Any],
+    request: TaskRequest,
+    text_names: list[str],
+    has_files: bool,
+    json: bool,
+    output: Path | None,
 ) -> None:
-    """`files` are the names of the request's last texts."""
     task = model.task
     if output and "output" in task.fields:  # the task writes the file itself
         request, output = replace(request, output=str(output)), None
-    requests = task.split(request, bool(files))
+    requests = task.split(request, has_files)
     images = [image for each in requests for image in each.images]
     names = InputNames(
-        [*request.text[: len(request.text) - len(files)], *files],
+        text_names,
         [image.name if isinstance(image, LoadedImage | Pages) else str(image) for image in images],
     )
     as_array = is_array_file(output, task.name, task.array_key is not None)
@@ -36,6 +40,8 @@ def run_encoder(
         if isinstance(result, RequestError):
             raise result
         results.append(result)
+    if any(isinstance(result, dict) and result.get("truncated") for result in results):
+        print_note("--truncate cut a text that was too long")
     if output and as_array:
         with array_file(output, model.progress) as add:
             rows = results[0][task.array_key]

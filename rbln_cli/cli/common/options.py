@@ -3,10 +3,10 @@
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import typer
 from typer.core import TyperCommand
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from rbln_cli.targets import RuntimeOptions
     from rbln_cli.tasks.base.model import LoadedModel
 
+T = TypeVar("T")
+
 
 class Command(TyperCommand):
     """Tells the user when a flag that takes one value is repeated. The last value counts."""
@@ -32,7 +34,14 @@ class Command(TyperCommand):
                 print_note(
                     f"{flag.opts[0]} takes one value and was given {count}; the last is used"
                 )
+        ctx.meta["typed"] = [flag.name for flag in given]
         return super().parse_args(ctx, args)
+
+
+def in_typed_order(ctx: typer.Context, **values: Sequence[T]) -> list[T]:
+    """Merges the values of repeatable flags, by those flags' names."""
+    remaining = {name: iter(given) for name, given in values.items()}
+    return [next(remaining[name]) for name in ctx.meta["typed"] if name in remaining]
 
 
 def option(text: str, *names: str, metavar: str | None = None) -> Any:

@@ -1,7 +1,7 @@
 """What the tasks other than chat share: an encoder takes each of their inputs whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from rbln_cli.artifact.lora import Lora
 from rbln_cli.engine.job import Floats, Outputs
 from rbln_cli.engine.protocols import Encoder
 from rbln_cli.engine.sampler import check_finite
-from rbln_cli.errors import RequestError, suggest
+from rbln_cli.errors import PromptTooLongError, RequestError, suggest
 from rbln_cli.graph import Graph
 from rbln_cli.prompt.encoder_inputs import EncoderInputBuilder
 from rbln_cli.prompt.images.loading import ImageInput, load_image
@@ -150,7 +150,14 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
     def _prepare_item(self, item: TaskRequest | RequestError) -> Prepared:
         if isinstance(item, RequestError):
             raise item
-        return self._prepare(item, self.adapters.find(item.adapter))
+        lora = self.adapters.find(item.adapter)
+        try:
+            return self._prepare(replace(item, truncate=False), lora)
+        except PromptTooLongError:
+            if not item.truncate:
+                raise
+        cut = self._prepare(item, lora)
+        return replace(cut, postprocess=lambda rows: cut.postprocess(rows) | {"truncated": True})
 
     def _run_waiting(self, waiting: list[Prepared | RequestError]) -> Iterator[Any]:
         """Neighbours with the same adapter run together."""

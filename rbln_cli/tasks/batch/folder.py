@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rbln_cli.errors import RblnError, RequestError, listing
+from rbln_cli.errors import RblnError, RequestError, listing, require_extra
 from rbln_cli.progress import Progress
 from rbln_cli.prompt.folders import IMAGE_SUFFIXES, PAGED_SUFFIXES, files_in, images_in
 from rbln_cli.prompt.images.loading import count_pages
@@ -31,6 +31,8 @@ def folder_lines(
     )
     if not paths:
         raise RblnError(f"{folder} holds no {kinds}; name another folder, or a JSON Lines file")
+    if pdf := next((path for path in paths if path.suffix.lower() == ".pdf"), None):
+        require_extra("pdf", f"{pdf.name}, which is a PDF,", "pypdfium2")
     others = {path.name for path in folder.glob("[!.]*")} - {path.name for path in paths}
     if others := others - {output.name if output else ""}:
         progress.note(f"Leaving out what this model does not read in {folder}: {listing(others)}")

@@ -35,7 +35,7 @@ from rbln_cli.tasks.batch.run import LineResult, run_lines
 from rbln_cli.tasks.batch.table import Table
 from rbln_cli.textfile import as_text, user_path
 
-SHOWN_ERRORS = 5
+SHOWN_LINES = 5  # of those that failed, and of those that were truncated
 _OUTPUT_STARTS = (b'{"id": ', b'"id",', b"\x93NUMPY")
 
 
@@ -248,7 +248,7 @@ class Batch:
             writer = record_writer(output, self._path, kept)
         started = time.monotonic()
         done, failed = kept.lines, kept.failed
-        tokens = cut = 0
+        tokens = cut = truncated = 0
         with (
             writer as write,
             self._journal.writing() if self._journal else nullcontext() as add_entry,
@@ -267,15 +267,24 @@ class Batch:
                 update(done)
                 tokens += record.get("usage", {}).get("completion_tokens", 0)
                 cut += record.get("finish_reason") == "length"
+                if record.get("truncated"):
+                    truncated += 1
+                    if truncated <= SHOWN_LINES:
+                        progress.note(f"{self._name}: --truncate cut a text of id {record['id']!r}")
                 if "error" in record:
                     failed += 1
-                    if failed - kept.failed <= SHOWN_ERRORS:
+                    if failed - kept.failed <= SHOWN_LINES:
                         progress.note(f"{self._name}: {record['error']}")
         seconds = time.monotonic() - started
         rate = f"{(done - kept.lines) / seconds:,.1f} lines/s"
         rate = f"{tokens / seconds:,.0f} tokens/s" if tokens else rate
         summary = f"Answered {done - failed:,} of {done:,} lines in {seconds:.1f} s ({rate})"
-        progress.note(f"{summary}; the token limit cut off {cut:,}" if cut else summary)
+        new = " of the new ones" if kept.lines else ""
+        if cut:
+            summary += f"; the token limit cut off {cut:,}{new}"
+        if truncated:
+            summary += f"; --truncate cut {truncated:,}{new}"
+        progress.note(summary)
         return failed
 
 

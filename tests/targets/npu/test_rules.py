@@ -41,7 +41,7 @@ def long_llama(tmp_path):
         (FLASH | {"attn_impl": "eager"}, "for flash attention"),
         (FLASH | {"kvcache_block_size": 64}, "must be 1024"),
         (FLASH | {"batch_size": 2, "kvcache_num_blocks": 4}, "from 5 to 8"),
-        ({"batch_size": 2, "kvcache_num_blocks": 1}, "from 2 to 2"),
+        ({"batch_size": 2, "kvcache_num_blocks": 1}, "too few; use 2"),
         ({"batch_size": 2, "decoder_batch_sizes": [4]}, "set batch_size to 4"),
         ({"use_position_ids": True}, "use_position_ids must be false"),
         ({"quantization": {"weights": "int8"}}, "already quantized"),
@@ -52,6 +52,16 @@ def long_llama(tmp_path):
 def test_each_rule_names_a_valid_value(keys, message, npu_recipe, long_llama):
     with pytest.raises(RecipeError, match=message):
         rbln_cli.compile(npu_recipe(long_llama, **keys))
+
+
+@pytest.mark.parametrize(
+    ("positions", "advice"),
+    [(8192, "set that to 1024, and max_seq_len to 2048"), (1024, "set attn_impl: eager")],
+)
+def test_flash_attention_s_advice_fits_a_short_model(positions, advice, npu_recipe, tmp_path):
+    tf.LlamaConfig(**tiny.LLAMA | {"max_position_embeddings": positions}).save_pretrained(tmp_path)
+    with pytest.raises(RecipeError, match=advice):
+        rbln_cli.compile(npu_recipe(tmp_path, attn_impl="flash_attn"))
 
 
 def test_all_errors_are_reported_at_once(npu_recipe):

@@ -208,10 +208,17 @@ class LanguageModel:
             )
         if length % partition or length < 2 * partition:
             whole = max(2 * partition, length // partition * partition)
-            change = f"kvcache_partition_len to {nearest}" if nearest else f"max_seq_len to {whole}"
+            if nearest:
+                change = f"set kvcache_partition_len to {nearest}"
+            elif whole <= self.config.max_positions:
+                change = f"set max_seq_len to {whole}"
+            elif 2 * allowed.start <= self.config.max_positions:
+                change = f"set that to {allowed.start}, and max_seq_len to {2 * allowed.start}"
+            else:
+                change = "set attn_impl: eager, and leave kvcache_partition_len out"
             yield (
                 f"max_seq_len {length} must be two or more whole partitions of "
-                f"kvcache_partition_len {partition}; set {change}"
+                f"kvcache_partition_len {partition}; {change}"
             )
 
     def _block_errors(self) -> Iterator[str]:
@@ -224,4 +231,5 @@ class LanguageModel:
             )
         minimum, maximum = min_blocks(options), max_blocks(options)
         if 0 < (blocks := options["kvcache_num_blocks"]) < minimum:
-            yield f"kvcache_num_blocks {blocks} is too few; use from {minimum} to {maximum}"
+            enough = minimum if minimum == maximum else f"from {minimum} to {maximum}"
+            yield f"kvcache_num_blocks {blocks} is too few; use {enough}"
