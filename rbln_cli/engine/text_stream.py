@@ -110,9 +110,9 @@ class TextStream:
         drops_spaces: bool = False,
         show_special: Callable[[str], str] | None = None,
     ) -> None:
-        """`continues` says that the tokens go on from earlier text. In a chat, a model writes the
-        space after "Assistant:", which is no part of its reply. `show_special` gives the text for a
-        special token's spelling."""
+        """`continues` says that the tokens go on from earlier text. `drops_spaces` drops leading
+        ones, such as that after "Assistant:", which is no part of a reply. `show_special` gives the
+        text for a special token's spelling."""
         self._drops_spaces, self._show_special = drops_spaces, show_special
         self._tokenizer, self._stops = tokenizer, StopStrings(stops)
         self._detokenizer = Detokenizer(tokenizer, continues) if tokenizer else None

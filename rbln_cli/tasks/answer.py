@@ -1,7 +1,7 @@
 """The task answer: the span of a context that answers a question."""
 
 from bisect import bisect_right
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Answer(TypedDict):
     score: float
     start: int  # in characters of the context
     end: int
+    truncated: NotRequired[bool]
 
 
 class Answerer(EncoderOnlyModel):

@@ -65,6 +65,7 @@ class Retriever(EncoderOnlyModel):
 
     def _prepare(self, request: TaskRequest, lora: Lora | None) -> Prepared:
         self._require(request.text and request.images, "a query and pages")
+        text_inputs = [self._text_input(text, request.truncate) for text in request.text]
         images = list(_expand(request.images, self.progress))
 
         def postprocess(outputs: list[Outputs]) -> Record:
@@ -80,7 +81,6 @@ class Retriever(EncoderOnlyModel):
                     update(done)
             return {"scores": np.array(columns, np.float32).T.copy(), "pages": names}
 
-        text_inputs = [self._text_input(text, request.truncate) for text in request.text]
         return Prepared(text_inputs, postprocess, lora)
 
     def _text_input(self, text: str, truncate: bool) -> TextInput:

@@ -189,6 +189,7 @@ def json_fields(artifact):
         "answer": ("run", artifact("bert_answering"), "-p", "a", "--context", "b c"),
         "summarize": ("run", artifact("bart"), "-p", "a", *brief),
         "depth": ("run", artifact("depth_anything"), *seen),
+        "truncated": ("run", artifact("bert"), "--text", "a " * 2000, "--truncate"),
         "rerank": ("run", artifact("bert_reranker"), "-p", "a", "--text", "b"),
         "classify texts": ("run", artifact("bert_classifier"), "--text", "a"),
         "tag": ("run", artifact("bert_tagger"), "--text", "the cat sat on the mat"),

@@ -1,18 +1,10 @@
-// The ops that pick, join or look up rows and columns.
-#include <bit>
+// The ops that pick, join, average or look up rows and columns.
 #include <cstring>
 
 #include "ops.h"
+#include "simd/storage.h"
 
 namespace rbln {
-namespace {
-
-float from_float16(uint16_t bits) {
-  const float magnitude = std::bit_cast<float>(uint32_t(bits & 0x7fff) << 13) * 0x1p112f;
-  return bits & 0x8000 ? -magnitude : magnitude;
-}
-
-}  // namespace
 
 // The table lies row by row, not in panels, so that a token touches only its own pages. In int8 it
 // has a float32 scale for each kGroup numbers.
@@ -45,9 +37,9 @@ Op lookup(Args args) {
           return fill(
               [&](int i) { return int8_t(bytes[i]) * scales[id_of(row) * groups + i / kGroup]; });
         case Format::bfloat16:
-          return fill([&](int i) { return std::bit_cast<float>(uint32_t{halves[i]} << 16); });
+          return fill([&](int i) { return to_float(Bf16{halves[i]}); });
         case Format::float16:
-          return fill([&](int i) { return from_float16(halves[i]); });
+          return fill([&](int i) { return to_float(Half{halves[i]}); });
         default:
           return fill([&](int i) { return reinterpret_cast<const float*>(bytes)[i]; });
       }

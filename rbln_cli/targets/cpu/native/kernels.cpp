@@ -6,6 +6,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/bandwidth.h"
+#include "kernels/embed.h"
 #include "kernels/group_norm.h"
 #include "kernels/int16_attention.h"
 #include "kernels/linear.h"

@@ -67,6 +67,14 @@ static constexpr int rows_per_task(const Rows& rows, int threads) {
   return rows.count > grain && share < grain ? share : grain;
 }
 
+template <class Body>
+static void for_each_row(Rows rows, ThreadPool& pool, const Body& body) {
+  const int grain = rows_per_task(rows, pool.threads());
+  pool.run(ceil_div(rows.count, grain), [&](int task, void*) {
+    for (int row = task * grain; row < rows.count && row < (task + 1) * grain; ++row) body(row);
+  });
+}
+
 struct Matrix {
   const uint8_t* panels;
   Format format;
@@ -101,7 +109,7 @@ struct Linear {
   Activation activation;
   bool gated;                             // out = activation(a panel's first half) * its second
   const Lora* const* adapters = nullptr;  // if any row has one: each row's adapter, or null
-  float gate_limit = 0;  // if not 0, gpt-oss's gate: both halves are clamped, and the second is + 1
+  float gate_limit = 0;  // if not 0, gpt-oss's: it caps the gate, and clamps the rest, which is + 1
   const uint8_t* top_k = nullptr;  // for each row: how many logits must be exact, or 0 for all
   // With `groups`, the weight and the bias are stacks, and the groups cover the rows of `out`.
   const RowGroup* groups = nullptr;

@@ -1,4 +1,5 @@
-// The ops on rows: linears, embedding lookups, norms and elementwise ops.
+// The ops on rows: linears, embedding lookups, norms and elementwise ops. Here too are the readers
+// that all the binders share, and the table of binders.
 #include "ops.h"
 
 #include <algorithm>

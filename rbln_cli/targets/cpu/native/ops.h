@@ -50,12 +50,4 @@ Op group_norm(Args args);
 Op resize(Args args);
 Op space_to_depth(Args args);
 
-template <class Body>
-void for_each_row(const Rows& rows, ThreadPool& pool, const Body& body) {
-  const int grain = rows_per_task(rows, pool.threads());
-  pool.run(ceil_div(rows.count, grain), [&](int task, void*) {
-    for (int row = task * grain; row < std::min(rows.count, (task + 1) * grain); ++row) body(row);
-  });
-}
-
 }  // namespace rbln

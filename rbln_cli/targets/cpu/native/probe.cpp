@@ -5,7 +5,7 @@
 namespace rbln {
 namespace {
 
-constexpr int kRows = 13;  // whole tiles and a lone row, and enough for narrow panels to be widened
+constexpr int kRows = 13;  // whole tiles and a lone row
 constexpr int kHeadDim = kPanel;
 
 uint32_t next_random(uint32_t& state) { return (state = state * 1664525 + 1013904223) >> 16; }

@@ -38,7 +38,7 @@ struct Field {
   int step, shift, bits;
 };
 
-// The low four bits, or all of them if there are no more than four, or eight.
+// The whole code for 2, 4 or 8 bits, and its low four bits for 5 or 6.
 constexpr Field low_field(int bits, int k) {
   if (bits != 5 && bits != 6) return {k * bits / 32, k / 4 * bits % 8, bits};
   return {k / 8 + k * (bits - 4) / 32 + 1, k % 8, 4};

@@ -7,14 +7,6 @@
 namespace rbln {
 namespace {
 
-template <class Body>
-void for_each_row(Rows x, ThreadPool& pool, const Body& body) {
-  const int grain = rows_per_task(x, pool.threads());
-  pool.run(ceil_div(x.count, grain), [&](int task, void*) {
-    for (int row = task * grain; row < imin(x.count, (task + 1) * grain); ++row) body(row);
-  });
-}
-
 // out = (x - mean) / sqrt(variance + eps) * (offset + weight) + bias + residual
 // An RMS norm has no bias, and takes the mean to be 0.
 void norm(const Norm& op, ThreadPool& pool) {
