@@ -60,9 +60,9 @@ def test_a_file_is_answered(texts, artifact, load):
 def test_each_file_is_embedded_and_named(texts, artifact, load):
     flags = (artifact("bert"), *texts, "--text", "Bread")
     found = json.loads(run(*flags, "--json").stdout)["embeddings"]
-    assert np.array_equal(np.float32(found), load("bert").embed(["Bread", *TEXTS]))
+    assert np.array_equal(np.float32(found), load("bert").embed([*TEXTS, "Bread"]))
     rows = run(*flags).stdout.splitlines()[1:]
-    assert [row.split()[0] for row in rows] == ["Bread", "a.txt", "b.txt"]
+    assert [row.split()[0] for row in rows] == ["a.txt", "b.txt", "Bread"]
 
 
 def test_each_file_is_summarized(texts, artifact, load):
