@@ -1,6 +1,7 @@
 """Reads the text, JSON and tensor files of a checkpoint, an adapter or a planned artifact."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,14 @@ class TextFiles:
 
 
 def read_tensors(path: Path, error: type[RblnError] = RecipeError) -> dict[str, Array]:
-    try:
+    with reading(path, error):
         return open_tensors(path)
+
+
+@contextmanager
+def reading(path: Path, error: type[RblnError] = RecipeError) -> Iterator[None]:
+    """Explains a failure to read a file of tensors."""
+    try:
+        yield
     except (OSError, ValueError) as cause:
         raise error(f"cannot read {path}: {cause}; download or save it again") from None

@@ -14,6 +14,7 @@ import rbln_cli
 from benchmarks import pipelines as published
 from rbln_cli import RecipeError
 from rbln_cli.checkpoint.find import find_source
+from rbln_cli.checkpoint.pipeline import lora
 from rbln_cli.checkpoint.pipeline.config import FIXED, HARMLESS
 from rbln_cli.checkpoint.tensors import CheckpointTensors
 from rbln_cli.models.diffusion.config import UNetConfig, VaeConfig
@@ -192,3 +193,10 @@ def test_a_stray_tensor_and_an_unknown_key_are_named(own_pipeline, recipe, notes
     with pytest.raises(RecipeError, match=r"does not use: unet\.extra\.weight"):
         rbln_cli.compile(recipe(folder), progress=notes)
     assert any("unet/config.json has new_trick" in note for note in notes)
+
+
+def test_a_lora_s_damaged_metadata_is_a_clear_error(tmp_path):
+    header = json.dumps({"__metadata__": {"rank": 4}}).encode()
+    (path := tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(RecipeError, match=r"cannot read .*a\.safetensors"):
+        lora._open(path)

@@ -10,7 +10,7 @@ from rbln_cli import lfs
 from rbln_cli.artifact.lora import CONFIG, WEIGHTS, Lora, Update
 from rbln_cli.artifact.tensors import Array, is_float, read_metadata, to_float32
 from rbln_cli.checkpoint import peft
-from rbln_cli.checkpoint.files import read_tensors
+from rbln_cli.checkpoint.files import read_tensors, reading
 from rbln_cli.checkpoint.pipeline.lora_names import LayerNames, split_name
 from rbln_cli.errors import RecipeError, listing, suggest
 from rbln_cli.hub import client as hub
@@ -123,7 +123,8 @@ def _open(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     _, *config = peft.lora_files(path)
     lfs.refuse_pointers([path], RecipeError)
     tensors = read_tensors(path)
-    metadata = read_metadata(path) if path.suffix == ".safetensors" else {}
+    with reading(path):
+        metadata = read_metadata(path) if path.suffix == ".safetensors" else {}
     if config:
         return tensors, read_json(config[0], 1 << 24, RecipeError)
     stored = metadata.get(_METADATA_KEY, "{}")
