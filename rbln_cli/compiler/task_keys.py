@@ -2,9 +2,7 @@
 
 from rbln_cli.artifact.recipe_keys import COMPONENTS
 from rbln_cli.checkpoint.audit import is_chat
-from rbln_cli.compiler.tower_settings import (
-    predicts_pixels,
-)
+from rbln_cli.compiler.tower_settings import predicts_pixels
 from rbln_cli.errors import RecipeError, suggest
 from rbln_cli.models.family import PatchEncoder, TorchModel
 from rbln_cli.recipe.schema import Recipe

@@ -25,6 +25,10 @@ def is_pdf(content: bytes) -> bool:
     return content[:HEAD_BYTES].lstrip(b"\xef\xbb\xbf\0\t\r\n ").startswith(b"%PDF-")
 
 
+def require_reader(name: str) -> None:
+    require_extra("pdf", f"{name}, which is a PDF,", "pypdfium2")
+
+
 def count_pages(content: bytes | Path, name: str) -> int:
     with _opened(content, name) as document:
         return len(document)
@@ -76,7 +80,7 @@ def _scale(size: tuple[float, float]) -> float:
 
 @contextmanager
 def _opened(content: bytes | Path, name: str) -> Iterator[Any]:
-    require_extra("pdf", f"{name}, which is a PDF,", "pypdfium2")
+    require_reader(name)
     import pypdfium2
 
     locked = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)

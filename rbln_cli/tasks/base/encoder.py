@@ -1,6 +1,7 @@
 """What the tasks other than chat share: an encoder takes each of their inputs whole."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Generic, TypeVar
@@ -151,11 +152,10 @@ class EncoderOnlyModel(EncoderModel[Encoder, Record]):
         if isinstance(item, RequestError):
             raise item
         lora = self.adapters.find(item.adapter)
-        try:
+        if not item.truncate:
+            return self._prepare(item, lora)
+        with suppress(PromptTooLongError):  # the record says whether any text had to be cut
             return self._prepare(replace(item, truncate=False), lora)
-        except PromptTooLongError:
-            if not item.truncate:
-                raise
         cut = self._prepare(item, lora)
         return replace(cut, postprocess=lambda rows: cut.postprocess(rows) | {"truncated": True})
 

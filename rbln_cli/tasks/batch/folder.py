@@ -3,11 +3,12 @@
 import json
 from pathlib import Path
 
-from rbln_cli.errors import RblnError, RequestError, listing, require_extra
+from rbln_cli.errors import RblnError, RequestError, listing
 from rbln_cli.progress import Progress
 from rbln_cli.prompt.folders import IMAGE_SUFFIXES, PAGED_SUFFIXES, files_in, images_in
 from rbln_cli.prompt.images.loading import count_pages
 from rbln_cli.prompt.pages import page_numbers, parse_ranges
+from rbln_cli.prompt.pdf import require_reader
 from rbln_cli.tasks.batch.lines import Line
 
 TEXT_SUFFIXES = (".pdf", ".txt", ".md")
@@ -32,7 +33,7 @@ def folder_lines(
     if not paths:
         raise RblnError(f"{folder} holds no {kinds}; name another folder, or a JSON Lines file")
     if pdf := next((path for path in paths if path.suffix.lower() == ".pdf"), None):
-        require_extra("pdf", f"{pdf.name}, which is a PDF,", "pypdfium2")
+        require_reader(pdf.name)
     others = {path.name for path in folder.glob("[!.]*")} - {path.name for path in paths}
     if others := others - {output.name if output else ""}:
         progress.note(f"Leaving out what this model does not read in {folder}: {listing(others)}")
